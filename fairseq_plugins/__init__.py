@@ -1,0 +1,1 @@
+"""The package that fairseq's `--user-dir` names. It registers nothing yet."""

@@ -1,0 +1,45 @@
+"""Speculative decoding for translation and summarization models.
+
+The names in `__all__` are the public API. They load on first use, as torch is slow to import.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from specdec.api import Generator, load
+    from specdec.decoding.drafting import Draft, Drafter, OutputRow, SourceRow
+    from specdec.engine.job import Result
+    from specdec.errors import SpecDecError
+
+__all__ = [
+    "Draft",
+    "Drafter",
+    "Generator",
+    "OutputRow",
+    "Result",
+    "SourceRow",
+    "SpecDecError",
+    "load",
+]
+
+_HOMES = {
+    "Draft": "decoding.drafting",
+    "Drafter": "decoding.drafting",
+    "Generator": "api",
+    "OutputRow": "decoding.drafting",
+    "Result": "engine.job",
+    "SourceRow": "decoding.drafting",
+    "SpecDecError": "errors",
+    "load": "api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'specdec' has no attribute {name!r}")
+    return getattr(import_module(f"specdec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

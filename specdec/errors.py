@@ -1,0 +1,26 @@
+"""The one exception that users are meant to catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SpecDecError(Exception):
+    """A mistake the user can mend: a bad option, input, file or checkpoint."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote in a one-line message."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn exceptions of these kinds into `SpecDecError("message: their cause")`."""
+    try:
+        yield
+    except (SpecDecError, BrokenPipeError, MemoryError):
+        raise
+    except kinds as error:
+        raise SpecDecError(f"{message}: {first_line(error)}") from error

@@ -1,0 +1,67 @@
+"""The new tokens of a pass, and the positions and mask that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from specdec.model.ragged import Ragged
+
+
+@dataclass
+class Block:
+    """One slot's new tokens: a tree whose root, at index 0, follows the slot's cached tokens."""
+
+    slot: int
+    tokens: list[int]
+    # For each token, the indices that lead from the root to it, its own last.
+    paths: list[list[int]]
+
+    @classmethod
+    def chain(cls, slot: int, tokens: Sequence[int]) -> "Block":
+        return cls(slot, list(tokens), [list(range(end + 1)) for end in range(len(tokens))])
+
+    def add(self, token: int, parent: int) -> int:
+        """Hang a token under the one at index `parent`, and return its index."""
+        index = len(self.tokens)
+        self.tokens.append(token)
+        self.paths.append([*self.paths[parent], index])
+        return index
+
+    def tokens_after_root(self, index: int) -> list[int]:
+        """The tokens on the way from the root to the one at `index`, the root left out."""
+        return [self.tokens[step] for step in self.paths[index][1:]]
+
+
+class PassInputs:
+    """Blocks, in rising order of slot, as tensors. The rows are the slots from first to last."""
+
+    def __init__(
+        self, blocks: Sequence[Block], cached: Mapping[int, int], device: torch.device
+    ) -> None:
+        self.slots = slice(blocks[0].slot, blocks[-1].slot + 1)
+        self.key_count = max(cached[block.slot] + len(block.tokens) for block in blocks)
+        sizes = {block.slot: len(block.tokens) for block in blocks}
+        lengths = [sizes.get(slot, 0) for slot in range(self.slots.start, self.slots.stop)]
+        self.layout = Ragged(lengths, device)
+
+        rows, longest = self.layout.shape
+        visible = np.zeros((rows, longest, self.key_count), dtype=bool)
+        visible[:, :, 0] = True  # padding must see something too, or its softmax is 0/0
+        key_positions = np.tile(np.arange(self.key_count), (rows, 1))
+        flat = []
+        for block in blocks:
+            row, start = block.slot - self.slots.start, cached[block.slot]
+            visible[row, :, :start] = True
+            for index, (token, path) in enumerate(zip(block.tokens, block.paths, strict=True)):
+                position = start + len(path) - 1
+                visible[row, index, start:][path] = True
+                key_positions[row, start + index] = position
+                flat.append((token, position, start + index))
+
+        # [tokens] each. In a tree, a token's position differs from its cell in the cache.
+        self.tokens, self.positions, self.cells = torch.tensor(flat, device=device).unbind(1)
+        # [rows, keys] and [rows, longest, keys]
+        self.key_positions = torch.from_numpy(key_positions).to(device)
+        self.visible = torch.from_numpy(visible).to(device)

@@ -1,0 +1,43 @@
+"""Fill a model with weights, one layer at a time, so that memory never holds two copies."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from specdec.model.config import ModelConfig
+from specdec.model.kernels import pack, working_kernels
+from specdec.model.transformer import EncoderDecoder
+
+# Gives the tensor for one of `EncoderDecoder`'s parameter names, in the shape asked for.
+WeightReader = Callable[[str, torch.Size], Tensor]
+
+
+def build_model(
+    config: ModelConfig, read: WeightReader, dtype: torch.dtype, device: torch.device
+) -> EncoderDecoder:
+    """A frozen model with packed linear layers."""
+    with torch.device("meta"):
+        model = EncoderDecoder(config)
+    kernels = working_kernels(dtype, device)
+    vocabulary_tables: list[nn.Parameter] = []
+    for module_name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(module_name)
+        for name, empty in list(module.named_parameters(recurse=False)):
+            tensor = read(f"{module_name}.{name}", empty.shape).to(device, dtype)
+            parameter = nn.Parameter(tensor, requires_grad=False)
+            if name == "weight" and module_name.endswith(("embedding", "output")):
+                parameter = _tied(parameter, vocabulary_tables)
+            setattr(module, name, parameter)
+        if isinstance(module, nn.Linear):
+            model.set_submodule(module_name, pack(module, kernels))
+    return model.to(device).eval()
+
+
+def _tied(table: nn.Parameter, earlier: list[nn.Parameter]) -> nn.Parameter:
+    """An earlier table with the same values, if there is one."""
+    for other in earlier:
+        if torch.equal(table, other):
+            return other
+    earlier.append(table)
+    return table

@@ -1,0 +1,54 @@
+"""The keys and values that a decoder keeps between passes."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specdec.model.config import StackConfig
+
+_FIRST_CAPACITY = 64
+
+
+class KVCache:
+    """Preallocated keys and values, with one length for each row slot.
+
+    `target` and `source` are [layers, slots, 2, heads, capacity, head_width]. A pass writes its
+    tokens just past a slot's length and `keep` then claims some of them, so rejecting is free.
+    """
+
+    def __init__(self, stack: StackConfig, dtype: torch.dtype, device: torch.device) -> None:
+        shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
+        self.target = torch.zeros(shape, dtype=dtype, device=device)
+        self.source = torch.zeros(shape, dtype=dtype, device=device)
+        self.lengths: dict[int, int] = {}
+        self.source_lengths: dict[int, int] = {}
+
+    def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
+        """Empty these slots, and make room for their sources."""
+        self.source = _enlarged(self.source, max(slots) + 1, max(source_lengths))
+        self.target = _enlarged(self.target, max(slots) + 1, _FIRST_CAPACITY)
+        self.source_lengths.update(zip(slots, source_lengths, strict=True))
+        self.lengths.update(dict.fromkeys(slots, 0))
+
+    def reserve(self, length: int) -> None:
+        """Make room for `length` target tokens. Doubling keeps a generous limit from costing."""
+        if length > self.target.shape[4]:
+            self.target = _enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
+
+    def keep(self, slot: int, path: Sequence[int]) -> None:
+        """Claim the tokens at these rising indices of the slot's latest block."""
+        start = self.lengths[slot]
+        if path[-1] != len(path) - 1:  # a tree's path has gaps to close
+            block = self.target[:, slot, :, :, start:]
+            block[:, :, :, : len(path)] = block[:, :, :, list(path)]
+        self.lengths[slot] = start + len(path)
+
+
+def _enlarged(store: Tensor, slots: int, capacity: int) -> Tensor:
+    # Zeros, because attention multiplies even the hidden values by their weight of 0.
+    more_slots, more_capacity = max(slots - store.shape[1], 0), max(capacity - store.shape[4], 0)
+    if not more_slots and not more_capacity:
+        return store
+    return F.pad(store, (0, 0, 0, more_capacity, 0, 0, 0, 0, 0, more_slots))

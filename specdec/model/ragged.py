@@ -1,0 +1,27 @@
+"""Rows of unequal length, laid end to end so that no matrix product is spent on padding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Ragged:
+    """Converts between flat [tokens, ...] and padded [rows, longest, ...] tensors."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.shape = (len(lengths), max(lengths))
+        self.is_full = min(lengths) == max(lengths)
+        filled = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        # [tokens] each: where the flat tokens lie in the padded tensor.
+        self.rows, self.columns = filled.nonzero().to(device).unbind(1)
+
+    def pad(self, flat: Tensor) -> Tensor:
+        if self.is_full:
+            return flat.unflatten(0, self.shape)
+        padded = flat.new_zeros(*self.shape, *flat.shape[1:])
+        padded[self.rows, self.columns] = flat
+        return padded
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1) if self.is_full else padded[self.rows, self.columns]

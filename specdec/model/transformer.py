@@ -1,0 +1,138 @@
+"""The encoder-decoder."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from specdec.model.blocks import Block, PassInputs
+from specdec.model.cache import KVCache
+from specdec.model.config import AbsolutePositions, ModelConfig
+from specdec.model.layers import Context, Layer, make_norm
+from specdec.model.positions import RelativeBias
+from specdec.model.ragged import Ragged
+
+
+class Stack(nn.Module):
+    """Embeddings and layers: the encoder, or the decoder."""
+
+    def __init__(self, config: ModelConfig, is_decoder: bool) -> None:
+        super().__init__()
+        size = config.decoder if is_decoder else config.encoder
+        self.embedding_scale = config.embedding_scale
+        self.embedding = nn.Embedding(size.vocab_size, config.width)
+        self.positions: nn.Embedding | None = None
+        self.relative_bias: RelativeBias | None = None
+        self.unpositioned_token = None
+        if isinstance(config.positions, AbsolutePositions):
+            self.positions = nn.Embedding(config.positions.count, config.width)
+            self.unpositioned_token = config.positions.unpositioned_token
+        else:
+            self.relative_bias = RelativeBias(config.positions, size.heads, causal=is_decoder)
+        self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        self.layers = nn.ModuleList(Layer(config, size, is_decoder) for _ in range(size.layers))
+        self.final_norm = make_norm(config) if config.pre_norm else nn.Identity()
+
+    def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
+        """[tokens] ids at [tokens] positions -> [tokens, width]."""
+        states = self.embedding(tokens) * self.embedding_scale
+        if self.positions is not None:
+            signal = self.positions(positions)
+            if self.unpositioned_token is not None:
+                signal = signal * (tokens != self.unpositioned_token)[:, None]
+            states = states + signal
+        states = self.embedding_norm(states)
+        for index, layer in enumerate(self.layers):
+            states = layer(states, context, index)
+        return self.final_norm(states)
+
+
+class EncoderDecoder(nn.Module):
+    """Holds weights only. All that belongs to a call is in the `KVCache` that the caller owns."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = Stack(config, is_decoder=False)
+        self.decoder = Stack(config, is_decoder=True)
+        self.output = nn.Linear(config.width, config.decoder.vocab_size, config.output_bias)
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.embedding.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.decoder.embedding.weight.dtype
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self.config.decoder, self.dtype, self.device)
+
+    def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
+        """The sources' encoder states, end to end: [tokens, width]."""
+        lengths = [len(source) for source in sources]
+        layout = Ragged(lengths, self.device)
+        tokens = torch.tensor([token for source in sources for token in source], device=self.device)
+        positions = layout.columns
+        if self.encoder.unpositioned_token is not None:
+            counted = layout.pad(tokens != self.encoder.unpositioned_token).cumsum(1)
+            positions = (layout.unpad(counted) - 1).clamp(min=0)
+        bias = self._padding_bias(lengths)
+        if self.encoder.relative_bias is not None:
+            steps = torch.arange(layout.shape[1], device=self.device)[None]
+            relative = self.encoder.relative_bias(steps, steps)
+            bias = relative if bias is None else bias + relative
+        return self.encoder(tokens, positions, Context(layout, bias))
+
+    def start(
+        self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
+    ) -> Sequence[Tensor]:
+        """Encode sources into these slots. Returns each one's states, [source length, width]."""
+        lengths = [len(source) for source in sources]
+        states = self.encode(sources)
+        cache.open(slots, lengths)
+        for store, layer in zip(cache.source, self.decoder.layers, strict=True):
+            assert isinstance(layer, Layer)
+            projected = layer.cross_attention.project_source(states).split(lengths)
+            for slot, memory in zip(slots, projected, strict=True):
+                store[slot, :, :, : len(memory)] = memory.movedim(0, 2)
+        return states.split(lengths)
+
+    def decode(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
+        """One pass. Returns the blocks' states end to end, [tokens, width].
+
+        The new keys and values count only once `cache.keep` has claimed them.
+        """
+        inputs = PassInputs(blocks, cache.lengths, self.device)
+        cache.reserve(inputs.key_count)
+        bias = self._hide_unless(inputs.visible)[:, None]
+        if self.decoder.relative_bias is not None:
+            query_positions = inputs.layout.pad(inputs.positions)
+            bias = bias + self.decoder.relative_bias(query_positions, inputs.key_positions)
+        source_lengths = [1] * inputs.layout.shape[0]  # idle slots between the blocks stay at 1
+        for block in blocks:
+            source_lengths[block.slot - inputs.slots.start] = cache.source_lengths[block.slot]
+        context = Context(
+            inputs.layout,
+            bias,
+            past=cache.target[:, inputs.slots, :, :, : inputs.key_count],
+            cells=inputs.cells,
+            source=cache.source[:, inputs.slots, :, :, : max(source_lengths)],
+            source_bias=self._padding_bias(source_lengths),
+        )
+        return self.decoder(inputs.tokens, inputs.positions, context)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[tokens, width] -> float32 [tokens, vocabulary]."""
+        return self.output(states * self.config.output_scale).float()
+
+    def _padding_bias(self, lengths: Sequence[int]) -> Tensor | None:
+        """[rows, 1, 1, longest], or None if no row is padded."""
+        if min(lengths) == max(lengths):
+            return None
+        visible = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        return self._hide_unless(visible.to(self.device))[:, None, None]
+
+    def _hide_unless(self, visible: Tensor) -> Tensor:
+        return torch.where(visible, 0.0, -math.inf).to(self.dtype)
