@@ -1,0 +1,1 @@
+"""The draft-and-verify loop and the rules it applies, all on token ids."""

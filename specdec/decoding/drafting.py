@@ -1,0 +1,90 @@
+"""The `Drafter` protocol: what a drafter is shown, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.logit_rules import LogitRules
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRow:
+    """An input that has just taken a slot of the batch."""
+
+    slot: int
+    tokens: list[int]
+    # [source length, width]: the verifier's encoder output.
+    states: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputRow:
+    """An unfinished output."""
+
+    slot: int
+    # The start token, then the output so far.
+    tokens: list[int]
+    # [n, width]: the verifier's decoder output for the n tokens before the newest, which has
+    # none yet. Each state is shown once; n is 0 before the first pass.
+    states: Tensor
+    # The most draft tokens that will be verified. It can be 0.
+    limit: int
+    # A token is dropped unverified if the product of the confidences up to it is below this.
+    min_confidence: float
+    rules: LogitRules
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Guesses for the rows that `Drafter.draft` was given, in their order."""
+
+    # [rows, k], padded with anything.
+    tokens: Tensor
+    # [rows]: how many of each row's tokens count.
+    lengths: Tensor
+    # [rows, k]: for a tree, the index of an earlier token, or -1 to follow the output so far.
+    parents: Tensor | None = None
+    # [rows, k, vocabulary]: the distributions that sampled tokens were drawn from.
+    probabilities: Tensor | None = None
+    # [rows, k]: the chance that each token is kept if those before it are.
+    confidence: Tensor | None = None
+
+    @classmethod
+    def from_lists(
+        cls,
+        tokens: Sequence[Sequence[int]],
+        confidence: Sequence[Sequence[float]] | None = None,
+        *,
+        device: torch.device | str = "cpu",
+    ) -> "Draft":
+        """A draft from one list of tokens a row; the lists may differ in length."""
+        longest = max(map(len, tokens))
+
+        def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+            full_rows = [[*row, *[0] * (longest - len(row))] for row in rows]
+            return torch.tensor(full_rows, dtype=dtype, device=device)
+
+        return cls(
+            padded(tokens, torch.long),
+            torch.tensor([len(row) for row in tokens], device=device),
+            confidence=None if confidence is None else padded(confidence, torch.float32),
+        )
+
+
+@runtime_checkable
+class Drafter(Protocol[State]):
+    """Guesses how outputs go on. A wrong guess costs time, and under strict acceptance no more.
+
+    One drafter serves many calls, so what it learns about a call's rows goes in the state.
+    """
+
+    def start(self, state: State | None, rows: Sequence[SourceRow]) -> State:
+        """Start or refill slots. `state` is None at first, then what this method last returned."""
+
+    def draft(self, state: State, rows: Sequence[OutputRow]) -> Draft:
+        """Guess what follows in each row. Called before every pass, with every unfinished row."""

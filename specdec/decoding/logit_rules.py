@@ -1,0 +1,72 @@
+"""What may come next in one row: forced, banned and penalised tokens, and the length limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the benchmark sends these rules to a process that must not load torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LogitRules:
+    """Each method takes a history: the start token, then the output so far."""
+
+    start_token: int
+    eos_tokens: tuple[int, ...]
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    forced_first_token: int | None = None
+    forced_last_token: int | None = None
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+
+    def forced(self, history: Sequence[int]) -> int | None:
+        """The token that must come next, if any. It outranks every ban."""
+        if len(history) == self.max_new_tokens and self.forced_last_token is not None:
+            return self.forced_last_token
+        return self.forced_first_token if len(history) == 1 else None
+
+    def banned(self, history: Sequence[int]) -> list[int]:
+        """The tokens that must not come next."""
+        banned = [*self.suppress_tokens, *self._ngram_completions(history)]
+        if len(history) <= self.min_new_tokens:
+            banned += self.eos_tokens
+        if len(history) == (1 if self.forced_first_token is None else 2):
+            banned += self.begin_suppress_tokens
+        for word in self.bad_words_ids:
+            if len(word) == 1 or tuple(history[1 - len(word) :]) == word[:-1]:
+                banned.append(word[-1])
+        return banned
+
+    def apply(self, logits: Tensor, history: Sequence[int]) -> None:
+        """Turn the [vocabulary] logits of the next token into its scores, in place."""
+        if (forced := self.forced(history)) is not None:
+            logits.fill_(-math.inf)
+            logits[forced] = 0
+            return
+        if self.repetition_penalty != 1:
+            seen = list(set(history))
+            before = logits[seen]
+            penalty = self.repetition_penalty
+            logits[seen] = (before * penalty).where(before < 0, before / penalty)
+        if banned := self.banned(history):
+            logits[banned] = -math.inf
+
+    def _ngram_completions(self, history: Sequence[int]) -> Sequence[int]:
+        """The tokens that would complete an n-gram which the history already holds."""
+        size = self.no_repeat_ngram_size
+        if size <= 1:
+            return history if size else ()
+        last, stem = history[-1], history[1 - size :]
+        return [
+            history[end]
+            for end in range(size - 1, len(history))
+            if history[end - 1] == last and history[end + 1 - size : end] == stem
+        ]

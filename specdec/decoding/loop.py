@@ -1,0 +1,160 @@
+"""The one decoding loop. Greedy decoding is this loop with an empty draft."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.acceptance import AcceptanceRule
+from specdec.decoding.block_size import AdaptiveBlockSize, BlockSize, FixedBlockSize
+from specdec.decoding.drafting import Drafter, OutputRow, SourceRow
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.proposals import blocks_to_verify
+from specdec.errors import SpecDecError
+from specdec.model.blocks import Block
+from specdec.model.cache import KVCache
+from specdec.model.transformer import EncoderDecoder
+
+FinishReason = Literal["eos", "length"]
+
+
+@dataclass
+class Row:
+    """One input's progress, and in the end its output."""
+
+    index: int
+    rules: LogitRules
+    block_size: BlockSize
+    # The start token, then the output.
+    tokens: list[int]
+    # [n, width]: the verifier's states for the tokens that the last pass kept.
+    states: Tensor
+    log_probs: list[float] = field(default_factory=list)
+    passes: int = 0
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        at_limit = len(self.tokens) > self.rules.max_new_tokens
+        if at_limit and self.rules.forced_last_token is not None:
+            return "length"
+        if self.tokens[-1] in self.rules.eos_tokens:
+            return "eos"
+        return "length" if at_limit else None
+
+
+@dataclass
+class Loop:
+    model: EncoderDecoder
+    drafter: Drafter[Any]
+    acceptance: AcceptanceRule
+    batch_size: int
+    # None lets it adapt.
+    block_size: int | None = None
+    # Time spent on sources so far: the encoder, and the keys and values for cross-attention.
+    encoder_seconds: float = 0.0
+
+    @torch.inference_mode()
+    def run(self, sources: Sequence[list[int]], rules: Sequence[LogitRules]) -> Iterator[Row]:
+        """Decode each source under its own rules, and yield the rows as they finish."""
+        # Longest first: batch mates are alike, and the cache is sized once.
+        waiting = deque(sorted(range(len(sources)), key=lambda index: -len(sources[index])))
+        slots = range(min(self.batch_size, len(sources)))
+        rows: dict[int, Row] = {}
+        cache = self.model.new_cache()
+        drafter_state = None
+        while waiting or rows:
+            admitted = {slot: waiting.popleft() for slot in slots if waiting and slot not in rows}
+            if admitted:
+                started = self._encode(cache, {slot: sources[i] for slot, i in admitted.items()})
+                drafter_state = self.drafter.start(drafter_state, started)
+                for source, index in zip(started, admitted.values(), strict=True):
+                    rows[source.slot] = self._new_row(index, rules[index], source)
+
+            shown = [_show(slot, rows[slot]) for slot in sorted(rows)]
+            draft = self.drafter.draft(drafter_state, shown)
+            blocks = blocks_to_verify(draft, shown, self.model.config.decoder.vocab_size)
+            self._verify(cache, blocks, [rows[block.slot] for block in blocks])
+
+            for slot in [slot for slot, row in rows.items() if row.finish_reason]:
+                yield rows.pop(slot)
+
+    def _verify(self, cache: KVCache, blocks: list[Block], rows: list[Row]) -> None:
+        """One pass: extend each row by its kept draft tokens and one of the verifier's own."""
+        states = self.model.decode(cache, blocks)
+        logits = self.model.logits(states)
+        roots = [0, *accumulate(len(block.tokens) for block in blocks)]
+
+        scores = logits.clone()
+        edges = []
+        for row, block, root in zip(rows, blocks, roots, strict=False):
+            for index, path in enumerate(block.paths):
+                row.rules.apply(scores[root + index], row.tokens + block.tokens_after_root(index))
+                if index:
+                    edges.append((block.tokens[index], root + path[-2]))
+        drafted, parents = torch.tensor(edges, dtype=torch.long).view(-1, 2).to(scores.device).T
+        acceptable, own_tokens = self.acceptance.judge(scores, drafted, parents)
+
+        verdicts, own = iter(acceptable.tolist()), own_tokens.tolist()
+        for row, block, root in zip(rows, blocks, roots, strict=False):
+            path = _longest_kept_path(block, [next(verdicts) for _ in block.tokens[1:]])
+            tokens = block.tokens_after_root(path[-1])
+            row.block_size.record(drafted=len(block.tokens) - 1, kept=len(tokens))
+            if not tokens or tokens[-1] not in row.rules.eos_tokens:
+                tokens.append(own[root + path[-1]])
+            places = [root + index for index in path]
+            row.tokens += tokens
+            row.log_probs += _log_probs(logits[places[: len(tokens)]], tokens)
+            row.states = states[places]
+            row.passes += 1
+            cache.keep(block.slot, path)
+
+    def _encode(self, cache: KVCache, sources: dict[int, list[int]]) -> list[SourceRow]:
+        began = time.perf_counter()
+        encoded = self.model.start(cache, list(sources), list(sources.values()))
+        if self.model.device.type == "cuda":
+            torch.cuda.synchronize(self.model.device)
+        self.encoder_seconds += time.perf_counter() - began
+        return [
+            SourceRow(slot=slot, tokens=list(tokens), states=states)
+            for (slot, tokens), states in zip(sources.items(), encoded, strict=True)
+        ]
+
+    def _new_row(self, index: int, rules: LogitRules, source: SourceRow) -> Row:
+        size = AdaptiveBlockSize() if self.block_size is None else FixedBlockSize(self.block_size)
+        return Row(index, rules, size, [rules.start_token], states=source.states[:0])
+
+
+def _show(slot: int, row: Row) -> OutputRow:
+    # The verifier adds a token of its own, which must fit under the length limit too.
+    room = row.rules.max_new_tokens - len(row.tokens)
+    return OutputRow(
+        slot=slot,
+        tokens=list(row.tokens),
+        states=row.states,
+        limit=min(row.block_size.limit(), room),
+        min_confidence=row.block_size.min_confidence,
+        rules=row.rules,
+    )
+
+
+def _longest_kept_path(block: Block, acceptable: list[bool]) -> list[int]:
+    """`acceptable` has one verdict for each token after the root."""
+    kept = (path for path in block.paths if all(acceptable[index - 1] for index in path[1:]))
+    return max(kept, key=len)
+
+
+def _log_probs(logits: Tensor, tokens: list[int]) -> list[float]:
+    """The log-probability of each token under its row of [tokens, vocabulary] logits."""
+    log_probs = logits.log_softmax(dim=-1)[range(len(tokens)), tokens].tolist()
+    if any(map(math.isnan, log_probs)):
+        raise SpecDecError(
+            "the model's scores are not numbers: it overflows in float16 (try bfloat16 or "
+            "float32), or its weights are damaged"
+        )
+    return log_probs

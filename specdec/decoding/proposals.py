@@ -1,0 +1,68 @@
+"""From a drafter's guesses to the blocks that a pass verifies."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from specdec.decoding.drafting import Draft, OutputRow
+from specdec.errors import SpecDecError
+from specdec.model.blocks import Block
+
+# Taken for each token of a drafter that states no confidence.
+_ASSUMED_CONFIDENCE = 0.8
+
+
+def blocks_to_verify(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> list[Block]:
+    """Each row's newest token, then those of its draft tokens that are worth verifying."""
+    _check_shapes(draft, len(rows))
+    longest = draft.tokens.shape[1]
+    parents = _per_row(draft.parents, list(range(-1, longest - 1)), len(rows))
+    confidence = _per_row(draft.confidence, [_ASSUMED_CONFIDENCE] * longest, len(rows))
+    guesses = zip(draft.tokens.tolist(), draft.lengths.tolist(), parents, confidence, strict=True)
+    return [
+        _block(row, tokens[: max(length, 0)], row_parents, row_confidence, vocab_size)
+        for row, (tokens, length, row_parents, row_confidence) in zip(rows, guesses, strict=True)
+    ]
+
+
+def _block(
+    row: OutputRow, tokens: list[int], parents: list[int], confidence: list[float], vocab_size: int
+) -> Block:
+    block = Block.chain(row.slot, row.tokens[-1:])
+    # Draft tokens that can take children: their index in the block, and the chance of being kept.
+    open_ends = {-1: (0, 1.0)}
+    for index, token in enumerate(tokens):
+        if len(block.tokens) > row.limit:
+            break
+        if parents[index] not in open_ends or not 0 <= token < vocab_size:
+            continue
+        parent, chance = open_ends[parents[index]]
+        chance *= confidence[index]
+        if chance < row.min_confidence:
+            continue
+        place = block.add(token, parent)
+        if token not in row.rules.eos_tokens:
+            open_ends[index] = (place, chance)
+    return block
+
+
+def _per_row(values: Tensor | None, default: list, rows: int) -> list[list]:
+    return [default] * rows if values is None else values.tolist()
+
+
+def _check_shapes(draft: object, rows: int) -> None:
+    if not isinstance(draft, Draft):
+        raise SpecDecError(f"the drafter must return a specdec.Draft, not {type(draft).__name__}")
+    tokens, lengths = draft.tokens, draft.lengths
+    per_token = [part for part in (draft.parents, draft.confidence) if part is not None]
+    if not (
+        all(isinstance(part, Tensor) for part in (tokens, lengths, *per_token))
+        and tokens.dim() == 2
+        and tokens.shape[:1] == lengths.shape == (rows,)
+        and all(part.shape == tokens.shape for part in per_token)
+        and not (tokens.numel() and (tokens.is_floating_point() or lengths.is_floating_point()))
+    ):
+        raise SpecDecError(
+            f"a Draft for {rows} rows holds integer tensors of [{rows}, k] tokens and [{rows}] "
+            "lengths, and its parents and confidence have the shape of its tokens"
+        )

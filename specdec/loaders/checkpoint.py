@@ -1,0 +1,75 @@
+"""Open a Hugging Face checkpoint: its settings at once, its weights when asked."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from specdec.errors import SpecDecError, failing_as, first_line
+from specdec.loaders.families import FAMILIES, Family
+from specdec.loaders.files import SMALL_FILES, WeightFiles, fetch, read_json
+from specdec.loaders.generation import checkpoint_rules, read_settings, unapplied_settings
+from specdec.loaders.tokenizer import Tokenizer
+from specdec.loaders.weights import CheckpointWeights
+from specdec.model.build import build_model
+from specdec.model.layers import ACTIVATIONS
+from specdec.model.transformer import EncoderDecoder
+
+# T5's positions never end, but it was trained on sources of this length.
+_RELATIVE_SOURCE_LIMIT = 512
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        """`name` is a folder or a hub name."""
+        self.name = name
+        folder = fetch(name, SMALL_FILES)
+        stored_config = _stored_config(name, folder)
+        self._family = _family(name, stored_config)
+        self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
+        with failing_as(f"the config.json of {name} is damaged", Exception):
+            their_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.config = self._family.configure(their_config)
+        if self.config.activation not in ACTIVATIONS:
+            raise SpecDecError(
+                f"{name} uses the activation {self.config.activation!r}; "
+                f"the supported ones are {', '.join(ACTIVATIONS)}"
+            )
+
+        special = {key: getattr(their_config, key, None) for key in _SPECIAL_TOKENS}
+        settings = {key: token for key, token in special.items() if token is not None}
+        settings |= read_settings(folder)
+        try:
+            self.rules = checkpoint_rules(settings, self.config)
+        except (SpecDecError, TypeError, ValueError) as error:
+            cause = first_line(error)
+            raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
+        self.unapplied_settings = unapplied_settings(settings)
+        self.max_source_tokens = self.config.max_positions or _RELATIVE_SOURCE_LIMIT
+        self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
+
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
+        weights = CheckpointWeights(
+            self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
+        )
+        return build_model(self.config, weights, dtype, device)
+
+
+def _stored_config(name: str, folder: Path) -> dict:
+    if not (folder / "config.json").exists():
+        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
+    return config
+
+
+def _family(name: str, config: dict) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(family.title for family in FAMILIES.values())
+        raise SpecDecError(
+            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
+        )
+    return FAMILIES[model_type]

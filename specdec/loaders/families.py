@@ -1,0 +1,137 @@
+"""The Hugging Face model families: for each, a table of settings and weight names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from specdec.model.config import AbsolutePositions, ModelConfig, RelativePositions, StackConfig
+from specdec.model.positions import fairseq_sinusoids, marian_sinusoids
+
+
+@dataclass(frozen=True)
+class Family:
+    title: str
+    # From transformers' config object.
+    configure: Callable[[Any], ModelConfig]
+    # For "encoder" or "decoder": our module's name -> the checkpoint's modules that are joined
+    # to make it. `{layer}` stands for the layer's number.
+    names: Callable[[ModelConfig, str], Mapping[str, list[str]]]
+    # Rows of the position table that come before position 0.
+    position_offset: int = 0
+    # Makes the position table where the checkpoint does not store it.
+    sinusoids: Callable[[int, int], Tensor] | None = None
+
+
+def _bart_like(config: Any, unpositioned_token: int | None = None, **settings: Any) -> ModelConfig:
+    def stack(name: str, vocab_size: int) -> StackConfig:
+        heads = getattr(config, f"{name}_attention_heads")
+        layers, inner = getattr(config, f"{name}_layers"), getattr(config, f"{name}_ffn_dim")
+        return StackConfig(vocab_size, layers, heads, config.d_model // heads, inner)
+
+    one_vocabulary = getattr(config, "share_encoder_decoder_embeddings", True)
+    decoder = stack("decoder", config.vocab_size if one_vocabulary else config.decoder_vocab_size)
+    return ModelConfig(
+        width=config.d_model,
+        encoder=stack("encoder", config.vocab_size),
+        decoder=decoder,
+        positions=AbsolutePositions(config.max_position_embeddings, unpositioned_token),
+        activation=config.activation_function,
+        embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
+        output_bias=True,
+        **settings,
+    )
+
+
+def _bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
+    layer = stack + ".layers.{layer}."
+    return {
+        "positions": [f"{stack}.embed_positions"],
+        "embedding_norm": [f"{stack}.layernorm_embedding"],
+        "self_attention.qkv": [f"{layer}self_attn.{part}_proj" for part in "qkv"],
+        "self_attention.out": [f"{layer}self_attn.out_proj"],
+        "self_attention_norm": [f"{layer}self_attn_layer_norm"],
+        "cross_attention.query": [f"{layer}encoder_attn.q_proj"],
+        "cross_attention.key_value": [f"{layer}encoder_attn.{part}_proj" for part in "kv"],
+        "cross_attention.out": [f"{layer}encoder_attn.out_proj"],
+        "cross_attention_norm": [f"{layer}encoder_attn_layer_norm"],
+        "feed_forward.up": [f"{layer}fc1"],
+        "feed_forward.down": [f"{layer}fc2"],
+        "feed_forward_norm": [f"{layer}final_layer_norm"],
+        "final_norm": [f"{stack}.layer_norm"],
+    }
+
+
+def _t5(config: Any) -> ModelConfig:
+    def stack(layers: int) -> StackConfig:
+        return StackConfig(config.vocab_size, layers, config.num_heads, config.d_kv, config.d_ff)
+
+    return ModelConfig(
+        width=config.d_model,
+        encoder=stack(config.num_layers),
+        decoder=stack(config.num_decoder_layers),
+        positions=RelativePositions(
+            config.relative_attention_num_buckets, config.relative_attention_max_distance
+        ),
+        activation=config.dense_act_fn,
+        gated=config.is_gated_act,
+        scaled_attention=False,
+        bias=False,
+        norm="rms",
+        norm_epsilon=config.layer_norm_epsilon,
+        pre_norm=True,
+        output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
+    )
+
+
+def _t5_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
+    own, cross, last = (f"{stack}.block.{{layer}}.layer.{number}." for number in range(3))
+    dense = last if stack == "decoder" else cross
+    ups = ["wi_0", "wi_1"] if config.gated else ["wi"]
+    return {
+        "relative_bias": [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"],
+        "self_attention.qkv": [f"{own}SelfAttention.{part}" for part in "qkv"],
+        "self_attention.out": [f"{own}SelfAttention.o"],
+        "self_attention_norm": [f"{own}layer_norm"],
+        "cross_attention.query": [f"{cross}EncDecAttention.q"],
+        "cross_attention.key_value": [f"{cross}EncDecAttention.{part}" for part in "kv"],
+        "cross_attention.out": [f"{cross}EncDecAttention.o"],
+        "cross_attention_norm": [f"{cross}layer_norm"],
+        "feed_forward.up": [f"{dense}DenseReluDense.{up}" for up in ups],
+        "feed_forward.down": [f"{dense}DenseReluDense.wo"],
+        "feed_forward_norm": [f"{dense}layer_norm"],
+        "final_norm": [f"{stack}.final_layer_norm"],
+    }
+
+
+# By the `model_type` in config.json.
+FAMILIES = {
+    "bart": Family(
+        "BART",
+        lambda config: _bart_like(config, embedding_norm=True),
+        _bart_names,
+        position_offset=2,
+    ),
+    "m2m_100": Family(
+        "M2M-100/NLLB",
+        lambda config: _bart_like(config, config.pad_token_id, pre_norm=True),
+        _bart_names,
+        position_offset=2,
+        sinusoids=fairseq_sinusoids,
+    ),
+    "marian": Family("Marian", _bart_like, _bart_names, sinusoids=marian_sinusoids),
+    "mbart": Family(
+        "mBART",
+        lambda config: _bart_like(config, embedding_norm=True, pre_norm=True),
+        _bart_names,
+        position_offset=2,
+    ),
+    "pegasus": Family(
+        "Pegasus",
+        lambda config: _bart_like(config, pre_norm=True),
+        _bart_names,
+        sinusoids=marian_sinusoids,
+    ),
+    "t5": Family("T5/Flan-T5", _t5, _t5_names),
+}

@@ -1,0 +1,98 @@
+"""Find a Hugging Face checkpoint's files, and read its tensors one at a time."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
+from safetensors import safe_open
+from torch import Tensor
+
+from specdec.errors import SpecDecError, failing_as, first_line
+
+SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
+# The usual name of the weights file, and a pattern that also matches its shards.
+_WEIGHT_FORMATS = {
+    "model.safetensors": "model*.safetensors",
+    "pytorch_model.bin": "pytorch_model*.bin",
+}
+
+
+class _DownloadBar(tqdm):
+    """Shows on a terminal only, and only once a download takes a while."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        hidden = True if are_progress_bars_disabled() else None
+        super().__init__(*args, **{**settings, "disable": hidden, "delay": 1, "leave": False})
+
+
+def fetch(name: str, patterns: list[str]) -> Path:
+    """The checkpoint's folder. For a hub name, the files that match are downloaded into it."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise SpecDecError(f"{name} is a file: give the checkpoint's folder or its hub name")
+    try:
+        folder = snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_DownloadBar
+        )
+    except HFValidationError:
+        raise SpecDecError(f"no model at {name!r}: there is no such folder") from None
+    except Exception as error:  # the hub's HTTP client has no stable exception types
+        raise SpecDecError(
+            f"no model at {name!r}: it is not a folder, and the Hugging Face hub did not "
+            f"supply it ({first_line(error)})"
+        ) from error
+    return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with failing_as(f"cannot read {path}", OSError, ValueError):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise SpecDecError(f"cannot read {path}: it is not a JSON object")
+    return content
+
+
+class WeightFiles:
+    """A checkpoint's tensors, whole or sharded, in safetensors or PyTorch files."""
+
+    def __init__(self, name: str) -> None:
+        self._pickled: dict[str, Tensor] = {}
+        self._homes: dict[str, Path] = {}
+        for path in _weight_paths(name):
+            with failing_as(f"the weights in {path} are damaged", Exception):
+                if path.suffix == ".safetensors":
+                    with safe_open(path, "pt") as file:
+                        self._homes |= dict.fromkeys(file.keys(), path)
+                else:
+                    can_map = zipfile.is_zipfile(path)
+                    self._pickled |= torch.load(path, "cpu", weights_only=True, mmap=can_map)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._homes or key in self._pickled
+
+    def read(self, key: str) -> Tensor:
+        """A copy, so that the model never depends on a file that may change."""
+        if key in self._pickled:
+            return self._pickled[key].clone()
+        # Opened anew each time: the pages read through a mapping stay in memory until it closes.
+        with safe_open(self._homes[key], "pt") as file:
+            return file.get_tensor(key).clone()
+
+
+def _weight_paths(name: str) -> list[Path]:
+    for filename, pattern in _WEIGHT_FORMATS.items():
+        folder = fetch(name, [pattern, f"{filename}.index.json"])
+        if (folder / filename).exists():
+            return [folder / filename]
+        if (index := folder / f"{filename}.index.json").exists():
+            with failing_as(f"{index} is damaged", AttributeError, KeyError, TypeError):
+                shards = set(read_json(index)["weight_map"].values())
+                return [folder / shard for shard in sorted(shards)]
+    raise SpecDecError(f"{name} has no weights: it lacks {' and '.join(_WEIGHT_FORMATS)}")

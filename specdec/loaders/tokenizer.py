@@ -1,0 +1,105 @@
+"""A Hugging Face tokenizer, with each multilingual family's way of naming languages."""
+
+import re
+import threading
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers import AutoTokenizer
+
+from specdec.errors import SpecDecError, failing_as
+
+# Where the target language's token goes: it is the start token, the forced first token, or a
+# tag before the source text.
+LanguagePlace = Literal["start", "first", "source"]
+_LANGUAGE_PLACES: dict[str, LanguagePlace] = {
+    "MBartTokenizer": "start",
+    "MBart50Tokenizer": "first",
+    "M2M100Tokenizer": "first",
+    "NllbTokenizer": "first",
+    "MarianTokenizer": "source",
+}
+
+
+class Tokenizer:
+    def __init__(self, name: str, folder: Path, source_vocab_size: int) -> None:
+        self._name = name
+        self._source_vocab_size = source_vocab_size
+        with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Without its files, transformers makes an empty tokenizer and says nothing.
+        files = {"tokenizer.json", *self._inner.vocab_files_names.values()}
+        if not any((folder / file).exists() for file in files - {"tokenizer_config.json"}):
+            raise SpecDecError(f"{name} has no tokenizer files: save the tokenizer beside it")
+        # The source language and the truncation are state of the inner tokenizer.
+        self._lock = threading.Lock()
+
+        place = _LANGUAGE_PLACES.get(type(self._inner).__name__)
+        languages = _language_tokens(self._inner) if place else {}
+        self._languages = {code: t for code, t in languages.items() if t < source_vocab_size}
+        self.language_place = place if self._languages else None
+        self.default_source_lang: str | None = None
+        if self.language_place in ("start", "first"):
+            self.default_source_lang = self._inner.src_lang
+
+    @property
+    def special_tokens_per_source(self) -> int:
+        return len(self.encode("", 2**20)[0])
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
+    def language_token(self, language: str) -> int:
+        if not self._languages:
+            raise SpecDecError(
+                f"{self._name} has no language codes, so it takes no --source-lang or "
+                "--target-lang (T5 is told its task by --prefix)"
+            )
+        if not isinstance(language, str) or language not in self._languages:
+            codes = sorted(self._languages)
+            alike = [code for code in codes if code.startswith(str(language)[:2].lower())]
+            hints = get_close_matches(str(language), alike or codes, n=5, cutoff=0)
+            raise SpecDecError(
+                f"{self._name} has no language {language!r}; its codes include {', '.join(hints)}"
+            )
+        return self._languages[language]
+
+    def is_language_token(self, token: int | None) -> bool:
+        return token in self._languages.values()
+
+    def check_source_lang(self, language: str) -> None:
+        if self.language_place == "source":
+            raise SpecDecError(f"{self._name} takes a --target-lang only, and no --source-lang")
+        self.language_token(language)
+
+    def encode(self, text: str, limit: int, language: str | None = None) -> tuple[list[int], int]:
+        """At most `limit` token ids, the special ones included, and how many there were."""
+        with self._lock:
+            language = language or self.default_source_lang
+            if language and language != self._inner.src_lang:
+                self._inner.src_lang = language
+            tokens = self._inner(text, verbose=False)["input_ids"]
+            full_length = len(tokens)
+            if full_length > limit:
+                tokens = self._inner(text, truncation=True, max_length=limit)["input_ids"]
+        # A tokenizer can know tokens that its model lacks: `<mask>` in bart-large-cnn.
+        unknown = self._inner.unk_token_id
+        return [t if t < self._source_vocab_size else unknown for t in tokens], full_length
+
+    def decode(self, tokens: list[int]) -> str:
+        if tokens and self.is_language_token(tokens[0]):  # not every tokenizer skips them
+            tokens = tokens[1:]
+        with self._lock:
+            return self._inner.decode(tokens, skip_special_tokens=True)
+
+
+def _language_tokens(tokenizer: Any) -> dict[str, int]:
+    """Language code -> token id."""
+    if hasattr(tokenizer, "supported_language_codes"):
+        tags = [tag for tag in tokenizer.get_vocab() if re.fullmatch(">>.+<<", tag)]
+        return {tag[2:-2]: tokenizer.convert_tokens_to_ids(tag) for tag in tags}
+    # Fine-tuning adds languages as tokens, and NLLB lists them nowhere else.
+    added = tokenizer.get_added_vocab()
+    codes = {code: added[code] for code in added if re.fullmatch("[a-z]{2,3}_[A-Za-z]+", code)}
+    return codes | getattr(tokenizer, "lang_code_to_id", {})
