@@ -1,0 +1,1 @@
+"""From text to results: what the API and the commands share."""

@@ -1,0 +1,110 @@
+"""Turn an input into source token ids and the logit rules of its row."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+
+from specdec.decoding.logit_rules import LogitRules
+from specdec.errors import SpecDecError
+from specdec.loaders.checkpoint import Checkpoint
+from specdec.loaders.generation import overridden_rules
+from specdec.options import Options
+from specdec.text.inputs import Input
+
+logger = logging.getLogger(__name__)
+
+# White space, and the invisible characters that tokenizers drop.
+_BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: list[int]
+    rules: LogitRules
+    truncated: bool
+
+
+class Preparer:
+    """Making one checks the options against the checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        self.options = options
+        self._tokenizer = checkpoint.tokenizer
+        self._rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
+        self._source_limit = _source_limit(checkpoint, options)
+        self._check_languages(options.source_lang, options.target_lang)
+        self._warnings_given: set[str] = set()
+
+    def check(self, given: Input) -> None:
+        """Refuse an input whose own languages the model lacks."""
+        try:
+            self._check_languages(given.source_lang, given.target_lang)
+        except SpecDecError as error:
+            raise SpecDecError(f"{given.label}: {error}") from None
+
+    def prepare(self, given: Input) -> Prepared | None:
+        """None for a blank input, which the model would answer with invented text."""
+        self.check(given)
+        if _BLANK.fullmatch(given.text):
+            return None
+        source_lang = given.source_lang or self.options.source_lang
+        target_lang = given.target_lang or self.options.target_lang
+        self._warn_of_missing_languages(source_lang, target_lang)
+
+        text, rules = self.options.prefix + given.text, self._rules
+        if target_lang:
+            place = self._tokenizer.language_place
+            token = self._tokenizer.language_token(target_lang)
+            if place == "source":
+                text = f">>{target_lang}<< {text}"
+            elif place == "start":
+                rules = replace(rules, start_token=token)
+            else:
+                rules = replace(rules, forced_first_token=token)
+
+        source, length = self._tokenizer.encode(text, self._source_limit, source_lang)
+        if truncated := length > len(source):
+            logger.warning(
+                "%s has %d tokens and is truncated to %d", given.label, length, len(source)
+            )
+        return Prepared(source, rules, truncated)
+
+    def _check_languages(self, source_lang: str | None, target_lang: str | None) -> None:
+        if source_lang is not None:
+            self._tokenizer.check_source_lang(source_lang)
+        if target_lang is not None:
+            self._tokenizer.language_token(target_lang)
+            forced = self.options.forced_bos_token_id is not None
+            if forced and self._tokenizer.language_place == "first":
+                raise SpecDecError(
+                    "--target-lang and --forced-bos-token-id both set the first token"
+                )
+
+    def _warn_of_missing_languages(self, source_lang: str | None, target_lang: str | None) -> None:
+        if self._tokenizer.language_place not in ("start", "first"):
+            return
+        if not source_lang:
+            assumed = self._tokenizer.default_source_lang
+            self._warn_once(f"no --source-lang is given, so it is taken to be {assumed}")
+        preset = (self._rules.start_token, self._rules.forced_first_token)
+        if not target_lang and not any(map(self._tokenizer.is_language_token, preset)):
+            self._warn_once("no --target-lang is given, so the model picks the output's language")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings_given:
+            self._warnings_given.add(message)
+            logger.warning(message)
+
+
+def _source_limit(checkpoint: Checkpoint, options: Options) -> int:
+    limit = options.max_source_tokens
+    if limit is None:
+        return checkpoint.max_source_tokens
+    if limit > (checkpoint.config.max_positions or limit):
+        raise SpecDecError(
+            f"--max-source-tokens {limit} is past the model's last position, "
+            f"{checkpoint.config.max_positions}"
+        )
+    if limit <= checkpoint.tokenizer.special_tokens_per_source:
+        raise SpecDecError(f"--max-source-tokens {limit} leaves no room beside the special tokens")
+    return int(limit)

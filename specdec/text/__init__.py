@@ -1,0 +1,1 @@
+"""Text in and out, as people really save it."""

@@ -1,0 +1,37 @@
+"""One input, and how a line of a file becomes one."""
+
+import json
+from dataclasses import dataclass
+
+from specdec.errors import SpecDecError
+from specdec.options import check_text
+from specdec.text.reading import check_size
+
+
+@dataclass(frozen=True)
+class Input:
+    # How messages name it: "line 3".
+    label: str
+    text: str
+    source_lang: str | None = None
+    target_lang: str | None = None
+
+    def __post_init__(self) -> None:
+        check_text(self.label, self.text)
+        check_size(self.label, self.text)
+
+
+def parse_line(number: int, line: str, input_format: str) -> Input:
+    """`input_format` is "text" or "jsonl". A JSON row's other fields are the user's own."""
+    label = f"line {number}"
+    if input_format == "text":
+        return Input(label, line)
+    if not line.strip():
+        return Input(label, "")
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise SpecDecError(f"{label} is not JSON: {getattr(error, 'msg', error)}") from None
+    if not isinstance(row, dict) or not isinstance(row.get("text"), str):
+        raise SpecDecError(f'{label} must be a JSON object with a string in "text"')
+    return Input(label, row["text"], row.get("source_lang"), row.get("target_lang"))

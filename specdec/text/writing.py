@@ -1,0 +1,102 @@
+"""Write lines so that no file is lost, and none looks complete before it is."""
+
+import gzip
+import io
+import logging
+import os
+import re
+import secrets
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from specdec.errors import SpecDecError, failing_as
+
+logger = logging.getLogger(__name__)
+
+# All that `str.splitlines` or any other reader may take for the end of a line.
+_LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+# These name a stream that is already open, even where the shell has tied it to a regular file.
+_OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
+
+
+def on_one_line(text: str) -> str:
+    return _LINE_BREAK.sub(" ", text)
+
+
+class LineWriter:
+    """Writes UTF-8 lines to a path, or to standard output for "-". Use it in a `with` block.
+
+    A regular file is written under another name, and takes its own only if the block ends well.
+    Streams and devices get each line at once.
+    """
+
+    def __init__(self, path: str, input_stat: os.stat_result) -> None:
+        self._problem = f"cannot write {'standard output' if path == '-' else path}"
+        self._target = Path(os.path.realpath(path))
+        self._partial: Path | None = None
+        self._line_count = 0
+        with failing_as(self._problem, OSError):
+            self._file = self._open(path, input_stat)
+        self.is_terminal = self._file.isatty()
+        self._sink: io.BufferedIOBase = self._file
+        if path.endswith(".gz"):
+            self._sink = gzip.GzipFile(self._target.name, "wb", fileobj=self._file, mtime=0)
+
+    def write(self, line: str) -> None:
+        with failing_as(self._problem, OSError):
+            self._sink.write(line.encode() + b"\n")
+            if self._sink is self._file or self._partial is None:
+                self._sink.flush()
+        self._line_count += 1
+
+    def __enter__(self) -> "LineWriter":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        try:
+            if failure is None:
+                with failing_as(self._problem, OSError):
+                    self._commit()
+        finally:
+            for file in (self._sink, self._file):
+                with suppress(OSError):  # the first error is the one to report
+                    file.close()
+            if self._partial and self._line_count:
+                logger.warning("the unfinished output is in %s", self._partial)
+            elif self._partial:
+                self._partial.unlink(missing_ok=True)
+
+    def _open(self, path: str, input_stat: os.stat_result) -> io.BufferedWriter:
+        try:
+            existing = os.fstat(1) if path == "-" else os.stat(path)
+        except FileNotFoundError:
+            existing = None
+        is_special = existing is not None and not stat.S_ISREG(existing.st_mode)
+        if existing and not is_special and os.path.samestat(existing, input_stat):
+            raise SpecDecError(f"{self._problem}: it is the input file, which would be lost")
+        if path == "-":
+            return open(1, "wb", closefd=False)
+        if is_special or _OPEN_STREAM.fullmatch(path):
+            return open(path, "ab")
+        if not os.path.basename(path):
+            raise SpecDecError(f"{self._problem}: give a file name")
+        if existing and not os.access(path, os.W_OK):
+            raise SpecDecError(f"{self._problem}: Permission denied")
+        partial = self._target.with_name(f"{self._target.name[:60]}.{secrets.token_hex(3)}.partial")
+        file = partial.open("xb")
+        self._partial = partial
+        if existing:
+            with suppress(OSError):  # some file systems have no modes
+                partial.chmod(stat.S_IMODE(existing.st_mode))
+        return file
+
+    def _commit(self) -> None:
+        if self._sink is not self._file:
+            self._sink.close()
+        self._file.flush()
+        if self._partial:
+            os.fsync(self._file.fileno())
+            self._file.close()
+            self._partial.replace(self._target)
+            self._partial = None
