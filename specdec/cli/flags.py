@@ -1,0 +1,58 @@
+"""The flags that the decoding commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+
+from specdec.options import DTYPES, Options, check_whole_number
+
+
+def add_input_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a folder")
+    add = parser.add_argument_group("input").add_argument
+    add("-i", "--input", default="-", metavar="FILE", help="one example a line (default: stdin)")
+    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
+    add("--prefix", metavar="TEXT", help="put before each line as it is, such as T5's task")
+    add("--source-lang", metavar="CODE", help="for mBART, M2M-100 and NLLB")
+    add("--target-lang", metavar="CODE", help="for those, and for multilingual Marian")
+    add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
+
+
+def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
+    add = parser.add_argument_group("speculation").add_argument
+    add("--block-size", type=int, metavar="K", help="tokens to draft a pass (default: adapts)")
+    add("--beta", type=int, metavar="B", help="lossy above 1: keep draft tokens in the top B")
+    add("--tau", type=float, metavar="T", help="and within T nats of the top one (default: 1)")
+
+    add = parser.add_argument_group("logit rules (default: the checkpoint's)").add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="longest output, EOS included")
+    add("--min-new-tokens", type=int, metavar="N", help="ban EOS until there are N tokens")
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="0 turns it off")
+    add("--repetition-penalty", type=float, metavar="R", help="1 turns it off")
+    add("--forced-bos-token-id", type=_token_or_none, metavar="ID", help="first token, or none")
+    add("--forced-eos-token-id", type=_token_or_none, metavar="ID", help="at the limit, or none")
+    add("--bad-words-ids", type=_tokens, nargs="*", metavar="ID,ID", help="banned sequences")
+    add("--suppress-tokens", type=int, nargs="*", metavar="ID", help="banned everywhere")
+    add("--begin-suppress-tokens", type=int, nargs="*", metavar="ID", help="banned at the start")
+
+    add = parser.add_argument_group("hardware").add_argument
+    add("--batch-size", type=int, metavar="N", help=f"rows at once (default: {batch_default})")
+    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--dtype", choices=DTYPES, default="float32", help="default: float32")
+    add("--threads", type=int, metavar="N", help="CPU threads (default: PyTorch's choice)")
+
+
+def checked_options(flags: Namespace) -> Options:
+    check_whole_number("threads", flags.threads, 1)
+    return Options.from_keywords({field.name: vars(flags)[field.name] for field in fields(Options)})
+
+
+def _token_or_none(text: str) -> int | str:
+    if text != "none" and not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is neither a token id nor none")
+    return text if text == "none" else int(text)
+
+
+def _tokens(text: str) -> list[int]:
+    if not all(part.isdecimal() for part in text.split(",")):
+        raise ArgumentTypeError(f"{text!r} is not token ids joined by commas")
+    return [int(part) for part in text.split(",")]

@@ -1,0 +1,59 @@
+"""Parse the command line, run the command, and turn each way of failing into an exit code."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from specdec.cli import bench, generate
+from specdec.cli.console import log_to_stderr
+from specdec.errors import SpecDecError
+
+_USER_ERROR = 2
+# As a shell reports a death by signal.
+_SIGNALLED = 128
+_SIGPIPE = 13
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SpecDecError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Abbreviations are off, as each new flag would break some of them.
+    parser = _Parser(
+        prog="specdec",
+        description="Speculative decoding for translation and summarization models.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"specdec {version('specdec')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, command in (("generate", generate), ("bench", bench)):
+        about = command.__doc__
+        subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.add_flags(subparser)
+        subparser.set_defaults(run=command.run)
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Exiting by an exception lets the output file be cleaned up.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+    with log_to_stderr():
+        try:
+            flags = parser.parse_args(arguments)
+            flags.run(flags)
+        except SpecDecError as error:
+            logging.getLogger("specdec").error("%s", error)
+            return _USER_ERROR
+        except BrokenPipeError:  # the reader, `head` say, has all it wants
+            return _SIGNALLED + _SIGPIPE
+        except KeyboardInterrupt:
+            return _SIGNALLED + signal.SIGINT
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    return 0

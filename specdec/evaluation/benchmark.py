@@ -1,0 +1,135 @@
+"""Time several systems on the same batches, in turns."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from tempfile import TemporaryDirectory
+
+import torch
+
+from specdec.engine.models import (
+    choose_device,
+    choose_drafter,
+    open_verifier,
+    refuse_draft_options,
+    warn_of_unapplied_settings,
+)
+from specdec.engine.prepare import Preparer
+from specdec.errors import SpecDecError
+from specdec.evaluation.systems import PEERS, Outcome, Setup
+from specdec.evaluation.worker import Worker
+from specdec.options import Options
+from specdec.text.inputs import Input
+
+logger = logging.getLogger(__name__)
+
+# The system whose output all the others are compared with.
+GREEDY = "specdec none"
+# Idle OpenMP threads spin for a moment, and would take cores from the next system.
+_SETTLING_SECONDS = 0.05
+_INSTALL_CTRANSLATE2 = "install it with `pip install '.[ctranslate2]'` in a clone of specdec"
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    drafters: list[str]
+    peers: list[str]
+    # The sources' token ids, batch by batch.
+    batches: list[list[list[int]]]
+
+
+@dataclass
+class Measurement:
+    name: str
+    lossy: bool
+    # One entry for each batch of each repeat.
+    outcomes: list[Outcome] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    peak_memory: int = 0
+
+
+def plan_benchmark(
+    model: str,
+    inputs: Sequence[Input],
+    options: Options,
+    *,
+    drafters: Sequence[str],
+    peers: Sequence[str] | None,
+    device: str | None,
+    dtype: str,
+    threads: int | None,
+) -> Plan:
+    """Check and tokenize everything, without loading any weights."""
+    device, checkpoint = str(choose_device(device)), open_verifier(model)
+    drafters = list(dict.fromkeys(["none", *drafters]))
+    for drafter in drafters:
+        choose_drafter(drafter, checkpoint)
+    if drafters == ["none"]:
+        refuse_draft_options(options)
+    peers = _installed_peers(peers)
+
+    batch_size = options.batch_size or 1
+    options = replace(options, batch_size=batch_size)
+    tasks = [task for task in map(Preparer(checkpoint, options).prepare, inputs) if task]
+    if not tasks:
+        raise SpecDecError("the input has no text to time")
+    sources = [task.source for task in tasks]
+    if batch_size > 1:
+        sources.sort(key=len, reverse=True)  # spares the peers padding
+    batches = [sources[start : start + batch_size] for start in range(0, len(sources), batch_size)]
+    warn_of_unapplied_settings(checkpoint)
+    setup = Setup(model, device, dtype, threads or torch.get_num_threads(), options, tasks[0].rules)
+    return Plan(setup, drafters, peers, batches)
+
+
+def measure(plan: Plan, repeats: int, on_batch: Callable[[], object]) -> list[Measurement]:
+    with ExitStack() as stack:
+        workers = _start_workers(plan, stack)
+        for worker in workers:
+            worker.run(plan.batches[0])  # warm-up
+        relaxed = plan.setup.options.beta > 1
+        exact = (GREEDY, *PEERS)
+        results = {w: Measurement(w.name, lossy=relaxed and w.name not in exact) for w in workers}
+        for turn, batch in enumerate(plan.batches * repeats):
+            # A machine's speed drifts, so the systems take turns, and turns at going first.
+            first = turn % len(workers)
+            for worker in workers[first:] + workers[:first]:
+                time.sleep(_SETTLING_SECONDS)
+                outcome, seconds = worker.run(batch)
+                results[worker].outcomes.append(outcome)
+                results[worker].seconds.append(seconds)
+            on_batch()
+        for worker, result in results.items():
+            result.peak_memory = worker.peak_memory()
+    return list(results.values())
+
+
+def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
+    def start(name: str, module: str, *arguments: object) -> Worker:
+        worker = stack.enter_context(Worker(name, module))
+        worker.load(plan.setup, *arguments)
+        return worker
+
+    workers = [start(f"specdec {drafter}", "ours", drafter) for drafter in plan.drafters]
+    if "transformers" in plan.peers:
+        workers.append(start("transformers", "transformers_peer"))
+    if "ctranslate2" in plan.peers:
+        folder = stack.enter_context(TemporaryDirectory(prefix="specdec-bench-"))
+        with Worker("ctranslate2", "ctranslate2_peer") as converter:
+            converter.call("convert", plan.setup.model, folder)
+        workers.append(start("ctranslate2", "ctranslate2_peer", folder))
+    return workers
+
+
+def _installed_peers(wanted: Sequence[str] | None) -> list[str]:
+    peers = list(PEERS if wanted is None else wanted)
+    if "ctranslate2" in peers and find_spec("ctranslate2") is None:
+        if wanted is not None:
+            raise SpecDecError(f"CTranslate2 is missing: {_INSTALL_CTRANSLATE2}")
+        logger.warning("CTranslate2 is left out: %s", _INSTALL_CTRANSLATE2)
+        peers.remove("ctranslate2")
+    return peers

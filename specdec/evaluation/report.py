@@ -1,0 +1,100 @@
+"""The benchmark's figures, in the form that is stored as JSON."""
+
+import os
+import platform
+import re
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from specdec.evaluation.benchmark import GREEDY, Measurement, Plan
+
+FORMAT_VERSION = 1
+
+Report = dict[str, Any]
+
+
+def make_report(plan: Plan, measurements: list[Measurement], input_name: str) -> Report:
+    setup = plan.setup
+    packages = dict.fromkeys(["specdec", "torch", "transformers", *plan.peers])
+    return {
+        "format": "specdec-bench",
+        "format_version": FORMAT_VERSION,
+        "date": datetime.now(UTC).date().isoformat(),
+        "settings": {
+            **asdict(setup),
+            "input": os.path.basename(input_name),
+            "inputs": sum(map(len, plan.batches)),
+            "repeats": len(measurements[0].seconds) // len(plan.batches),
+        },
+        "hardware": _hardware(setup.device),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        "systems": compare(measurements, len(plan.batches), setup.dtype),
+    }
+
+
+def compare(measurements: list[Measurement], batch_count: int, dtype: str) -> list[Report]:
+    """Each system's figures for one round of the inputs, and its speed over each other system."""
+    greedy = next(m for m in measurements if m.name == GREEDY)
+
+    def did_the_same_work(system: Measurement, turn: int) -> bool:
+        # Below float32, rounding alone changes outputs, and a lossy system is labelled as such.
+        excused = dtype != "float32" or system.lossy
+        return excused or system.outcomes[turn].outputs == greedy.outcomes[turn].outputs
+
+    def speed_up(system: Measurement, other: Measurement) -> Report:
+        turns = range(len(system.seconds))
+        fair = [t for t in turns if did_the_same_work(system, t) and did_the_same_work(other, t)]
+        ours, theirs = (sum(m.seconds[turn] for turn in fair) for m in (system, other))
+        batches = {turn % batch_count for turn in fair}
+        inputs = sum(len(greedy.outcomes[batch].outputs) for batch in batches)
+        return {"ratio": theirs / ours if fair else None, "inputs": inputs}
+
+    return [
+        _figures(system, greedy, batch_count)
+        | {"speed_up_over": {m.name: speed_up(system, m) for m in measurements if m is not system}}
+        for system in measurements
+    ]
+
+
+def _figures(system: Measurement, greedy: Measurement, batch_count: int) -> Report:
+    repeats = len(system.seconds) // batch_count
+    outputs, greedy_outputs = (
+        [output for outcome in m.outcomes[:batch_count] for output in outcome.outputs]
+        for m in (system, greedy)
+    )
+    tokens, seconds = sum(map(len, outputs)), sum(system.seconds) / repeats
+    passes = sum(outcome.passes or 0 for outcome in system.outcomes[:batch_count])
+    encoder = sum(outcome.encoder_seconds or 0 for outcome in system.outcomes) / repeats
+    return {
+        "name": system.name,
+        "lossy": system.lossy,
+        "seconds": seconds,
+        "median_seconds": float(np.median(system.seconds)),
+        "p95_seconds": float(np.percentile(system.seconds, 95)),
+        "encoder_seconds": encoder if passes else None,
+        "decoder_seconds": seconds - encoder if passes else None,
+        "tokens": tokens,
+        "tokens_per_pass": tokens / passes if passes else None,
+        "equal_to_greedy": sum(a == b for a, b in zip(outputs, greedy_outputs, strict=True)),
+        "peak_memory_bytes": system.peak_memory,
+        "batch_seconds": system.seconds,
+    }
+
+
+def _hardware(device: str) -> Report:
+    cpu_info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpu_info.read_text()) if cpu_info.exists() else []
+    return {
+        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "gpu": torch.cuda.get_device_name(device) if device.startswith("cuda") else None,
+        "system": f"{platform.system()} {platform.machine()}",
+    }

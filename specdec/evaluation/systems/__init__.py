@@ -1,0 +1,38 @@
+"""The systems that the benchmark times. Each turns the same token ids into token ids.
+
+Nothing here imports torch, so that a peer's process holds only what the peer needs.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from specdec.decoding.logit_rules import LogitRules
+from specdec.options import Options
+
+PEERS = ("transformers", "ctranslate2")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the systems of one run share."""
+
+    model: str
+    device: str
+    dtype: str
+    threads: int
+    options: Options
+    rules: LogitRules
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A batch's outputs, each without its start token and with its EOS."""
+
+    outputs: list[list[int]]
+    # Only specdec reports these.
+    passes: int | None = None
+    encoder_seconds: float | None = None
+
+
+class System(Protocol):
+    def run(self, sources: list[list[int]]) -> Outcome: ...

@@ -1,0 +1,77 @@
+"""CTranslate2, greedy."""
+
+import json
+from pathlib import Path
+
+import ctranslate2
+
+from specdec.errors import SpecDecError
+from specdec.evaluation.systems import Outcome, Setup
+
+
+def convert(model: str, folder: str) -> None:
+    """This loads torch and a second copy of the weights, so it gets a process of its own."""
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
+
+
+class Runner:
+    def __init__(self, setup: Setup, folder: str) -> None:
+        self.rules = rules = setup.rules
+        if rules.begin_suppress_tokens:
+            raise SpecDecError("it has no way to apply begin_suppress_tokens")
+        device, _, index = setup.device.partition(":")
+        self.translator = ctranslate2.Translator(
+            folder,
+            device,
+            device_index=int(index or 0),
+            compute_type=setup.dtype,
+            intra_threads=setup.threads,
+        )
+        self.source_pieces = _vocabulary(Path(folder), "source")
+        self.pieces = _vocabulary(Path(folder), "target")
+        self.ids = {piece: token for token, piece in reversed(list(enumerate(self.pieces)))}
+
+        # A model converted with no start token (mBART's is its language) takes it as a prefix.
+        config = json.loads((Path(folder) / "config.json").read_bytes())
+        self.start = [rules.start_token] if config["decoder_start_token"] is None else []
+        self.first = [] if rules.forced_first_token is None else [rules.forced_first_token]
+        # Its Marian models drop the pad token, which is Marian's bad word.
+        banned = [*rules.bad_words_ids, *((token,) for token in rules.suppress_tokens)]
+        self.banned = [self._spell(word) for word in banned if max(word) < len(self.pieces)]
+
+    def run(self, sources: list[list[int]]) -> Outcome:
+        rules, prefix = self.rules, self._spell([*self.start, *self.first])
+        results = self.translator.translate_batch(
+            [[self.source_pieces[token] for token in source] for source in sources],
+            target_prefix=[prefix] * len(sources) if prefix else None,
+            beam_size=1,
+            max_input_length=0,
+            max_decoding_length=rules.max_new_tokens,
+            min_decoding_length=min(rules.min_new_tokens, rules.max_new_tokens),
+            no_repeat_ngram_size=rules.no_repeat_ngram_size,
+            repetition_penalty=rules.repetition_penalty,
+            suppress_sequences=self.banned or None,
+            end_token=list(rules.eos_tokens),
+            return_end_token=True,
+        )
+        return Outcome([self._output(result.hypotheses[0]) for result in results])
+
+    def _spell(self, tokens: list[int] | tuple[int, ...]) -> list[str]:
+        return [self.pieces[token] for token in tokens]
+
+    def _output(self, pieces: list[str]) -> list[int]:
+        tokens = [self.ids[piece] for piece in pieces[len(self.start) :]]
+        # It cannot force the last token. It has run that step, as we have, so the work is equal.
+        if len(tokens) == self.rules.max_new_tokens and self.rules.forced_last_token is not None:
+            tokens[-1] = self.rules.forced_last_token
+        return tokens
+
+
+def _vocabulary(folder: Path, side: str) -> list[str]:
+    shared = folder / "shared_vocabulary.json"
+    return json.loads(
+        (shared if shared.exists() else folder / f"{side}_vocabulary.json").read_bytes()
+    )

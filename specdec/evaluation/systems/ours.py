@@ -1,0 +1,22 @@
+"""specdec, with one drafter."""
+
+from dataclasses import replace
+
+from specdec.engine.models import load_models, open_verifier
+from specdec.evaluation.systems import Outcome, Setup
+
+
+class Runner:
+    def __init__(self, setup: Setup, drafter: str) -> None:
+        checkpoint = open_verifier(setup.model)
+        self.models = load_models(checkpoint, drafter, setup.device, setup.dtype, setup.threads)
+        self.rules = setup.rules
+        self.options = setup.options
+        if drafter == "none":
+            self.options = replace(setup.options, block_size=None, beta=1, tau=None)
+
+    def run(self, sources: list[list[int]]) -> Outcome:
+        loop = self.models.loop(self.options)
+        rows = sorted(loop.run(sources, [self.rules] * len(sources)), key=lambda row: row.index)
+        outputs = [row.tokens[1:] for row in rows]
+        return Outcome(outputs, sum(row.passes for row in rows), loop.encoder_seconds)
