@@ -1,54 +1,61 @@
-"""How much of a draft to verify. It goes by a row's own history, never by a clock."""
+"""How much of a draft to verify. It goes by counts and never by a clock, so runs repeat."""
 
 from typing import Protocol
 
 
 class BlockSize(Protocol):
-    # Draft tokens less likely than this to be kept are not worth their place in a pass.
-    min_confidence: float
-
     def limit(self) -> int:
         """The most tokens to draft for the next pass."""
+
+    def min_confidence(self, rows: int) -> float:
+        """The chance of being kept that earns a token its place in a pass over `rows` rows."""
 
     def record(self, drafted: int, kept: int) -> None:
         """Take note of how a pass went."""
 
 
 class FixedBlockSize:
-    min_confidence = 0.0
-
     def __init__(self, size: int) -> None:
         self.size = size
 
     def limit(self) -> int:
         return self.size
 
+    def min_confidence(self, rows: int) -> float:
+        return 0.0
+
     def record(self, drafted: int, kept: int) -> None:
         pass
 
 
 class AdaptiveBlockSize:
-    """Trusts the drafter's confidence, until its drafts keep failing at their first token."""
+    """Asks for more confidence with each draft that fails outright, and in the end for pauses."""
 
-    LONGEST = 16
-    MISSES_FORGIVEN = 4
+    # With the newest token that is 12 tokens, which CPU kernels take in whole tiles.
+    LONGEST = 11
+    MISSES_BEFORE_PAUSING = 6
     LONGEST_PAUSE = 8
+    MOST_DEMANDING = 0.7
+    # Reading the weights takes about as long as multiplying this many tokens by them.
+    FREE_TOKENS = 6
 
-    def __init__(self, min_confidence: float = 0.15) -> None:
-        self.min_confidence = min_confidence
+    def __init__(self) -> None:
         self.misses = 0
         self.pause = 0
 
     def limit(self) -> int:
-        if self.pause:
-            return 0
-        return self.LONGEST if self.misses <= self.MISSES_FORGIVEN else 2
+        return 0 if self.pause else self.LONGEST
+
+    def min_confidence(self, rows: int) -> float:
+        # The more rows share the reading of the weights, the less a saved pass is worth.
+        crowding = rows / (rows + self.FREE_TOKENS)
+        return self.MOST_DEMANDING * min(crowding * (1 + self.misses / 4), 1)
 
     def record(self, drafted: int, kept: int) -> None:
         if kept:
             self.misses = 0
         elif drafted:
             self.misses += 1
-            self.pause = min(max(self.misses - 2 * self.MISSES_FORGIVEN, 0), self.LONGEST_PAUSE)
+            self.pause = min(max(self.misses - self.MISSES_BEFORE_PAUSING, 0), self.LONGEST_PAUSE)
         elif self.pause:
             self.pause -= 1

@@ -12,9 +12,6 @@ from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
 from specdec.model.transformer import EncoderDecoder
 
-# Another token costs a pass of this model, so it must be likelier than one that is free.
-_EXTRA_CAUTION = 2.5
-
 
 @dataclass
 class _State:
@@ -62,7 +59,8 @@ class AutoregressiveDrafter:
         row, positions = guess.row, self.model.config.max_positions
         return (
             len(guess.tokens) < row.limit
-            and guess.chance >= min(_EXTRA_CAUTION * row.min_confidence, 1)
+            # Another token costs a pass of this model too, so the bar is higher.
+            and guess.chance >= math.sqrt(row.min_confidence)
             and not (guess.tokens and guess.tokens[-1] in row.rules.eos_tokens)
             and (positions is None or len(row.tokens) + len(guess.tokens) <= positions)
         )

@@ -83,8 +83,9 @@ def _continue(slot: _Slot, row: OutputRow) -> tuple[list[int], list[float]]:
     confidence: list[float] = []
     all_kept = 1.0
     while len(confidence) < row.limit:
-        token, chance = row.rules.forced(history), 1.0
-        if token is None:
+        if (forced := row.rules.forced(history)) is not None:
+            token, chance = forced, 1.0
+        else:
             token, chance = slot.source.likeliest(chances, row.rules.banned(history))
         all_kept *= chance
         if all_kept < row.min_confidence or not chance:

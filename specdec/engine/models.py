@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
 
-_BUILT_IN_DRAFTERS = {"copy": CopyDrafter, "none": NoDrafter}
+_BUILT_IN_DRAFTERS: dict[str, type[Drafter[Any]]] = {"copy": CopyDrafter, "none": NoDrafter}
 _DEFAULT_TAU = 1.0
 _DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
 

@@ -1,9 +1,10 @@
 """The keys and values that a decoder keeps between passes."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.model.config import StackConfig
@@ -47,8 +48,15 @@ class KVCache:
 
 
 def _enlarged(store: Tensor, slots: int, capacity: int) -> Tensor:
-    # Zeros, because attention multiplies even the hidden values by their weight of 0.
-    more_slots, more_capacity = max(slots - store.shape[1], 0), max(capacity - store.shape[4], 0)
-    if not more_slots and not more_capacity:
+    layers, old_slots, _, heads, old_capacity, head_width = store.shape
+    if slots <= old_slots and capacity <= old_capacity:
         return store
-    return F.pad(store, (0, 0, 0, more_capacity, 0, 0, 0, 0, 0, more_slots))
+    shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
+    # Zeros, because attention multiplies even the hidden values by their weight of 0.
+    if store.is_cpu:  # NumPy asks for huge pages, which take an eighth of the time to fill
+        memory = np.zeros(math.prod(shape) * store.element_size(), np.uint8)
+        larger = torch.from_numpy(memory).view(store.dtype).view(shape)
+    else:
+        larger = store.new_zeros(shape)
+    larger[:, :old_slots, :, :, :old_capacity] = store
+    return larger

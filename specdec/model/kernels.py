@@ -24,7 +24,7 @@ class HalfStoredLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, scale: float) -> None:
         super().__init__()
-        self.scale = scale
+        self.undo_scale = None if scale == 1 else torch.tensor(1 / scale, dtype=torch.float32)
         self.packed = torch.ops.quantized.linear_prepack_fp16(
             weight.float() * scale, None if bias is None else bias.float() * scale
         )
@@ -41,10 +41,10 @@ class HalfStoredLinear(nn.Module):
         return None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = torch.ops.quantized.linear_dynamic_fp16.default(inputs.float(), self.packed)
-        if self.scale != 1:
-            outputs *= 1 / self.scale
-        return outputs.to(inputs.dtype)
+        if inputs.dtype != torch.float32:
+            return self.forward(inputs.float()).to(inputs.dtype)
+        outputs = torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+        return outputs if self.undo_scale is None else outputs.mul_(self.undo_scale)
 
 
 class OneDnnLinear(nn.Module):
@@ -59,7 +59,7 @@ class OneDnnLinear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product = torch.ops.mkldnn._linear_pointwise.default
+        product = torch.ops.mkldnn._linear_pointwise
         return product(inputs, self.packed, self.bias, "none", [], "")
 
 

@@ -4,21 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.model.config import ModelConfig, StackConfig
 from specdec.model.ragged import Ragged
 
-_tanh_gelu = partial(F.gelu, approximate="tanh")
+# In place: a long source's second copy would be handed back to the system after every layer.
+_tanh_gelu = partial(torch.ops.aten.gelu_, approximate="tanh")
+_silu = partial(F.silu, inplace=True)
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
+    "gelu": torch.ops.aten.gelu_,
     "gelu_fast": _tanh_gelu,
     "gelu_new": _tanh_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,
-    "relu": F.relu,
-    "silu": F.silu,
-    "swish": F.silu,
+    "relu": torch.relu_,
+    "silu": _silu,
+    "swish": _silu,
 }
 
 
@@ -106,7 +109,7 @@ class FeedForward(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if self.gated:
             gate, inner = self.up(states).chunk(2, dim=-1)
-            return self.down(self.activation(gate) * inner)
+            return self.down(self.activation(gate.clone()) * inner)
         return self.down(self.activation(self.up(states)))
 
 

@@ -13,6 +13,9 @@ from specdec.model.layers import Context, Layer, make_norm
 from specdec.model.positions import RelativeBias
 from specdec.model.ragged import Ragged
 
+# A CPU is at full speed with this many tokens. More only add padding and page faults.
+_CPU_ENCODER_TOKENS = 1024
+
 
 class Stack(nn.Module):
     """Embeddings and layers: the encoder, or the decoder."""
@@ -89,9 +92,21 @@ class EncoderDecoder(nn.Module):
         self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
     ) -> Sequence[Tensor]:
         """Encode sources into these slots. Returns each one's states, [source length, width]."""
+        cache.open(slots, [len(source) for source in sources])
+        at_once = len(sources)
+        if self.device.type == "cpu":
+            at_once = max(_CPU_ENCODER_TOKENS // max(map(len, sources)), 1)
+        encoded: list[Tensor] = []
+        for first in range(0, len(sources), at_once):
+            group = slice(first, first + at_once)
+            encoded += self._start_together(cache, slots[group], sources[group])
+        return encoded
+
+    def _start_together(
+        self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
+    ) -> Sequence[Tensor]:
         lengths = [len(source) for source in sources]
         states = self.encode(sources)
-        cache.open(slots, lengths)
         for store, layer in zip(cache.source, self.decoder.layers, strict=True):
             assert isinstance(layer, Layer)
             projected = layer.cross_attention.project_source(states).split(lengths)

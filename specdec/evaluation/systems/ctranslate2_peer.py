@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import ctranslate2
 
@@ -13,8 +14,15 @@ def convert(model: str, folder: str) -> None:
     """This loads torch and a second copy of the weights, so it gets a process of its own."""
     from transformers.utils.logging import disable_progress_bar
 
+    class Converter(ctranslate2.converters.TransformersConverter):
+        def load_model(self, *arguments: Any, **settings: Any) -> Any:
+            loaded = super().load_model(*arguments, **settings)
+            # It reads a setting that transformers no longer saves.
+            loaded.config.normalize_before = loaded.config.model_type in ("mbart", "pegasus")
+            return loaded
+
     disable_progress_bar()
-    ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
+    Converter(model).convert(folder, force=True)
 
 
 class Runner:
@@ -63,7 +71,7 @@ class Runner:
         return [self.pieces[token] for token in tokens]
 
     def _output(self, pieces: list[str]) -> list[int]:
-        tokens = [self.ids[piece] for piece in pieces[len(self.start) :]]
+        tokens = [self.ids[piece] for piece in pieces]
         # It cannot force the last token. It has run that step, as we have, so the work is equal.
         if len(tokens) == self.rules.max_new_tokens and self.rules.forced_last_token is not None:
             tokens[-1] = self.rules.forced_last_token
