@@ -1,0 +1,64 @@
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from reference import Reference
+from scripted import Scripted
+from tiny import save_tiny
+
+import specdec
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--corpora", type=Path, help="a folder with wmt/ and cnndm/, for the full-size comparisons"
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny checkpoint, by its name in `tiny.RECIPES`."""
+
+    @cache
+    def folder(name, seed=0, **overrides):
+        return save_tiny(name, tmp_path_factory.mktemp(name), seed, **overrides)
+
+    return folder
+
+
+@pytest.fixture
+def own_bart(tiny, tmp_path):
+    """A tiny BART that the test may change."""
+    return Path(shutil.copytree(tiny("bart"), tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return cache(lambda name: Reference(tiny(name)))
+
+
+@pytest.fixture(scope="session")
+def scripted(tiny):
+    """A generator for a tiny model whose drafts come from `guess`."""
+
+    @cache
+    def loaded(name):
+        drafter = Scripted()
+        return drafter, specdec.load(tiny(name), drafter=drafter, device="cpu")
+
+    def generator(guess, name="bart"):
+        drafter, generator = loaded(name)
+        drafter.guess = guess
+        return generator
+
+    return generator
+
+
+@pytest.fixture(scope="session")
+def bart(tiny):
+    return specdec.load(tiny("bart"), device="cpu")

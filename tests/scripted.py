@@ -1,0 +1,31 @@
+"""Drafters that follow a script, written against the public API alone."""
+
+import specdec
+
+
+class Scripted:
+    """`guess(source tokens, output so far, limit)` gives each row's draft."""
+
+    def __init__(self, guess=None):
+        self.guess = guess
+
+    def start(self, state, rows):
+        return (state or {}) | {row.slot: row.tokens for row in rows}
+
+    def draft(self, state, rows):
+        drafts = [self.guess(state[row.slot], row.tokens[1:], row.limit) for row in rows]
+        return specdec.Draft.from_lists(drafts)
+
+
+def following(tokens, wrong_at=None):
+    """Drafts the rest of `tokens`, with another token at index `wrong_at` of every draft."""
+
+    def guess(source, output, limit):
+        draft = tokens[len(output) :][:limit]
+        return [other_than(t) if index == wrong_at else t for index, t in enumerate(draft)]
+
+    return guess
+
+
+def other_than(token):
+    return 11 if token == 10 else 10

@@ -1,0 +1,136 @@
+"""`specdec bench`: that the peers do the same work, and that the figures add up."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from tiny import DATA, SENTENCES
+
+import specdec
+from specdec.cli.main import main
+from specdec.engine.prepare import Preparer
+from specdec.evaluation import benchmark
+from specdec.evaluation.benchmark import GREEDY, Measurement
+from specdec.evaluation.report import compare
+from specdec.evaluation.systems import Outcome, Setup, ctranslate2_peer, ours, transformers_peer
+from specdec.loaders.checkpoint import Checkpoint
+from specdec.options import Options
+from specdec.text.inputs import Input
+
+SAMPLE = str(DATA / "sentences.en")
+T5 = "google-t5/t5-small"
+
+
+def test_a_whole_run(tmp_path, capfd):
+    prefix, path = "translate English to German: ", tmp_path / "report.json"
+    flags = ["--limit", "3", "--batch-size", "2", "--repeats", "2", "--threads", "1"]
+    flags += ["--device", "cpu", "--prefix", prefix, "--json", str(path)]
+    assert main(["bench", T5, "-i", SAMPLE, *flags]) == 0
+    table, report = capfd.readouterr().out, json.loads(path.read_text())
+
+    assert (report["format"], report["format_version"]) == ("specdec-bench", 1)
+    assert {"specdec", "torch", "transformers", "ctranslate2"} <= report["versions"].keys()
+    assert report["hardware"]["cpu"] in table
+    systems = {system["name"]: system for system in report["systems"]}
+    assert list(systems) == [GREEDY, "specdec copy", "transformers", "ctranslate2"]
+    results = specdec.load(T5).generate(SENTENCES[:3], prefix=prefix)
+    for name, system in systems.items():
+        assert f"| {name} " in table
+        assert system["tokens"] == sum(len(result.token_ids) for result in results)
+        assert system["equal_to_greedy"] == 3
+        assert len(system["batch_seconds"]) == 4
+        assert (system["encoder_seconds"] is not None) == name.startswith("specdec")
+    assert systems[GREEDY]["tokens_per_pass"] == 1
+    # The weights alone are 242 MB. Only its own process can keep torch out of a peer's figure.
+    assert (
+        200e6 < systems["ctranslate2"]["peak_memory_bytes"] < systems[GREEDY]["peak_memory_bytes"]
+    )
+
+
+RULE_SETS = [
+    {"max_new_tokens": 9},
+    {"max_new_tokens": 14, "min_new_tokens": 4, "no_repeat_ngram_size": 3},
+    {"max_new_tokens": 14, "min_new_tokens": 14},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("bart", {}),
+        ("bart", {"forced_bos_token_id": 0}),
+        ("mbart", {"source_lang": "en_XX", "target_lang": "de_DE"}),
+        ("nllb", {"source_lang": "eng_Latn", "target_lang": "deu_Latn"}),
+    ],
+)
+def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
+    model = str(tiny(name, encoder_attention_heads=2, encoder_ffn_dim=40))
+    checkpoint = Checkpoint(model)
+    ctranslate2_peer.convert(model, str(tmp_path))
+    for rules in RULE_SETS:
+        options = Options(**first, **rules)
+        tasks = [Preparer(checkpoint, options).prepare(Input("", text)) for text in SENTENCES]
+        sources = [task.source for task in tasks]
+        setup = Setup(model, "cpu", "float32", 2, options, tasks[0].rules)
+        greedy = ours.Runner(setup, "none").run(sources).outputs
+        assert transformers_peer.Runner(setup).run(sources).outputs == greedy
+        assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == greedy
+
+
+def measured(name, outputs, seconds, lossy=False):
+    return Measurement(name, lossy, [Outcome([output]) for output in outputs], seconds)
+
+
+def test_in_float32_only_outputs_equal_to_greedy_count():
+    greedy = measured(GREEDY, [[1, 2], [3]], [4.0, 6.0])
+    greedy.outcomes = [replace(o, passes=1, encoder_seconds=1.0) for o in greedy.outcomes]
+    systems = [
+        greedy,
+        measured("half right", [[1, 2], [9]], [8.0, 0.1]),
+        measured("all wrong", [[9], [9]], [0.1, 0.1]),
+        measured("relaxed", [[9], [9]], [2.0, 3.0], lossy=True),
+    ]
+    ours, half_right, *_ = compare(systems, batch_count=2, dtype="float32")
+    assert ours["speed_up_over"] == {
+        "half right": {"ratio": 2.0, "inputs": 1},
+        "all wrong": {"ratio": None, "inputs": 0},
+        "relaxed": {"ratio": 0.5, "inputs": 2},
+    }
+    assert (ours["seconds"], ours["median_seconds"], ours["p95_seconds"]) == (10, 5, 5.9)
+    assert (ours["encoder_seconds"], ours["decoder_seconds"], ours["tokens_per_pass"]) == (
+        2,
+        8,
+        1.5,
+    )
+    assert half_right["equal_to_greedy"] == 1
+    in_bfloat16 = compare(systems, batch_count=2, dtype="bfloat16")[0]
+    assert in_bfloat16["speed_up_over"]["all wrong"]["inputs"] == 2
+
+
+def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
+    flags = ["--beta", "99", "--tau", "9", "--block-size", "4", "--peers", "--json", "-"]
+    assert main(["bench", str(tiny("bart")), "-i", SAMPLE, *flags]) == 0
+    greedy, relaxed = json.loads(capfd.readouterr().out)["systems"]
+    assert (greedy["lossy"], greedy["tokens_per_pass"], relaxed["lossy"]) == (False, 1, True)
+    assert relaxed["equal_to_greedy"] < len(SENTENCES)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--limit", "0"], "--limit"),
+        (["--repeats", "0"], "--repeats"),
+        (["-i", "/dev/null"], "no text"),
+        (["--json", SAMPLE], "it is the input file"),
+        (["--drafter", "none", "--beta", "3"], "--drafter none"),
+        (["--peers", "ctranslate2"], "pip install '.[ctranslate2]'"),
+    ],
+)
+def test_mistakes(flags, message, tiny, capfd, monkeypatch):
+    monkeypatch.setattr(benchmark, "find_spec", lambda name: None)
+    model = str(tiny("bart"))
+    capfd.readouterr()
+    assert main(["bench", model, "-i", SAMPLE, *flags]) == 2
+    out, err = capfd.readouterr()
+    assert not out
+    assert message in err.splitlines()[-1]

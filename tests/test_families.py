@@ -1,0 +1,98 @@
+"""Every model family against transformers, on tiny random checkpoints."""
+
+import logging
+
+import pytest
+from reference import assert_greedy
+from tiny import RECIPES, SENTENCES
+
+import specdec
+
+# Family -> two (source, target) pairs, and how its target language is spelled as a token.
+LANGUAGES = {
+    "mbart": ([("en_XX", "ro_RO"), ("de_DE", "fr_XX")], "{}"),
+    "mbart50": ([("en_XX", "pl_PL"), ("de_DE", "fr_XX")], "{}"),
+    "m2m100": ([("en", "de"), ("fr", "ro")], "__{}__"),
+    "nllb": ([("eng_Latn", "deu_Latn"), ("fra_Latn", "ron_Latn")], "{}"),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_drafter_and_batch_size_gives_the_greedy_output(name, tiny, reference):
+    texts = [*SENTENCES[:9], "a <pad> b </s> c <unk>"]
+    expected = [reference(name).greedy(text, max_new_tokens=24) for text in texts]
+    assert len({tuple(each.tokens) for each in expected}) > 3, "the model ignores its source"
+    for drafter in ("none", "copy", tiny(name), tiny(name, seed=1)):
+        generator = specdec.load(tiny(name), drafter=drafter, device="cpu")
+        for batch_size in (1, 8):
+            results = generator.generate(texts, max_new_tokens=24, batch_size=batch_size)
+            for result, each in zip(results, expected, strict=True):
+                assert_greedy(result, each)
+                assert name in LANGUAGES or result.text == each.text
+
+
+@pytest.mark.parametrize("name", LANGUAGES)
+def test_languages_for_all_inputs_and_for_each(name, tiny, reference, monkeypatch):
+    pairs, spelling = LANGUAGES[name]
+    theirs = reference(name)
+    default_language = theirs.tokenizer.src_lang
+    expected = []
+    for source, target in pairs:
+        monkeypatch.setattr(theirs.tokenizer, "src_lang", source)
+        setting = "decoder_start_token_id" if name == "mbart" else "forced_bos_token_id"
+        token = theirs.tokenizer.convert_tokens_to_ids(spelling.format(target))
+        assert token != theirs.tokenizer.unk_token_id
+        expected.append(theirs.greedy(SENTENCES[1], max_new_tokens=12, **{setting: token}))
+    monkeypatch.setattr(theirs.tokenizer, "src_lang", default_language)
+    assert expected[0].log_probs != expected[1].log_probs
+
+    generator = specdec.load(tiny(name), device="cpu")
+    sources, targets = zip(*pairs, strict=True)
+    together = generator.generate(
+        [SENTENCES[1]] * 2, source_lang=sources, target_lang=targets, max_new_tokens=12
+    )
+    for (source, target), result, each in zip(pairs, together, expected, strict=True):
+        [alone] = generator.generate(
+            [SENTENCES[1]], source_lang=source, target_lang=target, max_new_tokens=12
+        )
+        assert_greedy(alone, each)
+        assert_greedy(result, each)
+        assert not result.text.startswith(spelling.format(target))
+
+    # A call's language does not stay behind in the tokenizer.
+    [plain] = generator.generate([SENTENCES[1]], max_new_tokens=12)
+    assert_greedy(plain, theirs.greedy(SENTENCES[1], max_new_tokens=12))
+
+
+def test_multilingual_marian_takes_its_target_language_as_a_tag(tiny, reference):
+    generator = specdec.load(tiny("marian-multi"), device="cpu")
+    [result] = generator.generate([SENTENCES[0]], target_lang="fra", max_new_tokens=12)
+    tagged = reference("marian-multi").greedy(f">>fra<< {SENTENCES[0]}", max_new_tokens=12)
+    assert_greedy(result, tagged)
+
+
+def test_missing_languages_are_named_once(tiny, caplog):
+    generator = specdec.load(tiny("nllb"), device="cpu")
+    with caplog.at_level(logging.WARNING):
+        generator.generate(SENTENCES[:3], max_new_tokens=2)
+    assert caplog.text.count("taken to be eng_Latn") == 1
+    assert caplog.text.count("no --target-lang") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("nllb", {"target_lang": "de"}, "no language 'de'.*deu_Latn"),
+        ("nllb", {"source_lang": ""}, "no language ''"),
+        ("nllb", {"target_lang": ["deu_Latn", "xx"]}, "input 2: .* no language 'xx'"),
+        ("nllb", {"target_lang": ["deu_Latn"]}, "1 languages, but there are more texts"),
+        ("nllb", {"source_lang": ["deu_Latn"] * 3}, "more languages than there are texts"),
+        ("nllb", {"target_lang": "deu_Latn", "forced_bos_token_id": 5}, "both set"),
+        ("t5", {"target_lang": "de"}, "no language codes"),
+        ("marian", {"target_lang": "deu"}, "no language codes"),
+        ("marian-multi", {"source_lang": "deu"}, "--target-lang only"),
+    ],
+)
+def test_bad_languages_are_refused(name, options, message, tiny):
+    with pytest.raises(specdec.SpecDecError, match=message):
+        specdec.load(tiny(name), device="cpu").generate(["a", "b"], **options)

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from reference import assert_greedy
+from tiny import SENTENCES
+
+import specdec
+from specdec.model import kernels
+
+CPU = torch.device("cpu")
+HALF, ONEDNN = kernels.HalfStoredLinear, kernels.OneDnnLinear
+
+
+def linear_with(weight, bias=True):
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias, dtype=weight.dtype)
+    layer.weight.data = weight
+    return layer.requires_grad_(False)
+
+
+def random_weight(trained_in, dtype=torch.float32):
+    weight = torch.randn(50, 70, generator=torch.Generator().manual_seed(0))
+    weight[0, 0] = 3e-7  # too small for float16 to hold at bfloat16's precision
+    return weight.to(trained_in).to(dtype)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("trained_in", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_each_kernel_of_this_machine_equals_the_plain_product(dtype, trained_in, bias):
+    layer = linear_with(random_weight(trained_in, dtype), bias)
+    tolerance = 1e-4 if dtype == torch.float32 else 0.13
+    for kernel in kernels.working_kernels(dtype, CPU):
+        for rows in (1, 7, 40):
+            inputs = torch.randn(rows, 140).to(dtype)[:, ::2]
+            packed = kernels.pack(layer, [kernel])
+            torch.testing.assert_close(packed(inputs), layer(inputs), atol=tolerance, rtol=0)
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="x86")
+@pytest.mark.parametrize(
+    ("trained_in", "kind"), [(torch.float16, HALF), (torch.bfloat16, HALF), (torch.float32, ONEDNN)]
+)
+def test_packing_changes_no_weight(trained_in, kind):
+    layer = linear_with(random_weight(trained_in), bias=False)
+    packed = kernels.pack(layer, kernels.working_kernels(torch.float32, CPU))
+    assert isinstance(packed, kind)
+    assert torch.equal(packed(torch.eye(70)), layer.weight.T)
+
+
+@pytest.mark.parametrize("odd_one", [1 + 2**-11, 2**-60, float("inf"), float("nan")])
+def test_one_weight_that_does_not_fit_rules_out_half_storage(odd_one):
+    weight = torch.ones(300, 8)
+    weight[-1, -1] = odd_one
+    assert HALF.if_exact(weight, None) is None
+
+
+def test_decoding_works_where_the_fast_operators_are_missing(tiny, reference, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(torch.ops, "quantized", object())
+    assert kernels.working_kernels(torch.float32, CPU) == []
+    [result] = specdec.load(tiny("bart"), device="cpu").generate(SENTENCES[:1], max_new_tokens=20)
+    assert_greedy(result, reference("bart").greedy(SENTENCES[0], max_new_tokens=20))

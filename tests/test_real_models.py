@@ -1,0 +1,81 @@
+"""Published weights against transformers. `--corpora` adds the full-size comparisons."""
+
+import pytest
+from reference import Reference, assert_greedy
+from tiny import ARTICLE, SENTENCES
+
+import specdec
+
+T5, FLAN, BART = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"
+TO_GERMAN = "translate English to German: "
+
+
+def compare(model, drafters, texts):
+    """Returns the last drafter's results at batch size 1."""
+    reference = Reference(model)
+    limit = {} if model == BART else {"max_new_tokens": 200}
+    expected = [reference.greedy(text, **limit) for text in texts]
+    del reference
+    for drafter in drafters:
+        generator = specdec.load(model, drafter=drafter, device="cpu")
+        for batch_size in (8, 1):
+            results = generator.generate(texts, batch_size=batch_size, **limit)
+            pairs = list(zip(results, expected, strict=True))
+            for result, each in pairs:
+                assert_greedy(result, each)
+                assert result.token_ids != each.tokens or result.text == each.text
+            same = sum(result.token_ids == each.tokens for result, each in pairs)
+            print(f"{model}, {drafter}, batch {batch_size}: {same}/{len(texts)} identical")
+    return results
+
+
+def tokens_per_pass(results):
+    return sum(len(r.token_ids) for r in results) / sum(r.passes for r in results)
+
+
+def test_a_known_translation():
+    [result] = specdec.load(T5).generate(["The house is wonderful."], prefix=TO_GERMAN)
+    assert result.text == "Das Haus ist wunderbar."
+    assert result.token_ids == [644, 4598, 229, 19250, 5, 1]
+    assert result.finish_reason == "eos"
+
+
+@pytest.mark.parametrize(("model", "other"), [(T5, FLAN), (FLAN, T5)])
+def test_translation(model, other):
+    results = compare(model, ["none", "copy", other], [TO_GERMAN + text for text in SENTENCES[:9]])
+    assert tokens_per_pass(results) > 1.3
+
+
+def test_a_long_t5_source():
+    compare(T5, ["copy"], [f"summarize: {ARTICLE} {ARTICLE}"])
+
+
+def test_summarization():
+    results = compare(BART, ["none", "copy"], [ARTICLE, ARTICLE[1200:]])
+    assert tokens_per_pass(results) > 2
+
+
+@pytest.mark.parametrize("model", [T5, BART])
+def test_literal_special_tokens_disturb_no_other_row(model):
+    generator = specdec.load(model, device="cpu")
+    odd = [f"a {token} b" for token in ("<unk>", "<mask>", "<pad>", "</s>")] + ["</s>", "<pad>"]
+    [alone] = generator.generate(SENTENCES[:1], max_new_tokens=10)
+    *others, together = generator.generate([*odd, SENTENCES[0]], max_new_tokens=10)
+    assert together.token_ids == alone.token_ids
+    assert together.log_probs == pytest.approx(alone.log_probs, abs=1e-3)
+    assert all(result.token_ids for result in others)
+
+
+@pytest.fixture
+def first_lines(request):
+    corpora = request.config.getoption("--corpora") or pytest.skip("needs --corpora")
+    return lambda name, count: (corpora / name).read_text(encoding="utf-8").split("\n")[:count]
+
+
+def test_full_size_translation(first_lines):
+    texts = [TO_GERMAN + line for line in first_lines("wmt/newstest2013.en", 200)]
+    compare(T5, ["none", "copy", FLAN], texts)
+
+
+def test_full_size_summarization(first_lines):
+    compare(BART, ["none", "copy", "facebook/bart-base"], first_lines("cnndm/valid.source", 20))
