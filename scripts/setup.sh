@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Create .venv with the pinned versions, or bring it up to date. PYTHON picks the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Written last, so that an interrupted install is tried again.
+stamp=.venv/installed-from
+wanted=$({ pwd; cat constraints.txt pyproject.toml; } | cksum)
+[[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
+
+if [[ ! -x .venv/bin/pip ]]; then
+    python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "specdec needs Python 3.11 or newer: name one with PYTHON=..." >&2
+        exit 2
+    fi
+    "$python" -m venv .venv
+fi
+
+echo "Installing specdec into .venv ..." >&2
+install=(.venv/bin/python -m pip install --quiet --constraint constraints.txt)
+# torch goes first, so that no other package chooses its build.
+"${install[@]}" "$(grep '^torch==' constraints.txt)"
+"${install[@]}" --editable '.[ctranslate2,dev]'
+echo "$wanted" >"$stamp"
