@@ -1,5 +1,6 @@
 """The one exception that users are meant to catch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,14 @@ def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
         raise
     except kinds as error:
         raise SpecDecError(f"{message}: {first_line(error)}") from error
+
+
+@contextmanager
+def out_of_memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's CPU allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            raise SpecDecError(f"out of memory: {advice}") from error
+        raise

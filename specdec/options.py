@@ -79,9 +79,17 @@ def is_whole_number(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def check_whole_number(name: str, value: Any, least: int) -> None:
-    if value is not None and not (is_whole_number(value) and value >= least):
+def check_whole_number(name: str, value: Any, least: int, most: int = 2**40) -> None:
+    if value is None:
+        return
+    if not (is_whole_number(value) and value >= least):
         raise SpecDecError(f"{flag(name)} must be a whole number, {least} or more, not {value!r}")
+    if value > most:
+        raise SpecDecError(f"{flag(name)} must be at most {most}, not {value}")
+
+
+def check_threads(threads: int | None) -> None:
+    check_whole_number("threads", threads, least=1, most=1024)
 
 
 def check_text(what: str, value: object) -> None:

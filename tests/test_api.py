@@ -39,6 +39,21 @@ def test_blank_text_gives_nothing(blank, bart):
     assert (result.text, result.token_ids, result.log_probs, result.passes) == ("", [], [], 0)
 
 
+def test_text_that_the_tokenizer_drops_is_blank_and_punctuation_is_not(tiny):
+    results = specdec.load(tiny("t5")).generate(["\ufffd", "\x9f", "?"], max_new_tokens=1)
+    assert [result.passes for result in results] == [0, 0, 1]
+
+
+def test_a_line_end_and_a_bom_are_dropped_as_in_a_file(bart):
+    clean, *others = bart.generate(["Hi.", "Hi.\r\n", "\ufeffHi.\n"], batch_size=1)
+    assert others == [clean, clean]
+
+
+def test_running_out_of_memory_is_a_clear_error(scripted):
+    with pytest.raises(specdec.SpecDecError, match="out of memory: lower --batch-size"):
+        scripted(lambda *_: torch.empty(2**60, dtype=torch.uint8)).generate(["a"])
+
+
 def test_no_texts_give_no_results(bart):
     assert bart.generate([]) == []
 
@@ -112,6 +127,7 @@ def test_bad_texts_are_refused(texts, message, bart):
         {"beta": 2, "tau": float("nan")},
         {"block_size": 0},
         {"batch_size": True},
+        {"batch_size": 10**18},
         {"max_new_tokens": 0},
         {"max_new_tokens": "5"},
         {"max_new_tokens": 4, "min_new_tokens": 5},
@@ -142,7 +158,7 @@ def test_draft_options_without_a_drafter_are_refused(options, tiny):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "int4"}, {"device": "tpu"}, {"device": "cuda:99"}, {"threads": 0}]
+    "options", [{"dtype": "int4"}, {"device": "tpu"}, {"device": "cuda:99"}, {"threads": 10**11}]
 )
 def test_bad_load_options_are_refused_by_name(options, tiny):
     with pytest.raises(specdec.SpecDecError, match=next(iter(options))):

@@ -60,6 +60,10 @@ RULE_SETS = [
         ("bart", {}),
         ("bart", {"forced_bos_token_id": 0}),
         ("mbart", {"source_lang": "en_XX", "target_lang": "de_DE"}),
+        ("marian", {}),
+        ("pegasus", {}),
+        ("mbart50", {"source_lang": "en_XX", "target_lang": "de_DE"}),
+        ("m2m100", {"source_lang": "en", "target_lang": "de"}),
         ("nllb", {"source_lang": "eng_Latn", "target_lang": "deu_Latn"}),
     ],
 )
@@ -105,6 +109,25 @@ def test_in_float32_only_outputs_equal_to_greedy_count():
     assert half_right["equal_to_greedy"] == 1
     in_bfloat16 = compare(systems, batch_count=2, dtype="bfloat16")[0]
     assert in_bfloat16["speed_up_over"]["all wrong"]["inputs"] == 2
+
+
+def test_a_peer_that_cannot_run_is_left_out_unless_it_was_named(tiny, caplog):
+    options = Options(begin_suppress_tokens=[5], max_new_tokens=2)
+    plan = benchmark.plan_benchmark(
+        str(tiny("bart")),
+        [Input("", "a")],
+        options,
+        drafters=[],
+        peers=["ctranslate2"],
+        device="cpu",
+        dtype="float32",
+        threads=1,
+    )
+    plan = replace(plan, drafters=[])  # spares starting our own process
+    with pytest.raises(specdec.SpecDecError, match=r"ctranslate2 failed.*begin_suppress_tokens"):
+        benchmark.measure(plan, 0, on_batch=print)
+    assert benchmark.measure(replace(plan, peers_were_named=False), 0, on_batch=print) == []
+    assert "going on without a peer" in caplog.text
 
 
 def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from reference import Reference, assert_greedy
 from safetensors.torch import load_file, save_file
-from tiny import POSITIONS, SENTENCES, edit_json
+from tiny import POSITIONS, SENTENCES, edit_json, save_tiny
+from transformers import ByT5Tokenizer
 
 import specdec
 
@@ -152,6 +153,8 @@ def edit(name, **changes):
         (remove(WEIGHTS), "has no weights"),
         (remove("vocab.json", "merges.txt"), "tokenizer"),
         (overwrite("vocab.json", "{"), "tokenizer"),
+        (overwrite("merges.txt", ""), "merges.txt is empty"),
+        (edit("config.json", decoder_layers=2), "more than 2 decoder layers"),
         (overwrite("config.json", "{"), "cannot read .*config.json"),
         (overwrite("config.json", "[]"), "not a JSON object"),
         (overwrite("generation_config.json", ""), "cannot read .*generation_config.json"),
@@ -164,7 +167,7 @@ def edit(name, **changes):
         (edit("config.json", decoder_layers=4), "incomplete"),
         (edit("config.json", activation_function="mish"), "activation 'mish'"),
         (edit("config.json", quantization_config={"bits": 4}), "quantised"),
-        (edit("generation_config.json", forced_bos_token_id=9999), "bad generation setting"),
+        (edit("generation_config.json", forced_bos_token_id=9999), "setting: forced_bos_token_id"),
         (edit("generation_config.json", max_length="long"), "bad generation setting"),
         (edit_weights(lambda weights, key: weights.pop(key)), "k_proj.weight is missing"),
         (edit_weights(lambda weights, key: weights[key].resize_(4, 4)), "damaged near"),
@@ -184,3 +187,11 @@ def test_a_missing_shard_is_named(own_bart):
     (own_bart / f"{WEIGHTS}.index.json").write_text(json.dumps(index))
     with pytest.raises(specdec.SpecDecError, match=r"model-1\.safetensors"):
         specdec.load(own_bart)
+
+
+def test_a_tokenizer_that_needs_no_files(tmp_path):
+    folder = save_tiny("t5-gated", tmp_path, vocab_size=384, tokenizer_class="ByT5Tokenizer")
+    (folder / "spiece.model").unlink()
+    ByT5Tokenizer().save_pretrained(folder)
+    expected = Reference(folder).greedy(TEXT, max_new_tokens=8)
+    assert_greedy(first_result(folder, max_new_tokens=8), expected)

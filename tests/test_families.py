@@ -4,7 +4,7 @@ import logging
 
 import pytest
 from reference import assert_greedy
-from tiny import RECIPES, SENTENCES
+from tiny import RECIPES, SENTENCES, edit_json, save_tiny
 
 import specdec
 
@@ -69,6 +69,20 @@ def test_multilingual_marian_takes_its_target_language_as_a_tag(tiny, reference)
     [result] = generator.generate([SENTENCES[0]], target_lang="fra", max_new_tokens=12)
     tagged = reference("marian-multi").greedy(f">>fra<< {SENTENCES[0]}", max_new_tokens=12)
     assert_greedy(result, tagged)
+
+
+def test_the_target_language_replaces_the_one_that_an_mbart_forces(tmp_path, reference):
+    romanian, german = reference("mbart").tokenizer.convert_tokens_to_ids(["ro_RO", "de_DE"])
+    folder = save_tiny("mbart", tmp_path)
+    edit_json(folder / "generation_config.json", forced_bos_token_id=romanian)
+    [result] = specdec.load(folder).generate(["a"], target_lang="de_DE", max_new_tokens=3)
+    assert result.token_ids[0] == german
+
+
+@pytest.mark.parametrize(("text", "warnings"), [("a", 1), (">>fra<< a", 0)])
+def test_multilingual_marian_warns_of_a_missing_tag(text, warnings, tiny, caplog):
+    specdec.load(tiny("marian-multi")).generate([text], max_new_tokens=1)
+    assert caplog.text.count("no --target-lang") == warnings
 
 
 def test_missing_languages_are_named_once(tiny, caplog):

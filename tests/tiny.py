@@ -8,6 +8,7 @@ import sentencepiece
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M_CODES
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB_CODES
 
 DATA = Path(__file__).parents[1] / "data"
@@ -70,12 +71,14 @@ def _marian_files(folder, separate=False, tags=()):
 
 def _mbart_files(folder, tokenizer_class="MBartTokenizer"):
     _sentencepiece(folder / "sentencepiece.bpe.model")
-    return {"tokenizer_class": tokenizer_class}
+    return {"tokenizer_class": tokenizer_class, "bos_token": "<s>"}
 
 
 def _m2m_files(folder):
     pieces = _sentencepiece(folder / "sentencepiece.bpe.model", model_type="bpe")
     _write_vocabulary(folder / "vocab.json", ["<s>", "<pad>", "</s>", "<unk>", *pieces])
+    tags = [f"__{code}__" for code in M2M_CODES["m2m100"]]
+    (folder / "special_tokens_map.json").write_text(json.dumps({"additional_special_tokens": tags}))
     return {"tokenizer_class": "M2M100Tokenizer"}
 
 
@@ -126,8 +129,10 @@ def save_tiny(name, folder, seed=0, **overrides):
         size |= {"decoder_layers": 3, "decoder_attention_heads": 2, "decoder_ffn_dim": 40}
         size |= {"max_position_embeddings": POSITIONS}
     tokens = {
-        # The length of M2M-100's tokenizer leaves out its 100 languages and 8 spare tokens.
-        "vocab_size": len(tokenizer) + (108 if name == "m2m100" else 0),
+        "tokenizer_class": type(tokenizer).__name__,
+        "vocab_size": max(tokenizer.get_vocab().values())
+        + 1
+        + getattr(tokenizer, "num_madeup_words", 0),
         "pad_token_id": pad,
         "eos_token_id": eos,
         "decoder_start_token_id": pad if model_type in ("t5", "marian", "pegasus") else eos,
@@ -138,6 +143,9 @@ def save_tiny(name, folder, seed=0, **overrides):
     torch.manual_seed(seed)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
     _liven(model, eos)
+    if model_type == "marian":  # it starts from a zero vector, and never says its pad token
+        model.get_decoder().embed_tokens.weight.data[pad] = 0
+        model.generation_config.bad_words_ids = [[pad]]
     model.save_pretrained(folder)
     return folder
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 
-from specdec.options import DTYPES, Options, check_whole_number
+from specdec.options import DTYPES, Options, check_threads
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
 
 
 def checked_options(flags: Namespace) -> Options:
-    check_whole_number("threads", flags.threads, 1)
+    check_threads(flags.threads)
     return Options.from_keywords({field.name: vars(flags)[field.name] for field in fields(Options)})
 
 

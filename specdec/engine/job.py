@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from specdec.decoding.loop import FinishReason
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.loop import FinishReason, Row
 from specdec.engine.models import Models
 from specdec.engine.prepare import Preparer
+from specdec.errors import out_of_memory_advice
 from specdec.text.inputs import Input
 
 # Inputs are sorted by length within a window of this many batches, which bounds memory.
@@ -60,7 +62,7 @@ class Job:
         yield from ((place, _blank_result()) for place, task in enumerate(prepared) if not task)
         tasks = [(place, task) for place, task in enumerate(prepared) if task]
         sources, rules = [task.source for _, task in tasks], [task.rules for _, task in tasks]
-        for row in self._loop.run(sources, rules):
+        for row in self._decode(sources, rules):
             place, task = tasks[row.index]
             assert row.finish_reason
             yield (
@@ -74,6 +76,10 @@ class Job:
                     source_truncated=task.truncated,
                 ),
             )
+
+    def _decode(self, sources: list[list[int]], rules: list[LogitRules]) -> Iterator[Row]:
+        with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
+            yield from self._loop.run(sources, rules)
 
 
 def _blank_result() -> Result:

@@ -16,7 +16,7 @@ from specdec.drafters.none import NoDrafter
 from specdec.errors import SpecDecError
 from specdec.loaders.checkpoint import Checkpoint
 from specdec.model.transformer import EncoderDecoder
-from specdec.options import DTYPES, Options, check_whole_number
+from specdec.options import DTYPES, Options, check_threads
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def load_models(
     device = choose_device(device)
     if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    check_whole_number("threads", threads, 1)
+    check_threads(threads)
     chosen = choose_drafter(drafter, checkpoint)
     if threads:
         torch.set_num_threads(threads)
@@ -114,7 +114,7 @@ def choose_drafter(drafter: object, verifier: Checkpoint) -> Drafter[Any] | Chec
         small = Checkpoint(os.fspath(drafter))
     except SpecDecError as error:
         raise SpecDecError(f"--drafter takes copy, none or a model, but {error}") from error
-    if small.tokenizer.vocabulary() != verifier.tokenizer.vocabulary():
+    if small.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
         raise SpecDecError(
             f"the drafter {small.name} has another vocabulary than {verifier.name}; "
             "a drafter must share its verifier's tokenizer"

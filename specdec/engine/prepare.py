@@ -13,7 +13,7 @@ from specdec.text.inputs import Input
 
 logger = logging.getLogger(__name__)
 
-# White space, and the invisible characters that tokenizers drop.
+# White space and invisible characters.
 _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
 
@@ -45,22 +45,14 @@ class Preparer:
     def prepare(self, given: Input) -> Prepared | None:
         """None for a blank input, which the model would answer with invented text."""
         self.check(given)
-        if _BLANK.fullmatch(given.text):
+        if self._is_blank(given.text):
             return None
         source_lang = given.source_lang or self.options.source_lang
         target_lang = given.target_lang or self.options.target_lang
-        self._warn_of_missing_languages(source_lang, target_lang)
-
         text, rules = self.options.prefix + given.text, self._rules
         if target_lang:
-            place = self._tokenizer.language_place
-            token = self._tokenizer.language_token(target_lang)
-            if place == "source":
-                text = f">>{target_lang}<< {text}"
-            elif place == "start":
-                rules = replace(rules, start_token=token)
-            else:
-                rules = replace(rules, forced_first_token=token)
+            text, rules = self._with_target_language(target_lang, text, rules)
+        self._warn_of_missing_languages(source_lang, text, rules)
 
         source, length = self._tokenizer.encode(text, self._source_limit, source_lang)
         if truncated := length > len(source):
@@ -80,14 +72,31 @@ class Preparer:
                     "--target-lang and --forced-bos-token-id both set the first token"
                 )
 
-    def _warn_of_missing_languages(self, source_lang: str | None, target_lang: str | None) -> None:
-        if self._tokenizer.language_place not in ("start", "first"):
-            return
-        if not source_lang:
-            assumed = self._tokenizer.default_source_lang
+    def _is_blank(self, text: str) -> bool:
+        if any(map(str.isalnum, text)):
+            return False
+        count = self._tokenizer.count_tokens
+        return bool(_BLANK.fullmatch(text)) or count(text) == count("")
+
+    def _with_target_language(
+        self, language: str, text: str, rules: LogitRules
+    ) -> tuple[str, LogitRules]:
+        place, token = self._tokenizer.language_place, self._tokenizer.language_token(language)
+        if place == "source":
+            return f">>{language}<< {text}", rules
+        # A fine-tuned mBART may force its language as the first token, and not start from it.
+        if place == "first" or self._tokenizer.is_language_token(rules.forced_first_token):
+            return text, replace(rules, forced_first_token=token)
+        return text, replace(rules, start_token=token)
+
+    def _warn_of_missing_languages(
+        self, source_lang: str | None, text: str, rules: LogitRules
+    ) -> None:
+        if not source_lang and (assumed := self._tokenizer.default_source_lang):
             self._warn_once(f"no --source-lang is given, so it is taken to be {assumed}")
-        preset = (self._rules.start_token, self._rules.forced_first_token)
-        if not target_lang and not any(map(self._tokenizer.is_language_token, preset)):
+        first_tokens = (rules.start_token, rules.forced_first_token)
+        named = text.startswith(">>") or any(map(self._tokenizer.is_language_token, first_tokens))
+        if self._tokenizer.language_place and not named:
             self._warn_once("no --target-lang is given, so the model picks the output's language")
 
     def _warn_once(self, message: str) -> None:
@@ -105,6 +114,6 @@ def _source_limit(checkpoint: Checkpoint, options: Options) -> int:
             f"--max-source-tokens {limit} is past the model's last position, "
             f"{checkpoint.config.max_positions}"
         )
-    if limit <= checkpoint.tokenizer.special_tokens_per_source:
+    if limit <= checkpoint.tokenizer.count_tokens(""):
         raise SpecDecError(f"--max-source-tokens {limit} leaves no room beside the special tokens")
     return int(limit)

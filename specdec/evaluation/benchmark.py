@@ -38,6 +38,8 @@ class Plan:
     setup: Setup
     drafters: list[str]
     peers: list[str]
+    # A peer that was asked for by name must run; one that cannot is otherwise left out.
+    peers_were_named: bool
     # The sources' token ids, batch by batch.
     batches: list[list[list[int]]]
 
@@ -70,7 +72,7 @@ def plan_benchmark(
         choose_drafter(drafter, checkpoint)
     if drafters == ["none"]:
         refuse_draft_options(options)
-    peers = _installed_peers(peers)
+    installed_peers = _installed_peers(peers)
 
     batch_size = options.batch_size or 1
     options = replace(options, batch_size=batch_size)
@@ -83,14 +85,12 @@ def plan_benchmark(
     batches = [sources[start : start + batch_size] for start in range(0, len(sources), batch_size)]
     warn_of_unapplied_settings(checkpoint)
     setup = Setup(model, device, dtype, threads or torch.get_num_threads(), options, tasks[0].rules)
-    return Plan(setup, drafters, peers, batches)
+    return Plan(setup, drafters, installed_peers, peers is not None, batches)
 
 
 def measure(plan: Plan, repeats: int, on_batch: Callable[[], object]) -> list[Measurement]:
     with ExitStack() as stack:
         workers = _start_workers(plan, stack)
-        for worker in workers:
-            worker.run(plan.batches[0])  # warm-up
         relaxed = plan.setup.options.beta > 1
         exact = (GREEDY, *PEERS)
         results = {w: Measurement(w.name, lossy=relaxed and w.name not in exact) for w in workers}
@@ -110,23 +110,34 @@ def measure(plan: Plan, repeats: int, on_batch: Callable[[], object]) -> list[Me
 
 def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
     def start(name: str, module: str, *arguments: object) -> Worker:
-        worker = stack.enter_context(Worker(name, module))
-        worker.load(plan.setup, *arguments)
+        with ExitStack() as on_failure:
+            worker = on_failure.enter_context(Worker(name, module))
+            worker.load(plan.setup, *arguments)
+            worker.run(plan.batches[0])  # warm-up
+            stack.push(on_failure.pop_all())
         return worker
 
-    workers = [start(f"specdec {drafter}", "ours", drafter) for drafter in plan.drafters]
-    if "transformers" in plan.peers:
-        workers.append(start("transformers", "transformers_peer"))
-    if "ctranslate2" in plan.peers:
+    def start_peer(name: str) -> Worker:
+        if name == "transformers":
+            return start(name, "transformers_peer")
         folder = stack.enter_context(TemporaryDirectory(prefix="specdec-bench-"))
-        with Worker("ctranslate2", "ctranslate2_peer") as converter:
+        with Worker(name, "ctranslate2_peer") as converter:
             converter.call("convert", plan.setup.model, folder)
-        workers.append(start("ctranslate2", "ctranslate2_peer", folder))
+        return start(name, "ctranslate2_peer", folder)
+
+    workers = [start(f"specdec {drafter}", "ours", drafter) for drafter in plan.drafters]
+    for peer in plan.peers:
+        try:
+            workers.append(start_peer(peer))
+        except SpecDecError as error:
+            if plan.peers_were_named:
+                raise
+            logger.warning("going on without a peer, as %s", error)
     return workers
 
 
 def _installed_peers(wanted: Sequence[str] | None) -> list[str]:
-    peers = list(PEERS if wanted is None else wanted)
+    peers = [peer for peer in PEERS if wanted is None or peer in wanted]
     if "ctranslate2" in peers and find_spec("ctranslate2") is None:
         if wanted is not None:
             raise SpecDecError(f"CTranslate2 is missing: {_INSTALL_CTRANSLATE2}")

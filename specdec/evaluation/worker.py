@@ -55,8 +55,7 @@ class Worker:
         try:
             return self._process.submit(function, *arguments).result()
         except Exception as error:  # a peer can fail in any way, or be killed
-            hint = "" if self.name.startswith("specdec") else " (--peers can leave it out)"
-            raise SpecDecError(f"{self.name} failed: {first_line(error)}{hint}") from error
+            raise SpecDecError(f"{self.name} failed: {first_line(error)}") from error
 
 
 def _leave_the_terminal_alone() -> None:

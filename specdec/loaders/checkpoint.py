@@ -1,11 +1,12 @@
 """Open a Hugging Face checkpoint: its settings at once, its weights when asked."""
 
+import re
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig
 
-from specdec.errors import SpecDecError, failing_as, first_line
+from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
 from specdec.loaders.families import FAMILIES, Family
 from specdec.loaders.files import SMALL_FILES, WeightFiles, fetch, read_json
 from specdec.loaders.generation import checkpoint_rules, read_settings, unapplied_settings
@@ -43,7 +44,8 @@ class Checkpoint:
         try:
             self.rules = checkpoint_rules(settings, self.config)
         except (SpecDecError, TypeError, ValueError) as error:
-            cause = first_line(error)
+            # The checks are the flags', but here the user must look for a key in a file.
+            cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
         self.max_source_tokens = self.config.max_positions or _RELATIVE_SOURCE_LIMIT
@@ -53,7 +55,8 @@ class Checkpoint:
         weights = CheckpointWeights(
             self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
         )
-        return build_model(self.config, weights, dtype, device)
+        with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
+            return build_model(self.config, weights, dtype, device)
 
 
 def _stored_config(name: str, folder: Path) -> dict:

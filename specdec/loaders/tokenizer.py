@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, with each multilingual family's way of naming languages."""
 
 import re
+import sys
 import threading
 from difflib import get_close_matches
 from pathlib import Path
@@ -28,10 +29,7 @@ class Tokenizer:
         self._source_vocab_size = source_vocab_size
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # Without its files, transformers makes an empty tokenizer and says nothing.
-        files = {"tokenizer.json", *self._inner.vocab_files_names.values()}
-        if not any((folder / file).exists() for file in files - {"tokenizer_config.json"}):
-            raise SpecDecError(f"{name} has no tokenizer files: save the tokenizer beside it")
+        _check_files(name, folder, self._inner)
         # The source language and the truncation are state of the inner tokenizer.
         self._lock = threading.Lock()
 
@@ -43,12 +41,13 @@ class Tokenizer:
         if self.language_place in ("start", "first"):
             self.default_source_lang = self._inner.src_lang
 
-    @property
-    def special_tokens_per_source(self) -> int:
-        return len(self.encode("", 2**20)[0])
+    def count_tokens(self, text: str) -> int:
+        """The special tokens that every source gets are counted too."""
+        return self.encode(text, sys.maxsize)[1]
 
-    def vocabulary(self) -> dict[str, int]:
-        return self._inner.get_vocab()
+    def vocabularies(self) -> tuple[dict[str, int], dict[str, int] | None]:
+        """The source's, and the target's if it has its own."""
+        return self._inner.get_vocab(), getattr(self._inner, "target_encoder", None)
 
     def language_token(self, language: str) -> int:
         if not self._languages:
@@ -92,6 +91,19 @@ class Tokenizer:
             tokens = tokens[1:]
         with self._lock:
             return self._inner.decode(tokens, skip_special_tokens=True)
+
+
+def _check_files(name: str, folder: Path, tokenizer: Any) -> None:
+    """From missing or empty files, transformers makes a useless tokenizer and says nothing."""
+    wanted = set(tokenizer.vocab_files_names.values()) - {"tokenizer_config.json"}
+    if not wanted or (folder / "tokenizer.json").exists():  # ByT5 needs no file
+        return
+    found = [folder / file for file in sorted(wanted) if (folder / file).exists()]
+    if not found:
+        raise SpecDecError(f"{name} has no tokenizer files: save the tokenizer beside it")
+    for path in found:
+        if not path.stat().st_size:
+            raise SpecDecError(f"the tokenizer of {name} is damaged: {path.name} is empty")
 
 
 def _language_tokens(tokenizer: Any) -> dict[str, int]:

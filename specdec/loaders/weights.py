@@ -31,6 +31,15 @@ class CheckpointWeights:
     config: ModelConfig
     has_own_output_table: bool
 
+    def __post_init__(self) -> None:
+        for stack, size in (("encoder", self.config.encoder), ("decoder", self.config.decoder)):
+            [norm] = self.family.names(self.config, stack)["self_attention_norm"]
+            if self._find(f"{norm.format(layer=size.layers)}.weight"):
+                raise SpecDecError(
+                    f"the weights of {self.name} do not fit its config.json: "
+                    f"they have more than {size.layers} {stack} layers"
+                )
+
     def __call__(self, parameter: str, shape: torch.Size) -> Tensor:
         tensor = self._lookup(parameter, shape)
         if tensor.shape != shape or not tensor.is_floating_point():

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from specdec.errors import SpecDecError
 from specdec.options import check_text
-from specdec.text.reading import check_size
+from specdec.text.reading import bare_line, check_size
 
 
-@dataclass(frozen=True)
+@dataclass
 class Input:
     # How messages name it: "line 3".
     label: str
@@ -18,6 +18,8 @@ class Input:
 
     def __post_init__(self) -> None:
         check_text(self.label, self.text)
+        # As when it is read from a file, so that the same text gives the same output.
+        self.text = bare_line(self.text)
         check_size(self.label, self.text)
 
 

@@ -79,8 +79,7 @@ class LineReader:
             yield [self._clean(count + 1, unfinished)]
 
     def _clean(self, number: int, line: str) -> tuple[int, str]:
-        # Files joined with `cat` have BOMs past the first line too.
-        line = line.rstrip("\r").lstrip("\ufeff")
+        line = bare_line(line)
         check_size(f"line {number} of {self.name}", line)
         if "\0" in line:
             raise SpecDecError(
@@ -116,6 +115,11 @@ class LineReader:
         unzipped = gzip.GzipFile(fileobj=_ChunkFile(chunks))
         read = unzipped.read if self.is_regular else unzipped.read1
         return iter(lambda: read(_CHUNK_BYTES), b"")
+
+
+def bare_line(line: str) -> str:
+    """Without its end or a BOM, which files joined with `cat` have past the first line too."""
+    return line.rstrip("\r\n").lstrip("\ufeff")
 
 
 def check_size(label: str, text: str) -> None:

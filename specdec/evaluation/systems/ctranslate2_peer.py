@@ -17,7 +17,8 @@ def convert(model: str, folder: str) -> None:
     class Converter(ctranslate2.converters.TransformersConverter):
         def load_model(self, *arguments: Any, **settings: Any) -> Any:
             loaded = super().load_model(*arguments, **settings)
-            # It reads a setting that transformers no longer saves.
+            # It reads settings that transformers no longer saves.
+            loaded.config.normalize_embedding = loaded.config.model_type in ("bart", "mbart")
             loaded.config.normalize_before = loaded.config.model_type in ("mbart", "pegasus")
             return loaded
 
