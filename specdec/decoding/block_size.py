@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+import torch
+
 
 class BlockSize(Protocol):
     def limit(self) -> int:
@@ -31,24 +33,28 @@ class FixedBlockSize:
 class AdaptiveBlockSize:
     """Asks for more confidence with each draft that fails outright, and in the end for pauses."""
 
-    # With the newest token that is 12 tokens, which CPU kernels take in whole tiles.
-    LONGEST = 11
+    # An AVX2 kernel multiplies this many tokens in the time it takes to read the weights.
+    TILE = 6
     MISSES_BEFORE_PAUSING = 6
     LONGEST_PAUSE = 8
     MOST_DEMANDING = 0.7
-    # Reading the weights takes about as long as multiplying this many tokens by them.
-    FREE_TOKENS = 6
 
-    def __init__(self) -> None:
+    def __init__(self, frugal: bool) -> None:
+        """`frugal` fits drafts to this CPU, and to the number of rows that share it."""
+        self.frugal = frugal
+        narrow = frugal and torch.backends.cpu.get_cpu_capability() != "AVX512"
+        # The row's newest token fills the last place.
+        self.longest = (1 if narrow else 2) * self.TILE - 1
         self.misses = 0
         self.pause = 0
 
     def limit(self) -> int:
-        return 0 if self.pause else self.LONGEST
+        return 0 if self.pause else self.longest
 
     def min_confidence(self, rows: int) -> float:
         # The more rows share the reading of the weights, the less a saved pass is worth.
-        crowding = rows / (rows + self.FREE_TOKENS)
+        rows = rows if self.frugal else 1
+        crowding = rows / (rows + self.TILE)
         return self.MOST_DEMANDING * min(crowding * (1 + self.misses / 4), 1)
 
     def record(self, drafted: int, kept: int) -> None:

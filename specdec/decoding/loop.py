@@ -76,31 +76,13 @@ class Loop:
                 for source, index in zip(started, admitted.values(), strict=True):
                     rows[source.slot] = self._new_row(index, rules[index], source)
 
-            shown = self._show(rows)
+            shown = [_show(slot, rows[slot], len(rows)) for slot in sorted(rows)]
             draft = self.drafter.draft(drafter_state, shown)
             blocks = blocks_to_verify(draft, shown, self.model.config.decoder.vocab_size)
             self._verify(cache, blocks, [rows[block.slot] for block in blocks])
 
             for slot in [slot for slot, row in rows.items() if row.finish_reason]:
                 yield rows.pop(slot)
-
-    def _show(self, rows: dict[int, Row]) -> list[OutputRow]:
-        """The rows as the drafter sees them."""
-        # A full batch calls for shorter drafts on a CPU, but must not change anyone's text.
-        may_shorten = self.model.device.type == "cpu" and not self.acceptance.draft_affects_output
-        crowd = len(rows) if may_shorten else 1
-        return [
-            OutputRow(
-                slot=slot,
-                tokens=list(row.tokens),
-                states=row.states,
-                # The verifier's own token must fit under the length limit too.
-                limit=min(row.block_size.limit(), row.rules.max_new_tokens - len(row.tokens)),
-                min_confidence=row.block_size.min_confidence(crowd),
-                rules=row.rules,
-            )
-            for slot, row in sorted(rows.items())
-        ]
 
     def _verify(self, cache: KVCache, blocks: list[Block], rows: list[Row]) -> None:
         """One pass: extend each row by its kept draft tokens and one of the verifier's own."""
@@ -144,8 +126,23 @@ class Loop:
         ]
 
     def _new_row(self, index: int, rules: LogitRules, source: SourceRow) -> Row:
-        size = AdaptiveBlockSize() if self.block_size is None else FixedBlockSize(self.block_size)
+        # Where the draft affects the text, it must not depend on the machine or the batch.
+        frugal = self.model.device.type == "cpu" and not self.acceptance.draft_affects_output
+        size = FixedBlockSize(self.block_size) if self.block_size else AdaptiveBlockSize(frugal)
         return Row(index, rules, size, [rules.start_token], states=source.states[:0])
+
+
+def _show(slot: int, row: Row, batch_rows: int) -> OutputRow:
+    """The row as the drafter sees it."""
+    return OutputRow(
+        slot=slot,
+        tokens=list(row.tokens),
+        states=row.states,
+        # The verifier's own token must fit under the length limit too.
+        limit=min(row.block_size.limit(), row.rules.max_new_tokens - len(row.tokens)),
+        min_confidence=row.block_size.min_confidence(batch_rows),
+        rules=row.rules,
+    )
 
 
 def _longest_kept_path(block: Block, acceptable: list[bool]) -> list[int]:
