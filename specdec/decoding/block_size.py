@@ -42,14 +42,16 @@ class AdaptiveBlockSize:
     def __init__(self, frugal: bool) -> None:
         """`frugal` fits drafts to this CPU, and to the number of rows that share it."""
         self.frugal = frugal
-        narrow = frugal and torch.backends.cpu.get_cpu_capability() != "AVX512"
-        # The row's newest token fills the last place.
-        self.longest = (1 if narrow else 2) * self.TILE - 1
+        self.second_tile_is_dear = frugal and torch.backends.cpu.get_cpu_capability() != "AVX512"
+        self.filled_a_tile = False
         self.misses = 0
         self.pause = 0
 
     def limit(self) -> int:
-        return 0 if self.pause else self.longest
+        if self.pause:
+            return 0
+        tiles = 1 if self.second_tile_is_dear and not self.filled_a_tile else 2
+        return tiles * self.TILE - 1  # the row's newest token takes one place
 
     def min_confidence(self, rows: int) -> float:
         # The more rows share the reading of the weights, the less a saved pass is worth.
@@ -58,6 +60,7 @@ class AdaptiveBlockSize:
         return self.MOST_DEMANDING * min(crowding * (1 + self.misses / 4), 1)
 
     def record(self, drafted: int, kept: int) -> None:
+        self.filled_a_tile = kept == drafted >= self.TILE - 1
         if kept:
             self.misses = 0
         elif drafted:
