@@ -7,7 +7,7 @@ import numpy as np
 
 from specdec.decoding.drafting import Draft, OutputRow, SourceRow
 
-# How an output moves through its source. Fitted to bart-large-cnn on CNN validation articles.
+# How an output moves through its source. Chosen on summaries of CNN validation articles.
 _GOES_ON = 0.8  # after a copied token, the next one in the source follows
 _STAYS_NEAR = 0.5  # otherwise it skips a little way ahead, and does not jump anywhere
 _SKIP_DECAY = 0.85
