@@ -15,7 +15,7 @@ DOCS = DATA.parent / "docs"
 def test_the_python_example_runs(page, capsys):
     [example] = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
     exec(example, {})
-    assert "Guten Morgen!" in capsys.readouterr().out
+    assert "Das Haus ist wunderbar." in capsys.readouterr().out
 
 
 def test_every_option_is_documented():
