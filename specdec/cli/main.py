@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from specdec.cli import bench, generate
+from specdec.cli import bench, generate, score
 from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {version('specdec')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in (("generate", generate), ("bench", bench)):
+    for name, command in (("generate", generate), ("bench", bench), ("score", score)):
         about = command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.add_flags(subparser)
