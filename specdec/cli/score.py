@@ -50,7 +50,7 @@ def run(flags: Namespace) -> None:
 
     name, lines = _read(flags.input, flags.encoding)
     hypotheses, logged_references = _parse(name, lines, flags.input_format or _detect(lines))
-    references = [_read_reference(path, flags, name, len(hypotheses)) for path in flags.reference]
+    references = [_read_reference(path, flags, name, hypotheses) for path in flags.reference]
     if not references:
         if logged_references is None:
             raise SpecDecError(
@@ -106,7 +106,9 @@ def _parse(name: str, lines: list[str], input_format: str) -> tuple[list[str], l
     return [output.text for output in outputs], references if complete else None
 
 
-def _read_reference(path: str, flags: Namespace, input_name: str, count: int) -> list[str]:
+def _read_reference(
+    path: str, flags: Namespace, input_name: str, hypotheses: list[str]
+) -> list[str]:
     encoding = flags.encoding if flags.reference_encoding is None else flags.reference_encoding
     name, lines = _read(path, encoding)
     if flags.input_format != "text" and (found := _detect(lines)) != "text":
@@ -114,11 +116,19 @@ def _read_reference(path: str, flags: Namespace, input_name: str, count: int) ->
             f"{name} looks like {found} output, but -r takes plain text; "
             "--input-format text reads every file as that"
         )
-    if len(lines) != count:
+    if len(lines) != len(hypotheses):
         raise SpecDecError(
-            f"the numbers of examples differ: {count} in {input_name}, {len(lines)} in {name}"
+            f"the numbers of examples differ: {_count(hypotheses, input_name)}, "
+            f"{_count(lines, name)}"
         )
     return lines
+
+
+def _count(texts: list[str], name: str) -> str:
+    # A blank line can be an empty output, so it is pointed out and never dropped.
+    blank = [number for number, text in enumerate(texts, 1) if not text.strip()]
+    note = f" ({len(blank)} blank, first number {blank[0]})" if blank else ""
+    return f"{len(texts)} in {name}{note}"
 
 
 def _table(results: dict[str, dict]) -> str:

@@ -134,8 +134,8 @@ def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, dict
     tokenizer = SimpleNamespace(tokenize=lambda text: [s for w in text.split() for s in stems(w)])
     scorer = rouge_scorer.RougeScorer(list(_ROUGE_NAMES), tokenizer=tokenizer)
     rows = []
-    for example in zip(hypotheses, *references, strict=True):
-        hypothesis, *targets = ("\n".join(split_sentences(text)) for text in example)
+    for example in zip(*map(split_sentences, [hypotheses, *references]), strict=True):
+        hypothesis, *targets = map("\n".join, example)
         rows.append(scorer.score_multi(targets, hypothesis))
     signature = f"nrefs:{len(references)}|stem:yes|mean:f1|rouge-score:{version('rouge-score')}"
     return {

@@ -1,9 +1,10 @@
-"""Split a summary into sentences for ROUGE-Lsum, by rules, as NLTK's splitter needs a download."""
+"""Split summaries into sentences for ROUGE-Lsum, by rules, as NLTK's splitter needs a download."""
 
 import re
 
 # Pegasus writes its line breaks as <n>.
 _MARKED_BREAK = re.compile(r"[\t\n]|<n>")
+_PRESPLIT_SHARE = 0.9
 _CLOSERS = "\"')]\u2019\u201d\u00bb"
 _OPENERS = "\"'`([\u2018\u201c\u00ab"
 # Capitals are no clue in lower-cased summaries, so these never end a sentence.
@@ -15,13 +16,18 @@ _ABBREVIATION = re.compile(
 )
 
 
-def split_sentences(text: str) -> list[str]:
-    """At tabs, newlines and <n> if any stands between words, and else after `.`, `!` and `?`."""
-    marked = [part.strip() for part in _MARKED_BREAK.split(text) if part.strip()]
-    if len(marked) != 1:
+def split_sentences(texts: list[str]) -> list[list[str]]:
+    """Each text's sentences: between its tabs, newlines or <n>, or else by its punctuation."""
+    marked = [[p.strip() for p in _MARKED_BREAK.split(text) if p.strip()] for text in texts]
+    # In a set that was split already, the few texts with no mark are single sentences.
+    if sum(len(parts) > 1 for parts in marked) > _PRESPLIT_SHARE * len(texts):
         return marked
+    return [_by_punctuation(parts[0]) if len(parts) == 1 else parts for parts in marked]
+
+
+def _by_punctuation(text: str) -> list[str]:
     sentences: list[list[str]] = [[]]
-    for word in marked[0].split():
+    for word in text.split():
         sentences[-1].append(word)
         if _ends_sentence(word):
             sentences.append([])
