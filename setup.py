@@ -1,5 +1,19 @@
-"""For tools that still call setup.py. The metadata is in pyproject.toml."""
+"""Adds the one file that pyproject.toml cannot: a `.pth` at the top of site-packages."""
+
+from pathlib import Path
 
 from setuptools import setup
+from setuptools.command.build_py import build_py
 
-setup()
+PTH = "specdec_fairseq_compat.pth"
+
+
+class BuildWithPth(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel leaves out what is built, so there the file goes straight in.
+        installed = self.get_finalized_command("install").install_lib
+        self.copy_file(PTH, str(Path(installed if self.editable_mode else self.build_lib, PTH)))
+
+
+setup(cmdclass={"build_py": BuildWithPth})

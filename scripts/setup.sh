@@ -5,9 +5,13 @@ cd "$(dirname "$0")/.."
 
 # Written last, so that an interrupted install is tried again.
 stamp=.venv/installed-from
-wanted=$({ pwd; cat constraints.txt pyproject.toml; } | cksum)
+wanted=$({ pwd; cat constraints.txt pyproject.toml setup.py; } | cksum)
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
 
+if ! command -v "${CXX:-c++}" >/dev/null; then
+    echo "fairseq is built from source, which needs a C++ compiler: install g++" >&2
+    exit 2
+fi
 if [[ ! -x .venv/bin/pip ]]; then
     python=${PYTHON:-python3}
     if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
@@ -18,8 +22,15 @@ if [[ ! -x .venv/bin/pip ]]; then
 fi
 
 echo "Installing specdec into .venv ..." >&2
-install=(.venv/bin/python -m pip install --quiet --constraint constraints.txt)
+pip=(.venv/bin/python -m pip --quiet)
+install=("${pip[@]}" install --constraint constraints.txt)
+# Newer pips reject the metadata of omegaconf 2.0, which fairseq needs.
+"${install[@]}" 'pip<24.1'
+# fairseq takes minutes to build, so that goes on meanwhile.
+"${pip[@]}" wheel --no-deps --wheel-dir .venv/wheels "$(grep '^fairseq==' constraints.txt)" &
 # torch goes first, so that no other package chooses its build.
 "${install[@]}" "$(grep '^torch==' constraints.txt)"
 "${install[@]}" --editable '.[ctranslate2,dev]'
+wait $!
+"${install[@]}" --find-links .venv/wheels --editable '.[fairseq]'
 echo "$wanted" >"$stamp"

@@ -9,4 +9,5 @@ ruff check
 ruff format --check
 mypy
 lint-imports
-pytest "$@"
+# A process a core is faster than PyTorch's threads on models this small.
+OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist worksteal "$@"

@@ -1,0 +1,1 @@
+"""fairseq checkpoints, dictionaries and subword models, read without fairseq."""
