@@ -9,14 +9,13 @@ from specdec.decoding.drafting import Drafter
 from specdec.engine.job import Job, Result
 from specdec.engine.models import (
     Models,
-    Name,
     load_models,
     open_verifier,
     warn_of_unapplied_settings,
 )
 from specdec.engine.prepare import Preparer
 from specdec.errors import SpecDecError
-from specdec.options import Options
+from specdec.options import Name, Options, TextFiles
 from specdec.text.inputs import Input
 
 Languages = str | Iterable[str | None] | None
@@ -29,15 +28,25 @@ def load(
     device: str | torch.device | None = None,
     dtype: str = "float32",
     threads: int | None = None,
+    source_dict: Name | None = None,
+    target_dict: Name | None = None,
+    bpe_model: Name | None = None,
+    tokenizer: str | None = None,
 ) -> "Generator":
-    """Load a Hugging Face checkpoint, by hub name or folder.
+    """Load a Hugging Face checkpoint, by hub name or folder, or a fairseq checkpoint's file.
 
-    drafter: "copy", "none", a smaller model with the same vocabulary, or your own `Drafter`.
+    drafter: "copy", "none", a Spec-Drafter's file, a smaller model with the same vocabulary, or
+        your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
     dtype: "float32", "bfloat16" or "float16".
     threads: sets PyTorch's thread count, for the whole process.
+    source_dict, target_dict, bpe_model: a fairseq checkpoint's files, if they are not beside it.
+    tokenizer: "moses" or "none", for a fairseq checkpoint.
     """
-    checkpoint = open_verifier(model)
+    text_files = TextFiles(
+        source_dict=source_dict, target_dict=target_dict, bpe_model=bpe_model, tokenizer=tokenizer
+    )
+    checkpoint = open_verifier(model, text_files)
     models = load_models(checkpoint, drafter, device, dtype, threads)
     warn_of_unapplied_settings(checkpoint)
     return Generator(models)
@@ -113,10 +122,10 @@ def _inputs(
     columns = {name: iter(codes) for name, codes in languages.items()}
     for number, text in enumerate(texts, start=1):
         codes = {name: next(column, ended) for name, column in columns.items()}
-        for name in [name for name, code in codes.items() if code is ended]:
-            raise SpecDecError(f"{name} has {number - 1} languages, but there are more texts")
+        if short := [name for name, code in codes.items() if code is ended]:
+            raise SpecDecError(f"{short[0]} has {number - 1} languages, but there are more texts")
         given = Input(f"input {number}", text, **codes)
         preparer.check(given)
         yield given
-    for name in [name for name, column in columns.items() if next(column, ended) is not ended]:
-        raise SpecDecError(f"{name} has more languages than there are texts")
+    if long := [name for name, column in columns.items() if next(column, ended) is not ended]:
+        raise SpecDecError(f"{long[0]} has more languages than there are texts")

@@ -1,6 +1,7 @@
 """The options of a `generate` call, checked as far as they can be without the model."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -8,7 +9,10 @@ from typing import Any, Literal
 
 from specdec.errors import SpecDecError
 
+Name = str | os.PathLike[str]
+
 DTYPES = ("float32", "bfloat16", "float16")
+TOKENIZERS = ("moses", "none")
 
 _LEAST = {
     "batch_size": 1,
@@ -48,8 +52,9 @@ class Options:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
-        for name in keywords.keys() - known:
-            raise SpecDecError(f"there is no option {name!r}; the options are {', '.join(known)}")
+        if unknown := sorted(keywords.keys() - known):
+            options = ", ".join(known)
+            raise SpecDecError(f"there is no option {unknown[0]!r}; the options are {options}")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
@@ -68,6 +73,29 @@ class Options:
                 f"--min-new-tokens {self.min_new_tokens} is more than "
                 f"--max-new-tokens {self.max_new_tokens}"
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFiles:
+    """How a fairseq checkpoint reads text. None leaves it to what is found beside the file."""
+
+    source_dict: Name | None = None
+    target_dict: Name | None = None
+    # A path, or "none".
+    bpe_model: Name | None = None
+    tokenizer: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.named().items():
+            if not isinstance(value, str | os.PathLike):
+                raise SpecDecError(f"{flag(name)} must be a string or a path, not {value!r}")
+        if self.target_dict and not self.source_dict:
+            raise SpecDecError("--target-dict needs --source-dict")
+        if self.tokenizer not in (None, *TOKENIZERS):
+            raise SpecDecError(f"--tokenizer must be moses or none, not {self.tokenizer!r}")
+
+    def named(self) -> dict[str, Name]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def flag(name: str) -> str:

@@ -146,7 +146,7 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["-i", "/dev/null"], "no text"),
         (["--json", SAMPLE], "it is the input file"),
         (["--drafter", "none", "--beta", "3"], "--drafter none"),
-        (["--peers", "ctranslate2"], "pip install '.[ctranslate2]'"),
+        (["--peers", "ctranslate2"], "[ctranslate2]"),
     ],
 )
 def test_mistakes(flags, message, tiny, capfd, monkeypatch):

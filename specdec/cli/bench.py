@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import islice
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options
+from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
 from specdec.evaluation.systems import PEERS
 from specdec.options import check_whole_number
 from specdec.text.inputs import parse_line
@@ -51,6 +51,7 @@ def run(flags: Namespace) -> None:
             device=flags.device,
             dtype=flags.dtype,
             threads=flags.threads,
+            text_files=text_files(flags),
         )
         with progress_bar(len(plan.batches) * flags.repeats, "batch") as bar:
             measurements = measure(plan, flags.repeats, on_batch=bar.update)

@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 
-from specdec.options import DTYPES, Options, check_threads
+from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
     add = parser.add_argument_group("input").add_argument
     add("-i", "--input", default="-", metavar="FILE", help="one example a line (default: stdin)")
     add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
@@ -15,6 +15,12 @@ def add_input_flags(parser: ArgumentParser) -> None:
     add("--source-lang", metavar="CODE", help="for mBART, M2M-100 and NLLB")
     add("--target-lang", metavar="CODE", help="for those, and for multilingual Marian")
     add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
+
+    add = parser.add_argument_group("fairseq checkpoints (default: found beside it)").add_argument
+    add("--source-dict", metavar="FILE", help="the source's dictionary")
+    add("--target-dict", metavar="FILE", help="the target's, if it has its own")
+    add("--bpe-model", metavar="FILE", help="sentencepiece, subword-nmt or GPT-2; or none")
+    add("--tokenizer", choices=TOKENIZERS, help="default: moses with subword-nmt")
 
 
 def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
@@ -44,6 +50,10 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
 def checked_options(flags: Namespace) -> Options:
     check_threads(flags.threads)
     return Options.from_keywords({field.name: vars(flags)[field.name] for field in fields(Options)})
+
+
+def text_files(flags: Namespace) -> TextFiles:
+    return TextFiles(**{field.name: vars(flags)[field.name] for field in fields(TextFiles)})
 
 
 def _token_or_none(text: str) -> int | str:

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options
+from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
 from specdec.options import Options
 from specdec.text.inputs import Input, parse_line
 from specdec.text.reading import LineReader
@@ -26,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--format", choices=formats, default="text", help="jsonl has tokens and scores too")
     add("--input-format", choices=formats, default="text", help="jsonl: text and its languages")
-    add("--drafter", default="copy", metavar="NAME", help="copy (default), none or a smaller model")
+    add("--drafter", default="copy", metavar="NAME", help="copy (default), none or a model")
     add_input_flags(parser)
     add_decoding_flags(parser, batch_default="8 on a CPU, 32 on a GPU")
 
@@ -44,7 +44,8 @@ def run(flags: Namespace) -> None:
     ):
         # Reading a file through first finds a bad last line now, and not after hours of work.
         total = sum(1 for _ in parsed(reader)) if reader.is_regular else None
-        job = _load_job(flags, options, parsed(reader) if reader.is_regular else ())
+        names_languages = reader.is_regular and flags.input_format == "jsonl"
+        job = _load_job(flags, options, parsed(reader) if names_languages else ())
         # A pipe's lines are answered as they come; a file's fill whole windows.
         groups = [reader] if reader.is_regular else reader.arrivals()
         with progress_bar(total, "line", hidden=writer.is_terminal) as bar:
@@ -62,11 +63,13 @@ def _load_job(flags: Namespace, options: Options, known_inputs: Iterable[Input])
     from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
     from specdec.engine.prepare import Preparer
 
-    checkpoint = open_verifier(flags.model)
+    checkpoint = open_verifier(flags.model, text_files(flags))
     preparer = Preparer(checkpoint, options)
     for given in known_inputs:
         preparer.check(given)
-    models = load_models(checkpoint, flags.drafter, flags.device, flags.dtype, flags.threads)
+    models = load_models(
+        checkpoint, flags.drafter, flags.device, flags.dtype, flags.threads, options
+    )
     job = Job(models, preparer)
     warn_of_unapplied_settings(checkpoint)
     return job

@@ -26,11 +26,17 @@ class LogitRules:
     bad_words_ids: tuple[tuple[int, ...], ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+    # The output starts with these.
+    forced_prefix: tuple[int, ...] = ()
+    # (token, nats) pairs: what each of these tokens loses.
+    penalties: tuple[tuple[int, float], ...] = ()
 
     def forced(self, history: Sequence[int]) -> int | None:
         """The token that must come next, if any. It outranks every ban."""
         if len(history) == self.max_new_tokens and self.forced_last_token is not None:
             return self.forced_last_token
+        if len(history) <= len(self.forced_prefix):
+            return self.forced_prefix[len(history) - 1]
         return self.forced_first_token if len(history) == 1 else None
 
     def banned(self, history: Sequence[int]) -> list[int]:
@@ -56,6 +62,8 @@ class LogitRules:
             before = logits[seen]
             penalty = self.repetition_penalty
             logits[seen] = (before * penalty).where(before < 0, before / penalty)
+        for token, nats in self.penalties:
+            logits[token] -= nats
         if banned := self.banned(history):
             logits[banned] = -math.inf
 

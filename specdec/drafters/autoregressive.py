@@ -35,10 +35,8 @@ class AutoregressiveDrafter:
 
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
         state = state or _State(self.model.new_cache())
-        config = self.model.config
-        sources = [
-            _within(row.tokens[: config.max_positions], config.encoder.vocab_size) for row in rows
-        ]
+        encoder = self.model.config.encoder
+        sources = [_within(row.tokens[: encoder.max_positions], encoder.vocab_size) for row in rows]
         self.model.start(state.cache, [row.slot for row in rows], sources)
         state.cached_tokens.update({row.slot: [] for row in rows})
         return state
@@ -56,7 +54,7 @@ class AutoregressiveDrafter:
         )
 
     def _can_grow(self, guess: _Guess) -> bool:
-        row, positions = guess.row, self.model.config.max_positions
+        row, positions = guess.row, self.model.config.decoder.max_positions
         return (
             len(guess.tokens) < row.limit
             # Another token costs a pass of this model too, so the bar is higher.

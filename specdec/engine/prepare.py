@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError
-from specdec.loaders.checkpoint import Checkpoint
 from specdec.loaders.generation import overridden_rules
+from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 from specdec.text.inputs import Input
 
@@ -27,11 +27,11 @@ class Prepared:
 class Preparer:
     """Making one checks the options against the checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint, options: Options) -> None:
         self.options = options
         self._tokenizer = checkpoint.tokenizer
-        self._rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
-        self._source_limit = _source_limit(checkpoint, options)
+        self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
+        self.source_limit = _source_limit(checkpoint, options)
         self._check_languages(options.source_lang, options.target_lang)
         self._warnings_given: set[str] = set()
 
@@ -49,12 +49,12 @@ class Preparer:
             return None
         source_lang = given.source_lang or self.options.source_lang
         target_lang = given.target_lang or self.options.target_lang
-        text, rules = self.options.prefix + given.text, self._rules
+        text, rules = self.options.prefix + given.text, self.rules
         if target_lang:
             text, rules = self._with_target_language(target_lang, text, rules)
         self._warn_of_missing_languages(source_lang, text, rules)
 
-        source, length = self._tokenizer.encode(text, self._source_limit, source_lang)
+        source, length = self._tokenizer.encode(text, self.source_limit, source_lang)
         if truncated := length > len(source):
             logger.warning(
                 "%s has %d tokens and is truncated to %d", given.label, length, len(source)
@@ -105,14 +105,14 @@ class Preparer:
             logger.warning(message)
 
 
-def _source_limit(checkpoint: Checkpoint, options: Options) -> int:
+def _source_limit(checkpoint: AnyCheckpoint, options: Options) -> int:
     limit = options.max_source_tokens
     if limit is None:
         return checkpoint.max_source_tokens
-    if limit > (checkpoint.config.max_positions or limit):
+    if limit > (checkpoint.config.encoder.max_positions or limit):
         raise SpecDecError(
             f"--max-source-tokens {limit} is past the model's last position, "
-            f"{checkpoint.config.max_positions}"
+            f"{checkpoint.config.encoder.max_positions}"
         )
     if limit <= checkpoint.tokenizer.count_tokens(""):
         raise SpecDecError(f"--max-source-tokens {limit} leaves no room beside the special tokens")

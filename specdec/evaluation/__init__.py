@@ -1,1 +1,1 @@
-"""The benchmark and its reports."""
+"""Measures of speed and of quality."""

@@ -10,18 +10,15 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from specdec.engine.models import (
-    choose_device,
-    choose_drafter,
-    open_verifier,
-    refuse_draft_options,
-    warn_of_unapplied_settings,
-)
+from specdec.engine.drafters import choose_drafter
+from specdec.engine.models import choose_device, open_verifier, warn_of_unapplied_settings
 from specdec.engine.prepare import Preparer
 from specdec.errors import SpecDecError
 from specdec.evaluation.systems import PEERS, Outcome, Setup
 from specdec.evaluation.worker import Worker
-from specdec.options import Options
+from specdec.extras import install_command
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.options import Options, TextFiles
 from specdec.text.inputs import Input
 
 logger = logging.getLogger(__name__)
@@ -30,7 +27,6 @@ logger = logging.getLogger(__name__)
 GREEDY = "specdec none"
 # Idle OpenMP threads spin for a moment, and would take cores from the next system.
 _SETTLING_SECONDS = 0.05
-_INSTALL_CTRANSLATE2 = "install it with `pip install '.[ctranslate2]'` in a clone of specdec"
 
 
 @dataclass(frozen=True)
@@ -64,14 +60,18 @@ def plan_benchmark(
     device: str | None,
     dtype: str,
     threads: int | None,
+    text_files: TextFiles | None = None,
 ) -> Plan:
     """Check and tokenize everything, without loading any weights."""
-    device, checkpoint = str(choose_device(device)), open_verifier(model)
+    text_files = text_files or TextFiles()
+    device, checkpoint = str(choose_device(device)), open_verifier(model, text_files)
     drafters = list(dict.fromkeys(["none", *drafters]))
-    for drafter in drafters:
-        choose_drafter(drafter, checkpoint)
-    if drafters == ["none"]:
-        refuse_draft_options(options)
+    for drafter in drafters[1:] or drafters:  # beside others, `none` runs without their options
+        choose_drafter(drafter, checkpoint).check(options)
+    if isinstance(checkpoint, FairseqCheckpoint):
+        if peers:
+            raise SpecDecError("--peers run Hugging Face checkpoints only")
+        peers = []
     installed_peers = _installed_peers(peers)
 
     batch_size = options.batch_size or 1
@@ -84,7 +84,8 @@ def plan_benchmark(
         sources.sort(key=len, reverse=True)  # spares the peers padding
     batches = [sources[start : start + batch_size] for start in range(0, len(sources), batch_size)]
     warn_of_unapplied_settings(checkpoint)
-    setup = Setup(model, device, dtype, threads or torch.get_num_threads(), options, tasks[0].rules)
+    threads = threads or torch.get_num_threads()
+    setup = Setup(model, device, dtype, threads, options, tasks[0].rules, text_files)
     return Plan(setup, drafters, installed_peers, peers is not None, batches)
 
 
@@ -139,8 +140,9 @@ def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
 def _installed_peers(wanted: Sequence[str] | None) -> list[str]:
     peers = [peer for peer in PEERS if wanted is None or peer in wanted]
     if "ctranslate2" in peers and find_spec("ctranslate2") is None:
+        advice = f"install it with {install_command('ctranslate2')}"
         if wanted is not None:
-            raise SpecDecError(f"CTranslate2 is missing: {_INSTALL_CTRANSLATE2}")
-        logger.warning("CTranslate2 is left out: %s", _INSTALL_CTRANSLATE2)
+            raise SpecDecError(f"CTranslate2 is missing: {advice}")
+        logger.warning("CTranslate2 is left out: %s", advice)
         peers.remove("ctranslate2")
     return peers

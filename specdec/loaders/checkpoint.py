@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
+from specdec.loaders.fairseq.dictionary import Dictionary
 from specdec.loaders.families import FAMILIES, Family
-from specdec.loaders.files import SMALL_FILES, WeightFiles, fetch, read_json
+from specdec.loaders.files import SMALL_FILES, WeightFiles, fetch, read_json, weight_paths
 from specdec.loaders.generation import checkpoint_rules, read_settings, unapplied_settings
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.loaders.weights import CheckpointWeights
@@ -22,10 +23,13 @@ _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 class Checkpoint:
+    # Its tokenizer takes languages by their codes.
+    languages: tuple[str, str] | None = None
+
     def __init__(self, name: str) -> None:
         """`name` is a folder or a hub name."""
         self.name = name
-        folder = fetch(name, SMALL_FILES)
+        self._folder = folder = fetch(name, SMALL_FILES)
         stored_config = _stored_config(name, folder)
         self._family = _family(name, stored_config)
         self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
@@ -48,15 +52,26 @@ class Checkpoint:
             cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
-        self.max_source_tokens = self.config.max_positions or _RELATIVE_SOURCE_LIMIT
+        self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
         self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
+
+    def dictionaries(self) -> tuple[Dictionary, Dictionary]:
+        source, target = self.tokenizer.vocabularies()
+        return (
+            Dictionary.with_ids(source, self.config.encoder.vocab_size),
+            Dictionary.with_ids(target or source, self.config.decoder.vocab_size),
+        )
+
+    def files(self) -> list[Path]:
+        small = {path for pattern in SMALL_FILES for path in self._folder.glob(pattern)}
+        return [*weight_paths(self.name), *sorted(small)]
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
         weights = CheckpointWeights(
             self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
         )
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
-            return build_model(self.config, weights, dtype, device)
+            return build_model(lambda: EncoderDecoder(self.config), weights, dtype, device)
 
 
 def _stored_config(name: str, folder: Path) -> dict:

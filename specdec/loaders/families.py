@@ -24,11 +24,15 @@ class Family:
     sinusoids: Callable[[int, int], Tensor] | None = None
 
 
-def _bart_like(config: Any, unpositioned_token: int | None = None, **settings: Any) -> ModelConfig:
+def _bart_like(
+    config: Any, unpositioned_token: int | None = None, pre_norm: bool = False, **settings: Any
+) -> ModelConfig:
     def stack(name: str, vocab_size: int) -> StackConfig:
         heads = getattr(config, f"{name}_attention_heads")
         layers, inner = getattr(config, f"{name}_layers"), getattr(config, f"{name}_ffn_dim")
-        return StackConfig(vocab_size, layers, heads, config.d_model // heads, inner)
+        sizes = (vocab_size, layers, heads, config.d_model // heads, inner)
+        positions = config.max_position_embeddings
+        return StackConfig(*sizes, positions, pre_norm=pre_norm, final_norm=pre_norm)
 
     one_vocabulary = getattr(config, "share_encoder_decoder_embeddings", True)
     decoder = stack("decoder", config.vocab_size if one_vocabulary else config.decoder_vocab_size)
@@ -36,7 +40,7 @@ def _bart_like(config: Any, unpositioned_token: int | None = None, **settings: A
         width=config.d_model,
         encoder=stack("encoder", config.vocab_size),
         decoder=decoder,
-        positions=AbsolutePositions(config.max_position_embeddings, unpositioned_token),
+        positions=AbsolutePositions(unpositioned_token),
         activation=config.activation_function,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
         output_bias=True,
@@ -44,7 +48,7 @@ def _bart_like(config: Any, unpositioned_token: int | None = None, **settings: A
     )
 
 
-def _bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
+def bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
     layer = stack + ".layers.{layer}."
     return {
         "positions": [f"{stack}.embed_positions"],
@@ -65,7 +69,8 @@ def _bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
 
 def _t5(config: Any) -> ModelConfig:
     def stack(layers: int) -> StackConfig:
-        return StackConfig(config.vocab_size, layers, config.num_heads, config.d_kv, config.d_ff)
+        sizes = (config.vocab_size, layers, config.num_heads, config.d_kv, config.d_ff)
+        return StackConfig(*sizes, pre_norm=True, final_norm=True)
 
     return ModelConfig(
         width=config.d_model,
@@ -80,7 +85,6 @@ def _t5(config: Any) -> ModelConfig:
         bias=False,
         norm="rms",
         norm_epsilon=config.layer_norm_epsilon,
-        pre_norm=True,
         output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
     )
 
@@ -110,27 +114,27 @@ FAMILIES = {
     "bart": Family(
         "BART",
         lambda config: _bart_like(config, embedding_norm=True),
-        _bart_names,
+        bart_names,
         position_offset=2,
     ),
     "m2m_100": Family(
         "M2M-100/NLLB",
         lambda config: _bart_like(config, config.pad_token_id, pre_norm=True),
-        _bart_names,
+        bart_names,
         position_offset=2,
         sinusoids=fairseq_sinusoids,
     ),
-    "marian": Family("Marian", _bart_like, _bart_names, sinusoids=marian_sinusoids),
+    "marian": Family("Marian", _bart_like, bart_names, sinusoids=marian_sinusoids),
     "mbart": Family(
         "mBART",
         lambda config: _bart_like(config, embedding_norm=True, pre_norm=True),
-        _bart_names,
+        bart_names,
         position_offset=2,
     ),
     "pegasus": Family(
         "Pegasus",
         lambda config: _bart_like(config, pre_norm=True),
-        _bart_names,
+        bart_names,
         sinusoids=marian_sinusoids,
     ),
     "t5": Family("T5/Flan-T5", _t5, _t5_names),

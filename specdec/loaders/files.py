@@ -35,8 +35,6 @@ def fetch(name: str, patterns: list[str]) -> Path:
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
-    if path.is_file():
-        raise SpecDecError(f"{name} is a file: give the checkpoint's folder or its hub name")
     try:
         folder = snapshot_download(
             name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_DownloadBar
@@ -65,7 +63,7 @@ class WeightFiles:
     def __init__(self, name: str) -> None:
         self._pickled: dict[str, Tensor] = {}
         self._homes: dict[str, Path] = {}
-        for path in _weight_paths(name):
+        for path in weight_paths(name):
             with failing_as(f"the weights in {path} are damaged", Exception):
                 if path.suffix == ".safetensors":
                     with safe_open(path, "pt") as file:
@@ -86,7 +84,7 @@ class WeightFiles:
             return file.get_tensor(key).clone()
 
 
-def _weight_paths(name: str) -> list[Path]:
+def weight_paths(name: str) -> list[Path]:
     for filename, pattern in _WEIGHT_FORMATS.items():
         folder = fetch(name, [pattern, f"{filename}.index.json"])
         if (folder / filename).exists():

@@ -61,7 +61,7 @@ def unapplied_settings(settings: Mapping[str, Any]) -> list[str]:
 
 
 def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitRules:
-    size = config.decoder.vocab_size
+    size, positions = config.decoder.vocab_size, config.decoder.max_positions
     start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
     eos_tokens = _tokens("eos_token_id", _as_list(settings.get("eos_token_id")), size)
     stated = Options(
@@ -85,7 +85,7 @@ def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitR
     return LogitRules(
         start_token=_token("decoder_start_token_id", start, size),
         eos_tokens=eos_tokens,
-        max_new_tokens=min(limit, config.max_positions or limit),
+        max_new_tokens=min(limit, positions or limit),
         min_new_tokens=int(_new_tokens(settings, "min") or 0),
         **fields,
     )
@@ -93,9 +93,9 @@ def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitR
 
 def overridden_rules(rules: LogitRules, options: Options, config: ModelConfig) -> LogitRules:
     rules = replace(rules, **_changes(options, config.decoder.vocab_size))
-    if config.max_positions and rules.max_new_tokens > config.max_positions:
-        logger.warning("outputs end at the model's last position, %d tokens", config.max_positions)
-        rules = replace(rules, max_new_tokens=config.max_positions)
+    if (positions := config.decoder.max_positions) and rules.max_new_tokens > positions:
+        logger.warning("outputs end at the model's last position, %d tokens", positions)
+        rules = replace(rules, max_new_tokens=positions)
     if (options.min_new_tokens or 0) > rules.max_new_tokens:
         raise SpecDecError(
             f"--min-new-tokens {options.min_new_tokens} is more than the limit of "

@@ -11,7 +11,7 @@ from specdec.loaders.families import Family
 from specdec.loaders.files import WeightFiles
 from specdec.model.config import ModelConfig
 
-_IN_STACK = re.compile(r"(encoder|decoder)\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+IN_STACK = re.compile(r"(encoder|decoder)\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 # Tied tables are saved once, under any of these names.
 _TIED_TABLES = [
     "shared.weight",
@@ -57,7 +57,7 @@ class CheckpointWeights:
         if parameter == "output.bias":
             stored = self._find("final_logits_bias")
             return self.files.read(stored).flatten() if stored else torch.zeros(shape)
-        match = _IN_STACK.fullmatch(parameter)
+        match = IN_STACK.fullmatch(parameter)
         assert match
         stack, layer, module, kind = match.groups()
         if module == "embedding":

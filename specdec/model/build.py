@@ -1,24 +1,24 @@
 """Fill a model with weights, one layer at a time, so that memory never holds two copies."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from specdec.model.config import ModelConfig
 from specdec.model.kernels import pack, working_kernels
-from specdec.model.transformer import EncoderDecoder
 
-# Gives the tensor for one of `EncoderDecoder`'s parameter names, in the shape asked for.
+# Gives the tensor for one of a model's parameter names, in the shape asked for.
 WeightReader = Callable[[str, torch.Size], Tensor]
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def build_model(
-    config: ModelConfig, read: WeightReader, dtype: torch.dtype, device: torch.device
-) -> EncoderDecoder:
+    make: Callable[[], Model], read: WeightReader, dtype: torch.dtype, device: torch.device
+) -> Model:
     """A frozen model with packed linear layers."""
     with torch.device("meta"):
-        model = EncoderDecoder(config)
+        model = make()
     kernels = working_kernels(dtype, device)
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:

@@ -1,21 +1,27 @@
 """The few settings in which the model families differ."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 
 @dataclass(frozen=True)
 class StackConfig:
-    """The size of the encoder or of the decoder."""
+    """The encoder, or the decoder."""
 
     vocab_size: int
     layers: int
     heads: int
     head_width: int
     feed_forward_width: int
+    # The longest sequence it can read, or None if there is no such limit.
+    max_positions: int | None = None
+    # Whether each sublayer's input is normalised, and not its output.
+    pre_norm: bool = False
+    final_norm: bool = False
 
     def __post_init__(self) -> None:
-        if min(astuple(self)) < 1:
+        sizes = (self.vocab_size, self.layers, self.heads, self.head_width, self.feed_forward_width)
+        if min(sizes) < 1 or (self.max_positions is not None and self.max_positions < 1):
             raise ValueError(f"sizes must be positive: {self}")
 
 
@@ -29,9 +35,8 @@ class RelativePositions:
 
 @dataclass(frozen=True)
 class AbsolutePositions:
-    """A table of `count` position vectors, learned or sinusoidal."""
+    """A table of position vectors, learned or sinusoidal."""
 
-    count: int
     # Models that come from fairseq give their pad token no position.
     unpositioned_token: int | None = None
 
@@ -49,14 +54,11 @@ class ModelConfig:
     bias: bool = True
     norm: Literal["layer", "rms"] = "layer"
     norm_epsilon: float = 1e-5
-    # Pre-norm stacks normalise each sublayer's input, and their own output once at the end.
-    pre_norm: bool = False
     embedding_norm: bool = False
     embedding_scale: float = 1.0
     output_scale: float = 1.0
     output_bias: bool = False
-
-    @property
-    def max_positions(self) -> int | None:
-        """The longest sequence either stack can read, or None if there is no such limit."""
-        return self.positions.count if isinstance(self.positions, AbsolutePositions) else None
+    # In training only.
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0

@@ -16,6 +16,7 @@ _tanh_gelu = partial(torch.ops.aten.gelu_, approximate="tanh")
 _silu = partial(F.silu, inplace=True)
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_,
+    "gelu_accurate": _tanh_gelu,
     "gelu_fast": _tanh_gelu,
     "gelu_new": _tanh_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,
@@ -54,6 +55,7 @@ class Attention(nn.Module):
         self.head_shape = (stack.heads, stack.head_width)
         self.inner_width = stack.heads * stack.head_width
         self.scale = stack.head_width**-0.5 if config.scaled_attention else 1.0
+        self.dropout = config.attention_dropout
         self.out = nn.Linear(self.inner_width, config.width, config.bias)
 
     def attend(
@@ -62,7 +64,10 @@ class Attention(nn.Module):
         """[tokens, heads, head_width] over [rows, 2, heads, keys, head_width] -> [tokens, width]"""
         keys, values = memory.unbind(1)
         queries = layout.pad(queries).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias, scale=self.scale)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(
+            queries, keys, values, bias, dropout, scale=self.scale
+        )
         return self.out(layout.unpad(mixed.transpose(1, 2)).flatten(1))
 
 
@@ -101,6 +106,7 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig, stack: StackConfig) -> None:
         super().__init__()
         self.gated = config.gated
+        self.dropout = config.activation_dropout
         self.activation = ACTIVATIONS[config.activation]
         inner = stack.feed_forward_width
         self.up = nn.Linear(config.width, 2 * inner if config.gated else inner, config.bias)
@@ -109,8 +115,10 @@ class FeedForward(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if self.gated:
             gate, inner = self.up(states).chunk(2, dim=-1)
-            return self.down(self.activation(gate.clone()) * inner)
-        return self.down(self.activation(self.up(states)))
+            inner = self.activation(gate.clone()) * inner
+        else:
+            inner = self.activation(self.up(states))
+        return self.down(F.dropout(inner, self.dropout) if self.training else inner)
 
 
 class Layer(nn.Module):
@@ -118,7 +126,8 @@ class Layer(nn.Module):
 
     def __init__(self, config: ModelConfig, stack: StackConfig, is_decoder: bool) -> None:
         super().__init__()
-        self.pre_norm = config.pre_norm
+        self.pre_norm = stack.pre_norm
+        self.dropout = config.dropout
         self.is_decoder = is_decoder
         self.self_attention = SelfAttention(config, stack)
         self.self_attention_norm = make_norm(config)
@@ -137,6 +146,6 @@ class Layer(nn.Module):
         return self._add(self.feed_forward, self.feed_forward_norm, states)
 
     def _add(self, sublayer: nn.Module, norm: nn.Module, states: Tensor, *rest: object) -> Tensor:
-        if self.pre_norm:
-            return states + sublayer(norm(states), *rest)
-        return norm(states + sublayer(states, *rest))
+        change = sublayer(norm(states) if self.pre_norm else states, *rest)
+        states = states + (F.dropout(change, self.dropout) if self.training else change)
+        return states if self.pre_norm else norm(states)

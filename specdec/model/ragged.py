@@ -1,5 +1,6 @@
 """Rows of unequal length, laid end to end so that no matrix product is spent on padding."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,3 +26,15 @@ class Ragged:
 
     def unpad(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1) if self.is_full else padded[self.rows, self.columns]
+
+
+def padding_bias(lengths: Sequence[int], like: Tensor) -> Tensor | None:
+    """Hides each row's padding from attention: [rows, 1, 1, longest], or None if there is none."""
+    if min(lengths) == max(lengths):
+        return None
+    visible = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return hide_unless(visible.to(like.device), like.dtype)[:, None, None]
+
+
+def hide_unless(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -math.inf).to(dtype)

@@ -1,6 +1,5 @@
 """The encoder-decoder."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,7 @@ from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Context, Layer, make_norm
 from specdec.model.positions import RelativeBias
-from specdec.model.ragged import Ragged
+from specdec.model.ragged import Ragged, hide_unless, padding_bias
 
 # A CPU is at full speed with this many tokens. More only add padding and page faults.
 _CPU_ENCODER_TOKENS = 1024
@@ -29,13 +28,14 @@ class Stack(nn.Module):
         self.relative_bias: RelativeBias | None = None
         self.unpositioned_token = None
         if isinstance(config.positions, AbsolutePositions):
-            self.positions = nn.Embedding(config.positions.count, config.width)
+            assert size.max_positions
+            self.positions = nn.Embedding(size.max_positions, config.width)
             self.unpositioned_token = config.positions.unpositioned_token
         else:
             self.relative_bias = RelativeBias(config.positions, size.heads, causal=is_decoder)
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.layers = nn.ModuleList(Layer(config, size, is_decoder) for _ in range(size.layers))
-        self.final_norm = make_norm(config) if config.pre_norm else nn.Identity()
+        self.final_norm = make_norm(config) if size.final_norm else nn.Identity()
 
     def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
         """[tokens] ids at [tokens] positions -> [tokens, width]."""
@@ -81,7 +81,7 @@ class EncoderDecoder(nn.Module):
         if self.encoder.unpositioned_token is not None:
             counted = layout.pad(tokens != self.encoder.unpositioned_token).cumsum(1)
             positions = (layout.unpad(counted) - 1).clamp(min=0)
-        bias = self._padding_bias(lengths)
+        bias = padding_bias(lengths, like=self.encoder.embedding.weight)
         if self.encoder.relative_bias is not None:
             steps = torch.arange(layout.shape[1], device=self.device)[None]
             relative = self.encoder.relative_bias(steps, steps)
@@ -121,7 +121,7 @@ class EncoderDecoder(nn.Module):
         """
         inputs = PassInputs(blocks, cache.lengths, self.device)
         cache.reserve(inputs.key_count)
-        bias = self._hide_unless(inputs.visible)[:, None]
+        bias = hide_unless(inputs.visible, self.dtype)[:, None]
         if self.decoder.relative_bias is not None:
             query_positions = inputs.layout.pad(inputs.positions)
             bias = bias + self.decoder.relative_bias(query_positions, inputs.key_positions)
@@ -134,20 +134,10 @@ class EncoderDecoder(nn.Module):
             past=cache.target[:, inputs.slots, :, :, : inputs.key_count],
             cells=inputs.cells,
             source=cache.source[:, inputs.slots, :, :, : max(source_lengths)],
-            source_bias=self._padding_bias(source_lengths),
+            source_bias=padding_bias(source_lengths, like=cache.source),
         )
         return self.decoder(inputs.tokens, inputs.positions, context)
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""
         return self.output(states * self.config.output_scale).float()
-
-    def _padding_bias(self, lengths: Sequence[int]) -> Tensor | None:
-        """[rows, 1, 1, longest], or None if no row is padded."""
-        if min(lengths) == max(lengths):
-            return None
-        visible = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        return self._hide_unless(visible.to(self.device))[:, None, None]
-
-    def _hide_unless(self, visible: Tensor) -> Tensor:
-        return torch.where(visible, 0.0, -math.inf).to(self.dtype)

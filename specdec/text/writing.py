@@ -1,4 +1,4 @@
-"""Write lines so that no file is lost, and none looks complete before it is."""
+"""Write so that no file is lost, and none looks complete before it is."""
 
 import gzip
 import io
@@ -7,8 +7,10 @@ import os
 import re
 import secrets
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from specdec.errors import SpecDecError, failing_as
 
@@ -24,6 +26,28 @@ def on_one_line(text: str) -> str:
     return _LINE_BREAK.sub(" ", text)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` once it is whole and on the disk."""
+    target = Path(os.path.realpath(path))
+    partial = _partial_name(target)
+    with failing_as(f"cannot write {path}", OSError):
+        if target.exists() and not target.is_file():
+            raise SpecDecError(f"cannot write {path}: it is not a regular file")
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _partial_name(target: Path) -> Path:
+    return target.with_name(f"{target.name[:60]}.{secrets.token_hex(3)}.partial")
+
+
 class LineWriter:
     """Writes UTF-8 lines to a path, or to standard output for "-". Use it in a `with` block.
 
@@ -31,7 +55,7 @@ class LineWriter:
     Streams and devices get each line at once.
     """
 
-    def __init__(self, path: str, input_stat: os.stat_result) -> None:
+    def __init__(self, path: str, input_stat: os.stat_result | None = None) -> None:
         self._problem = f"cannot write {'standard output' if path == '-' else path}"
         self._target = Path(os.path.realpath(path))
         self._partial: Path | None = None
@@ -67,13 +91,13 @@ class LineWriter:
             elif self._partial:
                 self._partial.unlink(missing_ok=True)
 
-    def _open(self, path: str, input_stat: os.stat_result) -> io.BufferedWriter:
+    def _open(self, path: str, input_stat: os.stat_result | None) -> io.BufferedWriter:
         try:
             existing = os.fstat(1) if path == "-" else os.stat(path)
         except FileNotFoundError:
             existing = None
         is_special = existing is not None and not stat.S_ISREG(existing.st_mode)
-        if existing and not is_special and os.path.samestat(existing, input_stat):
+        if input_stat and existing and not is_special and os.path.samestat(existing, input_stat):
             raise SpecDecError(f"{self._problem}: it is the input file, which would be lost")
         if path == "-":
             return open(1, "wb", closefd=False)
@@ -83,7 +107,7 @@ class LineWriter:
             raise SpecDecError(f"{self._problem}: give a file name")
         if existing and not os.access(path, os.W_OK):
             raise SpecDecError(f"{self._problem}: Permission denied")
-        partial = self._target.with_name(f"{self._target.name[:60]}.{secrets.token_hex(3)}.partial")
+        partial = _partial_name(self._target)
         file = partial.open("xb")
         self._partial = partial
         if existing:

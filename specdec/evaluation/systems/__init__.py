@@ -3,11 +3,11 @@
 Nothing here imports torch, so that a peer's process holds only what the peer needs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.options import Options
+from specdec.options import Options, TextFiles
 
 PEERS = ("transformers", "ctranslate2")
 
@@ -22,6 +22,7 @@ class Setup:
     threads: int
     options: Options
     rules: LogitRules
+    text_files: TextFiles = field(default_factory=TextFiles)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from specdec.evaluation.systems import Outcome, Setup
 
 class Runner:
     def __init__(self, setup: Setup, drafter: str) -> None:
-        checkpoint = open_verifier(setup.model)
+        checkpoint = open_verifier(setup.model, setup.text_files)
         self.models = load_models(checkpoint, drafter, setup.device, setup.dtype, setup.threads)
         self.rules = setup.rules
         self.options = setup.options

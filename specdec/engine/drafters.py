@@ -1,0 +1,117 @@
+"""From what the user gives as a drafter to one that is known to fit the verifier."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specdec.decoding.drafting import Drafter
+from specdec.drafters.autoregressive import AutoregressiveDrafter
+from specdec.drafters.copy import CopyDrafter
+from specdec.drafters.independent import IndependentDrafter
+from specdec.drafters.none import NoDrafter
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.spec_drafter import (
+    DIGEST_SETTING,
+    SpecDrafterCheckpoint,
+    is_spec_drafter,
+)
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.loaders.fairseq.text_files import dictionaries_in
+from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
+from specdec.model.config import ModelConfig
+from specdec.model.transformer import EncoderDecoder
+from specdec.options import Options
+
+
+@dataclass(frozen=True)
+class DrafterChoice:
+    """A drafter whose weights, if it has any, are still to be loaded."""
+
+    name: str
+    # From the loaded verifier.
+    load: Callable[[EncoderDecoder], Drafter[Any]]
+    # The longest block that it can draft, if there is a limit.
+    most_tokens: int | None = None
+
+    def check(self, options: Options) -> None:
+        if self.most_tokens == 0 and (options.block_size or options.beta > 1):
+            raise SpecDecError(
+                "--block-size and --beta act on drafts, and --drafter none makes none"
+            )
+        if self.most_tokens and (options.block_size or 0) > self.most_tokens:
+            raise SpecDecError(
+                f"--block-size {options.block_size} is more than the {self.most_tokens} tokens "
+                f"that {self.name} was trained to draft"
+            )
+
+
+def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
+    if isinstance(drafter, Drafter) and not isinstance(drafter, type):
+        return DrafterChoice(type(drafter).__name__, lambda _: drafter)
+    if not isinstance(drafter, str | os.PathLike):
+        raise SpecDecError(
+            "the drafter must be 'copy', 'none', a model, or an object with the methods "
+            f"start and draft, not {drafter!r}"
+        )
+    if drafter == "copy":
+        return DrafterChoice("copy", lambda _: CopyDrafter())
+    if drafter == "none":
+        return DrafterChoice("none", lambda _: NoDrafter(), most_tokens=0)
+    try:
+        path = fairseq_file(os.fspath(drafter))
+        opened = StoredModel.read(path) if path else open_hugging_face(os.fspath(drafter))
+    except SpecDecError as error:
+        raise SpecDecError(f"--drafter takes copy, none or a model, but {error}") from error
+    if isinstance(opened, StoredModel):
+        return _from_fairseq(opened, verifier)
+    if isinstance(verifier, FairseqCheckpoint):  # the two formats spell their symbols differently
+        _check_sizes(opened.name, opened.config, verifier, spare_rows=1)
+    elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
+        raise _another_vocabulary(opened.name, verifier)
+    return _smaller_model(opened)
+
+
+def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
+    trained_with = stored.settings.get(DIGEST_SETTING)
+    if trained_with is None and isinstance(verifier, FairseqCheckpoint):
+        beside = dictionaries_in(Path(stored.name).parent, stored.settings)
+        trained_with = beside and digest(beside)
+    if trained_with and trained_with != digest(verifier.dictionaries()):
+        raise _another_vocabulary(stored.name, verifier)
+    if not is_spec_drafter(stored):
+        return _smaller_model(FairseqCheckpoint(stored, verifier.dictionaries()))
+
+    checkpoint = SpecDrafterCheckpoint(stored)
+    _check_sizes(stored.name, checkpoint.config.model, verifier)
+    return DrafterChoice(
+        stored.name,
+        lambda model: IndependentDrafter(checkpoint.load_model(model.dtype, model.device)),
+        checkpoint.config.block_size,
+    )
+
+
+def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
+    def load(verifier: EncoderDecoder) -> AutoregressiveDrafter:
+        model = checkpoint.load_model(verifier.dtype, verifier.device)
+        return AutoregressiveDrafter(model, verifier.config.decoder.vocab_size)
+
+    return DrafterChoice(checkpoint.name, load)
+
+
+def _check_sizes(
+    name: str, config: ModelConfig, verifier: AnyCheckpoint, spare_rows: int = 0
+) -> None:
+    stacks = ((config.encoder, verifier.config.encoder), (config.decoder, verifier.config.decoder))
+    if any(not 0 <= own.vocab_size - other.vocab_size <= spare_rows for own, other in stacks):
+        raise _another_vocabulary(name, verifier)
+
+
+def _another_vocabulary(name: str, verifier: AnyCheckpoint) -> SpecDecError:
+    return SpecDecError(
+        f"the drafter {name} has another vocabulary than {verifier.name}; "
+        "a drafter must share its verifier's tokenizer and dictionaries"
+    )

@@ -1,0 +1,75 @@
+"""The binary files of token ids that fairseq-preprocess writes and fairseq-train reads."""
+
+import re
+import struct
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from specdec.errors import SpecDecError, failing_as
+
+_MAGIC = b"MMIDIDX\0\0"
+# Magic, version, the code of the ids' type, the number of examples.
+_HEADER = struct.Struct("<9sQBQ")
+# Before fairseq 0.8: magic, version, type code, bytes an id, examples, sizes. Its ids count from 1.
+_OLD_MAGIC = b"TNTIDX\0\0"
+_OLD_HEADER = struct.Struct("<8sQQQQQ")
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_INDEX_NAME = re.compile(r"[^.]+\.([^.]+?)-([^.]+)\.[^.]+\.idx")
+
+
+def language_pairs(folder: Path) -> list[tuple[str, str]]:
+    """Those that the folder has data for, as in `train.en-de.en.idx`."""
+    matches = (_INDEX_NAME.fullmatch(path.name) for path in folder.glob("*.idx"))
+    return sorted({(match[1], match[2]) for match in matches if match})
+
+
+class TokenFile:
+    """One side of one split, mapped into memory. `stem` is its path without `.idx` or `.bin`."""
+
+    def __init__(self, stem: Path) -> None:
+        self.files = index, data = _files(stem)
+        problems = (OSError, ValueError, KeyError, struct.error)
+        with failing_as(f"cannot read {index} and its .bin file", *problems):
+            content = np.memmap(index, mode="r")
+            self._lowest_id = int(bytes(content[: len(_OLD_MAGIC)]) == _OLD_MAGIC)
+            if self._lowest_id:
+                _, _, code, _, count, _ = _OLD_HEADER.unpack_from(content.data)
+                skipped = _OLD_HEADER.size + 8 * (count + 1)
+                self._starts = np.frombuffer(content, "<i8", count + 1, skipped)
+            else:
+                magic, _, code, count = _HEADER.unpack_from(content.data)
+                if magic != _MAGIC:
+                    raise ValueError("it is not an index of fairseq-preprocess")
+                sizes = np.frombuffer(content, "<i4", count, _HEADER.size)
+                self._starts = np.concatenate([[0], sizes.cumsum(dtype=np.int64)])
+            if not count:
+                raise SpecDecError(f"{index} has no examples")
+            self._ids = np.memmap(data, _TYPES[code], "r", shape=int(self._starts[-1]))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> list[int]:
+        ids = self._ids[self._starts[index] : self._starts[index + 1]]
+        return (ids - self._lowest_id).tolist()
+
+
+def write_token_file(stem: Path, examples: Iterable[np.ndarray], vocab_size: int) -> None:
+    index, data = _files(stem)
+    code = 8 if vocab_size <= 2**16 else 4
+    sizes = array("q")
+    with data.open("wb") as file:
+        for tokens in examples:
+            file.write(tokens.astype(_TYPES[code]).tobytes())
+            sizes.append(len(tokens))
+    offsets = (np.cumsum(sizes) - sizes) * np.dtype(_TYPES[code]).itemsize
+    with index.open("wb") as file:
+        file.write(_HEADER.pack(_MAGIC, 1, code, len(sizes)))
+        file.write(np.array(sizes, "<i4").tobytes() + offsets.astype("<i8").tobytes())
+
+
+def _files(stem: Path) -> tuple[Path, Path]:
+    return Path(f"{stem}.idx"), Path(f"{stem}.bin")

@@ -1,0 +1,133 @@
+"""The independent Spec-Drafter (Xia et al. 2023): an encoder-decoder that drafts a block at once.
+
+The decoder reads the accepted tokens and then one mask for each token to draft. Every mask is a
+query of its own, and attention runs both ways, so nothing can be cached between passes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.model.config import ModelConfig
+from specdec.model.layers import Context, Layer
+from specdec.model.ragged import Ragged, padding_bias
+from specdec.model.transformer import Stack
+
+# fairseq's `<unk>`. Its embedding stands for a mask in a drafter that does not copy.
+MASK_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class SpecDrafterConfig:
+    model: ModelConfig
+    # How many masks it is trained to fill.
+    block_size: int
+    # Whether a mask's input is a soft copy of the source's embeddings.
+    copies_source: bool
+
+
+@dataclass(frozen=True)
+class EncodedSources:
+    """All that the decoder reads of its sources, one a row, padded."""
+
+    lengths: list[int]
+    # [layers, rows, 2, heads, longest, head_width]: cross-attention's keys and values.
+    attended: Tensor
+    # [rows, 2, longest, width]: the soft copy's keys and values.
+    copied: Tensor
+
+    def select(self, rows: Sequence[int]) -> "EncodedSources":
+        lengths = [self.lengths[row] for row in rows]
+        index = torch.tensor(rows, device=self.copied.device)
+        return EncodedSources(
+            lengths,
+            self.attended[..., : max(lengths), :].index_select(1, index),
+            self.copied[..., : max(lengths), :].index_select(0, index),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["EncodedSources"]) -> "EncodedSources":
+        if len(parts) == 1:
+            return parts[0]
+        lengths = [length for part in parts for length in part.lengths]
+
+        def padded(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[-2]))
+
+        return cls(
+            lengths,
+            torch.cat([padded(part.attended) for part in parts], dim=1),
+            torch.cat([padded(part.copied) for part in parts]),
+        )
+
+
+class SpecDrafter(nn.Module):
+    def __init__(self, config: SpecDrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.model.width
+        self.encoder = Stack(config.model, is_decoder=False)
+        self.decoder = Stack(config.model, is_decoder=True)
+        self.copy_query = nn.Linear(width, width, bias=False) if config.copies_source else None
+        self.output = nn.Linear(width, config.model.decoder.vocab_size, bias=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.embedding.weight.device
+
+    @property
+    def max_positions(self) -> int:
+        """The most that a prefix and its masks can number together."""
+        assert self.config.model.decoder.max_positions
+        return self.config.model.decoder.max_positions
+
+    def encode(self, tokens: Tensor, lengths: list[int]) -> EncodedSources:
+        """`tokens` holds the sources end to end, [sum(lengths)]."""
+        assert self.encoder.positions is not None
+        layout = Ragged(lengths, self.device)
+        embeddings = self.encoder.embedding(tokens) * self.encoder.embedding_scale
+        placed = embeddings + self.encoder.positions(layout.columns)
+        context = Context(layout, padding_bias(lengths, like=placed))
+        states = self._through(self.encoder, placed, context)
+        attended = []
+        for layer in self.decoder.layers:
+            assert isinstance(layer, Layer)
+            attended.append(layout.pad(layer.cross_attention.project_source(states)).movedim(1, 3))
+        copied = layout.pad(torch.stack([placed, embeddings], dim=1)).transpose(1, 2)
+        return EncodedSources(lengths, torch.stack(attended), copied)
+
+    def decode(
+        self, sources: EncodedSources, tokens: Tensor, masked: Tensor, lengths: list[int]
+    ) -> Tensor:
+        """Each row's accepted tokens and masks, end to end -> their states, [sum(lengths), width].
+
+        tokens, masked: [sum(lengths)]. A masked token's id is not looked at.
+        """
+        assert self.decoder.positions is not None
+        layout = Ragged(lengths, self.device)
+        positions = self.decoder.positions(layout.columns)
+        source_bias = padding_bias(sources.lengths, like=positions)
+        inputs = self.decoder.embedding(tokens.masked_fill(masked, MASK_TOKEN))
+        inputs = inputs * self.decoder.embedding_scale
+        if self.copy_query is not None:
+            queries = layout.pad(self.copy_query(positions))[:, None]
+            keys, values = sources.copied.split(1, dim=1)
+            copies = F.scaled_dot_product_attention(queries, keys, values, source_bias, scale=1.0)
+            inputs = layout.unpad(copies[:, 0]).where(masked[:, None], inputs)
+        bias = padding_bias(lengths, like=positions)
+        context = Context(layout, bias, source=sources.attended, source_bias=source_bias)
+        return self._through(self.decoder, inputs + positions, context, positions)
+
+    def _through(
+        self, stack: Stack, states: Tensor, context: Context, positions: Tensor | None = None
+    ) -> Tensor:
+        """`positions`, if given, are added again before each layer after the first."""
+        states = F.dropout(states, self.config.model.dropout, self.training)
+        for index, layer in enumerate(stack.layers):
+            if index and positions is not None:
+                states = states + positions
+            states = layer(states, context, index)
+        return stack.final_norm(states)
