@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from specdec.cli import bench, generate, score
+from specdec.cli import average, bench, distill, generate, score
 from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
 
@@ -33,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {version('specdec')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in (("generate", generate), ("bench", bench), ("score", score)):
-        about = command.__doc__
+    for command in (generate, distill, average, score, bench):
+        name, about = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.add_flags(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,0 +1,27 @@
+"""Average fairseq checkpoints into one file of weights, without the optimizer's state."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from specdec.errors import SpecDecError
+from specdec.options import DTYPES
+from specdec.text.writing import replacing
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help="of one model")
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--dtype", choices=DTYPES, default="float32", help="to store (default: float32)")
+
+
+def run(flags: Namespace) -> None:
+    if flags.output.resolve() in [path.resolve() for path in flags.checkpoints]:
+        raise SpecDecError(f"cannot write {flags.output}: it is an input, which would be lost")
+
+    import torch
+
+    from specdec.training.averaging import average_checkpoints
+
+    with replacing(flags.output) as file:
+        torch.save(average_checkpoints(flags.checkpoints, getattr(torch, flags.dtype)), file)

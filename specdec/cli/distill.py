@@ -1,0 +1,102 @@
+"""Decode a corpus with the verifier, into data that fairseq-train reads."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specdec.cli.console import progress_bar
+from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
+from specdec.errors import SpecDecError
+from specdec.options import Options, check_whole_number, flag
+from specdec.text.reading import LineReader
+
+if TYPE_CHECKING:
+    from specdec.loaders.opening import AnyCheckpoint
+    from specdec.training.distillation.corpora import Corpus
+
+_BATCH_SIZE = 64
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
+    add("--data-bin", type=Path, metavar="DIR", help="distill its sources, in place of -i")
+    add("--valid", metavar="FILE", help="dev text for -i (default: hold out its last lines)")
+    add("--drafter", default="none", metavar="NAME", help="none (default), copy or a model")
+    add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
+    add_input_flags(parser)
+    add_decoding_flags(parser, batch_default=str(_BATCH_SIZE))
+
+
+def run(flags: Namespace) -> None:
+    options = checked_options(flags)
+    options = replace(options, batch_size=options.batch_size or _BATCH_SIZE)
+    check_whole_number("part_size", flags.part_size, 1)
+    with ExitStack() as files:
+        if flags.data_bin:
+            checkpoint, corpus = _open_data_bin(flags)
+            options = replace(options, source_lang=None, target_lang=None)  # they were its pair
+        else:
+            checkpoint, corpus = _open_text(flags, files)
+        _distill(flags, options, checkpoint, corpus)
+
+
+def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpus]:
+    train = files.enter_context(LineReader(flags.input, flags.encoding))
+    valid = files.enter_context(LineReader(flags.valid, flags.encoding)) if flags.valid else None
+
+    from specdec.engine.models import open_verifier
+    from specdec.training.distillation.corpora import text_corpus
+
+    checkpoint = open_verifier(flags.model, text_files(flags))
+    return checkpoint, text_corpus(checkpoint, train, valid)
+
+
+def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
+    for_text = [name for name in ("valid", "encoding", "prefix") if vars(flags)[name] is not None]
+    for_text += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
+    if for_text:
+        raise SpecDecError(f"{flag(for_text[0])} is for text, and --data-bin holds token ids")
+
+    from specdec.training.distillation.corpora import open_data_bin
+
+    return open_data_bin(flags.data_bin, flags.model, flags.source_lang, flags.target_lang)
+
+
+def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
+    from specdec.engine.drafters import choose_drafter
+    from specdec.engine.models import choose_device, load_models, warn_of_unapplied_settings
+    from specdec.engine.prepare import Preparer
+    from specdec.training.distillation.folder import DistillationFolder
+    from specdec.training.distillation.run import Shard, describe_run, distill_parts
+
+    shard = Shard.from_environment()
+    device = choose_device(flags.device)
+    if device.type == "cuda" and device.index is None:
+        device = choose_device(f"cuda:{shard.local_rank}")
+    # Before the folder is tied to these options.
+    preparer = Preparer(checkpoint, options)
+    choose_drafter(flags.drafter, checkpoint).check(options)
+    described = describe_run(
+        checkpoint, corpus, options, flags.drafter, dtype=flags.dtype, tokenizer=flags.tokenizer
+    )
+    folder = DistillationFolder(flags.output, corpus, described, flags.part_size)
+
+    parts = [part for part in shard.share(folder.parts) if not folder.has(part)]
+    lines = sum(len(part.examples) for part in parts)
+    if parts:
+        models = load_models(checkpoint, flags.drafter, device, flags.dtype, flags.threads)
+        warn_of_unapplied_settings(checkpoint)
+        with progress_bar(lines, "line", hidden=shard.local_rank > 0) as bar:
+            distill_parts(parts, corpus, folder, preparer, models.loop(options), bar.update)
+    total = sum(map(len, corpus.splits.values()))
+    state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
+    lossy = ", with relaxed acceptance (lossy)" if options.beta > 1 else ""
+    print(
+        f"specdec: {lines} of {total} lines decoded{lossy}; {flags.output} {state}", file=sys.stderr
+    )

@@ -1,0 +1,1 @@
+"""Distillation, block masking and losses, in plain PyTorch."""

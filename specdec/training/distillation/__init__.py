@@ -1,0 +1,1 @@
+"""Sequence-level distillation: the verifier's own outputs, as data for fairseq-train."""

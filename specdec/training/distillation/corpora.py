@@ -1,0 +1,185 @@
+"""What is distilled: lines of text, or the sources of a data-bin."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice, takewhile
+from pathlib import Path
+from typing import Protocol
+
+from specdec.engine.prepare import Prepared, Preparer
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.data_bin import TokenFile, language_pairs
+from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
+from specdec.text.inputs import Input
+from specdec.text.reading import LineReader
+
+logger = logging.getLogger(__name__)
+
+# The dev sources with the verifier's outputs, where `valid` has real references.
+DISTILLED_VALID = "distilled_valid"
+# Without a dev file, one line in 20 is held out, up to this many.
+_MOST_HELD_OUT = 1000
+
+
+class Split(Protocol):
+    # Of its sources, to tell a resumed run from another.
+    digest: str
+
+    def __len__(self) -> int: ...
+
+    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
+        """The examples in each of these rising ranges. A blank one is None."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    languages: tuple[str, str]
+    dictionaries: tuple[Dictionary, Dictionary]
+    # By their names in the output.
+    splits: dict[str, Split]
+    # These go to the output as they are.
+    kept_files: list[Path] = field(default_factory=list)
+
+
+def file_digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class _Lines:
+    reader: LineReader
+    lines: range
+    digest: str
+
+    @classmethod
+    def of(cls, reader: LineReader) -> "_Lines":
+        if not reader.is_regular:
+            raise SpecDecError(f"{reader.name} can be read only once: save it to a file first")
+        digest, total = hashlib.sha256(), 0
+        for _, line in reader:
+            digest.update(line.encode() + b"\n")
+            total += 1
+        if not total:
+            raise SpecDecError(f"{reader.name} is empty")
+        return cls(reader, range(total), digest.hexdigest())
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
+        remaining, read = iter(self.reader), 0
+        for part in wanted:
+            first = self.lines[part.start]
+            numbered = islice(remaining, first - read, first - read + len(part))
+            inputs = (Input(f"line {n} of {self.reader.name}", text) for n, text in numbered)
+            yield [preparer.prepare(given) for given in inputs]
+            read = first + len(part)
+
+
+def text_corpus(checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader | None) -> Corpus:
+    lines = _Lines.of(train)
+    if valid:
+        splits: dict[str, Split] = {"train": lines, "valid": _Lines.of(valid)}
+    elif len(lines) == 1:
+        raise SpecDecError(f"{train.name} has one line, and none to hold out: give --valid")
+    else:
+        kept = len(lines) - min(max(len(lines) // 20, 1), _MOST_HELD_OUT)
+        parts = {"train": lines.lines[:kept], "valid": lines.lines[kept:]}
+        splits = {name: _Lines(train, part, lines.digest) for name, part in parts.items()}
+    return Corpus(checkpoint.languages or ("source", "target"), checkpoint.dictionaries(), splits)
+
+
+class _Sources:
+    def __init__(self, stem: Path, vocab_size: int) -> None:
+        self._examples, self._name, self._vocab_size = TokenFile(stem), stem.name, vocab_size
+        self.digest = file_digest(self._examples.files)
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
+        for part in wanted:
+            yield [self._task(index, preparer) for index in part]
+
+    def _task(self, index: int, preparer: Preparer) -> Prepared:
+        source, label = self._examples[index], f"example {index + 1} of {self._name}"
+        if not source or not 0 <= min(source) <= max(source) < self._vocab_size:
+            raise SpecDecError(f"{label} is damaged, or was made with another dictionary")
+        limit = preparer.source_limit
+        if truncated := len(source) > limit:
+            logger.warning("%s has %d tokens and is truncated to %d", label, len(source), limit)
+            source = source[: limit - 1] + source[-1:]
+        return Prepared(source, preparer.rules, truncated)
+
+
+class _DataBin:
+    """A folder that fairseq-preprocess wrote, read in one direction."""
+
+    def __init__(self, folder: Path, source: str | None, target: str | None) -> None:
+        pairs = language_pairs(folder)
+        if not pairs:
+            raise SpecDecError(f"{folder} is not a data-bin: it has no .idx files")
+        # Either direction will do once it is asked for, as in fairseq-train.
+        directions = pairs + [pair[::-1] for pair in pairs] if source or target else pairs
+        fitting = {(s, t) for s, t in directions if source in (s, None) and target in (t, None)}
+        if len(fitting) != 1:
+            held = ", ".join(map("-".join, pairs))
+            raise SpecDecError(
+                f"{folder} holds {held}: pick a direction with --source-lang and --target-lang"
+            )
+        self.folder = folder
+        [self.languages] = fitting
+        self._pair = "-".join(self.languages if self.languages in pairs else self.languages[::-1])
+        self.dictionary_files = [folder / f"dict.{language}.txt" for language in self.languages]
+        source_dictionary, target_dictionary = map(Dictionary.read, self.dictionary_files)
+        self.dictionaries = (source_dictionary, target_dictionary)
+
+    def corpus(self, checkpoint: AnyCheckpoint) -> Corpus:
+        sizes = (checkpoint.config.encoder.vocab_size, checkpoint.config.decoder.vocab_size)
+        if tuple(map(len, self.dictionaries)) != sizes:
+            raise SpecDecError(
+                f"{checkpoint.name} was trained with other dictionaries than {self.folder}"
+            )
+        if not self._has("train"):
+            raise SpecDecError(f"{self.folder} has no train split for {self._pair}")
+        # fairseq-train joins train, train1, train2 and so on.
+        shards = takewhile(self._has, (f"train{number or ''}" for number in count()))
+        names = {name: name for name in shards}
+        if self._has("valid"):
+            names[DISTILLED_VALID] = "valid"
+        splits: dict[str, Split] = {
+            name: _Sources(self._stem(split), sizes[0]) for name, split in names.items()
+        }
+        real = [p for s in ("valid", "test") for p in self.folder.glob(f"{s}*.{self._pair}.*")]
+        return Corpus(self.languages, self.dictionaries, splits, self.dictionary_files + real)
+
+    def _stem(self, split: str) -> Path:
+        return self.folder / f"{split}.{self._pair}.{self.languages[0]}"
+
+    def _has(self, split: str) -> bool:
+        return Path(f"{self._stem(split)}.idx").exists()
+
+
+def open_data_bin(
+    folder: Path, model: str, source: str | None, target: str | None
+) -> tuple[AnyCheckpoint, Corpus]:
+    """A fairseq model takes the data's dictionaries, and gives the direction if no flag does."""
+    if (path := fairseq_file(model)) is None:
+        checkpoint: AnyCheckpoint = open_hugging_face(model)
+        return checkpoint, _DataBin(folder, source, target).corpus(checkpoint)
+    stored = StoredModel.read(path)
+    trained = (stored.settings.get("source_lang"), stored.settings.get("target_lang"))
+    if not (source or target) and set(trained) in map(set, language_pairs(folder)):
+        source, target = trained
+    data = _DataBin(folder, source, target)
+    checkpoint = FairseqCheckpoint(stored, data.dictionaries)
+    return checkpoint, data.corpus(checkpoint)

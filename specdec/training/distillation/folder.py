@@ -1,0 +1,132 @@
+"""The output folder: parts while the work goes on, and in the end a data-bin."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from specdec.errors import SpecDecError, failing_as
+from specdec.loaders.fairseq.data_bin import write_token_file
+from specdec.loaders.files import read_json
+from specdec.text.writing import replacing
+from specdec.training.distillation.corpora import Corpus
+
+FORMAT_VERSION = 1
+RECORD = "distill.json"
+_LOCK = ".lock"
+_SIDES = ("sources", "targets")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The examples that are saved together. They do not depend on how many processes there are."""
+
+    split: str
+    examples: range
+
+
+class DistillationFolder:
+    def __init__(self, path: Path, corpus: Corpus, run: Mapping[str, Any], part_size: int) -> None:
+        """Start a run here, or go on with it. `run` is all that decides the outputs."""
+        self.path, self._corpus = path, corpus
+        self._parts_folder = path / "parts"
+        with failing_as(f"cannot write to {path}", OSError):
+            path.mkdir(parents=True, exist_ok=True)
+            if not (path / RECORD).exists():
+                self._check_is_empty()
+            with FileLock(path / _LOCK):
+                if not (path / RECORD).exists():
+                    self._write_record(
+                        {
+                            "format": "specdec-distill",
+                            "format_version": FORMAT_VERSION,
+                            "finished": False,
+                            "part_size": part_size,
+                            "run": run,
+                        }
+                    )
+                record = self._checked_record(run)
+                self.was_finished = record["finished"]
+                if not self.was_finished:
+                    self._parts_folder.mkdir(exist_ok=True)
+        size = record["part_size"]
+        self.parts = [
+            Part(name, range(start, min(start + size, len(split))))
+            for name, split in corpus.splits.items()
+            for start in range(0, len(split), size)
+        ]
+
+    def has(self, part: Part) -> bool:
+        return self.was_finished or self._file(part).exists()
+
+    def save(self, part: Part, pairs: Sequence[tuple[list[int], list[int]]]) -> None:
+        """`pairs` holds each example's source and output."""
+        arrays: dict[str, Any] = {}
+        for side, rows in zip(_SIDES, zip(*pairs, strict=True), strict=True):
+            arrays[side] = np.fromiter(chain.from_iterable(rows), np.int32)
+            arrays[f"{side}_ends"] = np.cumsum([len(row) for row in rows])
+        with replacing(self._file(part)) as file:
+            np.savez(file, **arrays)
+
+    def finish(self) -> bool:
+        """Write the data-bin if every part is there. Whichever process ends last does it."""
+        with failing_as(f"cannot write to {self.path}", OSError), FileLock(self.path / _LOCK):
+            record = read_json(self.path / RECORD)
+            if not record["finished"]:
+                if not all(map(self.has, self.parts)):
+                    return False
+                self._write_data_bin()
+                self._write_record(record | {"finished": True})
+            shutil.rmtree(self._parts_folder, ignore_errors=True)
+        return True
+
+    def _write_data_bin(self) -> None:
+        corpus = self._corpus
+        sides = zip(_SIDES, corpus.languages, corpus.dictionaries, strict=True)
+        for side, language, dictionary in sides:
+            dictionary.write(self.path / f"dict.{language}.txt")
+            for split in corpus.splits:
+                stem = self.path / f"{split}.{'-'.join(corpus.languages)}.{language}"
+                write_token_file(stem, self._examples(split, side), len(dictionary))
+        for kept in corpus.kept_files:
+            shutil.copyfile(kept, self.path / kept.name)
+
+    def _examples(self, split: str, side: str) -> Iterator[np.ndarray]:
+        for file in [self._file(part) for part in self.parts if part.split == split]:
+            with (
+                failing_as(f"{file} is damaged; delete it and run again", Exception),
+                np.load(file) as arrays,
+            ):
+                examples = np.split(arrays[side], arrays[f"{side}_ends"][:-1])
+            yield from examples
+
+    def _file(self, part: Part) -> Path:
+        return self._parts_folder / f"{part.split}.{part.examples.start}.npz"
+
+    def _check_is_empty(self) -> None:
+        names = {path.name for path in self.path.iterdir()}
+        # Another process of this run may be writing the record just now.
+        if RECORD not in names and any(not name.startswith((_LOCK, RECORD)) for name in names):
+            raise SpecDecError(f"{self.path} holds other files: give a new or empty folder")
+
+    def _write_record(self, record: Mapping[str, Any]) -> None:
+        with replacing(self.path / RECORD) as file:
+            file.write(json.dumps(record, indent=2).encode() + b"\n")
+
+    def _checked_record(self, run: Mapping[str, Any]) -> dict[str, Any]:
+        record = read_json(self.path / RECORD)
+        if record.get("format_version") != FORMAT_VERSION:
+            raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
+        stored, wanted = record["run"], json.loads(json.dumps(run))
+        if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
+            raise SpecDecError(
+                f"{self.path} holds a run with another {changed[0]}: go on with the same one, or "
+                "give a new folder"
+            )
+        return record

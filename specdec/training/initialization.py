@@ -1,0 +1,69 @@
+"""A Spec-Drafter's first weights: random ones, and then its verifier's encoder over them."""
+
+import logging
+
+import torch
+from torch import nn
+
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.loaders.fairseq.transformer import TransformerWeights
+from specdec.model.positions import fairseq_sinusoids
+from specdec.model.spec_drafter import SpecDrafter
+
+logger = logging.getLogger(__name__)
+
+_BERT_DEVIATION = 0.02
+
+
+@torch.no_grad()
+def initialize(model: SpecDrafter, like_bert: bool) -> None:
+    """As in BERT, or as in a Transformer with sinusoids, which a short run learns faster from."""
+    width = model.config.model.width
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear | nn.Embedding):
+            continue
+        if like_bert or module is model.copy_query:
+            module.weight.normal_(std=_BERT_DEVIATION)
+        elif name.endswith("positions"):
+            scale = model.encoder.embedding_scale / width**0.5
+            module.weight.copy_(fairseq_sinusoids(len(module.weight) + 2, width)[2:] * scale)
+        elif isinstance(module, nn.Embedding) or module is model.output:
+            module.weight.normal_(std=width**-0.5)
+        else:
+            nn.init.xavier_uniform_(module.weight)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.zero_()
+
+
+@torch.no_grad()
+def copy_encoder(model: SpecDrafter, verifier: StoredModel) -> None:
+    """Take those tensors of a fairseq model's encoder that match in name and shape."""
+    weights = TransformerWeights(verifier, model.config.model)
+    own = dict(model.encoder.named_parameters(prefix="encoder"))
+    rows, width = verifier.shape("encoder.embed_tokens.weight")
+    size = model.config.model.encoder.vocab_size
+    # BART's table has a row for `<mask>` too.
+    if width != model.config.model.width or rows - size not in (0, 1):
+        raise SpecDecError(
+            f"the drafter's encoder cannot start from {verifier.name}: that has {rows} tokens of "
+            f"width {width}, and the drafter {size} of width {model.config.model.width}"
+        )
+    copied = 0
+    for name, parameter in own.items():
+        if all(key in verifier.weights for key in weights.keys(name)):
+            tensor = weights.unchecked(name, parameter.shape)
+            # The verifier's position table may be the shorter one.
+            place = parameter[: len(tensor)] if "positions" in name else parameter
+            if tensor.shape == place.shape:
+                place.copy_(tensor)
+                copied += 1
+    logger.info("%d of the encoder's %d tensors start from %s", copied, len(own), verifier.name)
+
+
+@torch.no_grad()
+def copy_authors_drafter(model: SpecDrafter, stored: StoredModel) -> None:
+    """Take every tensor of a drafter in the `block` format."""
+    weights = TransformerWeights(stored, model.config.model)
+    for name, parameter in model.named_parameters():
+        parameter.copy_(weights(name, parameter.shape))
