@@ -1,1 +1,32 @@
-"""The package that fairseq's `--user-dir` names. It registers nothing yet."""
+"""fairseq's `--user-dir`: thin adapters between its commands and specdec.
+
+Importing the package registers the task, the Spec-Drafter's architectures and its criterion.
+"""
+
+import sys
+from importlib.util import find_spec
+from types import TracebackType
+
+from specdec.errors import SpecDecError
+
+_earlier_hook = sys.excepthook
+
+
+def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """fairseq's commands catch nothing, so a user's mistake would end in a traceback."""
+    if not isinstance(error, SpecDecError):
+        return _earlier_hook(kind, error, trace)
+    # torch.distributed's hook, which calls this one, has swapped `sys.stderr` for a buffer.
+    print(f"specdec: error: {error}", file=sys.__stderr__)
+    if not hasattr(sys, "ps1"):  # an interactive Python goes on
+        sys.exit(2)
+
+
+sys.excepthook = _report
+
+if find_spec("fairseq") is None:
+    from specdec.extras import missing_fairseq
+
+    raise missing_fairseq()
+
+from fairseq_plugins import criterion, model, task  # noqa: E402, F401

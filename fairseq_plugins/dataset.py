@@ -1,0 +1,32 @@
+"""Batches for the Spec-Drafter, with lengths in place of a pad token."""
+
+from typing import Any
+
+import torch
+from fairseq.data import BaseWrapperDataset
+from torch.nn.utils.rnn import pad_sequence
+
+
+class PairsWithLengths(BaseWrapperDataset):
+    """Distilled ids are the verifier's own, in which fairseq's pad may be a token: T5's EOS."""
+
+    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        if not examples:
+            return {}
+        sources = [example["source"] for example in examples]
+        targets = [example["target"] for example in examples]
+        return {
+            "id": torch.tensor([example["id"] for example in examples]),
+            "nsentences": len(examples),
+            "ntokens": sum(map(len, targets)),
+            "source": torch.cat(sources),
+            "source_lengths": [len(source) for source in sources],
+            "target": pad_sequence(targets, batch_first=True),
+            "target_lengths": torch.tensor([len(target) for target in targets]),
+        }
+
+    def filter_indices_by_size(self, indices: Any, max_sizes: Any) -> Any:
+        return self.dataset.filter_indices_by_size(indices, max_sizes)
+
+    def num_tokens_vec(self, indices: Any) -> Any:
+        return self.dataset.num_tokens_vec(indices)

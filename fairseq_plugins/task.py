@@ -1,0 +1,138 @@
+"""`--task specdec`: translation, with a Spec-Drafter to train or a drafter to decode with."""
+
+import logging
+from argparse import ArgumentParser
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Optional
+
+from fairseq.tasks import register_task
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
+from fairseq.utils import split_paths
+
+from fairseq_plugins.criterion import GlancingCriterion
+from fairseq_plugins.dataset import PairsWithLengths
+from fairseq_plugins.generator import SpeculativeGenerator, check_generation_flags
+from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
+from fairseq_plugins.verifier import as_checkpoint, check_sizes_on_loading
+from specdec.engine.models import load_models
+from specdec.errors import SpecDecError
+from specdec.options import Options, flag
+from specdec.training.distillation.corpora import DISTILLED_VALID
+from specdec.training.distillation.folder import RECORD
+
+logger = logging.getLogger(__name__)
+
+# Of the translation task's flags, those that a drafter's training cannot honour.
+_NOT_FOR_TRAINING = ("drafter", "beta", "tau", "eval_bleu", "load_alignments", "num_batch_buckets")
+
+
+def _flag(about: str) -> Any:
+    return field(default=None, metadata={"help": about})
+
+
+@dataclass
+class SpecDecConfig(TranslationConfig):
+    # fairseq reads `Optional`, and not `| None`.
+    drafter: Optional[str] = _flag("a Spec-Drafter, a smaller model, copy (default) or none")
+    block_size: Optional[int] = _flag("tokens to draft a pass")
+    beta: Optional[int] = _flag("lossy above 1: keep draft tokens in the top B")
+    tau: Optional[float] = _flag("and within T nats of the top one (default: 1)")
+
+
+@register_task("specdec", dataclass=SpecDecConfig)
+class SpecDecTask(TranslationTask):
+    cfg: SpecDecConfig
+
+    def __init__(self, cfg: SpecDecConfig, src_dict: Any, tgt_dict: Any) -> None:
+        super().__init__(cfg, src_dict, tgt_dict)
+        named = {"block_size": cfg.block_size, "beta": cfg.beta, "tau": cfg.tau}
+        self.options = Options.from_keywords(named)
+        self.trains_a_drafter = False
+
+    @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        super().add_args(parser)
+        parser.set_defaults(best_checkpoint_metric="tokens_per_pass")
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        if from_checkpoint:
+            model = super().build_model(cfg, from_checkpoint)
+            check_sizes_on_loading(model, task_dictionaries(self))
+            return model
+        if cfg.arch not in ARCHITECTURES:
+            raise SpecDecError(
+                f"--task specdec trains drafters (--arch {', '.join(ARCHITECTURES)}); "
+                "train a verifier with --task translation"
+            )
+        if refused := [name for name in _NOT_FOR_TRAINING if getattr(self.cfg, name)]:
+            raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
+        self.trains_a_drafter = True
+        model = super().build_model(cfg)
+        if verifier := getattr(cfg, "init_encoder_from", None):
+            model.start_encoder_from(verifier)
+        return model
+
+    def build_criterion(self, cfg: Any) -> Any:
+        criterion = super().build_criterion(cfg)
+        if self.trains_a_drafter and not isinstance(criterion, GlancingCriterion):
+            raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
+        return criterion
+
+    def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **rest: Any) -> None:
+        stored = split
+        if self.trains_a_drafter and split == "valid":
+            stored = self._split_with_the_verifiers_outputs()
+        super().load_dataset(stored, epoch, combine, **rest)
+        if self.trains_a_drafter:
+            self.datasets[split] = PairsWithLengths(self.datasets.pop(stored))
+
+    def _split_with_the_verifiers_outputs(self) -> str:
+        folder = Path(split_paths(self.cfg.data)[0])
+        if any(folder.glob(f"{DISTILLED_VALID}.*")):
+            return DISTILLED_VALID
+        if not (folder / RECORD).exists():
+            logger.warning(
+                "tokens_per_pass is that of decoding only if the targets in `valid` are the "
+                "verifier's greedy outputs, as `specdec distill` makes them"
+            )
+        return "valid"
+
+    def build_generator(
+        self,
+        models: list[Any],
+        args: Any,
+        seq_gen_cls: Any = None,
+        extra_gen_cls_kwargs: Any = None,
+        prefix_allowed_tokens_fn: Any = None,
+    ) -> SpeculativeGenerator:
+        if seq_gen_cls or prefix_allowed_tokens_fn:
+            raise SpecDecError("--task specdec takes no other generator or token filter")
+        if len(models) != 1:
+            raise SpecDecError("--path takes one verifier: an ensemble needs --task translation")
+        if isinstance(models[0], FairseqSpecDrafter):
+            raise SpecDecError(
+                "--path names a Spec-Drafter, which cannot verify: pass it as --drafter, and the "
+                "model that it drafts for as --path"
+            )
+        flags = check_generation_flags(args)
+        checkpoint = as_checkpoint(models[0], task_dictionaries(self))
+        weight = next(models[0].parameters())
+        drafter = self.cfg.drafter or "copy"
+        loaded = load_models(checkpoint, drafter, weight.device, weight.dtype, None, self.options)
+        return SpeculativeGenerator(loaded, self.options, flags)
+
+
+@dataclass
+class AuthorsConfig(SpecDecConfig):
+    noise: str = field(default="block_mask", metadata={"help": "block_mask is the only one"})
+
+
+@register_task("translation_lev_modified", dataclass=AuthorsConfig)
+class AuthorsTask(SpecDecTask):
+    """The SpecDec authors' name for it."""
+
+    def __init__(self, cfg: AuthorsConfig, src_dict: Any, tgt_dict: Any) -> None:
+        super().__init__(cfg, src_dict, tgt_dict)
+        if cfg.noise != "block_mask":
+            raise SpecDecError(f"--noise {cfg.noise} is not supported; a drafter needs block_mask")

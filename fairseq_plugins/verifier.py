@@ -1,0 +1,51 @@
+"""The model that fairseq has loaded from `--path`, as a checkpoint of ours."""
+
+from typing import Any
+
+from fairseq.models.bart import BARTModel
+from fairseq.models.transformer import TransformerModel, TransformerModelBase
+from torch import Tensor
+
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
+from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.stored import StoredModel, current_weights
+
+_NAME = "the model in --path"
+# Exactly these: a subclass may compute anything.
+_VERIFIERS = (TransformerModel, TransformerModelBase, BARTModel)
+_SHARED_SETTINGS = (
+    "activation_fn",
+    "cross_self_attention",
+    "max_source_positions",
+    "max_target_positions",
+    "no_scale_embedding",
+    "no_token_positional_embeddings",
+)
+
+
+def as_checkpoint(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> FairseqCheckpoint:
+    """From the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
+    if type(model) not in _VERIFIERS:
+        raise SpecDecError(
+            f"{_NAME} is a {type(model).__name__}; of fairseq's models, the supported ones are "
+            "the Transformers and BART"
+        )
+    settings = {name: getattr(model.cfg, name) for name in _SHARED_SETTINGS}
+    settings |= {"arch": "transformer", "activation_fn": str(settings["activation_fn"])}
+    for stack in ("encoder", "decoder"):
+        layer = getattr(model, stack).layers[0]
+        settings[f"{stack}_attention_heads"] = layer.self_attn.num_heads
+        settings[f"{stack}_normalize_before"] = layer.normalize_before
+    stored = StoredModel(_NAME, settings, current_weights(model.state_dict()))
+    return FairseqCheckpoint(stored, dictionaries)
+
+
+def check_sizes_on_loading(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> None:
+    """With the wrong dictionaries, fairseq itself lists every tensor of the wrong size."""
+
+    def check(module: Any, weights: dict[str, Tensor], *rest: Any) -> None:
+        check_dictionary_sizes(StoredModel(_NAME, {}, weights), dictionaries)
+
+    if type(model) in _VERIFIERS:
+        model.register_load_state_dict_pre_hook(check)
