@@ -1,5 +1,8 @@
 """Our decoding loop in the place of fairseq's beam search."""
 
+import logging
+import weakref
+from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,6 +16,8 @@ from specdec.engine.models import Models
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK
 from specdec.options import Options, flag
+
+logger = logging.getLogger(__name__)
 
 _HONOURED = {
     *("max_len_a", "max_len_b", "min_len", "no_repeat_ngram_size", "prefix_size", "unkpen"),
@@ -41,6 +46,9 @@ class SpeculativeGenerator:
 
     def __init__(self, models: Models, options: Options, flags: GenerationConfig) -> None:
         self._models, self._options, self._flags = models, options, flags
+        self._totals: Counter[str] = Counter()
+        # fairseq tells a generator nothing when it is done, but it does drop it.
+        weakref.finalize(self, _log_summary, self._totals, lossy=options.beta > 1)
 
     def generate(
         self,
@@ -60,6 +68,8 @@ class SpeculativeGenerator:
         loop = self._models.loop(replace(self._options, batch_size=len(sources)))
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
             rows = sorted(loop.run(sources, rules), key=lambda row: row.index)
+        for row in rows:
+            self._totals.update(tokens=len(row.log_probs), passes=row.passes)
         return [[self._hypothesis(row)] for row in rows]
 
     def _rules(self, padded_width: int) -> LogitRules:
@@ -92,6 +102,12 @@ class SpeculativeGenerator:
             "alignment": torch.empty(0),
             "steps": row.passes,
         }
+
+
+def _log_summary(totals: Counter[str], lossy: bool) -> None:
+    if totals:
+        rule = "relaxed acceptance (lossy)" if lossy else "strict acceptance"
+        logger.info("%.2f tokens per pass, %s", totals["tokens"] / totals["passes"], rule)
 
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:

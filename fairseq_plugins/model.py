@@ -17,7 +17,7 @@ from specdec.loaders.fairseq.transformer import table_sizes, transformer_config
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.spec_drafter import SpecDrafter
 from specdec.options import flag
-from specdec.training.initialization import copy_authors_drafter, copy_encoder, initialize
+from specdec.training.initialization import copy_authors_drafter, copy_stacks, initialize
 
 _RELEASED = {
     "block_size": stored_format.RELEASED_BLOCK_SIZE,
@@ -31,6 +31,7 @@ _RELEASED = {
     "scale_embedding": False,
     "activation_fn": "gelu",
     "src_embedding_copy": True,
+    "anchor_masks": False,
     "apply_bert_init": True,
     "dropout": 0.1,
     "attention_dropout": 0.0,
@@ -39,12 +40,13 @@ _RELEASED = {
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "spec_drafter_6_6": _RELEASED,
     "spec_drafter_12_2": _RELEASED | {"encoder_layers": 12, "decoder_layers": 2},
-    # Pre-norm with scaled embeddings learns much faster in a short run.
+    # Made to learn in a short run, from a pre-norm verifier's weights.
     "spec_drafter_small": _RELEASED
     | {"block_size": 8, "encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 4}
     | {"encoder_embed_dim": 128, "encoder_ffn_embed_dim": 384, "activation_fn": "relu"}
     | {"encoder_normalize_before": True, "decoder_normalize_before": True}
-    | {"scale_embedding": True, "apply_bert_init": False},
+    | {"scale_embedding": True, "apply_bert_init": False}
+    | {"src_embedding_copy": False, "anchor_masks": True},
     # The SpecDec authors' name, with their defaults.
     "block": _RELEASED | {"src_embedding_copy": False, "apply_bert_init": False},
 }
@@ -62,6 +64,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
     def add_args(parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("--init-encoder-from", metavar="FILE", help="start from this verifier's encoder")
+        add("--init-decoder", action="store_true", help="and from some of its decoder's layers")
         for stack in ("encoder", "decoder"):
             for size in ("layers", *_SIZES):
                 add(flag(f"{stack}_{size}"), type=int, metavar="N")
@@ -72,6 +75,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
         add("--activation-fn", choices=ACTIVATIONS)
         add("--scale-embedding", action="store_true", help="by the root of the width")
         add("--src-embedding-copy", action="store_true", help="masks are soft copies of the source")
+        add("--anchor-masks", action="store_true", help="masks hold the last token before them")
         add("--apply-bert-init", action="store_true", help="draw the first weights as BERT does")
         add("--share-all-embeddings", action="store_true", help="on where the dictionaries agree")
         add("--share-decoder-input-output-embed", action="store_true", help="always on")
@@ -101,8 +105,13 @@ class FairseqSpecDrafter(BaseFairseqModel):
         """A step takes several passes, and DistributedDataParallel must see them as one call."""
         return run(self.drafter)
 
-    def start_encoder_from(self, verifier: str) -> None:
-        copy_encoder(self.drafter, StoredModel.read(Path(verifier)))
+    def start_from_verifier(self, args: Namespace) -> None:
+        path, decoder_too = vars(args).get("init_encoder_from"), vars(args).get("init_decoder")
+        if decoder_too and not path:
+            raise SpecDecError("--init-decoder needs --init-encoder-from")
+        if path:
+            stacks = ("encoder", "decoder") if decoder_too else ("encoder",)
+            copy_stacks(self.drafter, StoredModel.read(Path(path)), stacks)
 
     def upgrade_state_dict(self, weights: dict[str, Tensor]) -> None:
         """`--restore-file` may name the authors' drafter, or a checkpoint with just an encoder."""
@@ -112,7 +121,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
         if "decoder.copy_attn.weight" in weights:
             copy_authors_drafter(self.drafter, stored)
         else:
-            copy_encoder(self.drafter, stored)
+            copy_stacks(self.drafter, stored, ["encoder"])
         weights.clear()
         weights.update(self.state_dict())
 

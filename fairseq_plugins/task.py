@@ -69,8 +69,7 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
         self.trains_a_drafter = True
         model = super().build_model(cfg)
-        if verifier := getattr(cfg, "init_encoder_from", None):
-            model.start_encoder_from(verifier)
+        model.start_from_verifier(cfg)
         return model
 
     def build_criterion(self, cfg: Any) -> Any:

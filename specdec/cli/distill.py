@@ -87,7 +87,7 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
     )
     folder = DistillationFolder(flags.output, corpus, described, flags.part_size)
 
-    parts = [part for part in shard.share(folder.parts) if not folder.has(part)]
+    parts = [part for part in shard.share(folder.parts) if part in folder.missing]
     lines = sum(len(part.examples) for part in parts)
     if parts:
         models = load_models(checkpoint, flags.drafter, device, flags.dtype, flags.threads)

@@ -62,10 +62,15 @@ class _Slot:
 
 
 class CopyDrafter:
+    def __init__(self, target_ids: Sequence[int] | None = None) -> None:
+        """`target_ids` gives each source token's id in the output, where the two differ."""
+        self._target_ids = target_ids
+
     def start(self, state: dict[int, _Slot] | None, rows: Sequence[SourceRow]) -> dict[int, _Slot]:
         slots = state or {}
         for row in rows:
-            source = _Source(row.tokens)
+            ids = self._target_ids
+            source = _Source(row.tokens if ids is None else [ids[token] for token in row.tokens])
             slots[row.slot] = _Slot(source, source.first_chances())
         return slots
 

@@ -13,7 +13,7 @@ from specdec.drafters.independent import IndependentDrafter
 from specdec.drafters.none import NoDrafter
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.dictionary import UNK, digest
 from specdec.loaders.fairseq.spec_drafter import (
     DIGEST_SETTING,
     SpecDrafterCheckpoint,
@@ -58,7 +58,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
             f"start and draft, not {drafter!r}"
         )
     if drafter == "copy":
-        return DrafterChoice("copy", lambda _: CopyDrafter())
+        return DrafterChoice("copy", lambda _: CopyDrafter(_target_ids(verifier)))
     if drafter == "none":
         return DrafterChoice("none", lambda _: NoDrafter(), most_tokens=0)
     try:
@@ -73,6 +73,16 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
         raise _another_vocabulary(opened.name, verifier)
     return _smaller_model(opened)
+
+
+def _target_ids(verifier: AnyCheckpoint) -> list[int] | None:
+    """For a fairseq model with two dictionaries: each source symbol's id in the target's."""
+    if not isinstance(verifier, FairseqCheckpoint):
+        return None
+    source, target = verifier.dictionaries()
+    if source.symbols == target.symbols:
+        return None
+    return [target.ids.get(symbol, UNK) for symbol in source.symbols]
 
 
 def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:

@@ -27,6 +27,8 @@ class SpecDrafterConfig:
     block_size: int
     # Whether a mask's input is a soft copy of the source's embeddings.
     copies_source: bool
+    # Whether it also holds the nearest token before it, and how far back that is.
+    anchors_masks: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class SpecDrafter(nn.Module):
         self.encoder = Stack(config.model, is_decoder=False)
         self.decoder = Stack(config.model, is_decoder=True)
         self.copy_query = nn.Linear(width, width, bias=False) if config.copies_source else None
+        self.distances = nn.Embedding(config.block_size, width) if config.anchors_masks else None
         self.output = nn.Linear(width, config.model.decoder.vocab_size, bias=False)
 
     @property
@@ -110,16 +113,29 @@ class SpecDrafter(nn.Module):
         layout = Ragged(lengths, self.device)
         positions = self.decoder.positions(layout.columns)
         source_bias = padding_bias(sources.lengths, like=positions)
-        inputs = self.decoder.embedding(tokens.masked_fill(masked, MASK_TOKEN))
-        inputs = inputs * self.decoder.embedding_scale
+        embeddings = self.decoder.embedding(tokens.masked_fill(masked, MASK_TOKEN))
+        masks = embeddings = embeddings * self.decoder.embedding_scale
         if self.copy_query is not None:
             queries = layout.pad(self.copy_query(positions))[:, None]
             keys, values = sources.copied.split(1, dim=1)
             copies = F.scaled_dot_product_attention(queries, keys, values, source_bias, scale=1.0)
-            inputs = layout.unpad(copies[:, 0]).where(masked[:, None], inputs)
+            masks = layout.unpad(copies[:, 0])
+        if self.distances is not None:
+            anchors = self._anchors(embeddings, masked, layout.columns)
+            masks = anchors if self.copy_query is None else masks + anchors
+        inputs = masks.where(masked[:, None], embeddings)
         bias = padding_bias(lengths, like=positions)
         context = Context(layout, bias, source=sources.attended, source_bias=source_bias)
         return self._through(self.decoder, inputs + positions, context, positions)
+
+    def _anchors(self, embeddings: Tensor, masked: Tensor, columns: Tensor) -> Tensor:
+        """For each of [tokens]: the last unmasked embedding of its row, plus its distance's."""
+        assert self.distances is not None
+        places = torch.arange(len(masked), device=self.device)
+        last = places.masked_fill(masked, -1).cummax(dim=0).values
+        distance = (places - last).minimum(columns + 1)
+        anchors = embeddings[last] * (distance <= columns)[:, None]
+        return anchors + self.distances((distance - 1).clamp(min=0)) * self.decoder.embedding_scale
 
     def _through(
         self, stack: Stack, states: Tensor, context: Context, positions: Tensor | None = None

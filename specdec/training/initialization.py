@@ -1,13 +1,16 @@
-"""A Spec-Drafter's first weights: random ones, and then its verifier's encoder over them."""
+"""A Spec-Drafter's first weights: random ones, and then its verifier's over them."""
 
 import logging
+import math
+import re
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.stored import StoredModel
-from specdec.loaders.fairseq.transformer import TransformerWeights
+from specdec.loaders.fairseq.transformer import TransformerWeights, layer_count
 from specdec.model.positions import fairseq_sinusoids
 from specdec.model.spec_drafter import SpecDrafter
 
@@ -37,28 +40,38 @@ def initialize(model: SpecDrafter, like_bert: bool) -> None:
 
 
 @torch.no_grad()
-def copy_encoder(model: SpecDrafter, verifier: StoredModel) -> None:
-    """Take those tensors of a fairseq model's encoder that match in name and shape."""
-    weights = TransformerWeights(verifier, model.config.model)
-    own = dict(model.encoder.named_parameters(prefix="encoder"))
+def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]) -> None:
+    """Take those tensors of a fairseq model's "encoder" or "decoder" that match in shape."""
+    config = model.config.model
     rows, width = verifier.shape("encoder.embed_tokens.weight")
-    size = model.config.model.encoder.vocab_size
     # BART's table has a row for `<mask>` too.
-    if width != model.config.model.width or rows - size not in (0, 1):
+    if width != config.width or rows - config.encoder.vocab_size not in (0, 1):
         raise SpecDecError(
-            f"the drafter's encoder cannot start from {verifier.name}: that has {rows} tokens of "
-            f"width {width}, and the drafter {size} of width {model.config.model.width}"
+            f"the drafter cannot start from {verifier.name}: that has {rows} tokens of width "
+            f"{width}, and the drafter {config.encoder.vocab_size} of width {config.width}"
         )
-    copied = 0
-    for name, parameter in own.items():
-        if all(key in verifier.weights for key in weights.keys(name)):
-            tensor = weights.unchecked(name, parameter.shape)
-            # The verifier's position table may be the shorter one.
-            place = parameter[: len(tensor)] if "positions" in name else parameter
-            if tensor.shape == place.shape:
-                place.copy_(tensor)
-                copied += 1
-    logger.info("%d of the encoder's %d tensors start from %s", copied, len(own), verifier.name)
+    weights = TransformerWeights(verifier, config)
+    for stack in stacks:
+        own, copied = dict(model.get_submodule(stack).named_parameters(prefix=stack)), 0
+        for name, parameter in own.items():
+            theirs = _spread(name, config.decoder.layers, layer_count(verifier, "decoder"))
+            if all(key in verifier.weights for key in weights.keys(theirs)):
+                tensor = weights.unchecked(theirs, parameter.shape)
+                # The verifier's position table may be the shorter one.
+                place = parameter[: len(tensor)] if "positions" in name else parameter
+                if tensor.shape == place.shape:
+                    place.copy_(tensor)
+                    copied += 1
+        logger.info("%d of the %s's %d tensors are from %s", copied, stack, len(own), verifier.name)
+
+
+def _spread(name: str, own_layers: int, their_layers: int) -> str:
+    """A shallow decoder takes evenly spaced layers, the last among them."""
+
+    def theirs(own: re.Match[str]) -> str:
+        return str(math.ceil((int(own[0]) + 1) * their_layers / own_layers) - 1)
+
+    return re.sub(r"(?<=^decoder\.layers\.)\d+", theirs, name)
 
 
 @torch.no_grad()

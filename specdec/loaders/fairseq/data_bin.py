@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.text.writing import replacing
 
 _MAGIC = b"MMIDIDX\0\0"
 # Magic, version, the code of the ids' type, the number of examples.
@@ -61,12 +62,12 @@ def write_token_file(stem: Path, examples: Iterable[np.ndarray], vocab_size: int
     index, data = _files(stem)
     code = 8 if vocab_size <= 2**16 else 4
     sizes = array("q")
-    with data.open("wb") as file:
+    with replacing(data) as file:
         for tokens in examples:
             file.write(tokens.astype(_TYPES[code]).tobytes())
             sizes.append(len(tokens))
     offsets = (np.cumsum(sizes) - sizes) * np.dtype(_TYPES[code]).itemsize
-    with index.open("wb") as file:
+    with replacing(index) as file:
         file.write(_HEADER.pack(_MAGIC, 1, code, len(sizes)))
         file.write(np.array(sizes, "<i4").tobytes() + offsets.astype("<i8").tobytes())
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from specdec.errors import SpecDecError
-from specdec.text.reading import LineReader
+from specdec.errors import SpecDecError, failing_as
 from specdec.text.writing import LineWriter
 
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
@@ -26,8 +25,12 @@ class Dictionary:
     @classmethod
     def read(cls, path: Path) -> "Dictionary":
         symbols = list(SPECIAL_SYMBOLS)
-        with LineReader(str(path)) as reader:
-            for number, line in reader:
+        # As fairseq reads it: a symbol may start with a BOM.
+        with (
+            failing_as(f"cannot read {path}", OSError, ValueError),
+            path.open(encoding="utf-8") as file,
+        ):
+            for number, line in enumerate(file, start=1):
                 symbol, space, count = line.rstrip().removesuffix(_OVERWRITE).rpartition(" ")
                 if not (space and count.lstrip("-").isdecimal()):
                     raise SpecDecError(

@@ -49,7 +49,9 @@ def config_from_flags(flags: Mapping[str, Any], vocab_sizes: tuple[int, int]) ->
         attention_dropout=flags["attention_dropout"],
         activation_dropout=flags["activation_dropout"],
     )
-    return SpecDrafterConfig(model, flags["block_size"], flags["src_embedding_copy"])
+    return SpecDrafterConfig(
+        model, flags["block_size"], flags["src_embedding_copy"], flags["anchor_masks"]
+    )
 
 
 class SpecDrafterCheckpoint:

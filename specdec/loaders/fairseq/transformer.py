@@ -52,6 +52,10 @@ def table_sizes(stored: StoredModel) -> tuple[int, int]:
     return source, target
 
 
+def layer_count(stored: StoredModel, stack: str) -> int:
+    return sum(key.startswith(stack) and key.endswith("fc1.weight") for key in stored.weights)
+
+
 def _stack(stored: StoredModel, stack: str, side: str, vocab_size: int, width: int) -> StackConfig:
     heads = stored.settings.get(f"{stack}_attention_heads", 8)
     if heads < 1 or width % heads:
@@ -61,7 +65,7 @@ def _stack(stored: StoredModel, stack: str, side: str, vocab_size: int, width: i
         positions = min(positions, len(table) - _FIRST_POSITION_ROW)
     return StackConfig(
         vocab_size,
-        layers=sum(key.startswith(stack) and key.endswith("fc1.weight") for key in stored.weights),
+        layers=layer_count(stored, stack),
         heads=heads,
         head_width=width // heads,
         feed_forward_width=stored.shape(f"{stack}.layers.0.fc1.weight")[0],

@@ -19,6 +19,7 @@ from specdec.training.distillation.corpora import Corpus
 
 FORMAT_VERSION = 1
 RECORD = "distill.json"
+_NEW_RECORD = {"format": "specdec-distill", "format_version": FORMAT_VERSION, "finished": False}
 _LOCK = ".lock"
 _SIDES = ("sources", "targets")
 
@@ -29,6 +30,14 @@ class Part:
 
     split: str
     examples: range
+
+
+def _parts(corpus: Corpus, size: int) -> list[Part]:
+    return [
+        Part(name, range(start, min(start + size, len(split))))
+        for name, split in corpus.splits.items()
+        for start in range(0, len(split), size)
+    ]
 
 
 class DistillationFolder:
@@ -42,28 +51,13 @@ class DistillationFolder:
                 self._check_is_empty()
             with FileLock(path / _LOCK):
                 if not (path / RECORD).exists():
-                    self._write_record(
-                        {
-                            "format": "specdec-distill",
-                            "format_version": FORMAT_VERSION,
-                            "finished": False,
-                            "part_size": part_size,
-                            "run": run,
-                        }
-                    )
+                    self._write_record(_NEW_RECORD | {"part_size": part_size, "run": run})
                 record = self._checked_record(run)
-                self.was_finished = record["finished"]
-                if not self.was_finished:
+                self.parts = _parts(corpus, record["part_size"])
+                # Under the lock, as a process that finishes the run deletes the parts.
+                self.missing = set() if record["finished"] else self._missing()
+                if self.missing:
                     self._parts_folder.mkdir(exist_ok=True)
-        size = record["part_size"]
-        self.parts = [
-            Part(name, range(start, min(start + size, len(split))))
-            for name, split in corpus.splits.items()
-            for start in range(0, len(split), size)
-        ]
-
-    def has(self, part: Part) -> bool:
-        return self.was_finished or self._file(part).exists()
 
     def save(self, part: Part, pairs: Sequence[tuple[list[int], list[int]]]) -> None:
         """`pairs` holds each example's source and output."""
@@ -79,7 +73,7 @@ class DistillationFolder:
         with failing_as(f"cannot write to {self.path}", OSError), FileLock(self.path / _LOCK):
             record = read_json(self.path / RECORD)
             if not record["finished"]:
-                if not all(map(self.has, self.parts)):
+                if self._missing():
                     return False
                 self._write_data_bin()
                 self._write_record(record | {"finished": True})
@@ -105,6 +99,9 @@ class DistillationFolder:
             ):
                 examples = np.split(arrays[side], arrays[f"{side}_ends"][:-1])
             yield from examples
+
+    def _missing(self) -> set[Part]:
+        return {part for part in self.parts if not self._file(part).exists()}
 
     def _file(self, part: Part) -> Path:
         return self._parts_folder / f"{part.split}.{part.examples.start}.npz"
