@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# CNN/DailyMail summaries with a BART verifier, for GPUs.
+source "$(dirname "$0")/steps.sh"
+recipe_arguments='BART_DIR '
+
+case ${1:-} in
+-h | --help) usage && exit ;;
+'' | -*) fail "the first argument must be a folder with fairseq's bart.base (see --help)" ;;
+esac
+bart=$(existing "$1")
+read_flags "${@:2}"
+needed=(encoder.json vocab.bpe)
+[[ $corpus ]] && needed+=(dict.txt)
+# A smoke run's tiny model has no use for the pretrained weights.
+pretrained=()
+if [[ ! $verifier ]] && ! $smoke; then
+    needed+=(model.pt)
+    pretrained=(--finetune-from-model "$bart/model.pt")
+fi
+for file in "${needed[@]}"; do
+    [[ -f $bart/$file ]] || fail "$bart lacks $file"
+done
+
+source=source target=target
+subword_flags=(--model "$bart/vocab.bpe")
+dictionary_flags=(--srcdict "$bart/dict.txt" --tgtdict "$bart/dict.txt")
+
+# The authors' architectures. They leave the schedules open, so those are ours.
+verifier_flags=(
+    --arch bart_base "${pretrained[@]}" --truncate-source --dropout 0.1 --attention-dropout 0.1
+    --adam-betas '(0.9, 0.999)' --weight-decay 0.01 --clip-norm 0.1
+    --lr 3e-5 --lr-scheduler polynomial_decay --warmup-updates 500
+    --total-num-update 20000 --max-update 20000 $(accumulating 4096 65536)
+)
+drafter_flags=(
+    "${authors_drafter_flags[@]}" --lr 3e-4 --dropout 0.1 --warmup-updates 4000
+    --max-update 100000 $(accumulating 4096 131072)
+)
+distill_flags=(--min-new-tokens 55 --max-new-tokens 141 --no-repeat-ngram-size 3)
+generate_flags=(
+    --truncate-source --min-len 55 --max-len-b 140 --no-repeat-ngram-size 3 --lenpen 2
+    --bpe gpt2 --gpt2-encoder-json "$bart/encoder.json" --gpt2-vocab-bpe "$bart/vocab.bpe"
+)
+evaluate_flags=(--metrics rouge --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5)
+
+run_recipe

@@ -1,0 +1,209 @@
+"""The recipes' last stages: tune on the dev set, decode the test set, and print the tables.
+
+Every output comes from fairseq-generate's own `main`. Running it in one process lets the systems
+take turns, shard by shard, so that a machine's drift hits them alike.
+"""
+
+import argparse
+import io
+import json
+import logging
+import re
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from subwords import lines
+from tabulate import tabulate
+
+from specdec.errors import SpecDecError
+from specdec.evaluation.fairseq_log import read_log
+from specdec.evaluation.metrics import score
+from specdec.text.writing import replacing
+
+BEAM, GREEDY, OUR_GREEDY = "fairseq, beam 5", "fairseq, greedy", "specdec, no drafter"
+# Where nothing is timed.
+LARGE_BATCH = 64
+SPEED = re.compile(r"Translated .* \(([\d,]+) tokens\) in .* ([\d.]+) tokens/s")
+
+# By name: the flags that make a system.
+Systems = dict[str, list[object]]
+
+
+@dataclass(frozen=True)
+class Figures:
+    texts: list[str]
+    # By the metric's name. The first is the one that is tuned for.
+    scores: dict[str, float]
+    tokens_per_pass: float | None
+    seconds: float
+
+    @property
+    def quality(self) -> float:
+        return next(iter(self.scores.values()))
+
+
+class Experiment:
+    def __init__(self, flags: argparse.Namespace, generate_flags: list[str]) -> None:
+        self.flags, self.generate_flags = flags, generate_flags
+        self.choice_file = flags.work / "tuned.json"
+        self.largest_block = max(flags.block_sizes)
+        self.grid = list(product(flags.betas, flags.taus))
+
+    def tune(self) -> None:
+        """The fastest strict block size, and the most lenient β and τ that keep the quality."""
+        sizes = {f"k = {size}": self._drafted(size) for size in self.flags.block_sizes}
+        self._run("valid", {OUR_GREEDY: self._ours("none")} | sizes, timed=True)
+        relaxed = {_label(*pair): self._drafted(self.largest_block, *pair) for pair in self.grid}
+        self._run("valid", relaxed, timed=False)
+
+        size = min(self.flags.block_sizes, key=lambda k: self._figures("valid", f"k = {k}").seconds)
+        bar = self._figures("valid", OUR_GREEDY).quality - self.flags.max_drop
+        figures = {pair: self._figures("valid", _label(*pair)) for pair in self.grid}
+        good = {pair: f.tokens_per_pass or 0 for pair, f in figures.items() if f.quality >= bar}
+        ranked = good or {pair: f.quality for pair, f in figures.items()}
+        beta, tau = max(ranked, key=ranked.__getitem__)
+        self.choice_file.write_text(json.dumps({"block_size": size, "beta": beta, "tau": tau}))
+
+    def decode(self) -> None:
+        self._run("test", self._test_systems(), timed=True)
+
+    def score(self) -> None:
+        test = {name: self._figures("test", name) for name in self._test_systems()}
+        _print_table("Test set, batch size 1", test, GREEDY, [BEAM, GREEDY, OUR_GREEDY])
+        names = [OUR_GREEDY, *(f"k = {size}" for size in self.flags.block_sizes)]
+        dev = {name: self._figures("valid", name) for name in names}
+        _print_table("Dev set, strict, batch size 1", dev, OUR_GREEDY, [OUR_GREEDY])
+
+        metric = next(iter(dev[OUR_GREEDY].scores))
+        print(f"Dev set, relaxed (lossy), k = {self.largest_block}: {metric} / tokens per pass\n")
+        rows = []
+        for beta in self.flags.betas:
+            row = [self._figures("valid", _label(beta, tau)) for tau in self.flags.taus]
+            rows.append(
+                [f"β = {beta}", *(f"{f.quality:.2f} / {f.tokens_per_pass:.2f}" for f in row)]
+            )
+        print(tabulate(rows, ["", *(f"τ = {tau:g}" for tau in self.flags.taus)], "pipe"))
+
+    def _test_systems(self) -> Systems:
+        chosen = json.loads(self.choice_file.read_text())
+        size, beta, tau = chosen["block_size"], chosen["beta"], chosen["tau"]
+        relaxed = f"relaxed (lossy), k = {self.largest_block}, {_label(beta, tau)}"
+        return {
+            BEAM: ["--beam", 5],
+            GREEDY: ["--beam", 1],
+            OUR_GREEDY: self._ours("none"),
+            f"strict, k = {size}": self._drafted(size),
+            relaxed: self._drafted(self.largest_block, beta, tau),
+        }
+
+    def _ours(self, drafter: object) -> list[object]:
+        plugin = ["--user-dir", self.flags.plugins, "--task", "specdec"]
+        return [*plugin, "--beam", 1, "--print-step", "--drafter", drafter]
+
+    def _drafted(self, size: int, beta: int = 1, tau: float | None = None) -> list[object]:
+        relaxed = [] if tau is None else ["--beta", beta, "--tau", tau]
+        return [*self._ours(self.flags.work / "drafter.pt"), "--block-size", size, *relaxed]
+
+    def _run(self, split: str, systems: Systems, timed: bool) -> None:
+        """Logs that an earlier run finished are kept."""
+        rounds, batch_size = (self.flags.rounds, 1) if timed else (1, LARGE_BATCH)
+        for shard, (name, system) in product(range(rounds), systems.items()):
+            path = self._log_folder(split, name) / f"{shard}.log"
+            if not path.exists():
+                print(f"{split}: {name}, part {shard + 1} of {rounds}", file=sys.stderr)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                part = ["--gen-subset", split, "--num-shards", rounds, "--shard-id", shard]
+                log = _generate([*self.generate_flags, *system, *part, "--batch-size", batch_size])
+                with replacing(path) as file:
+                    file.write(log.encode())
+
+    def _log_folder(self, split: str, name: str) -> Path:
+        return self.flags.work / "logs" / split / re.sub(r"[^\w.]+", "-", name)
+
+    def _figures(self, split: str, name: str) -> Figures:
+        log = "".join(p.read_text("utf-8") for p in self._log_folder(split, name).glob("*.log"))
+        outputs = read_log(log.split("\n"))
+        texts, references = [o.text for o in outputs], [o.reference or "" for o in outputs]
+        if self.flags.corpus:
+            references = list(lines(self.flags.corpus, f"{split}.{self.flags.target}"))
+        tokens, passes = sum(o.tokens or 0 for o in outputs), sum(o.passes or 0 for o in outputs)
+        seconds = sum(int(n.replace(",", "")) / float(rate) for n, rate in SPEED.findall(log))
+        scores = self._scores(texts, references)
+        return Figures(texts, scores, tokens / passes if passes else None, seconds)
+
+    def _scores(self, texts: list[str], references: list[str]) -> dict[str, float]:
+        scores = {}
+        for metric in self.flags.metrics:
+            sides = [texts, references]
+            # A data-bin of the user's own is taken to be tokenized already.
+            if metric == "compound-bleu" and self.flags.corpus:
+                from sacremoses import MosesTokenizer
+
+                moses = MosesTokenizer(self.flags.target)
+                sides = [[moses.tokenize(t, return_str=True) for t in side] for side in sides]
+            scores |= {key: s["score"] for key, s in score(sides[0], sides[1:], [metric]).items()}
+        return scores
+
+
+def _label(beta: int, tau: float) -> str:
+    return f"β = {beta}, τ = {tau:g}"
+
+
+def _generate(arguments: list[object]) -> str:
+    """All that fairseq-generate prints with these arguments."""
+    from fairseq import options
+    from fairseq_cli import generate
+
+    words = [*map(str, arguments), "--num-workers", "0", "--no-progress-bar"]
+    with redirect_stdout(io.StringIO()) as log:
+        logging.basicConfig(stream=log, level=logging.INFO, force=True)
+        generate.main(options.parse_args_and_arch(options.get_generation_parser(), words))
+    logging.basicConfig(level=logging.WARNING, force=True)
+    return log.getvalue()
+
+
+def _print_table(
+    title: str, systems: dict[str, Figures], greedy: str, baselines: list[str]
+) -> None:
+    rows = [
+        {
+            "system": name,
+            **figures.scores,
+            "= greedy": sum(map(str.__eq__, figures.texts, systems[greedy].texts)),
+            "tokens per pass": figures.tokens_per_pass,
+            "seconds": figures.seconds,
+            **{f"speed over {b}": systems[b].seconds / figures.seconds for b in baselines},
+        }
+        for name, figures in systems.items()
+    ]
+    print(f"{title}, {len(systems[greedy].texts)} examples\n")
+    print(tabulate(rows, "keys", "pipe", floatfmt=".2f"), end="\n\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="After --: fairseq's flags.")
+    add = parser.add_argument
+    add("stage", choices=("tune", "decode", "score"))
+    add("--work", type=Path, required=True, help="holds drafter.pt, and gets the logs")
+    add("--plugins", required=True, help="the fairseq_plugins folder")
+    add("--corpus", type=Path, help="for raw references (default: those of the data-bin)")
+    add("--target", help="the references' language")
+    add("--metrics", nargs="+", required=True)
+    add("--block-sizes", type=int, nargs="+", required=True)
+    add("--betas", type=int, nargs="+", required=True)
+    add("--taus", type=float, nargs="+", required=True)
+    add("--max-drop", type=float, default=0.5, help="the dev score that relaxing may cost")
+    add("--rounds", type=int, default=4, help="turns that each timed system takes")
+    cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    flags = parser.parse_args(sys.argv[1:cut])
+    getattr(Experiment(flags, sys.argv[cut + 1 :]), flags.stage)()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SpecDecError as error:
+        sys.exit(f"error: {error}")
