@@ -83,7 +83,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
     @classmethod
     def build_model(cls, args: Namespace, task: Any) -> "FairseqSpecDrafter":
         source, target = task_dictionaries(task)
-        if not hasattr(task, "trains_a_drafter"):
+        if not hasattr(task, "has_a_drafter"):
             raise SpecDecError("a Spec-Drafter needs --task specdec")
         if args.decoder_embed_dim != args.encoder_embed_dim:
             raise SpecDecError("--encoder-embed-dim and --decoder-embed-dim must be equal")

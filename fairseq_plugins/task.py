@@ -5,18 +5,20 @@ from argparse import ArgumentParser
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Optional
+from weakref import WeakKeyDictionary
 
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq.utils import split_paths
+from omegaconf import II
 
 from fairseq_plugins.criterion import GlancingCriterion
 from fairseq_plugins.dataset import PairsWithLengths
 from fairseq_plugins.generator import SpeculativeGenerator, check_generation_flags
 from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
-from fairseq_plugins.verifier import as_checkpoint, check_sizes_on_loading
-from specdec.engine.models import load_models
-from specdec.errors import SpecDecError
+from fairseq_plugins.verifier import check_sizes_on_loading, take_over
+from specdec.engine.models import Models
+from specdec.errors import SpecDecError, failing_as
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD
@@ -38,6 +40,8 @@ class SpecDecConfig(TranslationConfig):
     block_size: Optional[int] = _flag("tokens to draft a pass")
     beta: Optional[int] = _flag("lossy above 1: keep draft tokens in the top B")
     tau: Optional[float] = _flag("and within T nats of the top one (default: 1)")
+    num_shards: int = II("dataset.num_shards")
+    shard_id: int = II("dataset.shard_id")
 
 
 @register_task("specdec", dataclass=SpecDecConfig)
@@ -48,7 +52,9 @@ class SpecDecTask(TranslationTask):
         super().__init__(cfg, src_dict, tgt_dict)
         named = {"block_size": cfg.block_size, "beta": cfg.beta, "tau": cfg.tau}
         self.options = Options.from_keywords(named)
-        self.trains_a_drafter = False
+        # Whether fairseq's model is a Spec-Drafter, to train or validate, and not a verifier.
+        self.has_a_drafter = False
+        self._loaded: WeakKeyDictionary[Any, Models] = WeakKeyDictionary()
 
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
@@ -57,8 +63,10 @@ class SpecDecTask(TranslationTask):
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         if from_checkpoint:
-            model = super().build_model(cfg, from_checkpoint)
+            with failing_as(f"the checkpoint does not fit {self.cfg.data}", ValueError):
+                model = super().build_model(cfg, from_checkpoint)
             check_sizes_on_loading(model, task_dictionaries(self))
+            self.has_a_drafter = isinstance(model, FairseqSpecDrafter)
             return model
         if cfg.arch not in ARCHITECTURES:
             raise SpecDecError(
@@ -67,23 +75,23 @@ class SpecDecTask(TranslationTask):
             )
         if refused := [name for name in _NOT_FOR_TRAINING if getattr(self.cfg, name)]:
             raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
-        self.trains_a_drafter = True
+        self.has_a_drafter = True
         model = super().build_model(cfg)
         model.start_from_verifier(cfg)
         return model
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)
-        if self.trains_a_drafter and not isinstance(criterion, GlancingCriterion):
+        if self.has_a_drafter and not isinstance(criterion, GlancingCriterion):
             raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
         return criterion
 
     def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **rest: Any) -> None:
         stored = split
-        if self.trains_a_drafter and split == "valid":
+        if self.has_a_drafter and split == "valid":
             stored = self._split_with_the_verifiers_outputs()
         super().load_dataset(stored, epoch, combine, **rest)
-        if self.trains_a_drafter:
+        if self.has_a_drafter:
             self.datasets[split] = PairsWithLengths(self.datasets.pop(stored))
 
     def _split_with_the_verifiers_outputs(self) -> str:
@@ -115,11 +123,15 @@ class SpecDecTask(TranslationTask):
                 "model that it drafts for as --path"
             )
         flags = check_generation_flags(args)
-        checkpoint = as_checkpoint(models[0], task_dictionaries(self))
-        weight = next(models[0].parameters())
-        drafter = self.cfg.drafter or "copy"
-        loaded = load_models(checkpoint, drafter, weight.device, weight.dtype, None, self.options)
-        return SpeculativeGenerator(loaded, self.options, flags)
+        if (self.cfg.num_shards, self.cfg.shard_id) != (1, 0):
+            raise SpecDecError(
+                "fairseq ignores --num-shards and --shard-id: "
+                "pass --distributed-world-size and --distributed-rank"
+            )
+        if models[0] not in self._loaded:
+            drafter, dictionaries = self.cfg.drafter or "copy", task_dictionaries(self)
+            self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, self.options)
+        return SpeculativeGenerator(self._loaded[models[0]], self.options, flags)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The model that fairseq has loaded from `--path`, as a checkpoint of ours."""
+"""The model that fairseq has loaded from `--path`, as our verifier."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModel, TransformerModelBase
 from torch import Tensor
 
+from specdec.engine.models import Models, load_models
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
 from specdec.loaders.fairseq.dictionary import Dictionary
 from specdec.loaders.fairseq.stored import StoredModel, current_weights
+from specdec.options import Options
 
 _NAME = "the model in --path"
 # Exactly these: a subclass may compute anything.
@@ -24,7 +26,19 @@ _SHARED_SETTINGS = (
 )
 
 
-def as_checkpoint(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> FairseqCheckpoint:
+def take_over(
+    model: Any, dictionaries: tuple[Dictionary, Dictionary], drafter: str, options: Options
+) -> Models:
+    """Move the weights into our model. fairseq's is left with none, so they are held once."""
+    stored, weight = _as_stored(model), next(model.parameters())
+    checkpoint = FairseqCheckpoint(stored, dictionaries)
+    models = load_models(checkpoint, drafter, weight.device, weight.dtype, None, options)
+    stored.weights.clear()
+    model.to("meta")
+    return models
+
+
+def _as_stored(model: Any) -> StoredModel:
     """From the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
     if type(model) not in _VERIFIERS:
         raise SpecDecError(
@@ -37,8 +51,7 @@ def as_checkpoint(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> Fa
         layer = getattr(model, stack).layers[0]
         settings[f"{stack}_attention_heads"] = layer.self_attn.num_heads
         settings[f"{stack}_normalize_before"] = layer.normalize_before
-    stored = StoredModel(_NAME, settings, current_weights(model.state_dict()))
-    return FairseqCheckpoint(stored, dictionaries)
+    return StoredModel(_NAME, settings, current_weights(model.state_dict()))
 
 
 def check_sizes_on_loading(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> None:

@@ -14,7 +14,8 @@ def install_command(extra: str) -> str:
         origin = json.loads(distribution("specdec").read_text("direct_url.json") or "{}")
     except PackageNotFoundError:
         origin = {}
-    url = origin.get("url", "file:///path/to/specdec")
+    if not (url := origin.get("url")):
+        return f"pip install '.[{extra}]' in a clone of specdec"
     if repository := origin.get("vcs_info"):
         url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
     if origin.get("dir_info", {}).get("editable"):

@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from subwords import lines
 from tabulate import tabulate
@@ -110,13 +111,19 @@ class Experiment:
     def _run(self, split: str, systems: Systems, timed: bool) -> None:
         """Logs that an earlier run finished are kept."""
         rounds, batch_size = (self.flags.rounds, 1) if timed else (1, LARGE_BATCH)
-        for shard, (name, system) in product(range(rounds), systems.items()):
+        # The world size makes shards: fairseq-generate parses --num-shards, but ignores it.
+        shared = [*self.generate_flags, "--distributed-world-size", rounds, "--gen-subset", split]
+        configs = {
+            name: _parse([*shared, "--batch-size", batch_size, *system])
+            for name, system in systems.items()
+        }
+        for shard, (name, config) in product(range(rounds), configs.items()):
             path = self._log_folder(split, name) / f"{shard}.log"
             if not path.exists():
                 print(f"{split}: {name}, part {shard + 1} of {rounds}", file=sys.stderr)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                part = ["--gen-subset", split, "--num-shards", rounds, "--shard-id", shard]
-                log = _generate([*self.generate_flags, *system, *part, "--batch-size", batch_size])
+                config.distributed_training.distributed_rank = shard
+                log = _generate(config)
                 with replacing(path) as file:
                     file.write(log.encode())
 
@@ -135,7 +142,7 @@ class Experiment:
         return Figures(texts, scores, tokens / passes if passes else None, seconds)
 
     def _scores(self, texts: list[str], references: list[str]) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for metric in self.flags.metrics:
             sides = [texts, references]
             # A data-bin of the user's own is taken to be tokenized already.
@@ -152,15 +159,22 @@ def _label(beta: int, tau: float) -> str:
     return f"β = {beta}, τ = {tau:g}"
 
 
-def _generate(arguments: list[object]) -> str:
-    """All that fairseq-generate prints with these arguments."""
+def _parse(arguments: list[object]) -> Any:
     from fairseq import options
-    from fairseq_cli import generate
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
     words = [*map(str, arguments), "--num-workers", "0", "--no-progress-bar"]
+    parser = options.get_generation_parser()
+    return convert_namespace_to_omegaconf(options.parse_args_and_arch(parser, words))
+
+
+def _generate(config: Any) -> str:
+    """All that fairseq-generate prints."""
+    from fairseq_cli import generate
+
     with redirect_stdout(io.StringIO()) as log:
         logging.basicConfig(stream=log, level=logging.INFO, force=True)
-        generate.main(options.parse_args_and_arch(options.get_generation_parser(), words))
+        generate.main(config)
     logging.basicConfig(level=logging.WARNING, force=True)
     return log.getvalue()
 

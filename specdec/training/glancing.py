@@ -40,6 +40,7 @@ def glancing_loss(
     if ratio > 0:
         with torch.no_grad():
             mistakes = blocks.mistakes(blocks.logits(model, sources)).sum(dim=1)
+        torch.clear_autocast_cache()  # in some releases, its weights would now take no gradients
         blocks = blocks.revealing((mistakes * ratio).long())
     logits = blocks.logits(model, sources)
     total = F.cross_entropy(

@@ -52,7 +52,9 @@ def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]
         )
     weights = TransformerWeights(verifier, config)
     for stack in stacks:
-        own, copied = dict(model.get_submodule(stack).named_parameters(prefix=stack)), 0
+        # A table that both stacks share is listed once, as the encoder's.
+        own = {name: value for name, value in model.named_parameters() if name.startswith(stack)}
+        copied = 0
         for name, parameter in own.items():
             theirs = _spread(name, config.decoder.layers, layer_count(verifier, "decoder"))
             if all(key in verifier.weights for key in weights.keys(theirs)):

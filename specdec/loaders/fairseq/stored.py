@@ -79,7 +79,7 @@ def stored_settings(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def flat_settings(group: Any) -> dict[str, Any]:
     """Those that are set, with `{"encoder": {"layers": 6}}` as `encoder_layers`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in (vars(group) if isinstance(group, Namespace) else group or {}).items():
         if isinstance(value, Mapping):
             flat |= {f"{name}_{inner}": item for inner, item in flat_settings(value).items()}

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from specdec.model.positions import fairseq_sinusoids
 # Position 0 is this row of a table, as fairseq counts on from its pad token.
 _FIRST_POSITION_ROW = 2
 _DEFAULT_MAX_POSITIONS = 1024
+# What fairseq fills in for a BART whose stored settings leave them out.
+_BART_DEFAULTS: dict[str, Any] = {"activation_fn": "gelu", "no_scale_embedding": True}
 _KNOWN_TENSOR = re.compile(
     r"(encoder|decoder)\.("
     r"embed_tokens|embed_positions|layernorm_embedding|layer_norm|output_projection|copy_attn"
@@ -30,7 +33,7 @@ _UNSUPPORTED_FLAGS = ("cross_self_attention", "no_cross_attention", "adaptive_in
 def transformer_config(stored: StoredModel, vocab_sizes: tuple[int, int]) -> ModelConfig:
     """Sizes come from the weights, as an old checkpoint's settings may leave them out."""
     _refuse_other_designs(stored)
-    settings = stored.settings
+    settings = (_BART_DEFAULTS if stored.arch.startswith("bart") else {}) | stored.settings
     with failing_as(
         f"the settings of {stored.name} are damaged", LookupError, TypeError, ValueError
     ):

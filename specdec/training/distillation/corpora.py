@@ -27,8 +27,9 @@ _MOST_HELD_OUT = 1000
 
 
 class Split(Protocol):
-    # Of its sources, to tell a resumed run from another.
-    digest: str
+    @property
+    def digest(self) -> str:
+        """Of its sources, to tell a resumed run from another."""
 
     def __len__(self) -> int: ...
 
@@ -42,8 +43,8 @@ class Corpus:
     dictionaries: tuple[Dictionary, Dictionary]
     # By their names in the output.
     splits: dict[str, Split]
-    # These go to the output as they are.
-    kept_files: list[Path] = field(default_factory=list)
+    # These go to the output as they are, by their names there.
+    kept_files: dict[str, Path] = field(default_factory=dict)
 
 
 def file_digest(paths: Iterable[Path]) -> str:
@@ -160,7 +161,10 @@ class _DataBin:
             name: _Sources(self._stem(split), sizes[0]) for name, split in names.items()
         }
         real = [p for s in ("valid", "test") for p in self.folder.glob(f"{s}*.{self._pair}.*")]
-        return Corpus(self.languages, self.dictionaries, splits, self.dictionary_files + real)
+        # All under one direction, as fairseq-train infers it from whichever file it sees first.
+        direction = "-".join(self.languages)
+        kept = {p.name.replace(self._pair, direction): p for p in self.dictionary_files + real}
+        return Corpus(self.languages, self.dictionaries, splits, kept)
 
     def _stem(self, split: str) -> Path:
         return self.folder / f"{split}.{self._pair}.{self.languages[0]}"
@@ -178,7 +182,7 @@ def open_data_bin(
         return checkpoint, _DataBin(folder, source, target).corpus(checkpoint)
     stored = StoredModel.read(path)
     trained = (stored.settings.get("source_lang"), stored.settings.get("target_lang"))
-    if not (source or target) and set(trained) in map(set, language_pairs(folder)):
+    if not (source or target) and {trained, trained[::-1]} & set(language_pairs(folder)):
         source, target = trained
     data = _DataBin(folder, source, target)
     checkpoint = FairseqCheckpoint(stored, data.dictionaries)
