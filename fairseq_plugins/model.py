@@ -37,16 +37,26 @@ _RELEASED = {
     "attention_dropout": 0.0,
     "activation_dropout": 0.0,
 }
+# Made to learn in a short run, from a pre-norm verifier's weights.
+_SMALL = {
+    "block_size": 8,
+    "encoder_layers": 3,
+    "decoder_layers": 2,
+    "encoder_embed_dim": 128,
+    "encoder_ffn_embed_dim": 384,
+    "encoder_attention_heads": 4,
+    "encoder_normalize_before": True,
+    "decoder_normalize_before": True,
+    "scale_embedding": True,
+    "activation_fn": "relu",
+    "src_embedding_copy": False,
+    "anchor_masks": True,
+    "apply_bert_init": False,
+}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "spec_drafter_6_6": _RELEASED,
     "spec_drafter_12_2": _RELEASED | {"encoder_layers": 12, "decoder_layers": 2},
-    # Made to learn in a short run, from a pre-norm verifier's weights.
-    "spec_drafter_small": _RELEASED
-    | {"block_size": 8, "encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 4}
-    | {"encoder_embed_dim": 128, "encoder_ffn_embed_dim": 384, "activation_fn": "relu"}
-    | {"encoder_normalize_before": True, "decoder_normalize_before": True}
-    | {"scale_embedding": True, "apply_bert_init": False}
-    | {"src_embedding_copy": False, "anchor_masks": True},
+    "spec_drafter_small": _RELEASED | _SMALL,
     # The SpecDec authors' name, with their defaults.
     "block": _RELEASED | {"src_embedding_copy": False, "apply_bert_init": False},
 }

@@ -9,6 +9,7 @@ from scripted import Scripted
 from tiny import save_tiny
 
 import specdec
+from specdec.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--corpora", type=Path, help="a folder with wmt/ and cnndm/, for the full-size comparisons"
+        "--corpora", type=Path, help="a folder with wmt/, cnndm/ and scored/, for full-size tests"
     )
 
 
@@ -29,6 +30,32 @@ def tiny(tmp_path_factory):
         return save_tiny(name, tmp_path_factory.mktemp(name), seed, **overrides)
 
     return folder
+
+
+@pytest.fixture
+def first_lines(request):
+    corpora = request.config.getoption("--corpora") or pytest.skip("needs --corpora")
+    return lambda name, count: (corpora / name).read_text(encoding="utf-8").split("\n")[:count]
+
+
+@pytest.fixture(scope="session")
+def captions_bin(tmp_path_factory):
+    """The sample captions as every split of a data-bin, with the shipped dictionaries."""
+    from fairseq_tools import binarize_captions
+
+    return binarize_captions(tmp_path_factory.mktemp("captions"))
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `specdec` in this process, and gives its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        code = main(list(map(str, arguments)))
+        return code, *capfd.readouterr()
+
+    return run
 
 
 @pytest.fixture

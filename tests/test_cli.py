@@ -19,20 +19,14 @@ import pytest
 from tiny import ARTICLE, DATA, SENTENCES
 
 import specdec
-from specdec.cli.main import main
 
 SAMPLE = DATA / "sentences.en"
 PATIENCE_SECONDS = 120
 
 
 @pytest.fixture
-def generate(capfd):
-    def run(*arguments):
-        capfd.readouterr()
-        code = main(["generate", *map(str, arguments)])
-        return code, *capfd.readouterr()
-
-    return run
+def generate(command):
+    return lambda *arguments: command("generate", *arguments)
 
 
 @pytest.fixture

@@ -2,6 +2,16 @@
 
 import pytest
 import torch
+from fairseq_tools import (
+    DRAFTER,
+    PLUGIN,
+    SHIPPED,
+    VERIFIER,
+    assert_same,
+    generate,
+    tokens_per_pass,
+    train,
+)
 from reference import assert_greedy
 from tiny import SENTENCES
 
@@ -28,3 +38,29 @@ def test_half_precision_is_close(dtype, tiny, reference):
     ):
         expected = reference("bart").greedy(text, max_new_tokens=2)
         assert result.log_probs[0] == pytest.approx(expected.log_probs[0], abs=0.5)
+
+
+@pytest.mark.parametrize("precision", [[], ["--fp16", "--fp16-init-scale", 1]])
+def test_fairseq_trains_a_drafter(precision, captions_bin, tmp_path):
+    flags = [*PLUGIN, "--arch", "spec_drafter_small", "--criterion", "glancing", "--lr", 1e-3]
+    flags += ["--init-encoder-from", VERIFIER, "--max-epoch", 20, "--distributed-world-size", 1]
+    log = train(captions_bin, tmp_path, *flags, "--no-epoch-checkpoints", device=precision)
+    assert float(log[-1]["valid_loss"]) < float(log[0]["valid_loss"]) - 1
+
+
+def test_fairseq_generates():
+    drafted = [*PLUGIN, "--drafter", DRAFTER, "--print-step"]
+    expected = generate(SHIPPED, VERIFIER, device=[])
+    assert_same(generate(SHIPPED, VERIFIER, *drafted, device=[]), expected)
+    half = generate(SHIPPED, VERIFIER, *drafted, device=["--fp16"])
+    assert tokens_per_pass(half) > 2
+    for ours, stock in zip(half, expected, strict=True):
+        assert ours.positional_scores[0] == pytest.approx(stock.positional_scores[0], abs=0.05)
+
+
+def test_distillation(command, captions_bin, tmp_path):
+    for device in ("cpu", "cuda"):
+        flags = ["--data-bin", captions_bin, "--device", device, "-o", tmp_path / device]
+        assert command("distill", VERIFIER, *flags)[0] == 0
+    on_cpu, on_gpu = (tmp_path / device / "train.en-de.de.bin" for device in ("cpu", "cuda"))
+    assert on_gpu.read_bytes() == on_cpu.read_bytes()

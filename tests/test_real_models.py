@@ -66,12 +66,6 @@ def test_literal_special_tokens_disturb_no_other_row(model):
     assert all(result.token_ids for result in others)
 
 
-@pytest.fixture
-def first_lines(request):
-    corpora = request.config.getoption("--corpora") or pytest.skip("needs --corpora")
-    return lambda name, count: (corpora / name).read_text(encoding="utf-8").split("\n")[:count]
-
-
 def test_full_size_translation(first_lines):
     texts = [TO_GERMAN + line for line in first_lines("wmt/newstest2013.en", 200)]
     compare(T5, ["none", "copy", FLAN], texts)

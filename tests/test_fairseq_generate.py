@@ -1,0 +1,204 @@
+"""`--task specdec` against stock fairseq-generate and fairseq-interactive."""
+
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from fairseq import checkpoint_utils, options, tasks
+from fairseq.dataclass.configs import GenerationConfig
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq_tools import (
+    DRAFTER,
+    PIECES,
+    PLUGIN,
+    ROOT,
+    SHIPPED,
+    VERIFIER,
+    assert_same,
+    binarize,
+    generate,
+    hypotheses,
+    random_model,
+    run,
+    tokens_per_pass,
+)
+from tiny import DATA
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from specdec import SpecDecError
+
+DRAFTED = [*PLUGIN, "--drafter", DRAFTER, "--print-step"]
+
+
+@cache
+def stock(*flags):
+    return generate(SHIPPED, VERIFIER, *flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-len-b 7",
+        "--max-len-a 0.5 --max-len-b 1 --batch-size 5",
+        "--min-len 22 --max-len-b 26",
+        "--unkpen -13 --max-len-b 20",
+        "--lenpen 2.5",
+        "--unnormalized",
+        "--prefix-size 12",
+        "--min-len 40 --max-len-b 44 --no-repeat-ngram-size 2",
+    ],
+)
+def test_each_option_gives_stock_output_and_scores(flags):
+    expected = stock(*flags.split())
+    assert_same(generate(SHIPPED, VERIFIER, *DRAFTED, *flags.split()), expected)
+    # Or the comparison would say nothing about the option.
+    assert [h.score for h in expected] != pytest.approx([h.score for h in stock()], abs=0.01)
+
+
+def test_stock_fairseq_blocks_repeated_ngrams():
+    def repeats(hypothesis):
+        symbols = hypothesis.symbols.split()
+        return len(set(pairwise(symbols))) < len(symbols) - 1
+
+    long = ("--min-len", "40", "--max-len-b", "44")
+    assert any(map(repeats, stock(*long)))
+    assert not any(map(repeats, stock(*long, "--no-repeat-ngram-size", "2")))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "least_yield"),
+    [
+        ([], 1),
+        (["--drafter", "none"], 1),
+        (["--drafter", VERIFIER, "--block-size", 4], 4),
+        (["--drafter", DRAFTER, "--block-size", 8, "--batch-size", 1], 2.5),
+        (["--drafter", DRAFTER, "--block-size", 1, "--batch-size", 5], 1.7),
+    ],
+)
+def test_every_drafter_at_any_batch_size(drafter, least_yield):
+    ours = generate(SHIPPED, VERIFIER, *PLUGIN, "--print-step", *drafter)
+    assert_same(ours, stock())
+    assert tokens_per_pass(ours) >= least_yield
+
+
+def test_relaxed_acceptance_keeps_more():
+    flags = [*DRAFTED, "--block-size", 8]
+    strict, at_zero, relaxed = (
+        generate(SHIPPED, VERIFIER, *flags, *rule)
+        for rule in ([], ["--beta", 5, "--tau", 0], ["--beta", 5, "--tau", 6])
+    )
+    assert_same(at_zero, strict)
+    assert tokens_per_pass(relaxed) > tokens_per_pass(strict)
+
+
+def test_interactive(tmp_path):
+    (tmp_path / "input").write_text((DATA / "captions.en").read_text() + "\n<pad> </s> \u2603\n")
+    flags = [SHIPPED, "--path", VERIFIER, "--beam", 1, "--cpu", "--input", tmp_path / "input"]
+    flags += ["--bpe", "sentencepiece", "--sentencepiece-model", PIECES]
+    flags += ["--buffer-size", 6, "--batch-size", 4]
+    ours, theirs = (hypotheses(run("interactive", *flags, *more)) for more in (DRAFTED, []))
+    assert len(ours) == 14
+    assert_same(ours, theirs)
+
+
+def test_float16_is_honoured():
+    half = generate(SHIPPED, VERIFIER, *DRAFTED, "--fp16", "--max-len-b", 3)
+    full = stock("--max-len-b", "3")
+    gaps = [
+        abs(a.positional_scores[0] - b.positional_scores[0])
+        for a, b in zip(half, full, strict=True)
+    ]
+    assert 1e-4 < max(gaps) < 0.05
+
+
+def test_the_readme_example_runs_as_written(command, tmp_path):
+    [line] = re.findall(
+        r"^\$ (fairseq-generate (?:.*\\\n)*.*)", (ROOT / "README.md").read_text(), re.M
+    )
+    program, *arguments = shlex.split(line.replace("\\\n", ""))
+    executable = Path(sys.executable).with_name(program)
+    done = subprocess.run([executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (
+        hypotheses(done.stdout)[3].text == "Drei Frauen sitzen an einem Tisch und trinken Kaffee."
+    )
+    assert "Generate test with beam=1: BLEU" in done.stdout
+    assert "tokens per pass, strict acceptance" in done.stdout + done.stderr
+
+    (tmp_path / "log").write_text(done.stdout)
+    code, table, _ = command("score", "-i", tmp_path / "log", "-r", DATA / "captions.de")
+    assert code == 0
+    assert float(table.split()[1]) > 40
+
+
+def test_a_mistake_is_one_line_and_exit_code_2():
+    arguments = [Path(sys.executable).with_name("fairseq-generate"), SHIPPED, "--path", VERIFIER]
+    done = subprocess.run([*arguments, *PLUGIN], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].endswith("the beam is 5: pass --beam 1")
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (DRAFTER, ["--drafter", VERIFIER], "--path names a Spec-Drafter"),
+        (VERIFIER, ["--drafter", DRAFTER, "--block-size", 9], "more than the 8 tokens"),
+        (VERIFIER, ["--drafter", "absent.pt"], "no such file"),
+        (VERIFIER, ["--tau", 1], "--tau needs --beta"),
+        (VERIFIER, ["--min-len", 9, "--max-len-b", 8], "--min-len 9 is not within"),
+        (VERIFIER, ["--no-repeat-ngram-size", 1], "would ban EOS"),
+        (VERIFIER, ["--num-shards", 2], "--distributed-world-size"),
+        (VERIFIER, ["--sampling"], "does not support --sampling"),
+        (f"{VERIFIER}:{VERIFIER}", [], "ensemble"),
+    ],
+)
+def test_mistakes(model, flags, message):
+    with pytest.raises(SpecDecError, match=message):
+        generate(SHIPPED, model, *PLUGIN, *flags)
+
+
+def test_no_generation_option_is_ignored():
+    from fairseq_plugins.generator import check_generation_flags
+
+    compared_with_stock = {"max_len_a", "max_len_b", "min_len", "lenpen", "unnormalized", "unkpen"}
+    compared_with_stock |= {"prefix_size", "no_repeat_ngram_size", "print_step", "beam"}
+    same_anyway = {"_name", "no_beamable_mm", "no_early_stop", "no_seed_provided", "sacrebleu"}
+    for name in {f.name for f in fields(GenerationConfig)} - compared_with_stock - same_anyway:
+        with pytest.raises(SpecDecError, match=f"--{name.replace('_', '-')}$"):
+            check_generation_flags(GenerationConfig(beam=1, **{name: 7}))
+
+
+def test_the_weights_are_held_once():
+    flags = [SHIPPED, *PLUGIN, "--beam", 1]
+    args = options.parse_args_and_arch(options.get_generation_parser(), list(map(str, flags)))
+    cfg = convert_namespace_to_omegaconf(args)
+    task = tasks.setup_task(cfg.task)
+    models, _ = checkpoint_utils.load_model_ensemble([str(VERIFIER)], task=task)
+    original = StorageWeakRef(models[0].decoder.layers[0].fc1.weight.untyped_storage())
+    first, second = (task.build_generator(models, cfg.generation) for _ in range(2))
+    assert original.expired()
+    sample = {"net_input": {"src_tokens": torch.tensor([[9, 20, 2]])}}
+    assert (
+        first.generate(models, sample)[0][0]["score"]
+        == second.generate(models, sample)[0][0]["score"]
+    )
+
+
+def test_mismatched_dictionaries(tmp_path):
+    (tmp_path / "apart").mkdir()
+    texts = {"en": ["a b"], "de": ["c d"]}
+    with pytest.raises(SpecDecError, match="requires a joined dictionary"):
+        generate(binarize(tmp_path / "apart", texts), VERIFIER, *PLUGIN)
+    other = binarize(tmp_path, texts, "--joined-dictionary")
+    with pytest.raises(SpecDecError, match="trained with another dictionary"):
+        generate(other, VERIFIER, *PLUGIN)
+    with pytest.raises(SpecDecError, match="another vocabulary"):
+        generate(other, random_model(other, tmp_path, "--arch", "transformer"), *DRAFTED)

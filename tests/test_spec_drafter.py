@@ -1,0 +1,206 @@
+"""The independent Spec-Drafter: the authors' format, block masking, glancing and drafting."""
+
+import json
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from fairseq_tools import (
+    CAPTIONS,
+    DRAFTER,
+    PLUGIN,
+    TINY,
+    VERIFIER,
+    assert_same,
+    binarize,
+    generate,
+    random_model,
+    train,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import specdec
+from specdec.loaders.fairseq.spec_drafter import SpecDrafterCheckpoint
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.model.spec_drafter import EncodedSources, SpecDrafter
+from specdec.training.blocks import mask_blocks, random_prefix_lengths
+from specdec.training.glancing import GlancingSchedule, glancing_loss
+from specdec.training.validation import count_passes
+
+# Tiny random weights, and the logits that the SpecDec authors' model gives with them.
+AUTHORS = json.loads((Path(__file__).parent / "data" / "block-drafter.json").read_text())
+CPU = torch.device("cpu")
+
+
+def load(path):
+    return SpecDrafterCheckpoint(StoredModel.read(path)).load_model(torch.float32, CPU)
+
+
+def flat(rows):
+    return torch.tensor([value for row in rows for value in row])
+
+
+def encode(model, sources):
+    return model.encode(flat(sources), [len(source) for source in sources])
+
+
+def assert_gives_the_authors_logits(model):
+    cases = AUTHORS["cases"]
+    inputs = [case["accepted"] + [-1] * case["block_size"] for case in cases]
+    together = encode(model, [case["source"] for case in cases])
+    one_by_one = EncodedSources.join([encode(model, [case["source"]]) for case in cases])
+    tokens = flat(inputs)
+    for sources in (together, one_by_one):
+        states = model.decode(sources, tokens, tokens < 0, [len(row) for row in inputs])
+        expected = flat(case["logits"] for case in cases)
+        torch.testing.assert_close(model.output(states[tokens < 0]), expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def authors_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("authors") / "block.pt"
+    content = {
+        "cfg": {"model": Namespace(**AUTHORS["settings"])},
+        "model": {key: torch.tensor(value) for key, value in AUTHORS["weights"].items()},
+        "optimizer_history": [{"criterion_name": "", "lr_scheduler_state": {}}],
+        "extra_state": {},
+    }
+    torch.save(content, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return load(DRAFTER)
+
+
+@pytest.fixture(scope="module")
+def twenty_tokens(tmp_path_factory):
+    """A data-bin with a dictionary of the size of the authors' tiny model."""
+    lines = ["a b c d e f", "g h i j k l m", "n o p a", "c"]
+    folder = tmp_path_factory.mktemp("twenty")
+    return binarize(folder, {"x": lines, "y": lines}, "--joined-dictionary", "--padding-factor", 1)
+
+
+def test_the_authors_format_gives_their_logits(authors_file):
+    assert_gives_the_authors_logits(load(authors_file))
+
+
+def test_the_authors_format_drafts_up_to_its_last_position(authors_file, twenty_tokens, tmp_path):
+    verifier = random_model(twenty_tokens, tmp_path, "--arch", "transformer")
+    long = ["--min-len", 30, "--max-len-b", 30]  # the drafter has 24 positions
+    ours = generate(twenty_tokens, verifier, *long, *PLUGIN, "--drafter", authors_file)
+    assert_same(ours, generate(twenty_tokens, verifier, *long))
+
+
+def test_the_authors_flags_go_on_from_their_checkpoint(authors_file, twenty_tokens, tmp_path):
+    flags = """--arch block --noise block_mask --share-all-embeddings --criterion glat_loss
+        --label-smoothing 0.1 --task translation_lev_modified --src-embedding-copy --block-size 5
+        --total-up 9 --start-p 0.5 --minus-p 0.2 --decoder-learned-pos --encoder-learned-pos
+        --apply-bert-init --activation-fn gelu --max-source-positions 24 --max-target-positions 24
+        --reset-optimizer --reset-meters --reset-lr-scheduler --reset-dataloader
+        --max-update 1 --lr 0 --stop-min-lr -1"""
+    train(
+        twenty_tokens, tmp_path, *PLUGIN[:2], *flags.split(), *TINY, "--restore-file", authors_file
+    )
+    model = load(tmp_path / "checkpoint_last.pt")
+    assert model.config.block_size == 5
+    assert_gives_the_authors_logits(model)
+
+
+lengths_and_prefixes = st.lists(
+    st.integers(1, 12).flatmap(lambda n: st.tuples(st.just(n), st.integers(0, n - 1))),
+    min_size=1,
+    max_size=5,
+)
+
+
+def blocks_of(rows, block_size, max_positions=12):
+    lengths, prefixes = torch.tensor(rows).T
+    targets = torch.arange(len(rows) * int(lengths.max())).view(len(rows), -1) % 20
+    return targets, mask_blocks(targets, lengths, prefixes, block_size, max_positions)
+
+
+@given(lengths_and_prefixes, st.integers(1, 6))
+def test_block_masking_equals_a_loop(rows, block_size):
+    targets, blocks = blocks_of(rows, block_size)
+    answers = []
+    for row, (length, prefix) in enumerate(rows):
+        masks = min(block_size, 12 - prefix)
+        assert blocks.masked[row][blocks.present[row]].tolist() == [False] * prefix + [True] * masks
+        assert blocks.tokens[row, :prefix].tolist() == targets[row, :prefix].tolist()
+        answers += targets[row, prefix : min(prefix + masks, length)].tolist()
+    assert blocks.answers.tolist() == answers
+
+
+@given(lengths_and_prefixes, st.integers(0, 4))
+def test_revealing_takes_that_many_and_only_from_the_target(rows, count):
+    _, blocks = blocks_of(rows, block_size=5)
+    shown = blocks.revealing(torch.full([len(rows)], count))
+    revealed = blocks.masked & ~shown.masked
+    assert revealed.sum(1).tolist() == blocks.predicted.sum(1).clamp(max=count).tolist()
+    assert torch.equal(shown.predicted | revealed, blocks.predicted)
+    assert not (shown.predicted & revealed).any()
+
+
+def test_prefixes_are_uniform():
+    torch.manual_seed(0)
+    counts = random_prefix_lengths(torch.full([8000], 4)).bincount()
+    assert counts.tolist() == pytest.approx([2000] * 4, abs=150)
+
+
+def test_glancing_reveals_a_share_of_the_mistakes(authors_file):
+    model = load(authors_file)
+    sources = encode(model, [[5, 9, 2]])
+    # The tiny model never predicts token 12.
+    blocks = mask_blocks(torch.full([1, 9], 12), torch.tensor([9]), torch.tensor([1]), 8, 24)
+    counts = [glancing_loss(model, sources, blocks, ratio, 0.1).tokens for ratio in (0, 0.3, 0.5)]
+    assert counts == [8, 6, 4]
+    ratios = [GlancingSchedule(0.5, 0.2, 100).ratio(update) for update in (0, 50, 100, 900)]
+    assert ratios == pytest.approx([0.5, 0.4, 0.3, 0.3])
+
+
+def test_every_weight_gets_a_gradient_under_autocast():
+    config = replace(SpecDrafterCheckpoint(StoredModel.read(DRAFTER)).config, copies_source=True)
+    model = SpecDrafter(config)
+    _, blocks = blocks_of([(9, 2), (4, 0)], block_size=8)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = glancing_loss(model, encode(model, [[5, 6, 2], [7, 2]]), blocks, 0.5, 0.1)
+    loss.total.backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 8)), min_size=2, max_size=4))
+def test_a_row_depends_on_no_other_row_and_no_masked_token(shipped, rows):
+    def states(rows, hidden):
+        inputs = [list(range(9, 9 + prefix)) + [-1] * masks for prefix, masks in rows]
+        tokens = flat(inputs)
+        sources = encode(shipped, [list(range(5, 5 + masks)) for _, masks in rows])
+        masked, lengths = tokens < 0, [len(row) for row in inputs]
+        return shipped.decode(sources, tokens.masked_fill(masked, hidden), masked, lengths)
+
+    alone = torch.cat([states([row], hidden=7) for row in rows])
+    torch.testing.assert_close(states(rows, hidden=70), alone, atol=1e-4, rtol=0)
+
+
+def test_validation_counts_the_passes_of_real_decoding():
+    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+    results = generator.generate(CAPTIONS, block_size=8, batch_size=5)
+    tokenizer = generator._models.checkpoint.tokenizer
+    model = load(DRAFTER)
+    sources = encode(model, [tokenizer.encode(text, 99)[0] for text in CAPTIONS])
+    outputs = [torch.tensor(result.token_ids) for result in results]
+    targets = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
+    lengths = torch.tensor([len(output) for output in outputs])
+    assert count_passes(model, sources, targets, lengths) == sum(r.passes for r in results)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    content = torch.load(DRAFTER)
+    content["cfg"]["model"].spec_drafter_format = 2
+    torch.save(content, tmp_path / "newer.pt")
+    with pytest.raises(specdec.SpecDecError, match="upgrade specdec"):
+        specdec.load(VERIFIER, drafter=tmp_path / "newer.pt")
