@@ -44,20 +44,13 @@ def weights(path):
 
 
 def test_the_drafter_learns_and_the_best_checkpoint_is_kept(toy, tmp_path):
-    flags = [
-        "--src-embedding-copy",
-        "--encoder-layers",
-        1,
-        "--decoder-layers",
-        1,
-        "--encoder-embed-dim",
-        32,
-        "--dropout",
-        0,
-    ]
-    flags += ["--encoder-ffn-embed-dim", 64, "--block-size", 4, "--lr", 0.01, "--max-tokens", 400]
-    flags += ["--max-epoch", 20, "--validate-interval", 2, "--save-interval", 2]
-    log = train(toy, tmp_path, *SMALL, *flags)
+    # The authors' masks, which suit a task in which only the position matters.
+    flags = """--arch block --src-embedding-copy --scale-embedding --activation-fn relu
+        --encoder-normalize-before --decoder-normalize-before --encoder-attention-heads 4
+        --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 32 --encoder-ffn-embed-dim 64
+        --dropout 0 --block-size 4 --lr 0.01 --max-tokens 400
+        --max-epoch 24 --validate-interval 3 --save-interval 3"""
+    log = train(toy, tmp_path, *SMALL, *flags.split())
     yields = [float(row["valid_tokens_per_pass"]) for row in log]
     assert yields[-1] > yields[0] + 1
     assert torch.load(tmp_path / "checkpoint_best.pt")["extra_state"]["val_loss"] == max(yields)

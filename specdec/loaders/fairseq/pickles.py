@@ -64,8 +64,15 @@ def read_pickle(path: Path) -> Any:
                 raise SpecDecError(
                     f"{path} is refused: loading it would run {found[1]}, which is not plain data"
                 ) from None
-            raise SpecDecError(f"{path} is damaged, or is not a PyTorch checkpoint") from error
+            raise not_a_checkpoint(path) from error
         return _plain(content)
+
+
+def not_a_checkpoint(path: Path) -> SpecDecError:
+    return SpecDecError(
+        f"{path} is a file, but not a fairseq checkpoint, or a damaged one; "
+        "for a Hugging Face checkpoint, give its folder or its hub name"
+    )
 
 
 class _Record:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from specdec.errors import SpecDecError
-from specdec.loaders.fairseq.pickles import read_pickle
+from specdec.loaders.fairseq.pickles import not_a_checkpoint, read_pickle
 
 # Bookkeeping, second copies of weights, and parts that generation never runs.
 _UNUSED = re.compile(
@@ -59,10 +59,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         and all(isinstance(tensor, Tensor) for tensor in content["model"].values())
         and (isinstance(content.get("args"), Namespace) or isinstance(content.get("cfg"), dict))
     ):
-        raise SpecDecError(
-            f"{path} is a file, but not a fairseq checkpoint; "
-            "for a Hugging Face checkpoint, give its folder or its hub name"
-        )
+        raise not_a_checkpoint(path)
     return content
 
 
