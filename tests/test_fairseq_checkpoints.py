@@ -85,7 +85,11 @@ def test_architectures(flags, words, captions_bin, tmp_path):
 
 
 def test_the_command_needs_no_fairseq_and_no_flags():
-    script = "import sys; from specdec.cli.main import main; sys.modules['fairseq'] = None; main()"
+    # Nor the two imports that would double its start-up.
+    script = """import sys
+sys.modules.update(dict.fromkeys(["fairseq", "transformers", "torch._dynamo"]))
+from specdec.cli.main import main
+main()"""
     command = [sys.executable, "-c", script, "generate", VERIFIER, "--drafter", DRAFTER]
     done = subprocess.run(command, input="\n".join(CAPTIONS), capture_output=True, text=True)
     expected = generate(SHIPPED, VERIFIER, "--remove-bpe=sentencepiece")

@@ -1,10 +1,11 @@
 """Fill a model with weights, one layer at a time, so that memory never holds two copies."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from specdec.model.kernels import pack, working_kernels
 
@@ -13,11 +14,22 @@ WeightReader = Callable[[str, torch.Size], Tensor]
 Model = TypeVar("Model", bound=nn.Module)
 
 
+class _NoInitialization(TorchFunctionMode):
+    """Drawing weights on the meta device imports PyTorch's compiler: seconds, and 100 MB."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
 def build_model(
     make: Callable[[], Model], read: WeightReader, dtype: torch.dtype, device: torch.device
 ) -> Model:
     """A frozen model with packed linear layers."""
-    with torch.device("meta"):
+    with torch.device("meta"), _NoInitialization():
         model = make()
     kernels = working_kernels(dtype, device)
     vocabulary_tables: list[nn.Parameter] = []
