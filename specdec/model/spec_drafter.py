@@ -16,7 +16,7 @@ from specdec.model.layers import Context, Layer
 from specdec.model.ragged import Ragged, padding_bias
 from specdec.model.transformer import Stack
 
-# fairseq's `<unk>`. Its embedding stands for a mask in a drafter that does not copy.
+# fairseq's `<unk>`. Its embedding is a mask's input in a drafter that has no other.
 MASK_TOKEN = 3
 
 
