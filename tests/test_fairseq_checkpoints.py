@@ -203,6 +203,19 @@ def test_a_file_that_was_cut_short(kept, tmp_path):
         specdec.load(tmp_path / "model.pt")
 
 
+def test_loaded_models_outlive_their_files(command, tmp_path):
+    """fairseq-train writes over checkpoint_best.pt in place."""
+    folder = shutil.copytree(SHIPPED, tmp_path / "pair")
+    for path in (VERIFIER, DRAFTER):  # in float32, which loading has no need to convert
+        assert command("average", path, "-o", folder / path.name)[0] == 0
+    generator = specdec.load(folder / VERIFIER.name, drafter=folder / DRAFTER.name, device="cpu")
+    before = generator.generate(CAPTIONS[:2])
+    for path in folder.glob("*.pt"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert generator.generate(CAPTIONS[:2]) == before
+
+
 def test_files_named_by_flags(tmp_path, command):
     model = shutil.copy(VERIFIER, tmp_path)
     flags = ["generate", model, "-i", DATA / "captions.en"]

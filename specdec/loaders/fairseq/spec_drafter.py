@@ -86,7 +86,7 @@ class SpecDrafterCheckpoint:
     def _own_weight(self, parameter: str, shape: torch.Size) -> Tensor:
         if self._stored.shape(PREFIX + parameter) != shape:
             raise SpecDecError(f"the weights of {self.name} do not fit its settings: {parameter}")
-        return self._stored.tensor(PREFIX + parameter)
+        return self._stored.detached(self._stored.tensor(PREFIX + parameter))
 
     def _authors_config(self) -> SpecDrafterConfig:
         model = transformer_config(self._stored, table_sizes(self._stored))

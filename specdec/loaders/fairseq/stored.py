@@ -32,15 +32,22 @@ class StoredModel:
     settings: dict[str, Any]
     # By the names that fairseq 0.12 gives them.
     weights: dict[str, Tensor]
+    # Whether they may be views of a mapped file.
+    from_file: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "StoredModel":
         content = read_checkpoint(path)
-        return cls(str(path), stored_settings(content), current_weights(content["model"]))
+        weights = current_weights(content["model"])
+        return cls(str(path), stored_settings(content), weights, from_file=True)
 
     @property
     def arch(self) -> str:
         return str(self.settings.get("arch") or self.settings.get("_name"))
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        """One of its tensors to keep, so that a model never depends on a file that may change."""
+        return tensor.clone() if self.from_file else tensor
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.tensor(key).shape)

@@ -116,7 +116,7 @@ class TransformerWeights:
                 f"the weights of {self.stored.name} are damaged: {self.keys(parameter)[0]} does "
                 "not fit the others"
             )
-        return tensor
+        return self.stored.detached(tensor)
 
     def unchecked(self, parameter: str, shape: torch.Size) -> Tensor:
         """The stored value, which may not have the shape asked for."""
