@@ -1,6 +1,6 @@
 """fairseq's `--user-dir`: thin adapters between its commands and specdec.
 
-Importing the package registers the task, the Spec-Drafter's architectures and its criterion.
+Importing the package registers the task, the Spec-Drafters, and what trains them.
 """
 
 import sys
@@ -29,4 +29,4 @@ if find_spec("fairseq") is None:
 
     raise missing_fairseq()
 
-from fairseq_plugins import criterion, model, task  # noqa: E402, F401
+from fairseq_plugins import criterion, model, optimization, task  # noqa: E402, F401

@@ -1,7 +1,8 @@
-"""The glancing loss as a fairseq criterion. In validation it counts tokens per pass too."""
+"""The Spec-Drafters' losses as fairseq criteria. In validation they count tokens per pass too."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from fairseq.dataclass import FairseqDataclass
 from omegaconf import II
 from torch import Tensor
 
+from fairseq_plugins.flags import described
 from specdec.errors import SpecDecError
 from specdec.options import check_whole_number
+from specdec.training.attached import loss as attached
+from specdec.training.attached.teacher import Glossary
 from specdec.training.blocks import mask_blocks, random_prefix_lengths
 from specdec.training.glancing import GlancingSchedule, glancing_loss
 from specdec.training.validation import count_passes
@@ -21,57 +25,22 @@ from specdec.training.validation import count_passes
 _DEFAULT_UPDATES = 300_000
 
 
-def _flag(default: Any, about: str, alias: str | None = None) -> Any:
-    return field(default=default, metadata={"help": about, "argparse_alias": alias})
-
-
 @dataclass
-class GlancingConfig(FairseqDataclass):
-    label_smoothing: float = _flag(0.1, "the share of the loss that is spread over all tokens")
-    glancing_ratio: float = _flag(0.5, "tokens revealed for each mistake, at first", "--start-p")
-    glancing_drop: float = _flag(0.2, "how far that ratio falls", "--minus-p")
-    glancing_updates: int = _flag(0, "updates that it falls over (0: all of them)", "--total-up")
-    prefixes: int = _flag(1, "prefixes to draw from each sentence; they share its encoder pass")
-    cpu_bf16: bool = _flag(False, "compute in bfloat16, for CPUs that have it")
-    max_update: int = II("optimization.max_update")
+class DrafterLossConfig(FairseqDataclass):
+    cpu_bf16: bool = described(False, "compute in bfloat16, for CPUs that have it")
 
 
-@register_criterion("glancing", dataclass=GlancingConfig)
-class GlancingCriterion(FairseqCriterion):
-    def __init__(self, cfg: GlancingConfig, task: Any) -> None:
+class DrafterCriterion(FairseqCriterion):
+    """A subclass logs `loss` and `sample_size`, and in validation `passes` too."""
+
+    def __init__(self, cfg: DrafterLossConfig, task: Any) -> None:
         super().__init__(task)
-        if not 0 <= cfg.glancing_drop <= cfg.glancing_ratio < 1:
-            raise SpecDecError("--glancing-ratio must be below 1, and --glancing-drop from 0 to it")
-        if not 0 <= cfg.label_smoothing < 1:
-            raise SpecDecError("--label-smoothing must be 0 or more, and below 1")
-        check_whole_number("prefixes", cfg.prefixes, least=1)
-        check_whole_number("glancing_updates", cfg.glancing_updates, least=0)
-        updates = cfg.glancing_updates or cfg.max_update or _DEFAULT_UPDATES
-        self.schedule = GlancingSchedule(cfg.glancing_ratio, cfg.glancing_drop, updates)
-        self.label_smoothing, self.prefixes = cfg.label_smoothing, cfg.prefixes
         self.cpu_bf16 = cfg.cpu_bf16
 
-    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
-        return model(lambda drafter: self._run(drafter, model.updates, sample))
-
-    def _run(
-        self, drafter: Any, update: int, sample: dict[str, Any]
-    ) -> tuple[Tensor, int, dict[str, Any]]:
-        targets, lengths = sample["target"], sample["target_lengths"]
-        if self.cpu_bf16 and not targets.is_cpu:
-            raise SpecDecError("--cpu-bf16 is for training on a CPU; on a GPU, pass --fp16")
-        log = {"ntokens": sample["ntokens"], "nsentences": len(targets)}
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.cpu_bf16):
-            sources = drafter.encode(sample["source"], sample["source_lengths"])
-            rows = list(range(len(targets))) * self.prefixes
-            starts = random_prefix_lengths(lengths[rows])
-            size, positions = drafter.config.block_size, drafter.max_positions
-            blocks = mask_blocks(targets[rows], lengths[rows], starts, size, positions)
-            ratio = self.schedule.ratio(update) if drafter.training else 0.0
-            loss = glancing_loss(drafter, sources.select(rows), blocks, ratio, self.label_smoothing)
-            if not drafter.training:
-                log["passes"] = count_passes(drafter, sources, targets, lengths)
-        return loss.total, loss.tokens, log | {"loss": loss.total.data, "sample_size": loss.tokens}
+    def precision(self, device: torch.device) -> torch.autocast:
+        if self.cpu_bf16 and device.type != "cpu":
+            raise SpecDecError("--cpu-bf16 is for training on a CPU; a GPU has --fp16 and --amp")
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.cpu_bf16)
 
     @staticmethod
     def reduce_metrics(logs: list[dict[str, Any]]) -> None:
@@ -89,6 +58,102 @@ class GlancingCriterion(FairseqCriterion):
         return True
 
 
+@dataclass
+class GlancingConfig(DrafterLossConfig):
+    label_smoothing: float = described(0.1, "the share of the loss that is spread over all tokens")
+    glancing_ratio: float = described(
+        0.5, "tokens revealed for each mistake, at first", "--start-p"
+    )
+    glancing_drop: float = described(0.2, "how far that ratio falls", "--minus-p")
+    glancing_updates: int = described(
+        0, "updates that it falls over (0: all of them)", "--total-up"
+    )
+    prefixes: int = described(1, "prefixes to draw from each sentence; they share its encoder pass")
+    max_update: int = II("optimization.max_update")
+
+
+@register_criterion("glancing", dataclass=GlancingConfig)
+class GlancingCriterion(DrafterCriterion):
+    def __init__(self, cfg: GlancingConfig, task: Any) -> None:
+        super().__init__(cfg, task)
+        if not 0 <= cfg.glancing_drop <= cfg.glancing_ratio < 1:
+            raise SpecDecError("--glancing-ratio must be below 1, and --glancing-drop from 0 to it")
+        if not 0 <= cfg.label_smoothing < 1:
+            raise SpecDecError("--label-smoothing must be 0 or more, and below 1")
+        check_whole_number("prefixes", cfg.prefixes, least=1)
+        check_whole_number("glancing_updates", cfg.glancing_updates, least=0)
+        updates = cfg.glancing_updates or cfg.max_update or _DEFAULT_UPDATES
+        self.schedule = GlancingSchedule(cfg.glancing_ratio, cfg.glancing_drop, updates)
+        self.label_smoothing, self.prefixes = cfg.label_smoothing, cfg.prefixes
+
+    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
+        return model(lambda drafter: self._run(drafter, model.updates, sample))
+
+    def _run(
+        self, drafter: Any, update: int, sample: dict[str, Any]
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        targets, lengths = sample["target"], sample["target_lengths"]
+        log = {"ntokens": sample["ntokens"], "nsentences": len(targets)}
+        with self.precision(targets.device):
+            sources = drafter.encode(sample["source"], sample["source_lengths"])
+            rows = list(range(len(targets))) * self.prefixes
+            starts = random_prefix_lengths(lengths[rows])
+            size, positions = drafter.config.block_size, drafter.max_positions
+            blocks = mask_blocks(targets[rows], lengths[rows], starts, size, positions)
+            ratio = self.schedule.ratio(update) if drafter.training else 0.0
+            loss = glancing_loss(drafter, sources.select(rows), blocks, ratio, self.label_smoothing)
+            if not drafter.training:
+                log["passes"] = count_passes(drafter, sources, targets, lengths)
+        return loss.total, loss.tokens, log | {"loss": loss.total.data, "sample_size": loss.tokens}
+
+
 @register_criterion("glat_loss", dataclass=GlancingConfig)
 class AuthorsCriterion(GlancingCriterion):
     """The SpecDec authors' name for it."""
+
+
+@dataclass
+class AnchoredConfig(DrafterLossConfig):
+    place_decay: float = described(0.6, "the weight of each place of a block, over the one before")
+    state_loss: float = described(
+        8.0, "the weight of guessing the verifier's states, beside tokens"
+    )
+
+
+@register_criterion("anchored", dataclass=AnchoredConfig)
+class AnchoredCriterion(DrafterCriterion):
+    """The attached drafter's loss, over a block at every position of the target."""
+
+    def __init__(self, cfg: AnchoredConfig, task: Any) -> None:
+        super().__init__(cfg, task)
+        if not 0 < cfg.place_decay <= 1:
+            raise SpecDecError("--place-decay must be above 0, and at most 1")
+        if not 0 <= cfg.state_loss < math.inf:
+            raise SpecDecError("--state-loss must be 0 or more")
+        self.place_decay, self.state_loss = cfg.place_decay, cfg.state_loss
+        self.glossary = Glossary()
+
+    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
+        return model(partial(self._run, sample))
+
+    def _run(
+        self, sample: dict[str, Any], drafter: Any, state_guess: Any
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        batch = self.task.teacher.batch(sample["sources"], sample["targets"], sample["states"])
+        embedding = self.task.teacher.embedding
+        glosses = self.glossary.glosses(drafter, embedding, sample["sources"], batch)
+        log = {"ntokens": sample["ntokens"], "nsentences": sample["nsentences"]}
+        with self.precision(embedding.device):
+            decay = self.place_decay if drafter.training else 1.0
+            prediction = attached.predict(drafter, embedding, batch, glosses, decay)
+            tokens = attached.token_loss(drafter, embedding, prediction)
+            states = attached.state_loss(drafter, state_guess, batch, prediction)
+            if not drafter.training:
+                lengths = batch.target_lengths
+                log["passes"] = attached.count_passes(drafter, embedding, prediction, lengths)
+        size = len(prediction.targets)
+        return (
+            tokens + self.state_loss * states,
+            size,
+            log | {"loss": tokens.data, "sample_size": size},
+        )

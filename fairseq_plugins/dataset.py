@@ -1,10 +1,12 @@
-"""Batches for the Spec-Drafter, with lengths in place of a pad token."""
+"""Batches for the Spec-Drafters, with lengths in place of a pad token."""
 
 from typing import Any
 
 import torch
 from fairseq.data import BaseWrapperDataset
 from torch.nn.utils.rnn import pad_sequence
+
+from specdec.training.distillation.states import StoredStates
 
 
 class PairsWithLengths(BaseWrapperDataset):
@@ -30,3 +32,27 @@ class PairsWithLengths(BaseWrapperDataset):
 
     def num_tokens_vec(self, indices: Any) -> Any:
         return self.dataset.num_tokens_vec(indices)
+
+
+class PairsWithStates(PairsWithLengths):
+    """For the attached drafter. Without stored states, the criterion computes them."""
+
+    def __init__(self, dataset: Any, states: StoredStates | None) -> None:
+        super().__init__(dataset)
+        self.states = states
+
+    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        if not examples:
+            return {}
+        states = self.states and [
+            self.states.read(int(each["id"]), len(each["source"]) + len(each["target"]))
+            for each in examples
+        ]
+        return {
+            "id": torch.tensor([example["id"] for example in examples]),
+            "nsentences": len(examples),
+            "ntokens": sum(len(example["target"]) for example in examples),
+            "sources": [example["source"] for example in examples],
+            "targets": [example["target"] for example in examples],
+            "states": states,
+        }

@@ -171,10 +171,14 @@ def _defaults(settings: dict[str, Any]) -> Callable[[Namespace], None]:
             default(name, value)
         for size in _SIZES:
             default(f"decoder_{size}", getattr(args, f"encoder_{size}"))
-        if getattr(args, "best_checkpoint_metric", None) == "tokens_per_pass":
-            args.maximize_best_checkpoint_metric = True
+        keep_the_most_tokens_per_pass(args)
 
     return fill_in
+
+
+def keep_the_most_tokens_per_pass(args: Namespace) -> None:
+    if getattr(args, "best_checkpoint_metric", None) == "tokens_per_pass":
+        args.maximize_best_checkpoint_metric = True
 
 
 for _name, _settings in ARCHITECTURES.items():

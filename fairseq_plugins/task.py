@@ -2,7 +2,7 @@
 
 import logging
 from argparse import ArgumentParser
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
 from weakref import WeakKeyDictionary
@@ -12,14 +12,19 @@ from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq.utils import split_paths
 from omegaconf import II
 
-from fairseq_plugins.criterion import GlancingCriterion
-from fairseq_plugins.dataset import PairsWithLengths
+from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
+from fairseq_plugins.attached_model import FairseqAttachedDrafter
+from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
+from fairseq_plugins.dataset import PairsWithLengths, PairsWithStates
+from fairseq_plugins.flags import described
 from fairseq_plugins.generator import SpeculativeGenerator, check_generation_flags
 from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
 from fairseq_plugins.verifier import check_sizes_on_loading, take_over
 from specdec.engine.models import Models
 from specdec.errors import SpecDecError, failing_as
 from specdec.options import Options, flag
+from specdec.training.attached.data import open_teacher, stored_states
+from specdec.training.attached.teacher import Teacher
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD
 
@@ -27,19 +32,19 @@ logger = logging.getLogger(__name__)
 
 # Of the translation task's flags, those that a drafter's training cannot honour.
 _NOT_FOR_TRAINING = ("drafter", "beta", "tau", "eval_bleu", "load_alignments", "num_batch_buckets")
-
-
-def _flag(about: str) -> Any:
-    return field(default=None, metadata={"help": about})
+_DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
 
 
 @dataclass
 class SpecDecConfig(TranslationConfig):
     # fairseq reads `Optional`, and not `| None`.
-    drafter: Optional[str] = _flag("a Spec-Drafter, a smaller model, copy (default) or none")
-    block_size: Optional[int] = _flag("tokens to draft a pass")
-    beta: Optional[int] = _flag("lossy above 1: keep draft tokens in the top B")
-    tau: Optional[float] = _flag("and within T nats of the top one (default: 1)")
+    drafter: Optional[str] = described(
+        None, "a Spec-Drafter, a smaller model, copy (default) or none"
+    )
+    block_size: Optional[int] = described(None, "tokens to draft a pass")
+    beta: Optional[int] = described(None, "lossy above 1: keep draft tokens in the top B")
+    tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
+    verifier: Optional[str] = described(None, "the model that an attached drafter is trained for")
     num_shards: int = II("dataset.num_shards")
     shard_id: int = II("dataset.shard_id")
 
@@ -54,6 +59,8 @@ class SpecDecTask(TranslationTask):
         self.options = Options.from_keywords(named)
         # Whether fairseq's model is a Spec-Drafter, to train or validate, and not a verifier.
         self.has_a_drafter = False
+        # An attached drafter's verifier. Here, it stays out of the checkpoints and the optimizer.
+        self.teacher: Teacher | None = None
         self._loaded: WeakKeyDictionary[Any, Models] = WeakKeyDictionary()
 
     @classmethod
@@ -62,27 +69,45 @@ class SpecDecTask(TranslationTask):
         parser.set_defaults(best_checkpoint_metric="tokens_per_pass")
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        if getattr(cfg, "arch", None) == ATTACHED:
+            self._open_teacher()
+        elif self.cfg.verifier:
+            raise SpecDecError(f"--verifier is for training --arch {ATTACHED}")
         if from_checkpoint:
             with failing_as(f"the checkpoint does not fit {self.cfg.data}", ValueError):
                 model = super().build_model(cfg, from_checkpoint)
             check_sizes_on_loading(model, task_dictionaries(self))
-            self.has_a_drafter = isinstance(model, FairseqSpecDrafter)
+            self.has_a_drafter = isinstance(model, _DRAFTERS)
             return model
-        if cfg.arch not in ARCHITECTURES:
+        if cfg.arch not in (architectures := [*ARCHITECTURES, ATTACHED]):
             raise SpecDecError(
-                f"--task specdec trains drafters (--arch {', '.join(ARCHITECTURES)}); "
+                f"--task specdec trains drafters (--arch {', '.join(architectures)}); "
                 "train a verifier with --task translation"
             )
         if refused := [name for name in _NOT_FOR_TRAINING if getattr(self.cfg, name)]:
             raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
         self.has_a_drafter = True
         model = super().build_model(cfg)
-        model.start_from_verifier(cfg)
+        if isinstance(model, FairseqSpecDrafter):
+            model.start_from_verifier(cfg)
         return model
+
+    def _open_teacher(self) -> None:
+        if not self.cfg.verifier:
+            raise SpecDecError(
+                "an attached Spec-Drafter is trained with --verifier MODEL, and decodes as "
+                "--drafter beside that model"
+            )
+        if self.cfg.truncate_source:
+            raise SpecDecError("--truncate-source would change the states that the drafter reads")
+        folder = Path(split_paths(self.cfg.data)[0])
+        self.teacher = open_teacher(self.cfg.verifier, folder, task_dictionaries(self))
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)
-        if self.has_a_drafter and not isinstance(criterion, GlancingCriterion):
+        if bool(self.teacher) != isinstance(criterion, AnchoredCriterion):
+            raise SpecDecError(f"--arch {ATTACHED} and --criterion anchored need each other")
+        if self.has_a_drafter and not isinstance(criterion, GlancingCriterion | AnchoredCriterion):
             raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
         return criterion
 
@@ -91,7 +116,13 @@ class SpecDecTask(TranslationTask):
         if self.has_a_drafter and split == "valid":
             stored = self._split_with_the_verifiers_outputs()
         super().load_dataset(stored, epoch, combine, **rest)
-        if self.has_a_drafter:
+        if self.teacher:
+            pairs, folders = self.datasets.pop(stored), split_paths(self.cfg.data)
+            # As fairseq does: the folders take turns at training, and the first has the rest.
+            turn = (epoch - 1) % len(folders) if split == self.cfg.train_subset else 0
+            states = stored_states(Path(folders[turn]), stored, len(pairs), self.teacher)
+            self.datasets[split] = PairsWithStates(pairs, states)
+        elif self.has_a_drafter:
             self.datasets[split] = PairsWithLengths(self.datasets.pop(stored))
 
     def _split_with_the_verifiers_outputs(self) -> str:
@@ -117,7 +148,7 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError("--task specdec takes no other generator or token filter")
         if len(models) != 1:
             raise SpecDecError("--path takes one verifier: an ensemble needs --task translation")
-        if isinstance(models[0], FairseqSpecDrafter):
+        if isinstance(models[0], _DRAFTERS):
             raise SpecDecError(
                 "--path names a Spec-Drafter, which cannot verify: pass it as --drafter, and the "
                 "model that it drafts for as --path"
@@ -136,7 +167,7 @@ class SpecDecTask(TranslationTask):
 
 @dataclass
 class AuthorsConfig(SpecDecConfig):
-    noise: str = field(default="block_mask", metadata={"help": "block_mask is the only one"})
+    noise: str = described("block_mask", "block_mask is the only one")
 
 
 @register_task("translation_lev_modified", dataclass=AuthorsConfig)

@@ -1,5 +1,6 @@
 """The one exception that users are meant to catch."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,3 +37,15 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
             raise SpecDecError(f"out of memory: {advice}") from error
         raise
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """For a command's trial run on lines that it will read again."""
+    logger = logging.getLogger("specdec")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

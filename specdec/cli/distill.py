@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--valid", metavar="FILE", help="dev text for -i (default: hold out its last lines)")
     add("--drafter", default="none", metavar="NAME", help="none (default), copy or a model")
     add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
+    add("--keep-states", action=BooleanOptionalAction, help="for an attached drafter to train on")
     add_input_flags(parser)
     add_decoding_flags(parser, batch_default=str(_BATCH_SIZE))
 
@@ -70,22 +71,18 @@ def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
 
 def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
     from specdec.engine.drafters import choose_drafter
-    from specdec.engine.models import choose_device, load_models, warn_of_unapplied_settings
+    from specdec.engine.models import load_models, warn_of_unapplied_settings
     from specdec.engine.prepare import Preparer
-    from specdec.training.distillation.folder import DistillationFolder
-    from specdec.training.distillation.run import Shard, describe_run, distill_parts
+    from specdec.training.distillation.run import Shard, describe_run, distill_parts, open_folder
 
     shard = Shard.from_environment()
-    device = choose_device(flags.device)
-    if device.type == "cuda" and device.index is None:
-        device = choose_device(f"cuda:{shard.local_rank}")
+    device = shard.device(flags.device)
     # Before the folder is tied to these options.
     preparer = Preparer(checkpoint, options)
     choose_drafter(flags.drafter, checkpoint).check(options)
-    described = describe_run(
-        checkpoint, corpus, options, flags.drafter, dtype=flags.dtype, tokenizer=flags.tokenizer
-    )
-    folder = DistillationFolder(flags.output, corpus, described, flags.part_size)
+    settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}
+    described = describe_run(checkpoint, corpus, options, flags.drafter, **settings)
+    folder = open_folder(flags.output, checkpoint, corpus, options, described, flags.part_size)
 
     parts = [part for part in shard.share(folder.parts) if part in folder.missing]
     lines = sum(len(part.examples) for part in parts)

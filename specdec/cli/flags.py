@@ -28,7 +28,10 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--block-size", type=int, metavar="K", help="tokens to draft a pass (default: adapts)")
     add("--beta", type=int, metavar="B", help="lossy above 1: keep draft tokens in the top B")
     add("--tau", type=float, metavar="T", help="and within T nats of the top one (default: 1)")
+    add_model_flags(parser, batch_default)
 
+
+def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     add = parser.add_argument_group("logit rules (default: the checkpoint's)").add_argument
     add("--max-new-tokens", type=int, metavar="N", help="longest output, EOS included")
     add("--min-new-tokens", type=int, metavar="N", help="ban EOS until there are N tokens")

@@ -37,6 +37,8 @@ class Row:
     states: Tensor
     log_probs: list[float] = field(default_factory=list)
     passes: int = 0
+    # If the loop keeps states: the encoder's, then each pass's. Joined, a row for each token.
+    kept_states: list[Tensor] = field(default_factory=list)
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -56,6 +58,7 @@ class Loop:
     batch_size: int
     # None lets it adapt.
     block_size: int | None = None
+    keeps_states: bool = False
     # Time spent on sources so far: the encoder, and the keys and values for cross-attention.
     encoder_seconds: float = 0.0
 
@@ -111,6 +114,8 @@ class Loop:
             row.tokens += tokens
             row.log_probs += _log_probs(logits[places[: len(tokens)]], tokens)
             row.states = states[places]
+            if self.keeps_states:
+                row.kept_states.append(row.states[: len(tokens)])
             row.passes += 1
             cache.keep(block.slot, path)
 
@@ -129,7 +134,8 @@ class Loop:
         # Where the draft affects the text, it must not depend on the machine or the batch.
         frugal = self.model.device.type == "cpu" and not self.acceptance.draft_affects_output
         size = FixedBlockSize(self.block_size) if self.block_size else AdaptiveBlockSize(frugal)
-        return Row(index, rules, size, [rules.start_token], states=source.states[:0])
+        kept = [source.states] if self.keeps_states else []
+        return Row(index, rules, size, [rules.start_token], source.states[:0], kept_states=kept)
 
 
 def _show(slot: int, row: Row, batch_rows: int) -> OutputRow:

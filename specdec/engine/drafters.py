@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from specdec.decoding.drafting import Drafter
+from specdec.drafters.attached import AttachedDrafter
 from specdec.drafters.autoregressive import AutoregressiveDrafter
 from specdec.drafters.copy import CopyDrafter
 from specdec.drafters.independent import IndependentDrafter
 from specdec.drafters.none import NoDrafter
 from specdec.errors import SpecDecError
+from specdec.loaders.attached import StoredDrafter, shipped_drafters
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.dictionary import UNK, digest
 from specdec.loaders.fairseq.spec_drafter import (
+    ATTACHED_SETTING,
     DIGEST_SETTING,
     SpecDrafterCheckpoint,
     is_spec_drafter,
@@ -58,14 +61,12 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
             f"start and draft, not {drafter!r}"
         )
     if drafter == "copy":
-        return DrafterChoice("copy", lambda _: CopyDrafter(_target_ids(verifier)))
+        return DrafterChoice("copy", lambda _: CopyDrafter(target_ids(verifier)))
     if drafter == "none":
         return DrafterChoice("none", lambda _: NoDrafter(), most_tokens=0)
-    try:
-        path = fairseq_file(os.fspath(drafter))
-        opened = StoredModel.read(path) if path else open_hugging_face(os.fspath(drafter))
-    except SpecDecError as error:
-        raise SpecDecError(f"--drafter takes copy, none or a model, but {error}") from error
+    opened = _open(os.fspath(drafter))
+    if isinstance(opened, StoredDrafter):
+        return _attached(opened, verifier)
     if isinstance(opened, StoredModel):
         return _from_fairseq(opened, verifier)
     if isinstance(verifier, FairseqCheckpoint):  # the two formats spell their symbols differently
@@ -75,10 +76,32 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     return _smaller_model(opened)
 
 
-def _target_ids(verifier: AnyCheckpoint) -> list[int] | None:
-    """For a fairseq model with two dictionaries: each source symbol's id in the target's."""
-    if not isinstance(verifier, FairseqCheckpoint):
-        return None
+def _open(name: str) -> "StoredDrafter | StoredModel | AnyCheckpoint":
+    try:
+        if path := fairseq_file(name):
+            stored = StoredModel.read(path)
+            is_attached = ATTACHED_SETTING in stored.settings
+            return StoredDrafter.from_fairseq(stored) if is_attached else stored
+        return StoredDrafter.find(name) or open_hugging_face(name)
+    except SpecDecError as error:
+        names = ", ".join(["copy", "none", *shipped_drafters()])
+        raise SpecDecError(f"--drafter takes {names} or a model, but {error}") from error
+
+
+def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
+    stored.verifier.check(verifier, stored.name)
+    return DrafterChoice(stored.name, lambda model: load_attached(stored, verifier, model))
+
+
+def load_attached(
+    stored: StoredDrafter, verifier: AnyCheckpoint, model: EncoderDecoder
+) -> AttachedDrafter:
+    embedding = model.decoder.embedding.weight
+    return AttachedDrafter(stored.load_model(embedding), embedding, target_ids(verifier))
+
+
+def target_ids(verifier: AnyCheckpoint) -> list[int] | None:
+    """For a model with two dictionaries: each source symbol's id in the target's."""
     source, target = verifier.dictionaries()
     if source.symbols == target.symbols:
         return None

@@ -45,7 +45,7 @@ class Preparer:
     def prepare(self, given: Input) -> Prepared | None:
         """None for a blank input, which the model would answer with invented text."""
         self.check(given)
-        if self._is_blank(given.text):
+        if self.is_blank(given.text):
             return None
         source_lang = given.source_lang or self.options.source_lang
         target_lang = given.target_lang or self.options.target_lang
@@ -61,6 +61,11 @@ class Preparer:
             )
         return Prepared(source, rules, truncated)
 
+    def row_rules(self) -> LogitRules:
+        """Those of an input that names no language of its own."""
+        language = self.options.target_lang
+        return self._with_target_language(language, "", self.rules)[1] if language else self.rules
+
     def _check_languages(self, source_lang: str | None, target_lang: str | None) -> None:
         if source_lang is not None:
             self._tokenizer.check_source_lang(source_lang)
@@ -72,7 +77,7 @@ class Preparer:
                     "--target-lang and --forced-bos-token-id both set the first token"
                 )
 
-    def _is_blank(self, text: str) -> bool:
+    def is_blank(self, text: str) -> bool:
         if any(map(str.isalnum, text)):
             return False
         count = self._tokenizer.count_tokens

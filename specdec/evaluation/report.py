@@ -2,17 +2,16 @@
 
 import os
 import platform
-import re
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from specdec.evaluation.benchmark import GREEDY, Measurement, Plan
+from specdec.hardware import cpu_name
 
 FORMAT_VERSION = 1
 
@@ -88,10 +87,8 @@ def _figures(system: Measurement, greedy: Measurement, batch_count: int) -> Repo
 
 
 def _hardware(device: str) -> Report:
-    cpu_info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.+)", cpu_info.read_text()) if cpu_info.exists() else []
     return {
-        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cpu": cpu_name(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),

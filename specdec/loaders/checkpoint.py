@@ -7,13 +7,21 @@ import torch
 from transformers import AutoConfig
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
+from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.loaders.fairseq.dictionary import Dictionary
 from specdec.loaders.families import FAMILIES, Family
-from specdec.loaders.files import SMALL_FILES, WeightFiles, fetch, read_json, weight_paths
+from specdec.loaders.files import (
+    DRAFTER_FORMAT,
+    SMALL_FILES,
+    WeightFiles,
+    fetch,
+    read_json,
+    weight_paths,
+)
 from specdec.loaders.generation import checkpoint_rules, read_settings, unapplied_settings
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.loaders.weights import CheckpointWeights
-from specdec.model.build import build_model
+from specdec.model.build import WeightReader, build_model
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.transformer import EncoderDecoder
 
@@ -66,10 +74,13 @@ class Checkpoint:
         small = {path for pattern in SMALL_FILES for path in self._folder.glob(pattern)}
         return [*weight_paths(self.name), *sorted(small)]
 
-    def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
-        weights = CheckpointWeights(
+    def weights(self) -> WeightReader:
+        return CheckpointWeights(
             self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
         )
+
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
+        weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
             return build_model(lambda: EncoderDecoder(self.config), weights, dtype, device)
 
@@ -78,6 +89,8 @@ def _stored_config(name: str, folder: Path) -> dict:
     if not (folder / "config.json").exists():
         raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
     config = read_json(folder / "config.json")
+    if config.get("format") == DRAFTER_FORMAT:
+        raise cannot_verify(name)
     if config.get("quantization_config"):
         raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
     return config

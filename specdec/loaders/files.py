@@ -14,6 +14,8 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as, first_line
 
+# The "format" in a drafter folder's config.json.
+DRAFTER_FORMAT = "specdec-drafter"
 SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
 # The usual name of the weights file, and a pattern that also matches its shards.
 _WEIGHT_FORMATS = {

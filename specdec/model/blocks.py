@@ -43,8 +43,8 @@ class PassInputs:
         self.slots = slice(blocks[0].slot, blocks[-1].slot + 1)
         self.key_count = max(cached[block.slot] + len(block.tokens) for block in blocks)
         sizes = {block.slot: len(block.tokens) for block in blocks}
-        lengths = [sizes.get(slot, 0) for slot in range(self.slots.start, self.slots.stop)]
-        self.layout = Ragged(lengths, device)
+        self.sizes = [sizes.get(slot, 0) for slot in range(self.slots.start, self.slots.stop)]
+        self.layout = Ragged(self.sizes, device)
 
         rows, longest = self.layout.shape
         visible = np.zeros((rows, longest, self.key_count), dtype=bool)

@@ -1,6 +1,6 @@
 """Fill a model with weights, one layer at a time, so that memory never holds two copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -29,8 +29,7 @@ def build_model(
     make: Callable[[], Model], read: WeightReader, dtype: torch.dtype, device: torch.device
 ) -> Model:
     """A frozen model with packed linear layers."""
-    with torch.device("meta"), _NoInitialization():
-        model = make()
+    model = _without_weights(make)
     kernels = working_kernels(dtype, device)
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:
@@ -44,6 +43,25 @@ def build_model(
         if isinstance(module, nn.Linear):
             model.set_submodule(module_name, pack(module, kernels))
     return model.to(device).eval()
+
+
+def build_small_model(
+    make: Callable[[], Model], tensors: Mapping[str, Tensor], device: torch.device
+) -> Model:
+    """A frozen float32 model with packed linear layers, from its whole state dict."""
+    model = _without_weights(make)
+    model.load_state_dict(tensors, assign=True)
+    model.requires_grad_(False).to(device, torch.float32).eval()
+    kernels = working_kernels(torch.float32, device)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(name, pack(module, kernels))
+    return model
+
+
+def _without_weights(make: Callable[[], Model]) -> Model:
+    with torch.device("meta"), _NoInitialization():
+        return make()
 
 
 def _tied(table: nn.Parameter, earlier: list[nn.Parameter]) -> nn.Parameter:

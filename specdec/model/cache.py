@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.model.blocks import PassInputs
 from specdec.model.config import StackConfig
+from specdec.model.layers import Context
+from specdec.model.ragged import padding_bias
 
 _FIRST_CAPACITY = 64
 
@@ -37,6 +40,26 @@ class KVCache:
         """Make room for `length` target tokens. Doubling keeps a generous limit from costing."""
         if length > self.target.shape[4]:
             self.target = _enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
+
+    def store_source(self, layer: int, slot: int, memory: Tensor) -> None:
+        """`memory` holds cross-attention's keys and values, [tokens, 2, heads, head_width]."""
+        self.source[layer, slot, :, :, : len(memory)] = memory.movedim(0, 2)
+
+    def context(self, inputs: PassInputs, bias: Tensor) -> Context:
+        """What a pass attends to, with room for its tokens. `bias` is that of self-attention."""
+        self.reserve(inputs.key_count)
+        source_lengths = [  # idle slots between the blocks stay at 1
+            self.source_lengths[slot] if size else 1
+            for slot, size in enumerate(inputs.sizes, start=inputs.slots.start)
+        ]
+        return Context(
+            inputs.layout,
+            bias,
+            past=self.target[:, inputs.slots, :, :, : inputs.key_count],
+            cells=inputs.cells,
+            source=self.source[:, inputs.slots, :, :, : max(source_lengths)],
+            source_bias=padding_bias(source_lengths, like=self.source),
+        )
 
     def keep(self, slot: int, path: Sequence[int]) -> None:
         """Claim the tokens at these rising indices of the slot's latest block."""

@@ -6,6 +6,7 @@ call. The operators used here are private to PyTorch, so each is tried before it
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,15 @@ def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
         if (packed := kernel(linear.weight, linear.bias)) is not None:
             return packed
     return linear
+
+
+def rounded_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """A packed float32 layer with its weights rounded to 16 bits, as a drafter can afford."""
+    weight = weight.half().float()
+    for kernel in working_kernels(torch.float32, weight.device):
+        if (packed := kernel(weight, bias)) is not None:
+            return packed
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 def _fits_float16(weight: Tensor, scale: float) -> bool:

@@ -107,11 +107,11 @@ class EncoderDecoder(nn.Module):
     ) -> Sequence[Tensor]:
         lengths = [len(source) for source in sources]
         states = self.encode(sources)
-        for store, layer in zip(cache.source, self.decoder.layers, strict=True):
+        for index, layer in enumerate(self.decoder.layers):
             assert isinstance(layer, Layer)
             projected = layer.cross_attention.project_source(states).split(lengths)
             for slot, memory in zip(slots, projected, strict=True):
-                store[slot, :, :, : len(memory)] = memory.movedim(0, 2)
+                cache.store_source(index, slot, memory)
         return states.split(lengths)
 
     def decode(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
@@ -120,23 +120,11 @@ class EncoderDecoder(nn.Module):
         The new keys and values count only once `cache.keep` has claimed them.
         """
         inputs = PassInputs(blocks, cache.lengths, self.device)
-        cache.reserve(inputs.key_count)
         bias = hide_unless(inputs.visible, self.dtype)[:, None]
         if self.decoder.relative_bias is not None:
             query_positions = inputs.layout.pad(inputs.positions)
             bias = bias + self.decoder.relative_bias(query_positions, inputs.key_positions)
-        source_lengths = [1] * inputs.layout.shape[0]  # idle slots between the blocks stay at 1
-        for block in blocks:
-            source_lengths[block.slot - inputs.slots.start] = cache.source_lengths[block.slot]
-        context = Context(
-            inputs.layout,
-            bias,
-            past=cache.target[:, inputs.slots, :, :, : inputs.key_count],
-            cells=inputs.cells,
-            source=cache.source[:, inputs.slots, :, :, : max(source_lengths)],
-            source_bias=padding_bias(source_lengths, like=cache.source),
-        )
-        return self.decoder(inputs.tokens, inputs.positions, context)
+        return self.decoder(inputs.tokens, inputs.positions, cache.context(inputs, bias))
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""

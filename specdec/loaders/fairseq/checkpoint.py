@@ -17,7 +17,7 @@ from specdec.loaders.fairseq.subwords import Gpt2, Spaces, SubwordNmt
 from specdec.loaders.fairseq.text_files import TextFileFinder
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer, Moses
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
-from specdec.model.build import build_model
+from specdec.model.build import WeightReader, build_model
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import TextFiles
 
@@ -81,18 +81,25 @@ class FairseqCheckpoint:
     def files(self) -> list[Path]:
         return self._files
 
+    def weights(self) -> WeightReader:
+        return TransformerWeights(self._stored, self.config)
+
     def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
-        weights = TransformerWeights(self._stored, self.config)
+        weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; 16-bit weights halve it"):
             return build_model(lambda: EncoderDecoder(self.config), weights, dtype, device)
 
 
+def cannot_verify(drafter: str) -> SpecDecError:
+    return SpecDecError(
+        f"{drafter} is a Spec-Drafter, which cannot verify: pass it as --drafter, and the model "
+        "that it drafts for in its place"
+    )
+
+
 def check_is_verifier(stored: StoredModel) -> None:
     if is_spec_drafter(stored):
-        raise SpecDecError(
-            f"{stored.name} is a Spec-Drafter, which cannot verify: pass it as --drafter, and the "
-            "model that it drafts for in its place"
-        )
+        raise cannot_verify(stored.name)
     if not re.match("transformer(?!_lm)|m?bart", stored.arch):
         raise SpecDecError(
             f"{stored.name} has the architecture {stored.arch!r}; of fairseq's, the supported "

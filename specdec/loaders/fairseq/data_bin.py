@@ -53,6 +53,14 @@ class TokenFile:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    @property
+    def tokens(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self._starts).max())
+
     def __getitem__(self, index: int) -> list[int]:
         ids = self._ids[self._starts[index] : self._starts[index + 1]]
         return (ids - self._lowest_id).tolist()

@@ -17,13 +17,17 @@ from specdec.model.spec_drafter import SpecDrafter, SpecDrafterConfig
 FORMAT_VERSION = 1
 # The settings that fairseq-train stores for us.
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
-# Ours are the tensors of `SpecDrafter`, under this prefix.
+# An attached drafter has this one in their place: its config.json, as a string.
+ATTACHED_SETTING = "attached_drafter"
+# Ours are the tensors of the model, under this prefix.
 PREFIX = "drafter."
 RELEASED_BLOCK_SIZE = 25
 
 
 def is_spec_drafter(stored: StoredModel) -> bool:
-    return VERSION_SETTING in stored.settings or stored.arch == "block"
+    return (
+        bool({VERSION_SETTING, ATTACHED_SETTING} & stored.settings.keys()) or stored.arch == "block"
+    )
 
 
 def config_from_flags(flags: Mapping[str, Any], vocab_sizes: tuple[int, int]) -> SpecDrafterConfig:

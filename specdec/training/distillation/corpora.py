@@ -56,13 +56,13 @@ def file_digest(paths: Iterable[Path]) -> str:
 
 
 @dataclass(frozen=True)
-class _Lines:
+class Lines:
     reader: LineReader
     lines: range
     digest: str
 
     @classmethod
-    def of(cls, reader: LineReader) -> "_Lines":
+    def of(cls, reader: LineReader) -> "Lines":
         if not reader.is_regular:
             raise SpecDecError(f"{reader.name} can be read only once: save it to a file first")
         digest, total = hashlib.sha256(), 0
@@ -87,15 +87,15 @@ class _Lines:
 
 
 def text_corpus(checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader | None) -> Corpus:
-    lines = _Lines.of(train)
+    lines = Lines.of(train)
     if valid:
-        splits: dict[str, Split] = {"train": lines, "valid": _Lines.of(valid)}
+        splits: dict[str, Split] = {"train": lines, "valid": Lines.of(valid)}
     elif len(lines) == 1:
         raise SpecDecError(f"{train.name} has one line, and none to hold out: give --valid")
     else:
         kept = len(lines) - min(max(len(lines) // 20, 1), _MOST_HELD_OUT)
         parts = {"train": lines.lines[:kept], "valid": lines.lines[kept:]}
-        splits = {name: _Lines(train, part, lines.digest) for name, part in parts.items()}
+        splits = {name: Lines(train, part, lines.digest) for name, part in parts.items()}
     return Corpus(checkpoint.languages or ("source", "target"), checkpoint.dictionaries(), splits)
 
 

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,16 +11,19 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.data_bin import write_token_file
 from specdec.loaders.files import read_json
 from specdec.text.writing import replacing
 from specdec.training.distillation.corpora import Corpus
+from specdec.training.distillation.states import state_file, writing_states
 
 FORMAT_VERSION = 1
 RECORD = "distill.json"
 _NEW_RECORD = {"format": "specdec-distill", "format_version": FORMAT_VERSION, "finished": False}
+KEEPS_STATES = "--keep-states"
 _LOCK = ".lock"
 _SIDES = ("sources", "targets")
 
@@ -41,17 +45,26 @@ def _parts(corpus: Corpus, size: int) -> list[Part]:
 
 
 class DistillationFolder:
-    def __init__(self, path: Path, corpus: Corpus, run: Mapping[str, Any], part_size: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        corpus: Corpus,
+        run: Mapping[str, Any],
+        part_size: int,
+        for_training: Mapping[str, Any],
+    ) -> None:
         """Start a run here, or go on with it. `run` is all that decides the outputs."""
         self.path, self._corpus = path, corpus
         self._parts_folder = path / "parts"
+        self._keeps_states = KEEPS_STATES in run
         with failing_as(f"cannot write to {path}", OSError):
             path.mkdir(parents=True, exist_ok=True)
             if not (path / RECORD).exists():
                 self._check_is_empty()
             with FileLock(path / _LOCK):
                 if not (path / RECORD).exists():
-                    self._write_record(_NEW_RECORD | {"part_size": part_size, "run": run})
+                    details = {"part_size": part_size, "run": run, **for_training}
+                    write_json(self.path / RECORD, _NEW_RECORD | details)
                 record = self._checked_record(run)
                 self.parts = _parts(corpus, record["part_size"])
                 # Under the lock, as a process that finishes the run deletes the parts.
@@ -68,6 +81,15 @@ class DistillationFolder:
         with replacing(self._file(part)) as file:
             np.savez(file, **arrays)
 
+    def states_writer(
+        self, part: Part
+    ) -> AbstractContextManager[Callable[[int, Tensor], None] | None]:
+        if not self._keeps_states:
+            return nullcontext()
+        path = state_file(self.path, part.split, part.examples.start)
+        path.parent.mkdir(exist_ok=True)
+        return writing_states(path, len(part.examples))
+
     def finish(self) -> bool:
         """Write the data-bin if every part is there. Whichever process ends last does it."""
         with failing_as(f"cannot write to {self.path}", OSError), FileLock(self.path / _LOCK):
@@ -76,7 +98,7 @@ class DistillationFolder:
                 if self._missing():
                     return False
                 self._write_data_bin()
-                self._write_record(record | {"finished": True})
+                write_json(self.path / RECORD, record | {"finished": True})
             shutil.rmtree(self._parts_folder, ignore_errors=True)
         return True
 
@@ -112,18 +134,23 @@ class DistillationFolder:
         if RECORD not in names and any(not name.startswith((_LOCK, RECORD)) for name in names):
             raise SpecDecError(f"{self.path} holds other files: give a new or empty folder")
 
-    def _write_record(self, record: Mapping[str, Any]) -> None:
-        with replacing(self.path / RECORD) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
-
     def _checked_record(self, run: Mapping[str, Any]) -> dict[str, Any]:
         record = read_json(self.path / RECORD)
         if record.get("format_version") != FORMAT_VERSION:
             raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
-        stored, wanted = record["run"], json.loads(json.dumps(run))
-        if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
-            raise SpecDecError(
-                f"{self.path} holds a run with another {changed[0]}: go on with the same one, or "
-                "give a new folder"
-            )
+        check_same_run(self.path, record["run"], run)
         return record
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(record, indent=2).encode() + b"\n")
+
+
+def check_same_run(folder: Path, stored: dict[str, Any], run: Mapping[str, Any]) -> None:
+    wanted = json.loads(json.dumps(run))
+    if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
+        raise SpecDecError(
+            f"{folder} holds a run with another {changed[0]}: go on with the same one, or give a "
+            "new folder"
+        )

@@ -2,19 +2,28 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.loop import Loop
+from specdec.engine.models import choose_device
 from specdec.engine.prepare import Prepared, Preparer
-from specdec.errors import out_of_memory_advice
+from specdec.errors import out_of_memory_advice, unlogged
 from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import Corpus, file_digest
-from specdec.training.distillation.folder import DistillationFolder, Part
+from specdec.training.distillation.folder import KEEPS_STATES, DistillationFolder, Part
+from specdec.training.distillation.states import check_room_for_states
+
+_ESTIMATED_FROM = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,13 @@ class Shard:
     def from_environment(cls) -> "Shard":
         defaults = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0}
         return cls(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
+
+    def device(self, name: str | None) -> torch.device:
+        """With no index given, each process of a machine takes a GPU of its own."""
+        device = choose_device(name)
+        if device.type == "cuda" and device.index is None:
+            return choose_device(f"cuda:{self.local_rank}")
+        return device
 
     def share(self, parts: Sequence[Part]) -> Sequence[Part]:
         return parts[self.rank :: self.world_size]
@@ -54,6 +70,31 @@ def describe_run(
     }
 
 
+def open_folder(
+    path: Path,
+    checkpoint: AnyCheckpoint,
+    corpus: Corpus,
+    options: Options,
+    run: dict[str, Any],
+    part_size: int,
+) -> DistillationFolder:
+    """Checks first that the states will fit, if they are to be kept."""
+    preparer, train = Preparer(checkpoint, options), corpus.splits["train"]
+    if KEEPS_STATES in run:
+        with unlogged():  # these lines give their warnings when they are decoded
+            [tasks] = train.tasks(preparer, [range(min(len(train), _ESTIMATED_FROM))])
+        # An output is taken to be as long as its source.
+        lengths = [len(task.source) for task in tasks if task]
+        tokens = sum(length + min(length, preparer.rules.max_new_tokens) for length in lengths)
+        lines = sum(map(len, corpus.splits.values()))
+        check_room_for_states(path, tokens * lines // len(tasks), checkpoint.config.width)
+    maker = {
+        "verifier": asdict(VerifierIdentity.of(checkpoint)),
+        "start_token": preparer.row_rules().start_token,
+    }
+    return DistillationFolder(path, corpus, run, part_size, maker)
+
+
 def distill_parts(
     parts: Sequence[Part],
     corpus: Corpus,
@@ -66,18 +107,27 @@ def distill_parts(
         split_parts = list(group)
         tasks = corpus.splits[split].tasks(preparer, [part.examples for part in split_parts])
         for part, part_tasks in zip(split_parts, tasks, strict=True):
-            folder.save(part, _pairs(part_tasks, loop, preparer.rules.eos_tokens[0], on_example))
+            with folder.states_writer(part) as write_states:
+                pairs = _pairs(part_tasks, loop, preparer.rules, write_states, on_example)
+            folder.save(part, pairs)
 
 
 def _pairs(
-    tasks: list[Prepared | None], loop: Loop, eos: int, on_example: Callable[[], object]
+    tasks: list[Prepared | None],
+    loop: Loop,
+    rules: LogitRules,
+    write_states: Callable[[int, Tensor], None] | None,
+    on_example: Callable[[], object],
 ) -> list[tuple[list[int], list[int]]]:
     """Each source and its output. A blank line keeps its place, as two bare EOS tokens."""
-    pairs = [([eos], [eos]) for _ in tasks]
+    pairs = [([rules.eos_tokens[0]], [rules.eos_tokens[0]]) for _ in tasks]
     filled = [(place, task) for place, task in enumerate(tasks) if task]
-    sources, rules = [task.source for _, task in filled], [task.rules for _, task in filled]
+    sources, row_rules = [task.source for _, task in filled], [task.rules for _, task in filled]
     with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-        for row in loop.run(sources, rules):
-            pairs[filled[row.index][0]] = (sources[row.index], row.tokens[1:])
+        for row in replace(loop, keeps_states=bool(write_states)).run(sources, row_rules):
+            place = filled[row.index][0]
+            pairs[place] = (sources[row.index], row.tokens[1:])
+            if write_states:
+                write_states(place, torch.cat(row.kept_states))
             on_example()
     return pairs

@@ -1,0 +1,129 @@
+"""The attached Spec-Drafter as a fairseq model."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+from torch import nn
+
+from fairseq_plugins.model import keep_the_most_tokens_per_pass
+from specdec.errors import SpecDecError, failing_as
+from specdec.loaders.attached import describe
+from specdec.loaders.fairseq.spec_drafter import ATTACHED_SETTING
+from specdec.model.attached import AttachedConfig, AttachedModel
+from specdec.options import flag
+from specdec.training.attached.start import count_written_tokens, start_drafter
+from specdec.training.attached.teacher import Teacher
+
+ARCHITECTURE = "attached_drafter"
+# Flag -> default, help.
+_SIZES = {
+    "decoder_layers": (2, "layers"),
+    "decoder_embed_dim": (192, "their width (at most the verifier's, by default)"),
+    "decoder_ffn_embed_dim": (None, "their feed-forward width (default: three times that)"),
+    "decoder_attention_heads": (4, "their heads"),
+    "draft_vocabulary": (8192, "the most frequent tokens that it can draft, beside the source's"),
+    "glosses": (8, "likely translations that each source token offers"),
+}
+_BLOCK_SIZE = 8
+_DROPOUT = 0.0
+_COUNTED_EXAMPLES = 100_000
+_SAMPLED_TOKENS = 8000
+
+
+@register_model("attached_spec_drafter")
+class FairseqAttachedDrafter(BaseFairseqModel):
+    def __init__(self, drafter: AttachedModel, max_positions: tuple[int, int]) -> None:
+        super().__init__()
+        self.drafter, self._max_positions = drafter, max_positions
+        # For the loss only, so it is no part of the drafter.
+        self.state_guess = nn.Linear(drafter.config.width, drafter.config.verifier_width)
+
+    @staticmethod
+    def add_args(parser: ArgumentParser) -> None:
+        for name, (_, about) in _SIZES.items():
+            parser.add_argument(flag(name), type=int, metavar="N", help=about)
+        parser.add_argument("--dropout", type=float, metavar="P")
+
+    @classmethod
+    def build_model(cls, args: Namespace, task: Any) -> "FairseqAttachedDrafter":
+        if not hasattr(task, "has_a_drafter"):
+            raise SpecDecError("a Spec-Drafter needs --task specdec")
+        if any(vars(args).get(name) for name in ("fp16", "bf16", "memory_efficient_fp16")):
+            raise SpecDecError(
+                "an attached drafter's weights stay float32: pass --amp or --cpu-bf16"
+            )
+        if not 0 <= args.dropout < 1:
+            raise SpecDecError("--dropout must be 0 or more, and below 1")
+        teacher: Teacher = task.teacher
+        if stored := vars(args).get(ATTACHED_SETTING):  # its weights are about to be loaded
+            drafter = AttachedModel(AttachedConfig(**json.loads(stored)["model"]), args.dropout)
+        else:
+            task.load_dataset(args.train_subset, combine=True)
+            drafter = _new_drafter(args, teacher, task.dataset(args.train_subset))
+            # fairseq saves `args` with the weights.
+            record = describe(drafter.config, teacher.identity)
+            setattr(args, ATTACHED_SETTING, json.dumps(record))
+        config = teacher.checkpoint.config
+        source, target = (
+            stack.max_positions or 2**31 for stack in (config.encoder, config.decoder)
+        )
+        return cls(drafter, (source, target))
+
+    def forward(self, run: Callable[[AttachedModel, nn.Module], Any]) -> Any:
+        """DistributedDataParallel must see a step as one call."""
+        return run(self.drafter, self.state_guess)
+
+    def max_positions(self) -> tuple[int, int]:
+        return self._max_positions
+
+
+def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
+    def evenly(count: int) -> list[int]:
+        return np.linspace(0, len(data) - 1, min(count, len(data)), dtype=int).tolist()
+
+    pairs = (data.dataset[index] for index in evenly(_COUNTED_EXAMPLES))
+    counts = count_written_tokens(
+        ((teacher.in_output_ids(pair["source"]), pair["target"]) for pair in pairs),
+        len(teacher.embedding),
+    )
+    verifier_width, heads = teacher.embedding.shape[1], args.decoder_attention_heads
+    with failing_as("these flags describe no drafter", ValueError, ZeroDivisionError):
+        width = args.decoder_embed_dim
+        if width is None:
+            width = (
+                -(-min(_SIZES["decoder_embed_dim"][0], verifier_width) // (2 * heads)) * 2 * heads
+            )
+        inner = args.decoder_ffn_embed_dim
+        config = AttachedConfig(
+            verifier_width=verifier_width,
+            vocabulary_size=min(
+                args.draft_vocabulary, max(int(counts.count_nonzero()), args.glosses), len(counts)
+            ),
+            block_size=args.block_size,
+            width=width,
+            layers=args.decoder_layers,
+            heads=heads,
+            feed_forward_width=3 * width if inner is None else inner,
+            glosses=args.glosses,
+        )
+    drafter = AttachedModel(config, args.dropout)
+    mean_tokens = np.mean([data.num_tokens(index) for index in evenly(100)])
+    sample = data.collater(
+        [data[index] for index in evenly(int(_SAMPLED_TOKENS / mean_tokens) + 1)]
+    )
+    batch = teacher.batch(sample["sources"], sample["targets"], sample["states"])
+    start_drafter(drafter, teacher.checkpoint, teacher.embedding, counts, batch)
+    return drafter
+
+
+@register_model_architecture("attached_spec_drafter", ARCHITECTURE)
+def _defaults(args: Namespace) -> None:
+    defaults = {name: size for name, (size, _) in _SIZES.items()} | {"decoder_embed_dim": None}
+    for name, value in (defaults | {"block_size": _BLOCK_SIZE, "dropout": _DROPOUT}).items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    keep_the_most_tokens_per_pass(args)

@@ -1,0 +1,131 @@
+"""Train an attached drafter for a model, from source text, in the time that you give it."""
+
+from __future__ import annotations
+
+import math
+import shlex
+import sys
+import time
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from specdec.cli.console import progress_bar
+from specdec.cli.flags import add_input_flags, add_model_flags, checked_options, text_files
+from specdec.errors import SpecDecError, failing_as
+from specdec.extras import missing_fairseq
+from specdec.options import Options, TextFiles, flag
+from specdec.text.reading import LineReader
+
+_FOR_TEXT = ["input", "valid", "encoding", "keep_states"]
+_FOR_TEXT += [field.name for kind in (Options, TextFiles) for field in fields(kind)]
+_PATHS = ("input", "valid", "distilled", "output", "source_dict", "target_dict", "bpe_model")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
+    add("--minutes", type=float, default=60, metavar="N", help="for all of it (default: 60)")
+    add("--valid", metavar="FILE", help="dev text (default: hold out some lines of -i)")
+    add("--distilled", type=Path, metavar="DIR", help="train on this output of `specdec distill`")
+    add("--keep-states", action=BooleanOptionalAction, help="on disk (default), or recompute them")
+    add("--keep-work", action="store_true", help="leave the data, checkpoints and log in DIR/work")
+    add("--fairseq-args", default="", metavar="TEXT", help="more flags for fairseq-train")
+    add_input_flags(parser)
+    add_model_flags(parser, batch_default="up to 64, in distillation")
+    parser.set_defaults(block_size=None, beta=None, tau=None)
+
+
+def run(flags: Namespace) -> None:
+    began = time.monotonic()
+    options = checked_options(flags)
+    if not (math.isfinite(flags.minutes) and flags.minutes > 0):
+        raise SpecDecError(f"--minutes must be a number above 0, not {flags.minutes:g}")
+    with failing_as("cannot read --fairseq-args", ValueError):
+        more_flags = shlex.split(flags.fairseq_args)
+    if flags.distilled and (named := [n for n in _FOR_TEXT if vars(flags)[n] not in (None, "-")]):
+        raise SpecDecError(f"{flag(named[0])} is for text, and --distilled is distilled already")
+    if find_spec("fairseq") is None:
+        raise missing_fairseq()
+    with ExitStack() as stack:
+        names = [] if flags.distilled else [flags.input, *filter(None, [flags.valid])]
+        readers = [stack.enter_context(LineReader(name, flags.encoding)) for name in names]
+        _train(flags, options, more_flags, readers, began)
+
+
+def _train(
+    flags: Namespace,
+    options: Options,
+    more_flags: list[str],
+    readers: list[LineReader],
+    began: float,
+) -> None:
+    from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
+    from specdec.engine.prepare import Preparer
+    from specdec.loaders.identity import portable_name
+    from specdec.training.attached.data import open_for_data
+    from specdec.training.distillation.corpora import file_digest
+    from specdec.training.distillation.run import Shard
+    from specdec.training.pipeline.distilled import Distilled
+    from specdec.training.pipeline.plan import Text
+    from specdec.training.pipeline.run import Training
+    from specdec.training.pipeline.workspace import Workspace
+
+    shard, work = Shard.from_environment(), Workspace(flags.output)
+    if data := flags.distilled and Distilled(flags.distilled):
+        checkpoint = open_for_data(flags.model, data.path, data.dictionaries)
+    else:
+        checkpoint = open_verifier(flags.model, text_files(flags))
+    texts = [Text(reader, Preparer(checkpoint, options)) for reader in readers]
+    models = load_models(checkpoint, "none", shard.device(flags.device), flags.dtype, flags.threads)
+    warn_of_unapplied_settings(checkpoint)
+
+    def tell(message: str) -> None:
+        if shard.rank == 0:
+            tqdm.write(f"specdec: {message}", file=sys.stderr)
+
+    deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - {"batch_size"}]
+    this_run = {flag(name): vars(flags)[name] for name in deciding}
+    this_run["model"] = file_digest(checkpoint.files())
+    this_run["input"] = data.run if data else [text.digest for text in texts]
+    with work.claimed(shard.rank, this_run):
+        progress = partial(progress_bar, hidden=shard.local_rank > 0)
+        training = Training(models, work, shard, 60 * flags.minutes, began, tell, progress)
+        if not data:
+            settings = {"dtype": flags.dtype, "keep_states": flags.keep_states is not False or None}
+            data = training.distill(texts[0], texts[1] if flags.valid else None, options, settings)
+        training.train(data, more_flags)
+        if shard.rank > 0:
+            return
+        origin = portable_name(str(flags.distilled or flags.input))
+        trial = training.finish(data, f"`{origin}`", _command(flags, portable_name(flags.model)))
+    if not flags.keep_work:
+        work.remove()
+    print(f"{flags.output}: {trial}")
+
+
+def _command(flags: Namespace, model: str) -> list[str]:
+    """The command, for the model card: its files by their names alone."""
+    parser = ArgumentParser()
+    add_flags(parser)
+    words = ["specdec", "train", model]
+    given: dict[str, Any] = vars(flags)
+    for name, default in vars(parser.parse_args([model, "-o", ""])).items():
+        value = given[name]
+        if name == "model" or (value == default and name not in ("minutes", "output")):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            words += [flag(name), *(str(item).strip("[]").replace(" ", "") for item in value)]
+        elif name in _PATHS:
+            words += [flag(name), Path(value).absolute().name]
+        else:
+            words += [flag(name), f"{value:g}" if isinstance(value, float) else str(value)]
+    return words

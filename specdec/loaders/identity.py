@@ -1,0 +1,99 @@
+"""What tells a verifier from others, whatever its name, its folder and the type of its weights."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.opening import AnyCheckpoint
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES_A_MATRIX = 32
+# Twice the rounding of bfloat16, and float16's smallest step.
+_ROUNDING = {"rtol": 2.0**-7, "atol": 2.0**-24}
+# Fine-tuning leaves the cosine near 1. For unrelated models it is 0, give or take 0.1.
+_RELATED = 0.5
+
+
+@dataclass(frozen=True)
+class VerifierIdentity:
+    # For messages only.
+    name: str
+    width: int
+    # The encoder's and the decoder's.
+    layers: list[int]
+    # A digest of the source's and the target's symbols.
+    vocabulary: str
+    # Evenly spaced values from the first and last layer of each stack.
+    weight_samples: list[float]
+
+    @classmethod
+    def of(cls, verifier: AnyCheckpoint) -> "VerifierIdentity":
+        config = verifier.config
+        return cls(
+            portable_name(verifier.name),
+            config.width,
+            [config.encoder.layers, config.decoder.layers],
+            digest(verifier.dictionaries()),
+            list(_weight_samples(verifier)),
+        )
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "VerifierIdentity":
+        samples = [float(value) for value in stored["weight_samples"]]
+        if len(samples) != 4 * _SAMPLES_A_MATRIX:
+            raise ValueError(f"it has {len(samples)} weight samples")
+        return cls(stored["name"], stored["width"], stored["layers"], stored["vocabulary"], samples)
+
+    def is_same(self, other: "VerifierIdentity") -> bool:
+        same_weights = np.allclose(self.weight_samples, other.weight_samples, **_ROUNDING)  # type: ignore[arg-type]
+        return same_weights and not self._difference(other)
+
+    def check(self, verifier: AnyCheckpoint, drafter: str) -> None:
+        """Refuse a verifier that is not this one, and warn of a fine-tuned copy."""
+        given = self.of(verifier)
+        if difference := self._difference(given):
+            raise SpecDecError(
+                f"the drafter {drafter} was trained for {self.name}, and {verifier.name} has "
+                f"{difference}: make it a drafter of its own with `specdec train`"
+            )
+        if not self.is_same(given):
+            logger.warning(
+                "the drafter %s was trained for %s, and %s seems to be a fine-tuned copy: "
+                "drafts may be kept less often",
+                drafter,
+                self.name,
+                verifier.name,
+            )
+
+    def _difference(self, other: "VerifierIdentity") -> str | None:
+        if self.vocabulary != other.vocabulary:
+            return "another vocabulary"
+        if (self.width, self.layers) != (other.width, other.layers):
+            return "another size"
+        own, others = np.array(self.weight_samples), np.array(other.weight_samples)
+        related = own @ others >= _RELATED * np.linalg.norm(own) * np.linalg.norm(others)
+        return None if related else "unrelated weights"
+
+
+def portable_name(name: str) -> str:
+    """A hub name as it is. Of a path, which means nothing on another machine, its last part."""
+    path = Path(name).expanduser()
+    return path.absolute().name if path.exists() else name
+
+
+def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
+    config, read = verifier.config, verifier.weights()
+    for name, stack in (("encoder", config.encoder), ("decoder", config.decoder)):
+        shape = torch.Size([config.width, stack.heads * stack.head_width])
+        for layer in (0, stack.layers - 1):
+            matrix = read(f"{name}.layers.{layer}.self_attention.out.weight", shape).flatten()
+            places = torch.arange(_SAMPLES_A_MATRIX) * (len(matrix) - 1) // (_SAMPLES_A_MATRIX - 1)
+            yield from (float(f"{value:.4g}") for value in matrix[places].tolist())

@@ -1,0 +1,1 @@
+"""Training the attached Spec-Drafter, in plain PyTorch."""

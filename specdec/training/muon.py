@@ -1,0 +1,66 @@
+"""Muon (Jordan et al. 2024) for a model's matrices, and Adam for the rest of it.
+
+`torch.optim.Muon` always computes in bfloat16, which a CPU without it takes many times longer
+to do, and it takes matrices only.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_SQUARES_MOMENTUM = 0.98
+# A narrower matrix is a table of vectors, more than it is a linear map.
+_NARROWEST_MATRIX = 32
+# The usual size of Adam's steps, so that one learning rate serves both.
+_STEP_SIZE = 0.2
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        """Only matrices decay."""
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        assert closure is None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                if parameter.dim() == 2 and min(parameter.shape) >= _NARROWEST_MATRIX:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    change = _muon_change(parameter.grad, self.state[parameter])
+                else:
+                    change = _adam_change(parameter.grad, self.state[parameter])
+                parameter.add_(change, alpha=-group["lr"])
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """The matrix with all its singular values brought near 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalized(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
+
+
+def _muon_change(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
+    return orthogonalized(gradient.lerp(mean, _MOMENTUM)) * _STEP_SIZE * max(gradient.shape) ** 0.5
+
+
+def _adam_change(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    steps = state["steps"] = state.get("steps", 0) + 1
+    mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
+    squares = state.setdefault("squares", torch.zeros_like(gradient))
+    squares.lerp_(gradient.square(), 1 - _SQUARES_MOMENTUM)
+    spread = (squares / (1 - _SQUARES_MOMENTUM**steps)).sqrt() + 1e-8
+    return mean / (1 - _MOMENTUM**steps) / spread

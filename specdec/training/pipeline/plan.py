@@ -1,0 +1,105 @@
+"""How much of the text there is time to distill, and which lines."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from specdec.decoding.loop import Loop
+from specdec.engine.prepare import Preparer
+from specdec.errors import SpecDecError, out_of_memory_advice, unlogged
+from specdec.text.inputs import Input
+from specdec.text.reading import LineReader
+from specdec.text.writing import LineWriter
+from specdec.training.distillation.corpora import Lines
+
+# A drafter runs out of examples before it runs out of updates.
+_DISTILLING_SHARE = 0.6
+_TRIAL_SHARE = 0.02
+_FIRST_TRIAL_LINES = 4
+_MOST_HELD_OUT = 200
+_LARGEST_BATCH, _BATCH_SOURCE_TOKENS = 64, 8192
+# The most that a kill may cost.
+_PART_SECONDS = 120
+_LARGEST_PART = 4096
+_LEAST_OUTPUT_LIMIT = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Those held out among them.
+    lines: int
+    seconds_a_line: float
+    batch_size: int
+    part_size: int
+    max_new_tokens: int
+
+
+class Text:
+    """The lines of a file that are not blank. Only one is in memory at a time."""
+
+    def __init__(self, reader: LineReader, preparer: Preparer) -> None:
+        self._reader, self._preparer = reader, preparer
+        self.name, self.digest = reader.name, Lines.of(reader).digest
+        self.count = sum(1 for _ in self._lines())
+        if not self.count:
+            raise SpecDecError(f"{reader.name} has only blank lines")
+
+    def evenly(self, count: int) -> Iterator[str]:
+        """This many lines, or all, spread over the whole file."""
+        for index, line in enumerate(self._lines()):
+            if (index + 1) * count // self.count > index * count // self.count:
+                yield line
+
+    def _lines(self) -> Iterator[str]:
+        return (line for _, line in self._reader if not self._preparer.is_blank(line))
+
+
+def make_plan(text: Text, preparer: Preparer, loop: Loop, seconds: float, processes: int) -> Plan:
+    """From a trial run on more and more lines, until the batch is full or the trial is long."""
+    with unlogged():
+        lines = text.evenly(4 * _LARGEST_BATCH)
+        tasks = [task for line in lines if (task := preparer.prepare(Input("", line)))]
+    mean_length = sum(len(task.source) for task in tasks) / len(tasks)
+    fitting = min(max(int(_BATCH_SOURCE_TOKENS / mean_length), 1), _LARGEST_BATCH)
+    loop = replace(loop, batch_size=preparer.options.batch_size or fitting)
+
+    limit = _output_limit(preparer, max(len(task.source) for task in tasks))
+    rules = replace(preparer.row_rules(), max_new_tokens=limit)
+
+    count = _FIRST_TRIAL_LINES
+    while True:
+        tried = tasks[:: max(len(tasks) // count, 1)][:count]
+        began = time.monotonic()
+        with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
+            list(loop.run([task.source for task in tried], [rules] * len(tried)))
+        taken = time.monotonic() - began
+        if len(tried) == len(tasks) or 4 * taken > _TRIAL_SHARE * seconds:
+            break
+        count *= 4
+
+    seconds_a_line = taken / len(tried) / processes
+    affordable = max(int(_DISTILLING_SHARE * seconds / seconds_a_line), _FIRST_TRIAL_LINES)
+    total = min(affordable, text.count)
+    part = min(_PART_SECONDS / (seconds_a_line * processes), total / processes, _LARGEST_PART)
+    return Plan(total, seconds_a_line, loop.batch_size, max(int(part), loop.batch_size), limit)
+
+
+def _output_limit(preparer: Preparer, longest_source: int) -> int:
+    """An output that repeats itself to the model's own limit would slow its whole batch."""
+    rules = preparer.rules
+    ample = max(2 * longest_source, rules.min_new_tokens + 1, _LEAST_OUTPUT_LIMIT)
+    return preparer.options.max_new_tokens or min(ample, rules.max_new_tokens)
+
+
+def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:
+    """Without dev text, one line in 20 is held out, up to a few hundred."""
+    if count == 1 and dev is None:
+        raise SpecDecError(f"{text.name} has one line, and none to hold out: give --valid")
+    held_out = min(max(count // 20, 1), _MOST_HELD_OUT)
+    with LineWriter(str(train)) as train_writer, LineWriter(str(valid)) as valid_writer:
+        for index, line in enumerate(text.evenly(count)):
+            is_held_out = dev is None and index * held_out % count < held_out
+            (valid_writer if is_held_out else train_writer).write(line)
+        for line in dev.evenly(held_out) if dev else ():
+            valid_writer.write(line)

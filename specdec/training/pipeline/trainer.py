@@ -1,0 +1,104 @@
+"""Run fairseq-train on distilled data, with settings that suit a short run."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specdec.errors import SpecDecError
+from specdec.training.distillation.run import Shard
+from specdec.training.pipeline.distilled import Distilled
+
+LAST_CHECKPOINT = "checkpoint_last.pt"
+_SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
+    --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
+    --lr-scheduler timed --warmup-updates 20
+    --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
+    --save-interval-updates 300 --keep-interval-updates 2 --no-epoch-checkpoints
+    --save-interval 1000000 --validate-interval 1000000"""
+_OUTPUT_TOKENS_AN_UPDATE = 1200
+_MOST_TOKENS_A_BATCH = 4096
+# By then it has learnt what the data can teach, so the run ends early.
+_MOST_EPOCHS = 15
+# Or glibc gives each large tensor back to the system, and the next one faults it in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: Shard) -> list[str]:
+    """All but the paths."""
+    source_tokens, output_tokens = data.tokens
+    # fairseq counts the longer side of each example, and drops one that fills a batch.
+    counted = max(source_tokens, output_tokens)
+    longest = max(file.longest for sides in data.train for file in sides)
+    batch = min(_OUTPUT_TOKENS_AN_UPDATE * counted // output_tokens, _MOST_TOKENS_A_BATCH)
+    batch = max(batch, longest)
+    updates = _MOST_EPOCHS * -(-counted // (batch * shard.world_size))
+    flags = [*_SETTINGS.split(), "-s", data.languages[0], "-t", data.languages[1]]
+    flags += ["--max-tokens", batch, "--max-tokens-valid", max(batch // 2, data.longest_held_out)]
+    flags += ["--max-update", updates, "--stop-time-hours", f"{seconds / 3600:.6f}"]
+    flags += ["--distributed-world-size", shard.world_size]
+    if device.type == "cuda":
+        flags += ["--device-id", device.index]
+    else:
+        flags += ["--cpu", "--distributed-backend", "gloo", "--ddp-backend", "legacy_ddp"]
+        flags += ["--cpu-bf16"] if _has_bfloat16() else []
+    return list(map(str, flags))
+
+
+def run_fairseq(
+    arguments: Sequence[str], log: Path, on_figures: Callable[[dict[str, Any]], object]
+) -> None:
+    """`on_figures` is given each row of figures that fairseq logs."""
+    plugins = find_spec("fairseq_plugins")
+    assert plugins
+    assert plugins.origin
+    command = [sys.executable, "-P", "-m", "fairseq_plugins.supervised", *arguments]
+    command += ["--user-dir", os.path.dirname(plugins.origin)]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONUNBUFFERED": "1"}
+    last_words = ""
+    with (
+        log.open("a", encoding="utf-8", buffering=1) as file,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=_KEEP_FREED_MEMORY | os.environ | threads,
+            encoding="utf-8",
+            errors="replace",
+        ) as child,
+    ):
+        assert child.stdout
+        for line in child.stdout:
+            file.write(line)
+            last_words = line.strip().removeprefix("specdec: error: ") or last_words
+            if figures := re.search(r'\{"epoch".*\}$', line):
+                on_figures(json.loads(figures[0]))
+        child.wait()  # before its standard input is closed
+    if child.returncode:
+        cause = last_words if child.returncode > 0 else f"signal {-child.returncode} ended it"
+        raise SpecDecError(f"fairseq-train failed: {cause} (its log is {log})")
+
+
+def mend_checkpoints(folder: Path) -> None:
+    """fairseq saves one file safely and then copies it, so a kill can leave a copy cut short."""
+    for path in folder.glob("*.pt"):
+        if not zipfile.is_zipfile(path):
+            path.unlink()
+    newest = max(folder.glob("*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None)
+    if newest and not (folder / LAST_CHECKPOINT).exists():
+        shutil.copyfile(newest, folder / LAST_CHECKPOINT)
+
+
+def _has_bfloat16() -> bool:
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
+    return bool(is_supported and is_supported())
