@@ -35,8 +35,8 @@ def load(
 ) -> "Generator":
     """Load a Hugging Face checkpoint, by hub name or folder, or a fairseq checkpoint's file.
 
-    drafter: "copy", "none", a Spec-Drafter's file, a smaller model with the same vocabulary, or
-        your own `Drafter`.
+    drafter: "copy", "none", a Spec-Drafter by its name, folder or file, a smaller model with the
+        same vocabulary, or your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
     dtype: "float32", "bfloat16" or "float16".
     threads: sets PyTorch's thread count, for the whole process.

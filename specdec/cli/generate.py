@@ -26,7 +26,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--format", choices=formats, default="text", help="jsonl has tokens and scores too")
     add("--input-format", choices=formats, default="text", help="jsonl: text and its languages")
-    add("--drafter", default="copy", metavar="NAME", help="copy (default), none or a model")
+    add(
+        "--drafter",
+        default="copy",
+        metavar="NAME",
+        help="copy (default), none, a drafter or a model",
+    )
     add_input_flags(parser)
     add_decoding_flags(parser, batch_default="8 on a CPU, 32 on a GPU")
 

@@ -1,0 +1,221 @@
+"""The attached Spec-Drafter: its drafts, and that training and decoding see the same model."""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from attached_tools import Untrained
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_greedy
+from tiny import SENTENCES
+
+import specdec
+from specdec import OutputRow, SourceRow
+from specdec.decoding.logit_rules import LogitRules
+from specdec.drafters.attached import AttachedDrafter
+from specdec.drafters.tree import Tree
+from specdec.model.pointer import Choices
+from specdec.model.ragged import Ragged
+from specdec.training.attached import loss
+from specdec.training.attached.batches import Queries
+from specdec.training.attached.teacher import Glossary
+from specdec.training.muon import Muon
+
+
+@pytest.fixture(scope="module")
+def untrained(tiny):
+    return cache(lambda name: Untrained(tiny(name)))
+
+
+def predict(drafter, batch=None):
+    model, embedding, batch = drafter.model, drafter.teacher.embedding, batch or drafter.batch
+    glosses = Glossary().glosses(model, embedding, drafter.sources, batch)
+    return loss.predict(model, embedding, batch, glosses)
+
+
+def probabilities(drafter, prediction):
+    """Each query's probability for every token of the verifier's."""
+    model, embedding = drafter.model, drafter.teacher.embedding
+    table = model.output_vectors(embedding, model.vocabulary)
+    logits = torch.cat(
+        [prediction.states @ table.T + model.vocabulary_bias, prediction.offer_logits], 1
+    )
+    offered = prediction.offers.tokens.flatten(1)[prediction.queries.layout.rows]
+    tokens = torch.cat([model.vocabulary.expand(len(logits), -1), offered], dim=1)
+    return torch.zeros(len(logits), len(embedding)).scatter_add(1, tokens, logits.softmax(dim=1))
+
+
+@pytest.mark.parametrize("name", ["bart", "t5-gated", "marian-separate"])
+def test_strict_output_is_greedy(name, untrained, tiny, reference, tmp_path):
+    generator = specdec.load(tiny(name), drafter=untrained(name).save(tmp_path), device="cpu")
+    texts = SENTENCES[:5]
+    expected = [reference(name).greedy(text, max_new_tokens=14) for text in texts]
+    for options in ({"batch_size": 1}, {"batch_size": 2, "block_size": 30}, {"block_size": 1}):
+        results = generator.generate(texts, max_new_tokens=14, **options)
+        for result, each in zip(results, expected, strict=True):
+            assert_greedy(result, each)
+        if options.get("block_size") == 30:
+            assert sum(r.passes for r in results) < sum(len(r.token_ids) for r in results)
+
+
+@torch.no_grad()
+def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
+    """Rows advance unevenly, and each tree's right path must have training's probabilities."""
+    monkeypatch.setattr("specdec.drafters.attached._MOST_CHILDREN", 40)
+    each = untrained("t5")
+    batch, prediction = each.batch, predict(each)
+    queries, right = prediction.queries, probabilities(each, prediction)
+    right = right.gather(1, prediction.targets[:, None])[:, 0]
+    places = zip(queries.anchors.tolist(), queries.places.tolist(), strict=True)
+    expected = dict(zip(places, right.tolist(), strict=True))
+
+    drafter = AttachedDrafter(each.model, each.teacher.embedding)
+    encoded = batch.encoder_states.split(batch.source_lengths)
+    decoded = batch.decoder_states.split(batch.target_lengths)
+    firsts = [0, *itertools.accumulate(batch.target_lengths)]
+    slots = range(3)
+    sources = [SourceRow(slot=s, tokens=each.sources[s].tolist(), states=encoded[s]) for s in slots]
+    state, depths = drafter.start(None, sources), set()
+    for step in range(5):
+        rows = [
+            OutputRow(
+                slot=slot,
+                tokens=[0, *each.targets[slot][:end].tolist()],
+                states=decoded[slot][max(end - slot - 1, 0) : end],
+                limit=0 if (step, slot) == (1, 0) else 300,
+                min_confidence=0.0,
+                rules=LogitRules(0, (), 100),
+            )
+            for slot in slots
+            if (end := step * (slot + 1)) < len(decoded[slot])
+        ]
+        draft = drafter.draft(state, rows)
+        for index, row in enumerate(rows):
+            nodes = list(
+                zip(draft.parents[index].tolist(), draft.tokens[index].tolist(), strict=True)
+            )
+            nodes, parent, written = nodes[: draft.lengths[index]], -1, len(row.tokens) - 1
+            assert len(nodes) == row.limit
+            for place, token in enumerate(each.targets[row.slot][written:].tolist()):
+                if (parent, token) not in nodes:
+                    break
+                parent = nodes.index((parent, token))
+                trained = expected[firsts[row.slot] + written, place]
+                assert draft.confidence[index, parent] == pytest.approx(trained, rel=0.02)
+                depths.add(place)
+    assert depths >= {0, 1}
+
+
+@torch.no_grad()
+def test_no_query_sees_what_decoding_would_not_know(untrained):
+    each, cut = untrained("t5"), 3
+    before = predict(each)
+    anchors, predicted = before.queries.anchors, before.queries.predicted
+    states, target = each.batch.decoder_states.clone(), each.batch.target.clone()
+    states[cut] += 1
+    changed = (
+        predict(each, replace(each.batch, decoder_states=states)).states != before.states
+    ).any(1)
+    assert changed.equal((anchors > cut) & (before.queries.layout.rows == 0))
+    target[cut] += 1
+    changed = (predict(each, replace(each.batch, target=target)).states != before.states).any(1)
+    assert changed[predicted == cut + 1].all()
+    assert not changed[(predicted <= cut) | (before.queries.layout.rows > 0)].any()
+
+
+@torch.no_grad()
+def test_the_loss_and_the_choices_add_up_each_tokens_offers(untrained):
+    each = untrained("bart")
+    model, embedding, prediction = each.model, each.teacher.embedding, predict(each)
+    expected = probabilities(each, prediction)
+    right = expected.gather(1, prediction.targets[:, None]) + 1e-9
+    torch.testing.assert_close(loss.token_loss(model, embedding, prediction), -right.log().sum())
+
+    table = model.output_vectors(embedding, model.vocabulary)
+    logits, rows = (
+        prediction.states @ table.T + model.vocabulary_bias,
+        prediction.queries.layout.rows,
+    )
+    choices = Choices(model.vocabulary, prediction.offers)
+    chances, tokens = choices.likeliest(logits, prediction.offer_logits, rows, 10)
+    torch.testing.assert_close(chances, expected.topk(10).values)
+    torch.testing.assert_close(chances, expected.gather(1, tokens))
+    assert not torch.isin(tokens, model.vocabulary).all()  # some are the source's alone
+
+
+def test_later_places_are_trained_less_often():
+    torch.manual_seed(0)
+    counts = Queries(Ragged([4000], torch.device("cpu")), 4, decay=0.5).places.bincount()
+    assert counts.tolist() == pytest.approx([4000, 2000, 1000, 500], rel=0.1)
+    assert counts[0] == 4000
+
+
+def test_the_glosses_of_t5_are_translations():
+    texts = [f"translate English to German: {text}" for text in ("A red house.", *SENTENCES[:5])]
+    each = Untrained("google-t5/t5-small", vocabulary_size=2000, texts=texts)
+    _, glosses = Glossary().glosses(each.model, each.teacher.embedding, each.sources, each.batch)
+    house, haus = 629, 4598
+    assert haus in glosses[each.sources[0].tolist().index(house)]
+
+
+def row(limit, min_confidence=0.0, **rules):
+    rules = LogitRules(9, (0,), 100, **rules)
+    return OutputRow(
+        slot=0, tokens=[9], states=None, limit=limit, min_confidence=min_confidence, rules=rules
+    )
+
+
+def grown(tree, guess, depth):
+    for _ in range(depth):
+        tree.grow([guess(tip.history[1:]) for tip in tree.tips])
+    draft, paths = Tree.as_draft([tree], torch.device("cpu")), {-1: ()}
+    for index, (parent, token) in enumerate(zip(draft.parents[0], draft.tokens[0], strict=True)):
+        paths[index] = (*paths[int(parent)], int(token))
+    return set(paths.values()) - {()}
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 12), st.sampled_from([0.0, 0.05]), st.randoms(use_true_random=True))
+def test_a_tree_holds_the_likeliest_continuations(limit, least, draw):
+    @cache
+    def guess(path):
+        weights = [draw.random() ** 3 + 1e-3 for _ in range(3)]
+        return {token: weight / sum(weights) for token, weight in enumerate(weights)}
+
+    chances = {
+        path: math.prod(guess(path[:place])[token] for place, token in enumerate(path))
+        for depth in (1, 2, 3)
+        for path in itertools.product(range(3), repeat=depth)
+        if 0 not in path[:-1]  # nothing follows EOS
+    }
+    best = sorted(chances, key=chances.get, reverse=True)[:limit]
+    tree = grown(Tree(row(limit, least)), lambda path: guess(tuple(path)), depth=3)
+    assert tree == {path for path in best if chances[path] >= least}
+
+
+def test_a_tree_follows_the_logit_rules():
+    tree = Tree(row(3, forced_first_token=7, suppress_tokens=(1,)))
+    assert grown(tree, lambda _: {1: 0.8, 2: 0.18, 3: 0.02}, depth=3) == {(7,), (7, 2), (7, 2, 2)}
+
+
+def test_the_optimizer_is_pytorchs_muon_and_adam():
+    torch.manual_seed(0)
+    ours = [torch.zeros(48, 32), torch.zeros(8)]
+    theirs = [tensor.clone() for tensor in ours]
+    optimizers = [
+        Muon(ours, lr=0.1, weight_decay=0.5),
+        torch.optim.Muon(theirs[:1], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam(theirs[1:], 0.1, betas=(0.9, 0.98)),
+    ]
+    for _ in range(3):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours[0] - theirs[0]).norm() < 0.05 * theirs[0].norm()  # theirs is in bfloat16
+    torch.testing.assert_close(ours[1], theirs[1])
