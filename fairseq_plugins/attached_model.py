@@ -1,6 +1,7 @@
 """The attached Spec-Drafter as a fairseq model."""
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
@@ -19,17 +20,26 @@ from specdec.training.attached.start import count_written_tokens, start_drafter
 from specdec.training.attached.teacher import Teacher
 
 ARCHITECTURE = "attached_drafter"
-# Flag -> default, help.
 _SIZES = {
-    "decoder_layers": (2, "layers"),
-    "decoder_embed_dim": (192, "their width (at most the verifier's, by default)"),
-    "decoder_ffn_embed_dim": (None, "their feed-forward width (default: three times that)"),
-    "decoder_attention_heads": (4, "their heads"),
-    "draft_vocabulary": (8192, "the most frequent tokens that it can draft, beside the source's"),
-    "glosses": (8, "likely translations that each source token offers"),
+    "decoder_layers": "layers",
+    "decoder_embed_dim": "their width",
+    "decoder_ffn_embed_dim": "their feed-forward width (default: three times that)",
+    "decoder_attention_heads": "their heads",
+    "draft_vocabulary": "the most frequent tokens that it can draft, beside the source's",
+    "glosses": "likely translations that each source token offers",
 }
-_BLOCK_SIZE = 8
-_DROPOUT = 0.0
+_DEFAULTS = {
+    "block_size": 8,
+    "decoder_layers": 2,
+    "decoder_embed_dim": None,
+    "decoder_ffn_embed_dim": None,
+    "decoder_attention_heads": 4,
+    "draft_vocabulary": 8192,
+    "glosses": 8,
+    "dropout": 0.0,
+}
+# Unless the verifier is narrower.
+_DEFAULT_WIDTH = 192
 _COUNTED_EXAMPLES = 100_000
 _SAMPLED_TOKENS = 8000
 
@@ -44,7 +54,7 @@ class FairseqAttachedDrafter(BaseFairseqModel):
 
     @staticmethod
     def add_args(parser: ArgumentParser) -> None:
-        for name, (_, about) in _SIZES.items():
+        for name, about in _SIZES.items():
             parser.add_argument(flag(name), type=int, metavar="N", help=about)
         parser.add_argument("--dropout", type=float, metavar="P")
 
@@ -90,26 +100,9 @@ def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
         ((teacher.in_output_ids(pair["source"]), pair["target"]) for pair in pairs),
         len(teacher.embedding),
     )
-    verifier_width, heads = teacher.embedding.shape[1], args.decoder_attention_heads
     with failing_as("these flags describe no drafter", ValueError, ZeroDivisionError):
-        width = args.decoder_embed_dim
-        if width is None:
-            width = (
-                -(-min(_SIZES["decoder_embed_dim"][0], verifier_width) // (2 * heads)) * 2 * heads
-            )
-        inner = args.decoder_ffn_embed_dim
-        config = AttachedConfig(
-            verifier_width=verifier_width,
-            vocabulary_size=min(
-                args.draft_vocabulary, max(int(counts.count_nonzero()), args.glosses), len(counts)
-            ),
-            block_size=args.block_size,
-            width=width,
-            layers=args.decoder_layers,
-            heads=heads,
-            feed_forward_width=3 * width if inner is None else inner,
-            glosses=args.glosses,
-        )
+        seen = min(max(int(counts.count_nonzero()), args.glosses), len(counts))
+        config = _config(args, teacher.embedding.shape[1], seen)
     drafter = AttachedModel(config, args.dropout)
     mean_tokens = np.mean([data.num_tokens(index) for index in evenly(100)])
     sample = data.collater(
@@ -120,10 +113,26 @@ def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
     return drafter
 
 
+def _config(args: Namespace, verifier_width: int, tokens_seen: int) -> AttachedConfig:
+    width, inner = args.decoder_embed_dim, args.decoder_ffn_embed_dim
+    if width is None:
+        step = 2 * args.decoder_attention_heads
+        width = step * math.ceil(min(_DEFAULT_WIDTH, verifier_width) / step)
+    return AttachedConfig(
+        verifier_width=verifier_width,
+        vocabulary_size=min(args.draft_vocabulary, tokens_seen),
+        block_size=args.block_size,
+        width=width,
+        layers=args.decoder_layers,
+        heads=args.decoder_attention_heads,
+        feed_forward_width=3 * width if inner is None else inner,
+        glosses=args.glosses,
+    )
+
+
 @register_model_architecture("attached_spec_drafter", ARCHITECTURE)
 def _defaults(args: Namespace) -> None:
-    defaults = {name: size for name, (size, _) in _SIZES.items()} | {"decoder_embed_dim": None}
-    for name, value in (defaults | {"block_size": _BLOCK_SIZE, "dropout": _DROPOUT}).items():
+    for name, value in _DEFAULTS.items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
     keep_the_most_tokens_per_pass(args)

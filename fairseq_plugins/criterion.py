@@ -116,7 +116,7 @@ class AuthorsCriterion(GlancingCriterion):
 class AnchoredConfig(DrafterLossConfig):
     place_decay: float = described(0.6, "the weight of each place of a block, over the one before")
     state_loss: float = described(
-        8.0, "the weight of guessing the verifier's states, beside tokens"
+        20.0, "the weight of guessing the verifier's states, beside tokens"
     )
 
 

@@ -64,7 +64,8 @@ def test_another_verifier_is_refused(name, settings, message, drafter, tiny):
 
 def test_a_fine_tuned_copy_gets_a_warning(drafter, own_bart, caplog):
     torch.manual_seed(0)
-    change_weights(own_bart, lambda _, tensor: tensor + 0.002 * torch.randn_like(tensor))
+    # The values alone, as with LoRA.
+    change_weights(own_bart, lambda key, t: t + 0.01 * torch.randn_like(t) * ("v_proj" in key))
     generator = specdec.load(own_bart, drafter=drafter)
     assert "seems to be a fine-tuned copy" in caplog.text
     assert generator.generate(SENTENCES[:1], max_new_tokens=4)[0].token_ids

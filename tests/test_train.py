@@ -64,7 +64,8 @@ def test_marian_goes_on_after_a_kill(command, tiny, text, tmp_path):
     assert "another --prefix" in command("train", *flags, "--prefix", "x")[2]
     with FileLock(output / "work" / "process0.lock"):
         assert "another `specdec train` is writing" in command("train", *flags)[2]
-    os.truncate(checkpoints / "checkpoint_last.pt", 1000)
+    (checkpoints / "checkpoint_last.pt").write_bytes(b"PK cut short")
+    torch.save({}, checkpoints / "crash.pt")
 
     code, out, err = command("train", *flags)
     assert code == 0, err
@@ -203,6 +204,10 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
     assert (code, "--no-keep-states" in err) == (2, True)
     assert not (tmp_path / "out" / "work" / "distilled").exists()
 
+    # Nothing was made, so other flags may use the folder.
+    flags = ["-i", text, "-o", tmp_path / "out", *BRIEF, "--max-source-tokens", 500]
+    assert "--no-keep-states" in command("train", tiny("t5"), *flags)[2]
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
@@ -215,6 +220,7 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
         (["-i", "blank"], "has only blank lines"),
         (["-i", "one"], "none to hold out"),
         (["-i", os.devnull], "can be read only once"),
+        (["-o", "12:30"], "would split the path"),
         (["-o", "."], "holds other files"),
         (["-o", "one"], "cannot write to one"),
     ],
@@ -233,7 +239,8 @@ def test_a_failure_of_fairseqs_is_one_line_and_loses_nothing(command, tiny, text
     assert command("distill", tiny("t5"), "-i", text, "-o", data, "--max-new-tokens", 5)[0] == 0
     flags = ["--distilled", data, "-o", output]
     assert "another vocabulary" in command("train", tiny("bart"), *flags)[2]
-    code, _, err = command("train", tiny("t5"), *flags, "--fairseq-args", "--place-decay 2")
+    code, _, err = command("train", tiny("t5", seed=1), *flags, "--fairseq-args=--place-decay=2")
     assert code == 2
+    assert "holds the outputs of another model" in err
     assert "fairseq-train failed: --place-decay must be" in err.splitlines()[-1]
     assert json.loads((data / "distill.json").read_text())["finished"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 import sys
 import time
@@ -36,7 +37,9 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--distilled", type=Path, metavar="DIR", help="train on this output of `specdec distill`")
     add("--keep-states", action=BooleanOptionalAction, help="on disk (default), or recompute them")
     add("--keep-work", action="store_true", help="leave the data, checkpoints and log in DIR/work")
-    add("--fairseq-args", default="", metavar="TEXT", help="more flags for fairseq-train")
+    add(
+        "--fairseq-args", default="", metavar="TEXT", help="for fairseq-train: --fairseq-args=--amp"
+    )
     add_input_flags(parser)
     add_model_flags(parser, batch_default="up to 64, in distillation")
     parser.set_defaults(block_size=None, beta=None, tau=None)
@@ -51,6 +54,8 @@ def run(flags: Namespace) -> None:
         more_flags = shlex.split(flags.fairseq_args)
     if flags.distilled and (named := [n for n in _FOR_TEXT if vars(flags)[n] not in (None, "-")]):
         raise SpecDecError(f"{flag(named[0])} is for text, and --distilled is distilled already")
+    if os.pathsep in (data := str((flags.distilled or flags.output).absolute())):
+        raise SpecDecError(f"fairseq would split the path {data} at its {os.pathsep!r}")
     if find_spec("fairseq") is None:
         raise missing_fairseq()
     with ExitStack() as stack:
@@ -69,9 +74,10 @@ def _train(
     from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
     from specdec.engine.prepare import Preparer
     from specdec.loaders.identity import portable_name
-    from specdec.training.attached.data import open_for_data
+    from specdec.training.attached.data import open_for_data, warn_of_another_maker
     from specdec.training.distillation.corpora import file_digest
     from specdec.training.distillation.run import Shard
+    from specdec.training.pipeline.card import Provenance
     from specdec.training.pipeline.distilled import Distilled
     from specdec.training.pipeline.plan import Text
     from specdec.training.pipeline.run import Training
@@ -80,6 +86,7 @@ def _train(
     shard, work = Shard.from_environment(), Workspace(flags.output)
     if data := flags.distilled and Distilled(flags.distilled):
         checkpoint = open_for_data(flags.model, data.path, data.dictionaries)
+        warn_of_another_maker(data.path, checkpoint)
     else:
         checkpoint = open_verifier(flags.model, text_files(flags))
     texts = [Text(reader, Preparer(checkpoint, options)) for reader in readers]
@@ -100,11 +107,12 @@ def _train(
         if not data:
             settings = {"dtype": flags.dtype, "keep_states": flags.keep_states is not False or None}
             data = training.distill(texts[0], texts[1] if flags.valid else None, options, settings)
-        training.train(data, more_flags)
+        used_flags = training.train(data, more_flags)
         if shard.rank > 0:
             return
         origin = portable_name(str(flags.distilled or flags.input))
-        trial = training.finish(data, f"`{origin}`", _command(flags, portable_name(flags.model)))
+        command = _command(flags, portable_name(flags.model))
+        trial = training.finish(data, Provenance(origin, command, used_flags))
     if not flags.keep_work:
         work.remove()
     print(f"{flags.output}: {trial}")
@@ -124,6 +132,8 @@ def _command(flags: Namespace, model: str) -> list[str]:
             words.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, list):
             words += [flag(name), *(str(item).strip("[]").replace(" ", "") for item in value)]
+        elif name == "fairseq_args":  # apart, a lone flag would be taken for one of ours
+            words.append(f"{flag(name)}={value}")
         elif name in _PATHS:
             words += [flag(name), Path(value).absolute().name]
         else:

@@ -99,7 +99,8 @@ class AttachedDrafter:
         new = [row.tokens[len(row.tokens) - len(row.states) :] or [NO_TOKEN] for row in rows]
         chosen_by = [F.pad(row.states, (0, 0, 0, not len(row.states))) for row in rows]
         # To the layers, a row is a causal chain: its new tokens, then the newest again and again.
-        blocks, anchors, places, wanted = [], [], [], []
+        blocks, anchors, places = [], [], []
+        wanted: list[int] = []
         for row, tokens, end in zip(rows, new, accumulate(map(len, new)), strict=True):
             blocks.append(Block.chain(row.slot, tokens + tokens[-1:] * (depth - 1)))
             anchors += [*range(end - len(tokens), end - 1), *[end - 1] * depth]

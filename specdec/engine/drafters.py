@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec.decoding.drafting import Drafter
 from specdec.drafters.attached import AttachedDrafter
@@ -28,6 +28,9 @@ from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_fa
 from specdec.model.config import ModelConfig
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import Options
+
+if TYPE_CHECKING:
+    from specdec.loaders.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     return _smaller_model(opened)
 
 
-def _open(name: str) -> "StoredDrafter | StoredModel | AnyCheckpoint":
+def _open(name: str) -> "StoredDrafter | StoredModel | Checkpoint":
     try:
         if path := fairseq_file(name):
             stored = StoredModel.read(path)
@@ -102,6 +105,8 @@ def load_attached(
 
 def target_ids(verifier: AnyCheckpoint) -> list[int] | None:
     """For a model with two dictionaries: each source symbol's id in the target's."""
+    if not (isinstance(verifier, FairseqCheckpoint) or verifier.tokenizer.has_target_vocabulary):
+        return None
     source, target = verifier.dictionaries()
     if source.symbols == target.symbols:
         return None

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _SAMPLES_A_MATRIX = 32
 # Twice the rounding of bfloat16, and float16's smallest step.
-_ROUNDING = {"rtol": 2.0**-7, "atol": 2.0**-24}
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 2.0**-24
 # Fine-tuning leaves the cosine near 1. For unrelated models it is 0, give or take 0.1.
 _RELATED = 0.5
 
@@ -31,7 +31,8 @@ class VerifierIdentity:
     layers: list[int]
     # A digest of the source's and the target's symbols.
     vocabulary: str
-    # Evenly spaced values from the first and last layer of each stack.
+    # Evenly spaced values of self-attention's queries, keys and values, which even LoRA changes,
+    # from the first and the last layer of each stack.
     weight_samples: list[float]
 
     @classmethod
@@ -53,8 +54,9 @@ class VerifierIdentity:
         return cls(stored["name"], stored["width"], stored["layers"], stored["vocabulary"], samples)
 
     def is_same(self, other: "VerifierIdentity") -> bool:
-        same_weights = np.allclose(self.weight_samples, other.weight_samples, **_ROUNDING)  # type: ignore[arg-type]
-        return same_weights and not self._difference(other)
+        return not self._difference(other) and np.allclose(
+            self.weight_samples, other.weight_samples, _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING
+        )
 
     def check(self, verifier: AnyCheckpoint, drafter: str) -> None:
         """Refuse a verifier that is not this one, and warn of a fine-tuned copy."""
@@ -92,8 +94,8 @@ def portable_name(name: str) -> str:
 def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
     config, read = verifier.config, verifier.weights()
     for name, stack in (("encoder", config.encoder), ("decoder", config.decoder)):
-        shape = torch.Size([config.width, stack.heads * stack.head_width])
+        shape = torch.Size([3 * stack.heads * stack.head_width, config.width])
         for layer in (0, stack.layers - 1):
-            matrix = read(f"{name}.layers.{layer}.self_attention.out.weight", shape).flatten()
+            matrix = read(f"{name}.layers.{layer}.self_attention.qkv.weight", shape).flatten()
             places = torch.arange(_SAMPLES_A_MATRIX) * (len(matrix) - 1) // (_SAMPLES_A_MATRIX - 1)
             yield from (float(f"{value:.4g}") for value in matrix[places].tolist())

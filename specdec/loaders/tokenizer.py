@@ -45,6 +45,10 @@ class Tokenizer:
         """The special tokens that every source gets are counted too."""
         return self.encode(text, sys.maxsize)[1]
 
+    @property
+    def has_target_vocabulary(self) -> bool:
+        return bool(getattr(self._inner, "target_encoder", None))
+
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int] | None]:
         """The source's, and the target's if it has its own."""
         return self._inner.get_vocab(), getattr(self._inner, "target_encoder", None)

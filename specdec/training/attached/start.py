@@ -85,7 +85,7 @@ def _draw_weights(model: AttachedModel) -> None:
         if name.endswith("linear.weight"):
             nn.init.normal_(weight, std=0.7 * weight.shape[1] ** -0.5)
         elif name.endswith(("out.weight", "down.weight", "trail_weights.weight")):
-            weight *= 0.3
+            weight.mul_(0.3)
     nn.init.normal_(model.places.weight, std=0.5)
     bias, score_weight = model.pointer.rank_weights.bias.chunk(2)
     bias.fill_(_FIRST_OFFER_BIAS)

@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 # The dev sources with the verifier's outputs, where `valid` has real references.
 DISTILLED_VALID = "distilled_valid"
-# Without a dev file, one line in 20 is held out, up to this many.
 _MOST_HELD_OUT = 1000
 
 
@@ -86,14 +85,19 @@ class Lines:
             read = first + len(part)
 
 
+def held_out_count(name: str, lines: int, most: int) -> int:
+    """Without a dev file, one line in 20 is held out."""
+    if lines == 1:
+        raise SpecDecError(f"{name} has one line, and none to hold out: give --valid")
+    return min(max(lines // 20, 1), most)
+
+
 def text_corpus(checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader | None) -> Corpus:
     lines = Lines.of(train)
     if valid:
         splits: dict[str, Split] = {"train": lines, "valid": Lines.of(valid)}
-    elif len(lines) == 1:
-        raise SpecDecError(f"{train.name} has one line, and none to hold out: give --valid")
     else:
-        kept = len(lines) - min(max(len(lines) // 20, 1), _MOST_HELD_OUT)
+        kept = len(lines) - held_out_count(train.name, len(lines), _MOST_HELD_OUT)
         parts = {"train": lines.lines[:kept], "valid": lines.lines[kept:]}
         splits = {name: Lines(train, part, lines.digest) for name, part in parts.items()}
     return Corpus(checkpoint.languages or ("source", "target"), checkpoint.dictionaries(), splits)

@@ -18,7 +18,7 @@ from specdec.loaders.fairseq.data_bin import write_token_file
 from specdec.loaders.files import read_json
 from specdec.text.writing import replacing
 from specdec.training.distillation.corpora import Corpus
-from specdec.training.distillation.states import state_file, writing_states
+from specdec.training.distillation.states import STATES_FOLDER, state_file, writing_states
 
 FORMAT_VERSION = 1
 RECORD = "distill.json"
@@ -100,6 +100,8 @@ class DistillationFolder:
                 self._write_data_bin()
                 write_json(self.path / RECORD, record | {"finished": True})
             shutil.rmtree(self._parts_folder, ignore_errors=True)
+            for left_by_a_kill in self.path.glob(f"{STATES_FOLDER}/*.partial"):
+                left_by_a_kill.unlink()
         return True
 
     def _write_data_bin(self) -> None:

@@ -56,7 +56,7 @@ class StoredStates:
         with failing_as(problem, OSError, ValueError), path.open("rb") as file:
             [offset] = np.fromfile(file, _OFFSET, count=1, offset=place * _OFFSET.itemsize)
             file.seek(offset)
-            if offset and file.readinto(states.view(torch.uint8).numpy()) != states.nbytes:
+            if offset and file.readinto(states.view(torch.uint8).numpy().data) != states.nbytes:
                 raise SpecDecError(problem)
         return states
 

@@ -1,28 +1,34 @@
 """The model card of a drafter folder."""
 
 import shlex
+import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from specdec.loaders.attached import StoredDrafter
 from specdec.options import flag
 from specdec.training.pipeline.distilled import Distilled
-from specdec.training.pipeline.trial import Trial
 
 # What a user must pass again, for the drafter to meet the task that it learnt.
 _TASK_OPTIONS = ("prefix", "source_lang", "target_lang")
 
 
+@dataclass(frozen=True)
+class Provenance:
+    # The name of the text, or of the distilled folder.
+    data: str
+    command: Sequence[str]
+    fairseq_flags: Sequence[str]
+
+
 def model_card(
-    drafter: StoredDrafter,
     name: str,
+    drafter: StoredDrafter,
     data: Distilled,
-    origin: str,
-    command: Sequence[str],
-    fairseq_flags: Sequence[str],
+    origin: Provenance,
     updates: int,
-    trial: Trial,
-    hardware: str,
+    figures: str,
 ) -> str:
     config, verifier = drafter.config, drafter.verifier.name
     usage = ["specdec", "generate", verifier, "--drafter", name]
@@ -43,23 +49,22 @@ verifier's, and under strict acceptance the output stays that of greedy decoding
 {shlex.join(usage)}
 ```
 
-- **Model**: {config.layers} layers of width {config.width}.
-  It drafts up to {config.block_size} tokens in a row, from {config.vocabulary_size:,} frequent
-  tokens and those of the source.
-- **Data**: {data.lines:,} lines of {origin}, with the verifier's {data.tokens[1]:,} output tokens.
-- **Figures**: {trial}; {hardware}.
+- **Model**: {config.layers} layers of width {config.width}; drafts {config.block_size} tokens deep.
+- **Vocabulary**: {config.vocabulary_size:,} frequent tokens, and those of the source.
+- **Data**: {data.lines:,} lines of `{origin.data}`, distilled to {data.tokens[1]:,} tokens.
+- **Figures**: {figures}.
 
 ## Training
 
 specdec {version("specdec")} made it in {updates:,} updates:
 
 ```sh
-{shlex.join(command)}
+{shlex.join(origin.command)}
 ```
 
 That ran `fairseq-train` with these flags:
 
 ```text
-{shlex.join(fairseq_flags)}
+{textwrap.fill(shlex.join(origin.fairseq_flags), 100, break_on_hyphens=False)}
 ```
 """

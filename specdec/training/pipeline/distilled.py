@@ -10,6 +10,7 @@ from specdec.loaders.files import read_json
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD
+from specdec.training.distillation.states import STATES_FOLDER
 
 _RELAXED = ("beta", "tau", "block_size")
 
@@ -29,6 +30,7 @@ class Distilled:
             Dictionary.read(path / f"dict.{source}.txt"),
             Dictionary.read(path / f"dict.{target}.txt"),
         )
+        self.has_states = (path / STATES_FOLDER).is_dir()
         self.train = [self._sides(name) for name in splits.keys() - held_out]
         self.held_out_sources, outputs = self._sides(min(held_out))
         self.longest_held_out = max(self.held_out_sources.longest, outputs.longest)

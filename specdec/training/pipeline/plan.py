@@ -11,12 +11,12 @@ from specdec.errors import SpecDecError, out_of_memory_advice, unlogged
 from specdec.text.inputs import Input
 from specdec.text.reading import LineReader
 from specdec.text.writing import LineWriter
-from specdec.training.distillation.corpora import Lines
+from specdec.training.distillation.corpora import Lines, held_out_count
 
 # A drafter runs out of examples before it runs out of updates.
 _DISTILLING_SHARE = 0.6
-_TRIAL_SHARE = 0.02
-_FIRST_TRIAL_LINES = 4
+_PROBE_SHARE = 0.02
+_FIRST_PROBE_LINES = 4
 _MOST_HELD_OUT = 200
 _LARGEST_BATCH, _BATCH_SOURCE_TOKENS = 64, 8192
 # The most that a kill may cost.
@@ -56,7 +56,7 @@ class Text:
 
 
 def make_plan(text: Text, preparer: Preparer, loop: Loop, seconds: float, processes: int) -> Plan:
-    """From a trial run on more and more lines, until the batch is full or the trial is long."""
+    """From probes of more and more lines, until the batch is full or the next is too long."""
     with unlogged():
         lines = text.evenly(4 * _LARGEST_BATCH)
         tasks = [task for line in lines if (task := preparer.prepare(Input("", line)))]
@@ -67,19 +67,19 @@ def make_plan(text: Text, preparer: Preparer, loop: Loop, seconds: float, proces
     limit = _output_limit(preparer, max(len(task.source) for task in tasks))
     rules = replace(preparer.row_rules(), max_new_tokens=limit)
 
-    count = _FIRST_TRIAL_LINES
+    count = _FIRST_PROBE_LINES
     while True:
         tried = tasks[:: max(len(tasks) // count, 1)][:count]
         began = time.monotonic()
         with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
             list(loop.run([task.source for task in tried], [rules] * len(tried)))
         taken = time.monotonic() - began
-        if len(tried) == len(tasks) or 4 * taken > _TRIAL_SHARE * seconds:
+        if len(tried) == len(tasks) or 4 * taken > _PROBE_SHARE * seconds:
             break
         count *= 4
 
     seconds_a_line = taken / len(tried) / processes
-    affordable = max(int(_DISTILLING_SHARE * seconds / seconds_a_line), _FIRST_TRIAL_LINES)
+    affordable = max(int(_DISTILLING_SHARE * seconds / seconds_a_line), _FIRST_PROBE_LINES)
     total = min(affordable, text.count)
     part = min(_PART_SECONDS / (seconds_a_line * processes), total / processes, _LARGEST_PART)
     return Plan(total, seconds_a_line, loop.batch_size, max(int(part), loop.batch_size), limit)
@@ -93,13 +93,11 @@ def _output_limit(preparer: Preparer, longest_source: int) -> int:
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:
-    """Without dev text, one line in 20 is held out, up to a few hundred."""
-    if count == 1 and dev is None:
-        raise SpecDecError(f"{text.name} has one line, and none to hold out: give --valid")
-    held_out = min(max(count // 20, 1), _MOST_HELD_OUT)
+    """`count` lines of the text, and the held-out ones from among them or from the dev text."""
+    held_out = _MOST_HELD_OUT if dev else held_out_count(text.name, count, _MOST_HELD_OUT)
     with LineWriter(str(train)) as train_writer, LineWriter(str(valid)) as valid_writer:
         for index, line in enumerate(text.evenly(count)):
             is_held_out = dev is None and index * held_out % count < held_out
             (valid_writer if is_held_out else train_writer).write(line)
-        for line in dev.evenly(held_out) if dev else ():
+        for line in dev.evenly(min(held_out, count)) if dev else ():
             valid_writer.write(line)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from specdec.text.reading import LineReader
 from specdec.training.distillation.corpora import text_corpus
 from specdec.training.distillation.run import Shard, describe_run, distill_parts, open_folder
 from specdec.training.pipeline import trainer
-from specdec.training.pipeline.card import model_card
+from specdec.training.pipeline.card import Provenance, model_card
 from specdec.training.pipeline.distilled import Distilled
 from specdec.training.pipeline.plan import Plan, Text, make_plan, write_sample
 from specdec.training.pipeline.trial import Trial, try_drafter
@@ -46,7 +46,6 @@ class Training:
     tell: Callable[[str], object]
     # From a total and its unit.
     progress: Callable[[int, str], AbstractContextManager[tqdm]]
-    _flags: list[str] = field(default_factory=list)
 
     def distill(
         self, text: Text, dev: Text | None, options: Options, settings: dict[str, Any]
@@ -79,16 +78,18 @@ class Training:
                 time.sleep(1)
         return Distilled(work.distilled)
 
-    def train(self, data: Distilled, more_flags: Sequence[str]) -> None:
+    def train(self, data: Distilled, more_flags: Sequence[str]) -> list[str]:
+        """Returns the flags that fairseq-train was given, but for the paths."""
+
         def time_left() -> float:
             kept_back = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
             return max(self.seconds - kept_back, _LEAST_TRAINING_SHARE * self.seconds)
 
         seconds, work = self.work.settled("training_seconds", time_left), self.work
         device = self.models.verifier.device
-        self._flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
+        flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
-        arguments = [*map(str, paths), f"--verifier={self.models.checkpoint.name}", *self._flags]
+        arguments = [*map(str, paths), f"--verifier={self.models.checkpoint.name}", *flags]
         if self.shard.rank == 0:
             trainer.mend_checkpoints(work.checkpoints)
         self.tell(f"training for up to {seconds / 60:.1f} minutes")
@@ -96,14 +97,15 @@ class Training:
 
             def show(figures: dict[str, Any]) -> None:
                 if "wall" in figures:
-                    bar.update(min(float(figures["wall"]), bar.total) - bar.n)
+                    bar.update(min(round(float(figures["wall"])), round(seconds)) - bar.n)
                 if chained := figures.get("valid_tokens_per_pass"):
                     updates = figures["valid_num_updates"]
                     self.tell(f"update {updates}: {chained} tokens per pass with a chain of drafts")
 
             trainer.run_fairseq(arguments, work.path / f"train{self.shard.rank}.log", show)
+        return flags
 
-    def finish(self, data: Distilled, origin: str, command: Sequence[str]) -> Trial:
+    def finish(self, data: Distilled, provenance: Provenance) -> Trial:
         """Try the drafter as it will be stored, and write its folder."""
         checkpoint, verifier = self.models.checkpoint, self.models.verifier
         last = self.work.checkpoints / trainer.LAST_CHECKPOINT
@@ -116,10 +118,8 @@ class Training:
             self._trial_seconds,
         )
         name, updates = portable_name(str(self.work.output)), _updates(last)
-        hardware = _hardware(verifier.device, verifier.dtype)
-        card = model_card(
-            stored, name, data, origin, command, self._flags, updates, trial, hardware
-        )
+        figures = f"{trial}; {_hardware(verifier.device, verifier.dtype)}"
+        card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
         return trial
 
@@ -137,4 +137,4 @@ def _hardware(device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "cuda":
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{precision} on {torch.get_num_threads()} threads of {cpu_name()} ({instructions})"
+    return f"{precision} on {cpu_name()} ({instructions}), --threads {torch.get_num_threads()}"

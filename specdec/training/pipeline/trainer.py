@@ -23,10 +23,12 @@ _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
     --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
     --lr-scheduler timed --warmup-updates 20
     --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
-    --save-interval-updates 300 --keep-interval-updates 2 --no-epoch-checkpoints
+    --keep-interval-updates 2 --no-epoch-checkpoints
     --save-interval 1000000 --validate-interval 1000000"""
 _OUTPUT_TOKENS_AN_UPDATE = 1200
 _MOST_TOKENS_A_BATCH = 4096
+# An update that runs the verifier too takes many times as long.
+_UPDATES_A_SAVE, _UPDATES_A_SAVE_WITHOUT_STATES = 300, 50
 # By then it has learnt what the data can teach, so the run ends early.
 _MOST_EPOCHS = 15
 # Or glibc gives each large tensor back to the system, and the next one faults it in again.
@@ -45,7 +47,10 @@ def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: 
     flags = [*_SETTINGS.split(), "-s", data.languages[0], "-t", data.languages[1]]
     flags += ["--max-tokens", batch, "--max-tokens-valid", max(batch // 2, data.longest_held_out)]
     flags += ["--max-update", updates, "--stop-time-hours", f"{seconds / 3600:.6f}"]
-    flags += ["--distributed-world-size", shard.world_size]
+    for side in ("source", "target"):
+        flags += [f"--max-{side}-positions", max(longest, data.longest_held_out)]
+    saving = _UPDATES_A_SAVE if data.has_states else _UPDATES_A_SAVE_WITHOUT_STATES
+    flags += ["--save-interval-updates", saving, "--distributed-world-size", shard.world_size]
     if device.type == "cuda":
         flags += ["--device-id", device.index]
     else:
@@ -64,6 +69,7 @@ def run_fairseq(
     command = [sys.executable, "-P", "-m", "fairseq_plugins.supervised", *arguments]
     command += ["--user-dir", os.path.dirname(plugins.origin)]
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONUNBUFFERED": "1"}
+    torch.cuda.empty_cache()  # what distillation has left, if there is a GPU
     last_words = ""
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
@@ -91,10 +97,12 @@ def run_fairseq(
 
 def mend_checkpoints(folder: Path) -> None:
     """fairseq saves one file safely and then copies it, so a kill can leave a copy cut short."""
-    for path in folder.glob("*.pt"):
+    for path in folder.glob("checkpoint*.pt"):
         if not zipfile.is_zipfile(path):
             path.unlink()
-    newest = max(folder.glob("*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None)
+    newest = max(
+        folder.glob("checkpoint*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None
+    )
     if newest and not (folder / LAST_CHECKPOINT).exists():
         shutil.copyfile(newest, folder / LAST_CHECKPOINT)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.attached import CARD, CONFIG, WEIGHTS, WORK
@@ -26,8 +26,14 @@ class Workspace:
         with failing_as(f"cannot write to {output}", OSError):
             names = {path.name for path in output.iterdir()} if output.exists() else set()
         if CONFIG in names:
-            raise SpecDecError(f"{output} holds a finished model: give a new or empty folder")
-        is_ours = any(self.path.glob("process*.lock")) or not any(self.path.glob("*"))
+            spare = f"; {self.path} can be deleted" if self._record.exists() else ""
+            raise SpecDecError(
+                f"{output} holds a finished model: give a new or empty folder{spare}"
+            )
+        own_files = ("process", "record.lock", self._record.name)
+        is_ours = self._record.exists() or all(
+            p.name.startswith(own_files) for p in self.path.glob("*")
+        )
         leftovers = (WORK, WEIGHTS, CARD, CONFIG) if self._record.exists() else (WORK,)
         if not is_ours or any(not name.startswith(leftovers) for name in names):
             raise SpecDecError(f"{output} holds other files: give a new or empty folder")
@@ -43,17 +49,33 @@ class Workspace:
             except Timeout:
                 raise SpecDecError(f"another `specdec train` is writing to {self.output}") from None
         try:
-            if self.settled("format_version", lambda: _FORMAT_VERSION) != _FORMAT_VERSION:
-                raise SpecDecError(f"{self.path} was written by a newer specdec")
-            check_same_run(self.output, self.settled("run", lambda: run), run)
+            self._begin_or_check(run)
             yield
         finally:
             lock.release()
 
+    def _begin_or_check(self, run: Mapping[str, Any]) -> None:
+        with self._record_lock:
+            stored = self._read_record()
+            if stored and stored.get("format_version") != _FORMAT_VERSION:
+                raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
+            # A run that has made nothing yet binds no other, so an error's advice can be taken.
+            if stored and (self.distilled.exists() or any(self.checkpoints.glob("*.pt"))):
+                check_same_run(self.output, stored["run"], run)
+            elif stored.get("run") != json.loads(json.dumps(run)):
+                write_json(self._record, {"format_version": _FORMAT_VERSION, "run": run})
+
+    @property
+    def _record_lock(self) -> BaseFileLock:
+        return FileLock(self.path / "record.lock")
+
+    def _read_record(self) -> dict[str, Any]:
+        return read_json(self._record) if self._record.exists() else {}
+
     def settled(self, name: str, decide: Callable[[], Any]) -> Any:
         """A JSON value that is decided once, by the first process and the first run to ask."""
-        with FileLock(self.path / "record.lock"):
-            record = read_json(self._record) if self._record.exists() else {}
+        with self._record_lock:
+            record = self._read_record()
             if name not in record:
                 record[name] = json.loads(json.dumps(decide()))
                 write_json(self._record, record)
