@@ -1,4 +1,4 @@
-"""Summarize the sample article by plain greedy decoding and by speculation, and compare."""
+"""Translate and summarize the samples by plain greedy decoding and by speculation, and compare."""
 
 import sys
 import textwrap
@@ -8,35 +8,47 @@ from statistics import median
 
 import specdec
 
-MODEL = "facebook/bart-large-cnn"
-ARTICLE = Path(__file__).parents[1] / "data" / "article.txt"
-DRAFTERS = {"Plain greedy": "none", "Speculative": "copy"}
+DATA = Path(__file__).parents[1] / "data"
 ROUNDS = 3
 
 
-def main() -> int:
-    article = ARTICLE.read_text(encoding="utf-8").strip()
-    print(f"Loading {MODEL} (a 1.6 GB download the first time) ...", file=sys.stderr)
-    generators = {title: specdec.load(MODEL, drafter=name) for title, name in DRAFTERS.items()}
-
+def compare(model: str, drafter: str, texts: list[str], prefix: str = "") -> bool:
+    """Whether the two agree."""
+    drafters = {"Plain greedy": "none", "Speculative": drafter}
+    generators = {title: specdec.load(model, drafter=name) for title, name in drafters.items()}
     results = {}
-    seconds: dict[str, list[float]] = {title: [] for title in DRAFTERS}
+    seconds: dict[str, list[float]] = {title: [] for title in drafters}
     for _ in range(ROUNDS):  # in turns, and the median leaves out the warm-up
         for title, generator in generators.items():
             began = time.perf_counter()
-            [results[title]] = generator.generate([article])
+            results[title] = generator.generate(texts, prefix=prefix, batch_size=1)
             seconds[title].append(time.perf_counter() - began)
 
     greedy, speculative = results.values()
-    print(f"\n{textwrap.fill(speculative.text, 90)}\n")
-    for title, result in results.items():
-        tokens = len(result.token_ids)
+    print(f"\n{textwrap.fill(' '.join(result.text for result in speculative), 90)}\n")
+    for title, each in results.items():
+        tokens, passes = sum(len(r.token_ids) for r in each), sum(r.passes for r in each)
         print(
             f"{title + ':':13} {median(seconds[title]):.2f} s, {tokens} tokens in "
-            f"{result.passes} passes, {tokens / result.passes:.2f} tokens per pass"
+            f"{passes} passes, {tokens / passes:.2f} tokens per pass"
         )
-    agree = greedy.token_ids == speculative.token_ids
-    print("Both agree, token for token." if agree else f"They differ. Greedy gave: {greedy.text}")
+    differing = [
+        a.text for a, b in zip(greedy, speculative, strict=True) if a.token_ids != b.token_ids
+    ]
+    print(
+        f"They differ. Greedy gave: {differing[0]}" if differing else "Both agree, token for token."
+    )
+    return not differing
+
+
+def main() -> int:
+    article = (DATA / "article.txt").read_text(encoding="utf-8").strip()
+    sentences = [f"{sentence}." for sentence in article.split(". ")[:3]]
+    print("Translating with t5-small (a 240 MB download the first time) ...", file=sys.stderr)
+    to_german = "translate English to German: "
+    agree = compare("google-t5/t5-small", "t5-small.en-de", sentences, to_german)
+    print("\nSummarizing with bart-large-cnn (a 1.6 GB download) ...", file=sys.stderr)
+    agree &= compare("facebook/bart-large-cnn", "copy", [article])
     return 0 if agree else 1
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Summarize a sample article by plain greedy decoding and by speculation.
+# Translate and summarize samples by plain greedy decoding and by speculation.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from attached_tools import Untrained
 from fairseq_tools import (
     DRAFTER,
     PLUGIN,
@@ -13,7 +14,7 @@ from fairseq_tools import (
     train,
 )
 from reference import assert_greedy
-from tiny import SENTENCES
+from tiny import DATA, SENTENCES
 
 import specdec
 
@@ -21,9 +22,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 @pytest.mark.parametrize("name", ["bart", "t5-gated", "m2m100"])
-def test_float32_is_greedy(name, tiny, reference):
+def test_float32_is_greedy(name, tiny, reference, tmp_path):
     expected = [reference(name).greedy(text, max_new_tokens=24) for text in SENTENCES]
-    for drafter in ("none", "copy", tiny(name, seed=1)):
+    for drafter in ("none", "copy", tiny(name, seed=1), Untrained(tiny(name)).save(tmp_path)):
         generator = specdec.load(tiny(name), drafter=drafter, device="cuda")
         results = generator.generate(SENTENCES, max_new_tokens=24, batch_size=5)
         for result, each in zip(results, expected, strict=True):
@@ -46,6 +47,14 @@ def test_fairseq_trains_a_drafter(precision, captions_bin, tmp_path):
     flags += ["--init-encoder-from", VERIFIER, "--max-epoch", 20, "--distributed-world-size", 1]
     log = train(captions_bin, tmp_path, *flags, "--no-epoch-checkpoints", device=precision)
     assert float(log[-1]["valid_loss"]) < float(log[0]["valid_loss"]) - 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-keep-states", "--fairseq-args=--amp"]])
+def test_specdec_train(flags, command, tmp_path):
+    text = ["-i", DATA / "captions.en", "--valid", DATA / "captions.en"]
+    code, out, err = command("train", VERIFIER, *text, "-o", tmp_path, "--device", "cuda", *flags)
+    assert code == 0, err
+    assert float(out.split(": ")[1].split()[0]) > 1.2
 
 
 def test_fairseq_generates():

@@ -4,12 +4,21 @@ import subprocess
 import sys
 import zipfile
 
-from tiny import DATA, SENTENCES
+from tiny import DATA
 
-import specdec
+from specdec.loaders.attached import shipped_drafters
 
 
-def test_the_wheel_works_outside_the_checkout(tiny, tmp_path):
+def test_what_ships_is_small():
+    def megabytes(folder):
+        return sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
+
+    assert {"t5-small.en-de", "t5-base.en-de"} <= shipped_drafters().keys()
+    assert max(map(megabytes, shipped_drafters().values())) < 10
+    assert megabytes(DATA.parent / "checkpoints") < 55
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(DATA.parent, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -17,22 +26,31 @@ def test_the_wheel_works_outside_the_checkout(tiny, tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if name.endswith((".py", ".pth"))}
+        drafters = {name for name in archive.namelist() if name.endswith(".safetensors")}
+    assert drafters == {
+        f"specdec/checkpoints/{name}/model.safetensors" for name in shipped_drafters()
+    }
     packages = [source / "specdec", source / "fairseq_plugins"]
     modules = {str(p.relative_to(source)) for each in packages for p in each.rglob("*.py")}
     assert packed == modules | {"specdec_fairseq_compat.py", "specdec_fairseq_compat.pth"}
 
     subprocess.run([*pip, "install", "--no-deps", "--target", target, wheel], check=True)
     done = subprocess.run(
-        [target / "bin" / "specdec", "generate", tiny("t5"), "--max-new-tokens", "5"],
-        input=SENTENCES[0],
+        [
+            target / "bin" / "specdec",
+            "generate",
+            "google-t5/t5-small",
+            "--drafter",
+            "t5-small.en-de",
+        ],
+        input="translate English to German: The house is wonderful.",
         capture_output=True,
         text=True,
         check=True,
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(target)},
     )
-    [expected] = specdec.load(tiny("t5")).generate(SENTENCES[:1], max_new_tokens=5)
-    assert done.stdout == expected.text + "\n"
+    assert done.stdout == "Das Haus ist wunderbar.\n"
 
     # Without site-packages there is no fairseq, and the advice must name where specdec came from.
     bare = subprocess.run(

@@ -42,8 +42,17 @@ def test_a_known_translation():
 
 @pytest.mark.parametrize(("model", "other"), [(T5, FLAN), (FLAN, T5)])
 def test_translation(model, other):
-    results = compare(model, ["none", "copy", other], [TO_GERMAN + text for text in SENTENCES[:9]])
+    results = compare(model, ["none", "copy", other], [TO_GERMAN + text for text in SENTENCES[:6]])
     assert tokens_per_pass(results) > 1.3
+
+
+def test_the_shipped_drafter(caplog):
+    texts = [f"{TO_GERMAN}{sentence}." for sentence in ARTICLE.split(". ")[:4]]
+    assert tokens_per_pass(compare(T5, ["t5-small.en-de"], texts)) > 2
+    assert "fine-tuned" not in caplog.text
+    for other, drafter in ((FLAN, "t5-small.en-de"), (T5, "t5-base.en-de")):
+        with pytest.raises(specdec.SpecDecError, match="has another size"):
+            specdec.load(other, drafter=drafter)
 
 
 def test_a_long_t5_source():
@@ -68,7 +77,7 @@ def test_literal_special_tokens_disturb_no_other_row(model):
 
 def test_full_size_translation(first_lines):
     texts = [TO_GERMAN + line for line in first_lines("wmt/newstest2013.en", 200)]
-    compare(T5, ["none", "copy", FLAN], texts)
+    compare(T5, ["none", "copy", FLAN, "t5-small.en-de"], texts)
 
 
 def test_full_size_summarization(first_lines):

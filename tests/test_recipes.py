@@ -36,15 +36,15 @@ def corpus(folder, source, target):
     return folder
 
 
-def table_rows(work):
-    """The test set's table: each system's cells by their headings."""
-    table = (work / "results.md").read_text("utf-8").split("\n\n")[1].splitlines()
+def table_rows(report):
+    """The first table: each system's cells by their headings."""
+    table = report.split("\n\n")[1].splitlines()
     headings, _, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in table)
     return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
 def assert_strict_equals_greedy(work, *metrics):
-    _, greedy, plain, strict, relaxed = table_rows(work)
+    _, greedy, plain, strict, relaxed = table_rows((work / "results.md").read_text("utf-8"))
     assert plain["= greedy"] == strict["= greedy"] == "12"
     assert [strict[metric] for metric in metrics] == [greedy[metric] for metric in metrics]
     assert "lossy" in relaxed["system"]
@@ -77,7 +77,7 @@ def test_wmt_from_ones_own_verifier_and_data(captions_bin, tmp_path):
     flags = ["--data-bin", captions_bin, "--verifier", VERIFIER, "--work", tmp_path, "--smoke"]
     assert len(stages(recipe("wmt.sh", "en-de", *flags))) == 7
     assert_strict_equals_greedy(tmp_path, "bleu")
-    assert float(table_rows(tmp_path)[1]["bleu"]) > 10
+    assert float(table_rows((tmp_path / "results.md").read_text("utf-8"))[1]["bleu"]) > 10
     assert not (tmp_path / "verifier").exists()
 
 
@@ -89,6 +89,20 @@ def test_cnndm(tiny, tmp_path):
     assert_strict_equals_greedy(tmp_path / "work", "rouge1", "rougeLsum")
 
 
+def test_compare(tiny):
+    systems = ["--system", "none", "--system", "copy", "--system", "copy beta=50 tau=99"]
+    files = [DATA / "captions.en", DATA / "captions.de", "--every", "6"]
+    script = ROOT / "scripts" / "recipes" / "compare.py"
+    done = subprocess.run(
+        [sys.executable, script, tiny("marian"), *files, *systems], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    plain, strict, relaxed = table_rows(done.stdout)
+    assert (plain["= first"], plain["speed-up"], strict["= first"]) == ("2", "1.00", "2")
+    assert relaxed["system"] == "copy beta=50 tau=99 (lossy)"
+    assert int(relaxed["= first"]) < 2
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
@@ -98,6 +112,7 @@ def test_cnndm(tiny, tmp_path):
         ("multi30k.sh", ["--corpus", DATA, "--until", "end"], "--until takes one of"),
         ("multi30k.sh", ["--corpus", DATA, "--fast"], "unknown argument --fast"),
         ("multi30k.sh", ["--corpus", DATA], "train.en"),
+        ("news.sh", [], "usage: news.sh t5-small.en-de"),
         ("wmt.sh", ["en-fr"], "en-de | de-en"),
     ],
 )

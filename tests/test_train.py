@@ -103,7 +103,10 @@ def test_nllb_under_torchrun(tiny, text, tmp_path):
 def test_a_fairseq_verifier_with_no_stored_states(command, captions_bin, tmp_path):
     data, folder = tmp_path / "data", tmp_path / "run"
     assert command("distill", VERIFIER, "--data-bin", captions_bin, "-o", data)[0] == 0
-    flags = [*ATTACHED, "--verifier", VERIFIER, "--optimizer", "muon", "--lr", 0.01]
+    record = json.loads((data / "distill.json").read_text())
+    del record["verifier"], record["start_token"]  # they are optional
+    (data / "distill.json").write_text(json.dumps(record))
+    flags = [*ATTACHED, "--verifier", VERIFIER, "--cpu-bf16", "--optimizer", "muon", "--lr", 0.01]
     flags += ["--decoder-embed-dim", 32, "--max-update", 20, "--lr-scheduler", "timed"]
     [log] = train(data, folder, *flags, "--save-interval", 99, "--validate-interval", 99)
     assert float(log["valid_tokens_per_pass"]) > 2
