@@ -15,6 +15,7 @@ from fairseq_tools import CAPTIONS, DRAFTER, SHIPPED, VERIFIER, binarize_caption
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import DATA, SENTENCES
+from torchrun import in_two_processes
 
 import specdec
 from specdec.loaders.fairseq.data_bin import TokenFile, write_token_file
@@ -145,13 +146,8 @@ def test_a_run_resumes_only_as_itself(command, tmp_path, monkeypatch):
 
 
 def test_torchrun_shards_the_work(distill, captions_bin, tmp_path):
-    folder = Path(sys.executable).parent
     flags = ["--data-bin", captions_bin, "--part-size", 6, "--device", "cpu"]
-    arguments = [folder / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
-    arguments += ["--nproc-per-node", 2, "-m", "specdec", "distill", VERIFIER, *flags]
-    done = subprocess.run(
-        [*map(str, arguments), "-o", tmp_path / "shared"], capture_output=True, text=True
-    )
+    done = in_two_processes("-m", "specdec", "distill", VERIFIER, *flags, "-o", tmp_path / "shared")
     assert done.stderr.count("12 of 24 lines decoded") == 2, done.stderr
     assert data_files(tmp_path / "shared") == data_files(distill(*flags))
 

@@ -1,10 +1,6 @@
 """Training a Spec-Drafter with the real fairseq-train, and averaging its checkpoints."""
 
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +19,7 @@ from fairseq_tools import (
     validations,
 )
 from tiny import DATA, SENTENCES
+from torchrun import PROGRAMS, in_two_processes
 
 import specdec
 from specdec import SpecDecError
@@ -57,21 +54,13 @@ def test_the_drafter_learns_and_the_best_checkpoint_is_kept(toy, tmp_path):
 
 
 def test_two_processes_train_and_resume(toy, tmp_path):
-    folder = Path(sys.executable).parent
-    command = [folder / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
-    command += ["--nproc-per-node", 2, "--no-python", folder / "fairseq-train", toy, *SMALL, *TINY]
+    command = ["--no-python", PROGRAMS / "fairseq-train", toy, *SMALL, *TINY]
     command += ["--cpu", "--distributed-world-size", 2, "--distributed-backend", "gloo"]
     command += ["--ddp-backend", "legacy_ddp", "--optimizer", "adam", "--lr", 0.01]
     command += ["--batch-size", 64, "--num-workers", 0, "--log-format", "json"]
     logs = []
     for epochs in (1, 2):
-        arguments = [*command, "--save-dir", tmp_path, "--max-epoch", epochs]
-        done = subprocess.run(
-            list(map(str, arguments)),
-            capture_output=True,
-            text=True,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        )
+        done = in_two_processes(*command, "--save-dir", tmp_path, "--max-epoch", epochs)
         assert done.returncode == 0, done.stderr
         logs += validations(done.stdout)
     # Five batches of 64 make three updates of two.

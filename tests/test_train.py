@@ -16,6 +16,7 @@ import torch
 from fairseq_tools import PLUGIN, VERIFIER, assert_same, generate, tokens_per_pass, train
 from filelock import FileLock
 from tiny import ARTICLE, SENTENCES
+from torchrun import in_two_processes
 
 import specdec
 from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
@@ -82,17 +83,11 @@ def test_marian_goes_on_after_a_kill(command, tiny, text, tmp_path):
 
 def test_nllb_under_torchrun(tiny, text, tmp_path):
     languages = {"source_lang": "eng_Latn", "target_lang": "deu_Latn"}
-    launch = [Path(sys.executable).parent / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
-    launch += ["--nproc-per-node", 2, "-m", "specdec", "train", tiny("nllb"), "-i", text, *BRIEF]
+    launch = ["-m", "specdec", "train", tiny("nllb"), "-i", text, *BRIEF]
     launch += ["-o", tmp_path / "out", "--source-lang", "eng_Latn", "--target-lang", "deu_Latn"]
     launch += ["--batch-size", 8, "--keep-work", "--no-keep-states", "--fairseq-args"]
     launch += ["--max-update 30 --max-tokens 500 --lr 0.02 --warmup-updates 2"]
-    done = subprocess.run(
-        list(map(str, launch)),
-        capture_output=True,
-        text=True,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
+    done = in_two_processes(*launch)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("tokens per pass") == 1
     assert "training on 2 devices" in (tmp_path / "out" / "work" / "train0.log").read_text()

@@ -2,17 +2,15 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.dictionary import Dictionary, digest
 from specdec.loaders.fairseq.stored import StoredModel
-from specdec.loaders.files import read_json
 from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
 from specdec.training.attached.teacher import Teacher
-from specdec.training.distillation.folder import RECORD
+from specdec.training.distillation.folder import RECORD, read_record
 from specdec.training.distillation.states import STATES_FOLDER, StoredStates
 
 logger = logging.getLogger(__name__)
@@ -32,7 +30,7 @@ def open_for_data(
 
 def open_teacher(name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]) -> Teacher:
     checkpoint = open_for_data(name, folder, dictionaries)
-    return Teacher(checkpoint, _record(folder).get("start_token", checkpoint.rules.start_token))
+    return Teacher(checkpoint, read_record(folder).get("start_token", checkpoint.rules.start_token))
 
 
 def warn_of_another_maker(folder: Path, verifier: AnyCheckpoint) -> None:
@@ -46,7 +44,7 @@ def warn_of_another_maker(folder: Path, verifier: AnyCheckpoint) -> None:
 
 def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> StoredStates | None:
     """None unless the teacher's own states are there, for just these examples."""
-    record = _record(folder)
+    record = read_record(folder)
     with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
         if (
             (folder / STATES_FOLDER).is_dir()
@@ -61,9 +59,5 @@ def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> 
 
 def _maker(folder: Path) -> VerifierIdentity | None:
     with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
-        stored = _record(folder).get("verifier")
+        stored = read_record(folder).get("verifier")
         return VerifierIdentity.from_json(stored) if stored else None
-
-
-def _record(folder: Path) -> dict[str, Any]:
-    return read_json(folder / RECORD) if (folder / RECORD).exists() else {}

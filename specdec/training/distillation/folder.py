@@ -144,6 +144,11 @@ class DistillationFolder:
         return record
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty for a data-bin that `specdec distill` did not make."""
+    return read_json(folder / RECORD) if (folder / RECORD).exists() else {}
+
+
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
     with replacing(path) as file:
         file.write(json.dumps(record, indent=2).encode() + b"\n")

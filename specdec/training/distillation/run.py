@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.loop import Loop
 from specdec.engine.models import choose_device
 from specdec.engine.prepare import Prepared, Preparer
@@ -103,28 +102,29 @@ def distill_parts(
     loop: Loop,
     on_example: Callable[[], object],
 ) -> None:
+    eos = preparer.rules.eos_tokens[0]
     for split, group in groupby(parts, key=lambda part: part.split):
         split_parts = list(group)
         tasks = corpus.splits[split].tasks(preparer, [part.examples for part in split_parts])
         for part, part_tasks in zip(split_parts, tasks, strict=True):
             with folder.states_writer(part) as write_states:
-                pairs = _pairs(part_tasks, loop, preparer.rules, write_states, on_example)
+                pairs = _pairs(part_tasks, loop, eos, write_states, on_example)
             folder.save(part, pairs)
 
 
 def _pairs(
     tasks: list[Prepared | None],
     loop: Loop,
-    rules: LogitRules,
+    eos: int,
     write_states: Callable[[int, Tensor], None] | None,
     on_example: Callable[[], object],
 ) -> list[tuple[list[int], list[int]]]:
     """Each source and its output. A blank line keeps its place, as two bare EOS tokens."""
-    pairs = [([rules.eos_tokens[0]], [rules.eos_tokens[0]]) for _ in tasks]
+    pairs = [([eos], [eos]) for _ in tasks]
     filled = [(place, task) for place, task in enumerate(tasks) if task]
-    sources, row_rules = [task.source for _, task in filled], [task.rules for _, task in filled]
+    sources, rules = [task.source for _, task in filled], [task.rules for _, task in filled]
     with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-        for row in replace(loop, keeps_states=bool(write_states)).run(sources, row_rules):
+        for row in replace(loop, keeps_states=bool(write_states)).run(sources, rules):
             place = filled[row.index][0]
             pairs[place] = (sources[row.index], row.tokens[1:])
             if write_states:

@@ -6,10 +6,9 @@ from pathlib import Path
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.loaders.fairseq.dictionary import Dictionary
-from specdec.loaders.files import read_json
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
-from specdec.training.distillation.folder import RECORD
+from specdec.training.distillation.folder import RECORD, read_record
 from specdec.training.distillation.states import STATES_FOLDER
 
 _RELAXED = ("beta", "tau", "block_size")
@@ -18,10 +17,11 @@ _RELAXED = ("beta", "tau", "block_size")
 class Distilled:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not (path / RECORD).exists() or not read_json(path / RECORD).get("finished"):
+        record = read_record(path)
+        if not record.get("finished"):
             raise SpecDecError(f"{path} is not a finished folder of `specdec distill`")
         with failing_as(f"{path / RECORD} is damaged", KeyError, TypeError, ValueError):
-            self.run = read_json(path / RECORD)["run"]
+            self.run = record["run"]
             source, target = self.languages = self.run["direction"]
             splits = self.run["input"]
         if not (held_out := splits.keys() & {DISTILLED_VALID, "valid"}):

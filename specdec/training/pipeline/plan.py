@@ -13,7 +13,6 @@ from specdec.text.reading import LineReader
 from specdec.text.writing import LineWriter
 from specdec.training.distillation.corpora import Lines, held_out_count
 
-# A drafter runs out of examples before it runs out of updates.
 _DISTILLING_SHARE = 0.6
 _PROBE_SHARE = 0.02
 _FIRST_PROBE_LINES = 4
