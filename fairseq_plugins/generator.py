@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,30 +15,9 @@ from specdec.decoding.loop import Row
 from specdec.engine.models import Models
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK
-from specdec.options import Options, flag
+from specdec.options import Options
 
 logger = logging.getLogger(__name__)
-
-_HONOURED = {
-    *("max_len_a", "max_len_b", "min_len", "no_repeat_ngram_size", "prefix_size", "unkpen"),
-    *("lenpen", "unnormalized", "print_step"),
-    # These mean the same with any generator, or nothing with a beam of 1.
-    *("_name", "beam", "no_beamable_mm", "no_early_stop", "no_seed_provided", "sacrebleu"),
-}
-
-
-def check_generation_flags(args: Any) -> GenerationConfig:
-    """All of fairseq's generation flags. One that is set and that we do not honour is refused."""
-    given = {f.name: getattr(args, f.name, f.default) for f in fields(GenerationConfig)}
-    for name, default in vars(GenerationConfig()).items():
-        if name not in _HONOURED and given[name] != default:
-            raise SpecDecError(f"--task specdec does not support {flag(name)}")
-    flags = GenerationConfig(**given)
-    if flags.beam != 1:
-        raise SpecDecError(f"--task specdec is greedy, and the beam is {flags.beam}: pass --beam 1")
-    if flags.no_repeat_ngram_size == 1:
-        raise SpecDecError("--no-repeat-ngram-size 1 would ban EOS, which each output starts from")
-    return flags
 
 
 class SpeculativeGenerator:
@@ -47,8 +26,9 @@ class SpeculativeGenerator:
     def __init__(self, models: Models, options: Options, flags: GenerationConfig) -> None:
         self._models, self._options, self._flags = models, options, flags
         self._totals: Counter[str] = Counter()
+        self._times_seen: Counter[int] = Counter()
         # fairseq tells a generator nothing when it is done, but it does drop it.
-        weakref.finalize(self, _log_summary, self._totals, lossy=options.beta > 1)
+        weakref.finalize(self, _log_summary, self._totals, options)
 
     def generate(
         self,
@@ -57,7 +37,7 @@ class SpeculativeGenerator:
         prefix_tokens: Tensor | None = None,
         constraints: Tensor | None = None,
     ) -> list[list[dict[str, Any]]]:
-        """One hypothesis for each row of the batch. `prefix_tokens` is [rows, any], padded."""
+        """Each source's hypotheses, the best first. `prefix_tokens` is [rows, any], padded."""
         if constraints is not None:
             raise SpecDecError("--task specdec does not support --constraints")
         padded = sample["net_input"]["src_tokens"]
@@ -65,12 +45,27 @@ class SpeculativeGenerator:
         shared = self._rules(padded_width=padded.shape[1])
         prefixes = [[]] * len(sources) if prefix_tokens is None else _unpadded(prefix_tokens)
         rules = [replace(shared, forced_prefix=tuple(prefix)) for prefix in prefixes]
-        loop = self._models.loop(replace(self._options, batch_size=len(sources)))
+        options = replace(self._options, batch_size=len(sources) * self._flags.beam)
+        loop = replace(self._models.loop(options), log_prob_temperature=self._flags.temperature)
+        hypotheses: list[list[dict[str, Any]]] = [[] for _ in sources]
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
-            rows = sorted(loop.run(sources, rules), key=lambda row: row.index)
-        for row in rows:
+            rows = list(loop.run(sources, rules, self._numbers(sample, sources)))
+        for row in sorted(rows, key=lambda row: row.sample):
             self._totals.update(tokens=len(row.log_probs), passes=row.passes)
-        return [[self._hypothesis(row)] for row in rows]
+            hypotheses[row.index].append(self._hypothesis(row))
+        return [sorted(each, key=lambda one: -one["score"]) for each in hypotheses]
+
+    def _numbers(self, sample: dict[str, Any], sources: list[list[int]]) -> list[int] | None:
+        """What tells the random draws of equal sources apart, whatever their batch mates."""
+        if not self._options.is_random:
+            return None
+        if "id" in sample:
+            return sample["id"].tolist()
+        numbers = []
+        for source in map(hash, map(tuple, sources)):  # fairseq-interactive passes no ids
+            numbers.append(self._times_seen[source])
+            self._times_seen[source] += 1
+        return numbers
 
     def _rules(self, padded_width: int) -> LogitRules:
         flags, positions = self._flags, self._models.verifier.config.decoder.max_positions
@@ -87,7 +82,8 @@ class SpeculativeGenerator:
             max_new_tokens=longest + 1,
             min_new_tokens=flags.min_len,
             no_repeat_ngram_size=max(flags.no_repeat_ngram_size, 0),
-            penalties=((UNK, flags.unkpen),) if flags.unkpen else (),
+            # fairseq subtracts it after the temperature.
+            penalties=((UNK, flags.unkpen * flags.temperature),) if flags.unkpen else (),
         )
 
     def _hypothesis(self, row: Row) -> dict[str, Any]:
@@ -104,9 +100,10 @@ class SpeculativeGenerator:
         }
 
 
-def _log_summary(totals: Counter[str], lossy: bool) -> None:
+def _log_summary(totals: Counter[str], options: Options) -> None:
     if totals:
-        rule = "relaxed acceptance (lossy)" if lossy else "strict acceptance"
+        rule = f"sampled with seed {options.seed}" if options.sample else "strict acceptance"
+        rule = f"{options.lossy_rule} (lossy)" if options.lossy_rule else rule
         logger.info("%.2f tokens per pass, %s", totals["tokens"] / totals["passes"], rule)
 
 

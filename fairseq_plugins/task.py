@@ -17,7 +17,8 @@ from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
 from fairseq_plugins.dataset import PairsWithLengths, PairsWithStates
 from fairseq_plugins.flags import described
-from fairseq_plugins.generator import SpeculativeGenerator, check_generation_flags
+from fairseq_plugins.generation_flags import check_generation_flags, with_sampling
+from fairseq_plugins.generator import SpeculativeGenerator
 from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
 from fairseq_plugins.verifier import check_sizes_on_loading, take_over
 from specdec.engine.models import Models
@@ -31,7 +32,15 @@ from specdec.training.distillation.folder import RECORD
 logger = logging.getLogger(__name__)
 
 # Of the translation task's flags, those that a drafter's training cannot honour.
-_NOT_FOR_TRAINING = ("drafter", "beta", "tau", "eval_bleu", "load_alignments", "num_batch_buckets")
+_NOT_FOR_TRAINING = (
+    "drafter",
+    "beta",
+    "tau",
+    "lenience",
+    "eval_bleu",
+    "load_alignments",
+    "num_batch_buckets",
+)
 _DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
 
 
@@ -44,7 +53,9 @@ class SpecDecConfig(TranslationConfig):
     block_size: Optional[int] = described(None, "tokens to draft a pass")
     beta: Optional[int] = described(None, "lossy above 1: keep draft tokens in the top B")
     tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
+    lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
     verifier: Optional[str] = described(None, "the model that an attached drafter is trained for")
+    seed: int = II("common.seed")
     num_shards: int = II("dataset.num_shards")
     shard_id: int = II("dataset.shard_id")
 
@@ -154,6 +165,7 @@ class SpecDecTask(TranslationTask):
                 "model that it drafts for as --path"
             )
         flags = check_generation_flags(args)
+        options = with_sampling(self.options, flags, self.cfg.lenience, self.cfg.seed)
         if (self.cfg.num_shards, self.cfg.shard_id) != (1, 0):
             raise SpecDecError(
                 "fairseq ignores --num-shards and --shard-id: "
@@ -161,8 +173,8 @@ class SpecDecTask(TranslationTask):
             )
         if models[0] not in self._loaded:
             drafter, dictionaries = self.cfg.drafter or "copy", task_dictionaries(self)
-            self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, self.options)
-        return SpeculativeGenerator(self._loaded[models[0]], self.options, flags)
+            self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, options)
+        return SpeculativeGenerator(self._loaded[models[0]], options, flags)
 
 
 @dataclass

@@ -35,8 +35,8 @@ def load(
 ) -> "Generator":
     """Load a Hugging Face checkpoint, by hub name or folder, or a fairseq checkpoint's file.
 
-    drafter: "copy", "none", a Spec-Drafter by its name, folder or file, a smaller model with the
-        same vocabulary, or your own `Drafter`.
+    drafter: "copy", "none", a Spec-Drafter by its name, folder or file, an n-gram file, a smaller
+        model with the same vocabulary, or your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
     dtype: "float32", "bfloat16" or "float16".
     threads: sets PyTorch's thread count, for the whole process.
@@ -66,13 +66,14 @@ class Generator:
         target_lang: Languages = None,
         **options: Any,
     ) -> list[Result]:
-        """One `Result` for each text, in order.
+        """One `Result` for each text, in order; with `num_samples`, that many in a row.
 
         A language is one code for all texts, or a list with one for each. The other options are
         the flags of `specdec generate`:
 
         input: prefix, max_source_tokens
         speculation: block_size, beta, tau, batch_size
+        sampling: sample, temperature, top_k, top_p, lenience, seed, num_samples
         logit rules: max_new_tokens, min_new_tokens, no_repeat_ngram_size, repetition_penalty,
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,
             begin_suppress_tokens

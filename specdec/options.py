@@ -2,8 +2,9 @@
 
 import math
 import os
+import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -22,7 +23,11 @@ _LEAST = {
     "max_source_tokens": 1,
     "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
+    "top_k": 1,
 }
+_FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
+# A source's samples are held until all are done.
+_MOST_SAMPLES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,14 @@ class Options:
     block_size: int | None = None
     beta: int = 1
     tau: float | None = None
+
+    sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    lenience: float | None = None
+    seed: int | None = None
+    num_samples: int | None = None
 
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
@@ -61,6 +74,7 @@ class Options:
         for name, least in _LEAST.items():
             check_whole_number(name, getattr(self, name), least)
         check_text("--prefix", self.prefix)
+        self._check_sampling()
         if self.tau is not None and not (_is_number(self.tau) and self.tau >= 0):
             raise SpecDecError(f"--tau must be a number of nats, 0 or more, not {self.tau!r}")
         if self.tau is not None and self.beta == 1:
@@ -72,6 +86,51 @@ class Options:
             raise SpecDecError(
                 f"--min-new-tokens {self.min_new_tokens} is more than "
                 f"--max-new-tokens {self.max_new_tokens}"
+            )
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.sample) and self.temperature != 0
+
+    @property
+    def lossy_rule(self) -> str | None:
+        """What lets the draft change the verifier's output or its distribution, if anything."""
+        if self.beta > 1:
+            return "relaxed acceptance"
+        return None if self.lenience in (None, 1) else "lenience"
+
+    def seeded(self) -> "Options":
+        """With a new seed, if they need one and have none."""
+        needs_one = self.is_random and self.seed is None
+        return replace(self, seed=secrets.randbits(32)) if needs_one else self
+
+    def without_drafts(self) -> "Options":
+        return replace(self, block_size=None, beta=1, tau=None, lenience=None)
+
+    def _check_sampling(self) -> None:
+        if not isinstance(self.sample, bool | None):
+            raise SpecDecError(f"sample must be True or False, not {self.sample!r}")
+        check_whole_number("seed", self.seed, 0, most=2**64 - 1)
+        check_whole_number("num_samples", self.num_samples, 1, _MOST_SAMPLES)
+        if (heat := self.temperature) is not None and not (_is_number(heat) and heat >= 0):
+            raise SpecDecError(f"--temperature must be a number, 0 or more, not {heat!r}")
+        for name, share in (("top_p", self.top_p), ("lenience", self.lenience)):
+            if share is not None and not (_is_number(share) and 0 < share <= 1):
+                raise SpecDecError(f"{flag(name)} must be above 0 and at most 1, not {share!r}")
+
+        named = [name for name in _FOR_SAMPLING if getattr(self, name) is not None]
+        named += ["num_samples"] if (self.num_samples or 1) > 1 else []
+        if named and not self.sample:
+            raise SpecDecError(f"{flag(named[0])} needs --sample")
+        if self.sample and (self.beta > 1 or self.tau is not None):
+            raise SpecDecError(
+                "--beta and --tau relax greedy decoding, so they cannot go with --sample; "
+                "sampling has --lenience"
+            )
+        if self.lossy_rule and self.temperature == 0:
+            raise SpecDecError(
+                "--lenience changes nothing at --temperature 0: use --beta and --tau, "
+                "without --sample"
             )
 
 

@@ -151,7 +151,9 @@ def test_bad_options_are_refused_by_name(options, bart):
         bart.generate_iter([], **options)
 
 
-@pytest.mark.parametrize("options", [{"block_size": 4}, {"beta": 3}])
+@pytest.mark.parametrize(
+    "options", [{"block_size": 4}, {"beta": 3}, {"sample": True, "lenience": 0.5}]
+)
 def test_draft_options_without_a_drafter_are_refused(options, tiny):
     with pytest.raises(specdec.SpecDecError, match="--drafter none"):
         specdec.load(tiny("bart"), drafter="none").generate(["a"], **options)

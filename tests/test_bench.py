@@ -1,6 +1,7 @@
 """`specdec bench`: that the peers do the same work, and that the figures add up."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -81,6 +82,50 @@ def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
         assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == greedy
 
 
+def test_the_peers_sample_as_they_are_told(tiny, tmp_path):
+    model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
+    ctranslate2_peer.convert(model, str(tmp_path))
+    rules = Options(max_new_tokens=1, forced_eos_token_id="none")
+    task = Preparer(Checkpoint(model), rules).prepare(Input("", SENTENCES[0]))
+    for narrowing in ({"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.3}):
+        options = Options(sample=True, seed=1, **narrowing)
+        setup = Setup(model, "cpu", "float32", 1, options, task.rules)
+        runners = [ours.Runner(setup, "none"), transformers_peer.Runner(setup)]
+        runners.append(ctranslate2_peer.Runner(setup, str(tmp_path)))
+        own, *others = (
+            Counter(token for [token] in runner.run([task.source] * 200).outputs)
+            for runner in runners
+        )
+        assert 1 < len(own) < 30
+        assert all((own & other).total() > 160 for other in others)
+
+
+def test_assisted_generation_uses_its_assistant_and_is_greedy(tiny):
+    model, options = str(tiny("t5")), Options(max_new_tokens=12, block_size=3)
+    plan = benchmark.plan_benchmark(
+        model,
+        [Input("", SENTENCES[0])],
+        options,
+        drafters=["copy", model],
+        peers=["assisted"],
+        device="cpu",
+        dtype="float32",
+        threads=1,
+    )
+    assert (plan.peers, plan.assistants) == ([], [model])
+    peer, passes = transformers_peer.Runner(plan.setup, model), []
+    peer.model.decoder.register_forward_hook(lambda *_: passes.append(1))
+    expected = ours.Runner(plan.setup, model).run(plan.batches[0])
+    assert peer.run(plan.batches[0]).outputs == expected.outputs
+    assert len(passes) == expected.passes < len(expected.outputs[0])
+
+
+def test_sampled_systems_are_compared_by_their_time_a_token():
+    systems = [measured(GREEDY, [[1, 2, 3, 4]], [4.0]), measured("brief", [[9]], [2.0])]
+    plain, _ = compare(systems, batch_count=1, dtype="float32", sampled=True)
+    assert plain["speed_up_over"] == {"brief": {"ratio": 2.0, "inputs": 1}}
+
+
 def measured(name, outputs, seconds, lossy=False):
     return Measurement(name, lossy, [Outcome([output]) for output in outputs], seconds)
 
@@ -146,6 +191,8 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["-i", "/dev/null"], "no text"),
         (["--json", SAMPLE], "it is the input file"),
         (["--drafter", "none", "--beta", "3"], "--drafter none"),
+        (["--peers", "assisted"], "a Hugging Face model"),
+        (["--peers", "assisted", "--batch-size", "2"], "--batch-size 1 only"),
         (["--peers", "ctranslate2"], "[ctranslate2]"),
     ],
 )

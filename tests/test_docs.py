@@ -11,7 +11,7 @@ from specdec.options import Options, flag
 DOCS = DATA.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["decoding.md", "architecture.md"])
+@pytest.mark.parametrize("page", ["decoding.md", "sampling.md", "architecture.md"])
 def test_the_python_example_runs(page, capsys):
     [example] = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
     exec(example, {})
@@ -19,5 +19,6 @@ def test_the_python_example_runs(page, capsys):
 
 
 def test_every_option_is_documented():
-    documented = set(re.findall(r"--[a-z-]+", (DOCS / "decoding.md").read_text("utf-8")))
+    pages = "".join((DOCS / page).read_text("utf-8") for page in ("decoding.md", "sampling.md"))
+    documented = set(re.findall(r"--[a-z-]+", pages))
     assert {flag(field.name) for field in fields(Options)} <= documented

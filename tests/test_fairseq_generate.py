@@ -15,6 +15,7 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq_tools import (
+    CAPTIONS,
     DRAFTER,
     PIECES,
     PLUGIN,
@@ -32,6 +33,7 @@ from fairseq_tools import (
 from tiny import DATA
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import specdec
 from specdec import SpecDecError
 
 DRAFTED = [*PLUGIN, "--drafter", DRAFTER, "--print-step"]
@@ -108,6 +110,50 @@ def test_interactive(tmp_path):
     assert_same(ours, theirs)
 
 
+def samples(command, *flags):
+    """Each source's samples, as their text and score in base 2."""
+    usual = [SHIPPED, "--path", VERIFIER, "--cpu", "--num-workers", 0, "--sampling"]
+    found = re.findall(r"^D-(\d+)\t(.*)\t(.*)$", run(command, *usual, *flags), re.MULTILINE)
+    return [
+        [(text, float(score)) for number, score, text in found if int(number) == wanted]
+        for wanted in range(len({number for number, _, _ in found}))
+    ]
+
+
+def test_sampling_gives_the_samples_of_specdec_generate():
+    flags = [*PLUGIN, "--drafter", VERIFIER, "--beam", 3, "--nbest", 3, "--batch-size", 5]
+    flags += ["--temperature", 1.2, "--sampling-topk", 9, "--sampling-topp", 0.9, "--seed", 4]
+    ours = samples("generate", *flags, "--remove-bpe=sentencepiece")
+    results = specdec.load(VERIFIER, drafter=VERIFIER, device="cpu").generate(
+        CAPTIONS, sample=True, num_samples=3, temperature=1.2, top_k=9, top_p=0.9, seed=4
+    )
+    for number, group in enumerate(ours):
+        texts, scores = zip(*group, strict=True)
+        assert sorted(texts) == sorted(result.text for result in results[3 * number :][:3])
+        assert list(scores) == sorted(scores, reverse=True)
+    assert len({result.text for result in results}) > 2 * len(ours) == 2 * len(CAPTIONS)
+
+
+def test_a_sample_has_stock_fairseqs_scores():
+    flags = ["--sampling", "--sampling-topk", 1, "--temperature", 2, "--unkpen", -6]
+    flags += ["--max-len-b", 20]
+    expected = stock(*flags)
+    assert_same(generate(SHIPPED, VERIFIER, *DRAFTED, *flags), expected)
+    assert any("<unk>" in each.symbols for each in expected)
+
+
+def test_interactive_sampling_tells_equal_lines_apart_in_any_batch(tmp_path):
+    (tmp_path / "input").write_text("\n".join(CAPTIONS[:2] * 2))
+    flags = [*PLUGIN, "--beam", 1, "--input", tmp_path / "input", "--temperature", 1.5]
+    flags += ["--bpe", "sentencepiece", "--sentencepiece-model", PIECES, "--buffer-size", 4]
+    alone, together = (
+        [text for [(text, _)] in samples("interactive", *flags, "--batch-size", size)]
+        for size in (1, 4)
+    )
+    assert alone == together
+    assert len(set(alone)) == 4
+
+
 def test_float16_is_honoured():
     half = generate(SHIPPED, VERIFIER, *DRAFTED, "--fp16", "--max-len-b", 3)
     full = stock("--max-len-b", "3")
@@ -156,7 +202,11 @@ def test_a_mistake_is_one_line_and_exit_code_2():
         (VERIFIER, ["--min-len", 9, "--max-len-b", 8], "--min-len 9 is not within"),
         (VERIFIER, ["--no-repeat-ngram-size", 1], "would ban EOS"),
         (VERIFIER, ["--num-shards", 2], "--distributed-world-size"),
-        (VERIFIER, ["--sampling"], "does not support --sampling"),
+        (VERIFIER, ["--temperature", 2], "without --sampling"),
+        (VERIFIER, ["--lenience", 0.5], "--lenience needs --sampling"),
+        (VERIFIER, ["--sampling", "--beta", 2], "cannot go with --sampling"),
+        (VERIFIER, ["--sampling", "--sampling-topp", 2], "--sampling-topp must be"),
+        (VERIFIER, ["--sampling", "--temperature", 0], "above 0"),
         (f"{VERIFIER}:{VERIFIER}", [], "ensemble"),
     ],
 )
@@ -166,10 +216,10 @@ def test_mistakes(model, flags, message):
 
 
 def test_no_generation_option_is_ignored():
-    from fairseq_plugins.generator import check_generation_flags
+    from fairseq_plugins.generation_flags import check_generation_flags
 
     compared_with_stock = {"max_len_a", "max_len_b", "min_len", "lenpen", "unnormalized", "unkpen"}
-    compared_with_stock |= {"prefix_size", "no_repeat_ngram_size", "print_step", "beam"}
+    compared_with_stock |= {"prefix_size", "no_repeat_ngram_size", "print_step", "beam", "sampling"}
     same_anyway = {"_name", "no_beamable_mm", "no_early_stop", "no_seed_provided", "sacrebleu"}
     for name in {f.name for f in fields(GenerationConfig)} - compared_with_stock - same_anyway:
         with pytest.raises(SpecDecError, match=f"--{name.replace('_', '-')}$"):

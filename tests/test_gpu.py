@@ -31,6 +31,18 @@ def test_float32_is_greedy(name, tiny, reference, tmp_path):
             assert_greedy(result, each)
 
 
+def test_a_seed_gives_the_samples_that_it_gives_on_a_cpu(tiny):
+    options = {"sample": True, "seed": 1, "top_p": 0.9, "lenience": 0.8, "max_new_tokens": 12}
+    for drafter in ("copy", tiny("bart", seed=1)):
+        on_cpu, on_gpu = (
+            specdec.load(tiny("bart"), drafter=drafter, device=device).generate(
+                SENTENCES, **options
+            )
+            for device in ("cpu", "cuda")
+        )
+        assert [each.token_ids for each in on_gpu] == [each.token_ids for each in on_cpu]
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_is_close(dtype, tiny, reference):
     generator = specdec.load(tiny("bart"), dtype=dtype, device="cuda")

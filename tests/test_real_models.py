@@ -60,7 +60,7 @@ def test_a_long_t5_source():
 
 
 def test_summarization():
-    results = compare(BART, ["none", "copy"], [ARTICLE, ARTICLE[1200:]])
+    results = compare(BART, ["copy"], [ARTICLE, ARTICLE[1200:]])
     assert tokens_per_pass(results) > 2
 
 

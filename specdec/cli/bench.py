@@ -6,8 +6,14 @@ from contextlib import ExitStack
 from itertools import islice
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
-from specdec.evaluation.systems import PEERS
+from specdec.cli.flags import (
+    add_decoding_flags,
+    add_input_flags,
+    add_sampling_flags,
+    checked_options,
+    text_files,
+)
+from specdec.evaluation.systems import ASSISTED, PEERS
 from specdec.options import check_whole_number
 from specdec.text.inputs import parse_line
 from specdec.text.reading import LineReader
@@ -17,11 +23,17 @@ from specdec.text.writing import LineWriter
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--drafter", action="append", metavar="NAME", help="can be repeated (default: copy)")
-    add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
+    add(
+        "--peers",
+        nargs="*",
+        choices=[*PEERS, ASSISTED],
+        help=f"default: those installed, without transformers' {ASSISTED} generation",
+    )
     add("--limit", type=int, metavar="N", help="use only the first N lines")
     add("--repeats", type=int, default=1, metavar="N", help="times to go through the lines")
     add("--json", metavar="FILE", help="write the report as JSON too; - prints it for the table")
     add_input_flags(parser)
+    add_sampling_flags(parser)
     add_decoding_flags(parser, batch_default="1")
 
 

@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
-from specdec.errors import SpecDecError
-from specdec.options import Options, check_whole_number, flag
+from specdec.cli.flags import (
+    add_decoding_flags,
+    add_input_flags,
+    checked_options,
+    refuse_text_flags,
+    text_files,
+)
+from specdec.options import Options, check_whole_number
 from specdec.text.reading import LineReader
 
 if TYPE_CHECKING:
@@ -59,10 +64,7 @@ def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpu
 
 
 def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
-    for_text = [name for name in ("valid", "encoding", "prefix") if vars(flags)[name] is not None]
-    for_text += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
-    if for_text:
-        raise SpecDecError(f"{flag(for_text[0])} is for text, and --data-bin holds token ids")
+    refuse_text_flags(flags, "--data-bin", ["valid", "encoding", "prefix"])
 
     from specdec.training.distillation.corpora import open_data_bin
 

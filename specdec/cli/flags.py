@@ -3,19 +3,28 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 
-from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads
+from specdec.errors import SpecDecError
+from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads, flag
+
+
+def add_file_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add("-i", "--input", default="-", metavar="FILE", help="one example a line (default: stdin)")
+    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add_file_flags(parser)
     add = parser.add_argument_group("input").add_argument
-    add("-i", "--input", default="-", metavar="FILE", help="one example a line (default: stdin)")
-    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
     add("--prefix", metavar="TEXT", help="put before each line as it is, such as T5's task")
     add("--source-lang", metavar="CODE", help="for mBART, M2M-100 and NLLB")
     add("--target-lang", metavar="CODE", help="for those, and for multilingual Marian")
     add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
+    add_fairseq_flags(parser)
 
+
+def add_fairseq_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("fairseq checkpoints (default: found beside it)").add_argument
     add("--source-dict", metavar="FILE", help="the source's dictionary")
     add("--target-dict", metavar="FILE", help="the target's, if it has its own")
@@ -29,6 +38,16 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--beta", type=int, metavar="B", help="lossy above 1: keep draft tokens in the top B")
     add("--tau", type=float, metavar="T", help="and within T nats of the top one (default: 1)")
     add_model_flags(parser, batch_default)
+
+
+def add_sampling_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    add("--sample", action="store_true", default=None, help="draw from the model's distribution")
+    add("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
+    add("--top-k", type=int, metavar="K", help="from the K likeliest tokens (default: all)")
+    add("--top-p", type=float, metavar="P", help="from the fewest tokens that hold P (default: 1)")
+    add("--lenience", type=float, metavar="L", help="lossy below 1: a token may get up to p/L")
+    add("--seed", type=int, metavar="N", help="repeats a run (default: a new one)")
 
 
 def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
@@ -52,11 +71,20 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
 
 def checked_options(flags: Namespace) -> Options:
     check_threads(flags.threads)
-    return Options.from_keywords({field.name: vars(flags)[field.name] for field in fields(Options)})
+    given = {field.name: vars(flags).get(field.name) for field in fields(Options)}
+    return Options.from_keywords(given).seeded()
 
 
 def text_files(flags: Namespace) -> TextFiles:
     return TextFiles(**{field.name: vars(flags)[field.name] for field in fields(TextFiles)})
+
+
+def refuse_text_flags(flags: Namespace, in_its_place: str, own_flags: list[str]) -> None:
+    """For a command that was given token ids in the place of text."""
+    named = [name for name in own_flags if vars(flags)[name] is not None]
+    named += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
+    if named:
+        raise SpecDecError(f"{flag(named[0])} is for text, and {in_its_place} holds token ids")
 
 
 def _token_or_none(text: str) -> int | str:

@@ -11,7 +11,13 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_decoding_flags, add_input_flags, checked_options, text_files
+from specdec.cli.flags import (
+    add_decoding_flags,
+    add_input_flags,
+    add_sampling_flags,
+    checked_options,
+    text_files,
+)
 from specdec.options import Options
 from specdec.text.inputs import Input, parse_line
 from specdec.text.reading import LineReader
@@ -32,13 +38,15 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="copy (default), none, a drafter or a model",
     )
+    add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
     add_input_flags(parser)
+    add_sampling_flags(parser)
     add_decoding_flags(parser, batch_default="8 on a CPU, 32 on a GPU")
 
 
 def run(flags: Namespace) -> None:
     options = checked_options(flags)
-    summary = _Summary(lossy=options.beta > 1)
+    summary = _Summary(options)
 
     def parsed(lines: Iterable[tuple[int, str]]) -> Iterator[Input]:
         return (parse_line(number, line, flags.input_format) for number, line in lines)
@@ -48,7 +56,7 @@ def run(flags: Namespace) -> None:
         LineWriter(flags.output, reader.stat) as writer,
     ):
         # Reading a file through first finds a bad last line now, and not after hours of work.
-        total = sum(1 for _ in parsed(reader)) if reader.is_regular else None
+        total = sum(options.num_samples or 1 for _ in parsed(reader)) if reader.is_regular else None
         names_languages = reader.is_regular and flags.input_format == "jsonl"
         job = _load_job(flags, options, parsed(reader) if names_languages else ())
         # A pipe's lines are answered as they come; a file's fill whole windows.
@@ -90,7 +98,7 @@ def _format(result: Result, output_format: str) -> str:
 
 @dataclass
 class _Summary:
-    lossy: bool
+    options: Options
     lines: int = 0
     tokens: int = 0
     passes: int = 0
@@ -114,6 +122,8 @@ class _Summary:
             parts.append(f"{self.at_limit} hit the length limit (see --max-new-tokens)")
         if self.truncated:
             parts.append(f"{self.truncated} had a truncated source")
-        if self.lossy:
-            parts.append("relaxed acceptance (lossy)")
+        if self.options.is_random:
+            parts.append(f"sampled with --seed {self.options.seed}")
+        if self.options.lossy_rule:
+            parts.append(f"{self.options.lossy_rule} (lossy)")
         return ", ".join(parts)

@@ -42,7 +42,6 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_input_flags(parser)
     add_model_flags(parser, batch_default="up to 64, in distillation")
-    parser.set_defaults(block_size=None, beta=None, tau=None)
 
 
 def run(flags: Namespace) -> None:
@@ -52,7 +51,8 @@ def run(flags: Namespace) -> None:
         raise SpecDecError(f"--minutes must be a number above 0, not {flags.minutes:g}")
     with failing_as("cannot read --fairseq-args", ValueError):
         more_flags = shlex.split(flags.fairseq_args)
-    if flags.distilled and (named := [n for n in _FOR_TEXT if vars(flags)[n] not in (None, "-")]):
+    named = [name for name in _FOR_TEXT if vars(flags).get(name) not in (None, "-")]
+    if flags.distilled and named:
         raise SpecDecError(f"{flag(named[0])} is for text, and --distilled is distilled already")
     if os.pathsep in (data := str((flags.distilled or flags.output).absolute())):
         raise SpecDecError(f"fairseq would split the path {data} at its {os.pathsep!r}")
@@ -98,7 +98,7 @@ def _train(
             tqdm.write(f"specdec: {message}", file=sys.stderr)
 
     deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - {"batch_size"}]
-    this_run = {flag(name): vars(flags)[name] for name in deciding}
+    this_run = {flag(name): vars(flags).get(name) for name in deciding}
     this_run["model"] = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]
     with work.claimed(shard.rank, this_run):

@@ -1,21 +1,28 @@
 """Acceptance rules: which draft tokens may stay."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from specdec.decoding.proposals import Proposal
+
 
 class AcceptanceRule(Protocol):
-    draft_affects_output: ClassVar[bool]
+    @property
+    def draft_affects_output(self) -> bool: ...
 
-    def judge(self, scores: Tensor, drafted: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(
+        self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
+    ) -> tuple[Tensor, Tensor]:
         """Judge every draft token of a pass as if those before it were kept.
 
         scores: [tokens, vocabulary], for what follows each token, after the logit rules.
         drafted: [drafts], the draft tokens.
         parents: [drafts], the row of `scores` that each one is judged by.
+        proposals: where they came from; their blocks, end to end, are the rows of `scores`.
 
         Returns whether each draft token is acceptable, [drafts], and the token that the verifier
         adds if the kept path ends at a row of `scores`, [tokens].
@@ -27,7 +34,9 @@ class Strict:
 
     draft_affects_output: ClassVar[bool] = False
 
-    def judge(self, scores: Tensor, drafted: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(
+        self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
+    ) -> tuple[Tensor, Tensor]:
         top_tokens = _top_tokens(scores)
         return drafted == top_tokens[parents], top_tokens
 
@@ -40,7 +49,9 @@ class Relaxed:
     tau: float
     draft_affects_output: ClassVar[bool] = True
 
-    def judge(self, scores: Tensor, drafted: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(
+        self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
+    ) -> tuple[Tensor, Tensor]:
         top_tokens = _top_tokens(scores)
         draft_scores = scores[parents, drafted]
         better_tokens = (scores[parents] > draft_scores[:, None]).sum(dim=-1)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.sampler import Sampler
+from specdec.model.ragged import Ragged
 
 State = TypeVar("State")
 
@@ -37,6 +39,8 @@ class OutputRow:
     # A token is dropped unverified if the product of the confidences up to it is below this.
     min_confidence: float
     rules: LogitRules
+    # Under sampling: `sampler.sample(scores, tokens)` draws a draft token.
+    sampler: Sampler | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Draft:
     lengths: Tensor
     # [rows, k]: for a tree, the index of an earlier token, or -1 to follow the output so far.
     parents: Tensor | None = None
-    # [rows, k, vocabulary]: the distributions that sampled tokens were drawn from.
+    # [rows, k, vocabulary]: for a chain, the distributions that `OutputRow.sampler` drew its
+    # tokens from. A token that was drawn must be in the draft, however unlikely it is.
     probabilities: Tensor | None = None
     # [rows, k]: the chance that each token is kept if those before it are.
     confidence: Tensor | None = None
@@ -60,6 +65,7 @@ class Draft:
         tokens: Sequence[Sequence[int]],
         confidence: Sequence[Sequence[float]] | None = None,
         *,
+        probabilities: Sequence[Sequence[Tensor]] | None = None,
         device: torch.device | str = "cpu",
     ) -> "Draft":
         """A draft from one list of tokens a row; the lists may differ in length."""
@@ -72,8 +78,18 @@ class Draft:
         return cls(
             padded(tokens, torch.long),
             torch.tensor([len(row) for row in tokens], device=device),
+            probabilities=_stacked(probabilities or [], device),
             confidence=None if confidence is None else padded(confidence, torch.float32),
         )
+
+
+def _stacked(rows: Sequence[Sequence[Tensor]], device: torch.device | str) -> Tensor | None:
+    """Lists of [vocabulary] tensors as [rows, longest, vocabulary], or None if all are empty."""
+    if not (flat := [each for row in rows for each in row]):
+        return None
+    return Ragged([len(row) for row in rows], torch.device(device)).pad(
+        torch.stack(flat).to(device)
+    )
 
 
 @runtime_checkable

@@ -4,8 +4,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, product
 from typing import Any, Literal
 
 import torch
@@ -15,7 +15,8 @@ from specdec.decoding.acceptance import AcceptanceRule
 from specdec.decoding.block_size import AdaptiveBlockSize, BlockSize, FixedBlockSize
 from specdec.decoding.drafting import Drafter, OutputRow, SourceRow
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.proposals import blocks_to_verify
+from specdec.decoding.proposals import Proposal, proposals_from
+from specdec.decoding.sampler import Sampler, SamplingSettings
 from specdec.errors import SpecDecError
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
@@ -26,9 +27,12 @@ FinishReason = Literal["eos", "length"]
 
 @dataclass
 class Row:
-    """One input's progress, and in the end its output."""
+    """One output's progress."""
 
+    # Which source it is for, and which of that source's samples it is.
     index: int
+    sample: int
+    sampler: Sampler | None
     rules: LogitRules
     block_size: BlockSize
     # The start token, then the output.
@@ -58,37 +62,53 @@ class Loop:
     batch_size: int
     # None lets it adapt.
     block_size: int | None = None
+    sampling: SamplingSettings | None = None
+    # Outputs for each source.
+    samples: int = 1
     keeps_states: bool = False
+    # fairseq reports the log-probabilities after its temperature.
+    log_prob_temperature: float = 1.0
     # Time spent on sources so far: the encoder, and the keys and values for cross-attention.
     encoder_seconds: float = 0.0
 
     @torch.inference_mode()
-    def run(self, sources: Sequence[list[int]], rules: Sequence[LogitRules]) -> Iterator[Row]:
-        """Decode each source under its own rules, and yield the rows as they finish."""
+    def run(
+        self,
+        sources: Sequence[list[int]],
+        rules: Sequence[LogitRules],
+        numbers: Sequence[int] | None = None,
+    ) -> Iterator[Row]:
+        """Decode each source under its own rules, and yield the rows as they finish.
+
+        A source's random draws go by its number, which is its index unless `numbers` is given.
+        """
+        numbers = numbers or range(len(sources))
         # Longest first: batch mates are alike, and the cache is sized once.
-        waiting = deque(sorted(range(len(sources)), key=lambda index: -len(sources[index])))
-        slots = range(min(self.batch_size, len(sources)))
+        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+        waiting = deque(product(order, range(self.samples)))
+        slots = range(min(self.batch_size, len(waiting)))
         rows: dict[int, Row] = {}
         cache = self.model.new_cache()
         drafter_state = None
         while waiting or rows:
             admitted = {slot: waiting.popleft() for slot in slots if waiting and slot not in rows}
             if admitted:
-                started = self._encode(cache, {slot: sources[i] for slot, i in admitted.items()})
+                started = self._encode(cache, {s: sources[i] for s, (i, _) in admitted.items()})
                 drafter_state = self.drafter.start(drafter_state, started)
-                for source, index in zip(started, admitted.values(), strict=True):
-                    rows[source.slot] = self._new_row(index, rules[index], source)
+                for source, (i, sample) in zip(started, admitted.values(), strict=True):
+                    rows[source.slot] = self._new_row(i, numbers[i], sample, rules[i], source)
 
             shown = [_show(slot, rows[slot], len(rows)) for slot in sorted(rows)]
             draft = self.drafter.draft(drafter_state, shown)
-            blocks = blocks_to_verify(draft, shown, self.model.config.decoder.vocab_size)
-            self._verify(cache, blocks, [rows[block.slot] for block in blocks])
+            proposals = proposals_from(draft, shown, self.model.config.decoder.vocab_size)
+            self._verify(cache, proposals, [rows[row.slot] for row in shown])
 
             for slot in [slot for slot, row in rows.items() if row.finish_reason]:
                 yield rows.pop(slot)
 
-    def _verify(self, cache: KVCache, blocks: list[Block], rows: list[Row]) -> None:
+    def _verify(self, cache: KVCache, proposals: list[Proposal], rows: list[Row]) -> None:
         """One pass: extend each row by its kept draft tokens and one of the verifier's own."""
+        blocks = [proposal.block for proposal in proposals]
         states = self.model.decode(cache, blocks)
         logits = self.model.logits(states)
         roots = [0, *accumulate(len(block.tokens) for block in blocks)]
@@ -101,7 +121,9 @@ class Loop:
                 if index:
                     edges.append((block.tokens[index], root + path[-2]))
         drafted, parents = torch.tensor(edges, dtype=torch.long).view(-1, 2).to(scores.device).T
-        acceptable, own_tokens = self.acceptance.judge(scores, drafted, parents)
+        acceptable, own_tokens = self.acceptance.judge(scores, drafted, parents, proposals)
+        if self.log_prob_temperature != 1:
+            logits /= self.log_prob_temperature
 
         verdicts, own = iter(acceptable.tolist()), own_tokens.tolist()
         for row, block, root in zip(rows, blocks, roots, strict=False):
@@ -130,12 +152,16 @@ class Loop:
             for (slot, tokens), states in zip(sources.items(), encoded, strict=True)
         ]
 
-    def _new_row(self, index: int, rules: LogitRules, source: SourceRow) -> Row:
+    def _new_row(
+        self, index: int, number: int, sample: int, rules: LogitRules, source: SourceRow
+    ) -> Row:
         # Where the draft affects the text, it must not depend on the machine or the batch.
         frugal = self.model.device.type == "cpu" and not self.acceptance.draft_affects_output
         size = FixedBlockSize(self.block_size) if self.block_size else AdaptiveBlockSize(frugal)
         kept = [source.states] if self.keeps_states else []
-        return Row(index, rules, size, [rules.start_token], source.states[:0], kept_states=kept)
+        sampler = self.sampling.sampler(number, sample, source.tokens) if self.sampling else None
+        tokens, states = [rules.start_token], source.states[:0]
+        return Row(index, sample, sampler, rules, size, tokens, states, kept_states=kept)
 
 
 def _show(slot: int, row: Row, batch_rows: int) -> OutputRow:
@@ -148,6 +174,7 @@ def _show(slot: int, row: Row, batch_rows: int) -> OutputRow:
         limit=min(row.block_size.limit(), row.rules.max_new_tokens - len(row.tokens)),
         min_confidence=row.block_size.min_confidence(batch_rows),
         rules=row.rules,
+        sampler=row.sampler and replace(row.sampler, passes=row.passes),
     )
 
 

@@ -1,6 +1,7 @@
 """From a drafter's guesses to the blocks that a pass verifies."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -12,17 +13,31 @@ from specdec.model.blocks import Block
 _ASSUMED_CONFIDENCE = 0.8
 
 
-def blocks_to_verify(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> list[Block]:
-    """Each row's newest token, then those of its draft tokens that are worth verifying."""
+@dataclass(frozen=True)
+class Proposal:
+    row: OutputRow
+    # The row's newest token, then those of its draft tokens that are worth verifying.
+    block: Block
+    # By index in the block: the [vocabulary] distribution that the drafter drew the next token
+    # from, whether or not that token has a place in the block.
+    distributions: dict[int, Tensor]
+
+
+def proposals_from(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> list[Proposal]:
     _check_shapes(draft, len(rows))
     longest = draft.tokens.shape[1]
     parents = _per_row(draft.parents, list(range(-1, longest - 1)), len(rows))
     confidence = _per_row(draft.confidence, [_ASSUMED_CONFIDENCE] * longest, len(rows))
     guesses = zip(draft.tokens.tolist(), draft.lengths.tolist(), parents, confidence, strict=True)
-    return [
-        _block(row, tokens[: max(length, 0)], row_parents, row_confidence, vocab_size)
-        for row, (tokens, length, row_parents, row_confidence) in zip(rows, guesses, strict=True)
-    ]
+    sampled = _sampled_from(draft, vocab_size) if rows[0].sampler else None
+    proposals = []
+    for index, (tokens, length, row_parents, row_confidence) in enumerate(guesses):
+        tokens = tokens[: max(length, 0)]
+        block = _block(rows[index], tokens, row_parents, row_confidence, vocab_size)
+        drawn = range(min(len(tokens), len(block.tokens)))
+        stated = {} if sampled is None else {place: sampled[index, place] for place in drawn}
+        proposals.append(Proposal(rows[index], block, stated))
+    return proposals
 
 
 def _block(
@@ -44,6 +59,16 @@ def _block(
         if token not in row.rules.eos_tokens:
             open_ends[index] = (place, chance)
     return block
+
+
+def _sampled_from(draft: Draft, vocab_size: int) -> Tensor | None:
+    """A tree is followed by plain draws from the verifier, so only a chain's count."""
+    stated = draft.probabilities
+    if stated is None or draft.parents is not None:
+        return None
+    if not (isinstance(stated, Tensor) and stated.shape == (*draft.tokens.shape, vocab_size)):
+        raise SpecDecError(f"a Draft's probabilities must be a [rows, k, {vocab_size}] tensor")
+    return stated
 
 
 def _per_row(values: Tensor | None, default: list, rows: int) -> list[list]:

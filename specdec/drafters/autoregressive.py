@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from specdec.decoding.drafting import Draft, OutputRow, SourceRow
+from specdec.drafters.chain import Chain
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
 from specdec.model.transformer import EncoderDecoder
@@ -18,14 +20,6 @@ class _State:
     cache: KVCache
     # By slot: the tokens whose keys and values are in the cache.
     cached_tokens: dict[int, list[int]] = field(default_factory=dict)
-
-
-@dataclass
-class _Guess:
-    row: OutputRow
-    tokens: list[int] = field(default_factory=list)
-    confidence: list[float] = field(default_factory=list)
-    chance: float = 1.0
 
 
 class AutoregressiveDrafter:
@@ -44,47 +38,32 @@ class AutoregressiveDrafter:
     def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
         for row in rows:
             _forget_rejected_tokens(state, row)
-        guesses = [_Guess(row) for row in rows]
-        while growing := [guess for guess in guesses if self._can_grow(guess)]:
-            self._grow(state, growing)
-        return Draft.from_lists(
-            [guess.tokens for guess in guesses],
-            [guess.confidence for guess in guesses],
-            device=self.model.device,
-        )
+        chains = [Chain(row) for row in rows]
+        while growing := [chain for chain in chains if self._can_grow(chain)]:
+            Chain.grow(growing, self._next_scores(state, growing))
+        return Chain.as_draft(chains, self.model.device)
 
-    def _can_grow(self, guess: _Guess) -> bool:
-        row, positions = guess.row, self.model.config.decoder.max_positions
-        return (
-            len(guess.tokens) < row.limit
-            # Another token costs a pass of this model too, so the bar is higher.
-            and guess.chance >= math.sqrt(row.min_confidence)
-            and not (guess.tokens and guess.tokens[-1] in row.rules.eos_tokens)
-            and (positions is None or len(row.tokens) + len(guess.tokens) <= positions)
-        )
+    def _can_grow(self, chain: Chain) -> bool:
+        positions = self.model.config.decoder.max_positions
+        # Another token costs a pass of this model too, so the bar is higher.
+        is_open = chain.is_open(math.sqrt(chain.row.min_confidence))
+        return is_open and (positions is None or len(chain.history) <= positions)
 
-    def _grow(self, state: _State, guesses: list[_Guess]) -> None:
-        """One pass of the small model adds a token to each guess."""
-        histories = [guess.row.tokens + guess.tokens for guess in guesses]
+    def _next_scores(self, state: _State, chains: list[Chain]) -> Tensor:
+        """One pass of the small model: [chains, the verifier's vocabulary]."""
         vocab_size = self.model.config.decoder.vocab_size
         blocks = []
-        for guess, history in zip(guesses, histories, strict=True):
-            unseen = history[len(state.cached_tokens[guess.row.slot]) :]
-            blocks.append(Block.chain(guess.row.slot, _within(unseen, vocab_size)))
+        for chain in chains:
+            unseen = chain.history[len(state.cached_tokens[chain.row.slot]) :]
+            blocks.append(Block.chain(chain.row.slot, _within(unseen, vocab_size)))
         ends = [end - 1 for end in accumulate(len(block.tokens) for block in blocks)]
         logits = self.model.logits(self.model.decode(state.cache, blocks)[ends])
         scores = F.pad(logits, (0, self.verifier_vocab_size - vocab_size), value=-math.inf)
-        for guess, history, block, row_scores in zip(
-            guesses, histories, blocks, scores, strict=True
-        ):
+        for chain, block, row_scores in zip(chains, blocks, scores, strict=True):
             state.cache.keep(block.slot, block.paths[-1])
-            state.cached_tokens[block.slot] = history
-            guess.row.rules.apply(row_scores, history)
-        confidence, tokens = scores.softmax(dim=-1).max(dim=-1)
-        for guess, token, chance in zip(guesses, tokens.tolist(), confidence.tolist(), strict=True):
-            guess.tokens.append(token)
-            guess.confidence.append(chance)
-            guess.chance *= chance
+            state.cached_tokens[block.slot] = list(chain.history)
+            chain.row.rules.apply(row_scores, chain.history)
+        return scores
 
 
 def _forget_rejected_tokens(state: _State, row: OutputRow) -> None:

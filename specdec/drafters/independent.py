@@ -14,13 +14,16 @@ from specdec.model.spec_drafter import EncodedSources, SpecDrafter
 
 @dataclass
 class _State:
-    by_slot: dict[int, EncodedSources] = field(default_factory=dict)
+    # Each slot's source, and each of those as the encoder left it.
+    by_slot: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    encoded: dict[tuple[int, ...], EncodedSources] = field(default_factory=dict)
     # The slots of the last pass and their sources, which the next one is likely to need again.
     last: tuple[list[int], EncodedSources] | None = None
 
     def sources(self, slots: list[int]) -> EncodedSources:
         if self.last is None or self.last[0] != slots:
-            self.last = slots, EncodedSources.join([self.by_slot[slot] for slot in slots])
+            encoded = [self.encoded[self.by_slot[slot]] for slot in slots]
+            self.last = slots, EncodedSources.join(encoded)
         return self.last[1]
 
 
@@ -29,10 +32,15 @@ class IndependentDrafter:
         self.model = model
 
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
-        sources = [row.tokens[: self.model.config.model.encoder.max_positions] for row in rows]
-        encoded = self.model.encode(self._joined(sources), [len(source) for source in sources])
-        started = {row.slot: encoded.select([index]) for index, row in enumerate(rows)}
-        return _State((state.by_slot if state else {}) | started)
+        state, positions = state or _State(), self.model.config.model.encoder.max_positions
+        by_slot = state.by_slot | {row.slot: tuple(row.tokens[:positions]) for row in rows}
+        known = {
+            source: state.encoded[source] for source in state.encoded.keys() & by_slot.values()
+        }
+        if new := [source for source in dict.fromkeys(by_slot.values()) if source not in known]:
+            encoded = self.model.encode(self._joined(new), [len(source) for source in new])
+            known |= {source: encoded.select([index]) for index, source in enumerate(new)}
+        return _State(by_slot, known)
 
     def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
         counts = [min(row.limit, self._mask_count(row)) for row in rows]

@@ -11,6 +11,7 @@ from specdec.drafters.attached import AttachedDrafter
 from specdec.drafters.autoregressive import AutoregressiveDrafter
 from specdec.drafters.copy import CopyDrafter
 from specdec.drafters.independent import IndependentDrafter
+from specdec.drafters.ngram import NgramDrafter
 from specdec.drafters.none import NoDrafter
 from specdec.errors import SpecDecError
 from specdec.loaders.attached import StoredDrafter, shipped_drafters
@@ -24,6 +25,7 @@ from specdec.loaders.fairseq.spec_drafter import (
 )
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.fairseq.text_files import dictionaries_in
+from specdec.loaders.ngrams import StoredNgrams
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
 from specdec.model.config import ModelConfig
 from specdec.model.transformer import EncoderDecoder
@@ -42,11 +44,14 @@ class DrafterChoice:
     load: Callable[[EncoderDecoder], Drafter[Any]]
     # The longest block that it can draft, if there is a limit.
     most_tokens: int | None = None
+    # Whether it may draw its tokens at random, under sampling.
+    samples: bool = False
+    is_hugging_face_model: bool = False
 
     def check(self, options: Options) -> None:
-        if self.most_tokens == 0 and (options.block_size or options.beta > 1):
+        if self.most_tokens == 0 and (options.block_size or options.lossy_rule):
             raise SpecDecError(
-                "--block-size and --beta act on drafts, and --drafter none makes none"
+                "--block-size, --beta and --lenience act on drafts, and --drafter none makes none"
             )
         if self.most_tokens and (options.block_size or 0) > self.most_tokens:
             raise SpecDecError(
@@ -57,7 +62,7 @@ class DrafterChoice:
 
 def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     if isinstance(drafter, Drafter) and not isinstance(drafter, type):
-        return DrafterChoice(type(drafter).__name__, lambda _: drafter)
+        return DrafterChoice(type(drafter).__name__, lambda _: drafter, samples=True)
     if not isinstance(drafter, str | os.PathLike):
         raise SpecDecError(
             "the drafter must be 'copy', 'none', a model, or an object with the methods "
@@ -68,6 +73,8 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     if drafter == "none":
         return DrafterChoice("none", lambda _: NoDrafter(), most_tokens=0)
     opened = _open(os.fspath(drafter))
+    if isinstance(opened, StoredNgrams):
+        return _ngrams(opened, verifier)
     if isinstance(opened, StoredDrafter):
         return _attached(opened, verifier)
     if isinstance(opened, StoredModel):
@@ -79,9 +86,11 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     return _smaller_model(opened)
 
 
-def _open(name: str) -> "StoredDrafter | StoredModel | Checkpoint":
+def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":
     try:
         if path := fairseq_file(name):
+            if ngrams := StoredNgrams.find(path):
+                return ngrams
             stored = StoredModel.read(path)
             is_attached = ATTACHED_SETTING in stored.settings
             return StoredDrafter.from_fairseq(stored) if is_attached else stored
@@ -89,6 +98,15 @@ def _open(name: str) -> "StoredDrafter | StoredModel | Checkpoint":
     except SpecDecError as error:
         names = ", ".join(["copy", "none", *shipped_drafters()])
         raise SpecDecError(f"--drafter takes {names} or a model, but {error}") from error
+
+
+def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:
+    target = verifier.dictionaries()[1]
+    if stored.vocabulary != digest([target]):
+        raise _another_vocabulary(stored.name, verifier)
+    return DrafterChoice(
+        stored.name, lambda _: NgramDrafter(stored.load(len(target))), samples=True
+    )
 
 
 def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
@@ -137,7 +155,8 @@ def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
         model = checkpoint.load_model(verifier.dtype, verifier.device)
         return AutoregressiveDrafter(model, verifier.config.decoder.vocab_size)
 
-    return DrafterChoice(checkpoint.name, load)
+    is_hugging_face = not isinstance(checkpoint, FairseqCheckpoint)
+    return DrafterChoice(checkpoint.name, load, samples=True, is_hugging_face_model=is_hugging_face)
 
 
 def _check_sizes(

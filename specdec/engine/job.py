@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.loop import FinishReason, Row
 from specdec.engine.models import Models
 from specdec.engine.prepare import Preparer
@@ -17,12 +16,12 @@ _BATCHES_PER_WINDOW = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The output for one input."""
+    """The output for one input, or one of its samples."""
 
     text: str
     # No start token. A forced first token and an emitted EOS are in.
     token_ids: list[int]
-    # The verifier's, one a token: natural logarithms, before the logit rules.
+    # The verifier's, one a token: natural logarithms, before the logit rules and the temperature.
     log_probs: list[float]
     # Verifier passes.
     passes: int
@@ -38,13 +37,15 @@ class Job:
         self._tokenizer = models.checkpoint.tokenizer
         self._preparer = preparer
         self._loop = models.loop(preparer.options)
+        self._inputs_read = 0
 
     def run(
         self, inputs: Iterable[Input], on_finish: Callable[[], object] = lambda: None
     ) -> Iterator[Result]:
-        """`on_finish` is called as each input is done, which may be long before its turn."""
+        """`on_finish` is called as each result is done, which may be long before its turn."""
         batch_size = self._loop.batch_size
-        window_size = 1 if batch_size == 1 else batch_size * _BATCHES_PER_WINDOW
+        rows = 1 if batch_size == 1 else batch_size * _BATCHES_PER_WINDOW
+        window_size = max(rows // self._loop.samples, 1)
         remaining = iter(inputs)
         while window := list(islice(remaining, window_size)):
             early: dict[int, Result] = {}
@@ -57,29 +58,31 @@ class Job:
                     next_place += 1
 
     def _run_window(self, window: list[Input]) -> Iterator[tuple[int, Result]]:
-        """Each input's place in the window and its result, as they finish."""
-        prepared = [self._preparer.prepare(given) for given in window]
-        yield from ((place, _blank_result()) for place, task in enumerate(prepared) if not task)
-        tasks = [(place, task) for place, task in enumerate(prepared) if task]
+        """Each result and its place among the window's, as they finish."""
+        first, samples = self._inputs_read, self._loop.samples
+        self._inputs_read += len(window)
+        tasks = []
+        for place, task in enumerate([self._preparer.prepare(given) for given in window]):
+            if task:
+                tasks.append((place, task))
+            else:
+                yield from ((place * samples + each, _blank_result()) for each in range(samples))
         sources, rules = [task.source for _, task in tasks], [task.rules for _, task in tasks]
-        for row in self._decode(sources, rules):
-            place, task = tasks[row.index]
-            assert row.finish_reason
-            yield (
-                place,
-                Result(
-                    text=self._tokenizer.decode(row.tokens[1:]),
-                    token_ids=row.tokens[1:],
-                    log_probs=row.log_probs,
-                    passes=row.passes,
-                    finish_reason=row.finish_reason,
-                    source_truncated=task.truncated,
-                ),
-            )
-
-    def _decode(self, sources: list[list[int]], rules: list[LogitRules]) -> Iterator[Row]:
         with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-            yield from self._loop.run(sources, rules)
+            for row in self._loop.run(sources, rules, [first + place for place, _ in tasks]):
+                place, task = tasks[row.index]
+                yield place * samples + row.sample, self._result(row, task.truncated)
+
+    def _result(self, row: Row, source_truncated: bool) -> Result:
+        assert row.finish_reason
+        return Result(
+            text=self._tokenizer.decode(row.tokens[1:]),
+            token_ids=row.tokens[1:],
+            log_probs=row.log_probs,
+            passes=row.passes,
+            finish_reason=row.finish_reason,
+            source_truncated=source_truncated,
+        )
 
 
 def _blank_result() -> Result:

@@ -2,14 +2,16 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from specdec.decoding.acceptance import Relaxed, Strict
+from specdec.decoding.acceptance import AcceptanceRule, Relaxed, Strict
 from specdec.decoding.drafting import Drafter
 from specdec.decoding.loop import Loop
+from specdec.decoding.sampler import SamplingSettings
+from specdec.decoding.sampling import Sampling
 from specdec.engine.drafters import DrafterChoice, choose_drafter
 from specdec.errors import SpecDecError
 from specdec.loaders.opening import AnyCheckpoint, open_checkpoint
@@ -31,14 +33,36 @@ class Models:
 
     def loop(self, options: Options) -> Loop:
         self.choice.check(options)
-        tau = _DEFAULT_TAU if options.tau is None else options.tau
         return Loop(
             self.verifier,
             self.drafter,
-            Strict() if options.beta == 1 else Relaxed(options.beta, tau),
+            self._acceptance(options),
             options.batch_size or _DEFAULT_BATCH_SIZES[self.verifier.device.type],
             options.block_size,
+            _sampling_settings(options.seeded()),
+            options.num_samples or 1,
         )
+
+    def with_drafter(self, choice: DrafterChoice) -> "Models":
+        return replace(self, drafter=choice.load(self.verifier), choice=choice)
+
+    def _acceptance(self, options: Options) -> AcceptanceRule:
+        if options.is_random:
+            return Sampling(float(options.lenience or 1), self.choice.samples)
+        tau = _DEFAULT_TAU if options.tau is None else options.tau
+        return Strict() if options.beta == 1 else Relaxed(options.beta, tau)
+
+
+def _sampling_settings(options: Options) -> SamplingSettings | None:
+    if not options.is_random:
+        return None
+    assert options.seed is not None
+    return SamplingSettings(
+        seed=int(options.seed),
+        temperature=float(options.temperature or 1),
+        top_k=options.top_k and int(options.top_k),
+        top_p=float(options.top_p or 1),
+    )
 
 
 def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpoint:
@@ -50,7 +74,7 @@ def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpo
 def warn_of_unapplied_settings(checkpoint: AnyCheckpoint) -> None:
     if checkpoint.unapplied_settings:
         settings = ", ".join(checkpoint.unapplied_settings)
-        logger.warning("decoding is greedy, without the checkpoint's %s", settings)
+        logger.warning("decoding goes without the checkpoint's %s", settings)
 
 
 def load_models(

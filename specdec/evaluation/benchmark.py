@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from specdec.engine.drafters import choose_drafter
+from specdec.engine.drafters import DrafterChoice, choose_drafter
 from specdec.engine.models import choose_device, open_verifier, warn_of_unapplied_settings
 from specdec.engine.prepare import Preparer
 from specdec.errors import SpecDecError
-from specdec.evaluation.systems import PEERS, Outcome, Setup
+from specdec.evaluation.systems import ASSISTED, PEERS, Outcome, Setup
 from specdec.evaluation.worker import Worker
 from specdec.extras import install_command
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
@@ -38,6 +38,8 @@ class Plan:
     peers_were_named: bool
     # The sources' token ids, batch by batch.
     batches: list[list[list[int]]]
+    # The drafters that transformers' assisted generation is timed with.
+    assistants: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -66,8 +68,10 @@ def plan_benchmark(
     text_files = text_files or TextFiles()
     device, checkpoint = str(choose_device(device)), open_verifier(model, text_files)
     drafters = list(dict.fromkeys(["none", *drafters]))
-    for drafter in drafters[1:] or drafters:  # beside others, `none` runs without their options
-        choose_drafter(drafter, checkpoint).check(options)
+    # Beside others, `none` runs without their options.
+    choices = [choose_drafter(drafter, checkpoint) for drafter in drafters[1:] or drafters]
+    for choice in choices:
+        choice.check(options)
     if isinstance(checkpoint, FairseqCheckpoint):
         if peers:
             raise SpecDecError("--peers run Hugging Face checkpoints only")
@@ -75,7 +79,8 @@ def plan_benchmark(
     installed_peers = _installed_peers(peers)
 
     batch_size = options.batch_size or 1
-    options = replace(options, batch_size=batch_size)
+    options = replace(options.seeded(), batch_size=batch_size)
+    assistants = _assistants(choices, batch_size) if ASSISTED in (peers or []) else []
     tasks = [task for task in map(Preparer(checkpoint, options).prepare, inputs) if task]
     if not tasks:
         raise SpecDecError("the input has no text to time")
@@ -86,15 +91,14 @@ def plan_benchmark(
     warn_of_unapplied_settings(checkpoint)
     threads = threads or torch.get_num_threads()
     setup = Setup(model, device, dtype, threads, options, tasks[0].rules, text_files)
-    return Plan(setup, drafters, installed_peers, peers is not None, batches)
+    return Plan(setup, drafters, installed_peers, peers is not None, batches, assistants)
 
 
 def measure(plan: Plan, repeats: int, on_batch: Callable[[], object]) -> list[Measurement]:
     with ExitStack() as stack:
         workers = _start_workers(plan, stack)
-        relaxed = plan.setup.options.beta > 1
-        exact = (GREEDY, *PEERS)
-        results = {w: Measurement(w.name, lossy=relaxed and w.name not in exact) for w in workers}
+        lossy = workers[1 : len(plan.drafters)] if plan.setup.options.lossy_rule else []
+        results = {worker: Measurement(worker.name, worker in lossy) for worker in workers}
         for turn, batch in enumerate(plan.batches * repeats):
             # A machine's speed drifts, so the systems take turns, and turns at going first.
             first = turn % len(workers)
@@ -134,7 +138,17 @@ def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
             if plan.peers_were_named:
                 raise
             logger.warning("going on without a peer, as %s", error)
+    for name in plan.assistants:
+        workers.append(start(f"transformers with {name}", "transformers_peer", name))
     return workers
+
+
+def _assistants(choices: Sequence[DrafterChoice], batch_size: int) -> list[str]:
+    if batch_size > 1:
+        raise SpecDecError("transformers' assisted generation takes --batch-size 1 only")
+    if not (names := [choice.name for choice in choices if choice.is_hugging_face_model]):
+        raise SpecDecError(f"--peers {ASSISTED} needs a --drafter that is a Hugging Face model")
+    return names
 
 
 def _installed_peers(wanted: Sequence[str] | None) -> list[str]:

@@ -33,23 +33,27 @@ def make_report(plan: Plan, measurements: list[Measurement], input_name: str) ->
         },
         "hardware": _hardware(setup.device),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
-        "systems": compare(measurements, len(plan.batches), setup.dtype),
+        "systems": compare(measurements, len(plan.batches), setup.dtype, setup.options.is_random),
     }
 
 
-def compare(measurements: list[Measurement], batch_count: int, dtype: str) -> list[Report]:
+def compare(
+    measurements: list[Measurement], batch_count: int, dtype: str, sampled: bool = False
+) -> list[Report]:
     """Each system's figures for one round of the inputs, and its speed over each other system."""
     greedy = next(m for m in measurements if m.name == GREEDY)
 
     def did_the_same_work(system: Measurement, turn: int) -> bool:
         # Below float32, rounding alone changes outputs, and a lossy system is labelled as such.
-        excused = dtype != "float32" or system.lossy
+        excused = sampled or dtype != "float32" or system.lossy
         return excused or system.outcomes[turn].outputs == greedy.outcomes[turn].outputs
 
     def speed_up(system: Measurement, other: Measurement) -> Report:
         turns = range(len(system.seconds))
         fair = [t for t in turns if did_the_same_work(system, t) and did_the_same_work(other, t)]
         ours, theirs = (sum(m.seconds[turn] for turn in fair) for m in (system, other))
+        if sampled:  # samples differ in length, so it goes by the time a token
+            ours, theirs = ours / _tokens(system), theirs / _tokens(other)
         batches = {turn % batch_count for turn in fair}
         inputs = sum(len(greedy.outcomes[batch].outputs) for batch in batches)
         return {"ratio": theirs / ours if fair else None, "inputs": inputs}
@@ -59,6 +63,10 @@ def compare(measurements: list[Measurement], batch_count: int, dtype: str) -> li
         | {"speed_up_over": {m.name: speed_up(system, m) for m in measurements if m is not system}}
         for system in measurements
     ]
+
+
+def _tokens(system: Measurement) -> int:
+    return sum(len(output) for outcome in system.outcomes for output in outcome.outputs)
 
 
 def _figures(system: Measurement, greedy: Measurement, batch_count: int) -> Report:

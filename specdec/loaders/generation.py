@@ -21,6 +21,13 @@ GENEROUS_LIMIT = 1024
 _NOT_APPLIED = {
     "num_beams": 1,
     "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
     "guidance_scale": 1,

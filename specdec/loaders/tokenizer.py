@@ -90,6 +90,14 @@ class Tokenizer:
         unknown = self._inner.unk_token_id
         return [t if t < self._source_vocab_size else unknown for t in tokens], full_length
 
+    def encode_outputs(self, texts: list[str]) -> list[list[int]]:
+        """As the model would write these texts, with no special tokens."""
+        # Only Marian splits its two sides differently, and the others would want a language.
+        side = "text_target" if hasattr(self._inner, "spm_target") else "text"
+        with self._lock:
+            encoded = self._inner(**{side: texts}, add_special_tokens=False, verbose=False)
+        return encoded["input_ids"]
+
     def decode(self, tokens: list[int]) -> str:
         if tokens and self.is_language_token(tokens[0]):  # not every tokenizer skips them
             tokens = tokens[1:]

@@ -1,7 +1,7 @@
 """The keys and values that a decoder keeps between passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ class KVCache:
         self.source = torch.zeros(shape, dtype=dtype, device=device)
         self.lengths: dict[int, int] = {}
         self.source_lengths: dict[int, int] = {}
+        # By slot: the source that it holds, and the encoder's states for it.
+        self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
@@ -44,6 +46,12 @@ class KVCache:
     def store_source(self, layer: int, slot: int, memory: Tensor) -> None:
         """`memory` holds cross-attention's keys and values, [tokens, 2, heads, head_width]."""
         self.source[layer, slot, :, :, : len(memory)] = memory.movedim(0, 2)
+
+    def share_sources(self, origins: Mapping[int, int]) -> None:
+        """Give each of these slots the source that its origin holds."""
+        if moved := {slot: origin for slot, origin in origins.items() if slot != origin}:
+            self.source[:, list(moved)] = self.source[:, list(moved.values())]
+            self.encoded |= {slot: self.encoded[origin] for slot, origin in moved.items()}
 
     def context(self, inputs: PassInputs, bias: Tensor) -> Context:
         """What a pass attends to, with room for its tokens. `bias` is that of self-attention."""

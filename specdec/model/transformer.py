@@ -91,20 +91,27 @@ class EncoderDecoder(nn.Module):
     def start(
         self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
     ) -> Sequence[Tensor]:
-        """Encode sources into these slots. Returns each one's states, [source length, width]."""
+        """Encode sources into these slots. Returns each one's states, [source length, width].
+
+        A source that the cache holds, or that comes twice, is not encoded again.
+        """
         cache.open(slots, [len(source) for source in sources])
+        wanted = dict(zip(slots, map(tuple, sources), strict=True))
+        held = {source: slot for slot, (source, _) in cache.encoded.items()}
+        cache.share_sources({slot: held[s] for slot, s in wanted.items() if s in held})
+        new = {source: slot for slot, source in wanted.items() if source not in held}
         at_once = len(sources)
         if self.device.type == "cpu":
             at_once = max(_CPU_ENCODER_TOKENS // max(map(len, sources)), 1)
-        encoded: list[Tensor] = []
-        for first in range(0, len(sources), at_once):
+        for first in range(0, len(new), at_once):
             group = slice(first, first + at_once)
-            encoded += self._start_together(cache, slots[group], sources[group])
-        return encoded
+            self._start_together(cache, list(new.values())[group], list(new)[group])
+        cache.share_sources({slot: new[s] for slot, s in wanted.items() if s in new})
+        return [cache.encoded[slot][1] for slot in slots]
 
     def _start_together(
-        self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
-    ) -> Sequence[Tensor]:
+        self, cache: KVCache, slots: Sequence[int], sources: Sequence[tuple[int, ...]]
+    ) -> None:
         lengths = [len(source) for source in sources]
         states = self.encode(sources)
         for index, layer in enumerate(self.decoder.layers):
@@ -112,7 +119,8 @@ class EncoderDecoder(nn.Module):
             projected = layer.cross_attention.project_source(states).split(lengths)
             for slot, memory in zip(slots, projected, strict=True):
                 cache.store_source(index, slot, memory)
-        return states.split(lengths)
+        for slot, source, own_states in zip(slots, sources, states.split(lengths), strict=True):
+            cache.encoded[slot] = source, own_states
 
     def decode(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         """One pass. Returns the blocks' states end to end, [tokens, width].

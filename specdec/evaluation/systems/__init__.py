@@ -10,6 +10,8 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.options import Options, TextFiles
 
 PEERS = ("transformers", "ctranslate2")
+# transformers with a drafter as its assistant model. It runs only when it is asked for.
+ASSISTED = "assisted"
 
 
 @dataclass(frozen=True)

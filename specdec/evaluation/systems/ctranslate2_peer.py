@@ -1,4 +1,4 @@
-"""CTranslate2, greedy."""
+"""CTranslate2, greedy or sampled."""
 
 import json
 from pathlib import Path
@@ -31,6 +31,14 @@ class Runner:
         self.rules = rules = setup.rules
         if rules.begin_suppress_tokens:
             raise SpecDecError("it has no way to apply begin_suppress_tokens")
+        self.sampling = {}
+        if (options := setup.options).is_random:
+            ctranslate2.set_random_seed((options.seed or 0) % 2**32)
+            self.sampling = {
+                "sampling_temperature": options.temperature or 1.0,
+                "sampling_topk": options.top_k or 0,
+                "sampling_topp": options.top_p or 1.0,
+            }
         device, _, index = setup.device.partition(":")
         self.translator = ctranslate2.Translator(
             folder,
@@ -65,6 +73,7 @@ class Runner:
             suppress_sequences=self.banned or None,
             end_token=list(rules.eos_tokens),
             return_end_token=True,
+            **self.sampling,
         )
         return Outcome([self._output(result.hypotheses[0]) for result in results])
 

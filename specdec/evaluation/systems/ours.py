@@ -1,7 +1,5 @@
 """specdec, with one drafter."""
 
-from dataclasses import replace
-
 from specdec.engine.models import load_models, open_verifier
 from specdec.evaluation.systems import Outcome, Setup
 
@@ -11,9 +9,7 @@ class Runner:
         checkpoint = open_verifier(setup.model, setup.text_files)
         self.models = load_models(checkpoint, drafter, setup.device, setup.dtype, setup.threads)
         self.rules = setup.rules
-        self.options = setup.options
-        if drafter == "none":
-            self.options = replace(setup.options, block_size=None, beta=1, tau=None)
+        self.options = setup.options.without_drafts() if drafter == "none" else setup.options
 
     def run(self, sources: list[list[int]]) -> Outcome:
         loop = self.models.loop(self.options)

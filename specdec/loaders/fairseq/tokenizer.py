@@ -15,12 +15,13 @@ class Moses:
         from sacremoses import MosesDetokenizer, MosesTokenizer
 
         source, target = languages or ("en", "en")
-        self._tokenizer, self._detokenizer = MosesTokenizer(source), MosesDetokenizer(target)
+        self._tokenizers = MosesTokenizer(source), MosesTokenizer(target)
+        self._detokenizer = MosesDetokenizer(target)
         self._splits_dashes = not settings.get("moses_no_dash_splits")
         self._escapes = not settings.get("moses_no_escape")
 
-    def tokenize(self, text: str) -> str:
-        return self._tokenizer.tokenize(
+    def tokenize(self, text: str, is_output: bool = False) -> str:
+        return self._tokenizers[is_output].tokenize(
             text, aggressive_dash_splits=self._splits_dashes, escape=self._escapes, return_str=True
         )
 
@@ -55,6 +56,12 @@ class FairseqTokenizer:
         # fairseq hides a literal `<pad>` from the model.
         tokens = [token for token in tokens if token != PAD]
         return [*tokens[: limit - 1], EOS], len(tokens) + 1
+
+    def encode_outputs(self, texts: list[str]) -> list[list[int]]:
+        """As the model would write these texts, with no special tokens."""
+        if self._moses:
+            texts = [self._moses.tokenize(text, is_output=True) for text in texts]
+        return [[self._target.ids.get(s, UNK) for s in self._subwords.split(t)] for t in texts]
 
     def decode(self, tokens: list[int]) -> str:
         symbols = [self._target.symbols[token] for token in tokens if token not in (BOS, EOS)]

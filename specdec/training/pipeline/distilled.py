@@ -3,36 +3,21 @@
 from dataclasses import fields
 from pathlib import Path
 
-from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq.data_bin import TokenFile
-from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.errors import SpecDecError
 from specdec.options import Options, flag
-from specdec.training.distillation.corpora import DISTILLED_VALID
-from specdec.training.distillation.folder import RECORD, read_record
+from specdec.training.distillation.finished import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 
 _RELAXED = ("beta", "tau", "block_size")
 
 
-class Distilled:
+class Distilled(FinishedFolder):
     def __init__(self, path: Path) -> None:
-        self.path = path
-        record = read_record(path)
-        if not record.get("finished"):
-            raise SpecDecError(f"{path} is not a finished folder of `specdec distill`")
-        with failing_as(f"{path / RECORD} is damaged", KeyError, TypeError, ValueError):
-            self.run = record["run"]
-            source, target = self.languages = self.run["direction"]
-            splits = self.run["input"]
-        if not (held_out := splits.keys() & {DISTILLED_VALID, "valid"}):
+        super().__init__(path)
+        if not self.dev_splits:
             raise SpecDecError(f"{path} has no dev split to measure the drafter on")
-        self.dictionaries = (
-            Dictionary.read(path / f"dict.{source}.txt"),
-            Dictionary.read(path / f"dict.{target}.txt"),
-        )
         self.has_states = (path / STATES_FOLDER).is_dir()
-        self.train = [self._sides(name) for name in splits.keys() - held_out]
-        self.held_out_sources, outputs = self._sides(min(held_out))
+        self.held_out_sources, outputs = self.sides(min(self.dev_splits))
         self.longest_held_out = max(self.held_out_sources.longest, outputs.longest)
 
     @property
@@ -51,9 +36,4 @@ class Distilled:
         sources, targets = (
             sum(file.tokens for file in side) for side in zip(*self.train, strict=True)
         )
-        return sources, targets
-
-    def _sides(self, split: str) -> tuple[TokenFile, TokenFile]:
-        stem = f"{split}.{'-'.join(self.languages)}"
-        sources, targets = (TokenFile(self.path / f"{stem}.{side}") for side in self.languages)
         return sources, targets

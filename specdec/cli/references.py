@@ -1,0 +1,83 @@
+"""References and the texts scored against them, as the commands read them."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+
+from specdec.errors import SpecDecError
+from specdec.evaluation.fairseq_log import is_log
+from specdec.evaluation.metrics import TOKENIZERS
+from specdec.text.inputs import parse_line
+from specdec.text.reading import LineReader
+
+
+def add_reference_flags(parser: ArgumentParser, about: str) -> None:
+    add = parser.add_argument
+    add("-r", "--reference", action="extend", nargs="+", default=[], metavar="REF", help=about)
+    add("--reference-encoding", metavar="NAME", help="of the references, if theirs is another")
+    add("--tokenize", choices=TOKENIZERS, help="sacreBLEU's tokenizer for bleu (default: 13a)")
+
+
+def check_reference_flags(flags: Namespace) -> None:
+    if [flags.input, *flags.reference].count("-") > 1:
+        raise SpecDecError("standard input can be read only once: name a file with -i or -r")
+    if flags.reference_encoding is not None and not flags.reference:
+        raise SpecDecError("--reference-encoding needs a reference file (-r)")
+
+
+def read_references(
+    flags: Namespace, input_name: str, inputs: list[str], must_look_plain: bool = False
+) -> list[list[str]]:
+    """Each file's lines, which are as many as the inputs."""
+    encoding = flags.encoding if flags.reference_encoding is None else flags.reference_encoding
+    references = []
+    for path in flags.reference:
+        name, lines = read_lines(path, encoding)
+        if must_look_plain and (found := detect_format(lines)) != "text":
+            raise SpecDecError(
+                f"{name} looks like {found} output, but -r takes plain text; "
+                "--input-format text reads every file as that"
+            )
+        if len(lines) != len(inputs):
+            raise SpecDecError(
+                f"the numbers of examples differ: {_count(inputs, input_name)}, "
+                f"{_count(lines, name)}"
+            )
+        references.append(lines)
+    return references
+
+
+def read_lines(path: str, encoding: str | None) -> tuple[str, list[str]]:
+    with LineReader(path, encoding) as reader:
+        lines = [line for _, line in reader]
+    if not lines:
+        raise SpecDecError(f"{reader.name} is empty")
+    # Outputs are UTF-8 even where references are not, and Latin-1 would read them with no error.
+    if encoding is not None and _is_garbled_utf8("\n".join(lines), encoding):
+        raise SpecDecError(
+            f"{reader.name} is UTF-8, not {encoding}: where the files differ, give --encoding "
+            "for the input and --reference-encoding for the references"
+        )
+    return reader.name, lines
+
+
+def _is_garbled_utf8(text: str, encoding: str) -> bool:
+    with suppress(UnicodeError):
+        as_utf8 = text.encode(encoding).decode("utf-8-sig")
+        return as_utf8 != text and not as_utf8.isascii() and "\0" not in as_utf8
+    return False
+
+
+def detect_format(lines: list[str]) -> str:
+    if is_log(lines):
+        return "fairseq"
+    with suppress(SpecDecError):
+        parse_line(1, next((line for line in lines if line.strip()), "no rows"), "jsonl")
+        return "jsonl"
+    return "text"
+
+
+def _count(texts: list[str], name: str) -> str:
+    # A blank line can be an empty output, so it is pointed out and never dropped.
+    blank = [number for number, text in enumerate(texts, 1) if not text.strip()]
+    note = f" ({len(blank)} blank, first number {blank[0]})" if blank else ""
+    return f"{len(texts)} in {name}{note}"

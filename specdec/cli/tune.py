@@ -1,0 +1,123 @@
+"""Find the drafter, block size and acceptance rule that pay on your text and machine."""
+
+from __future__ import annotations
+
+import math
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from specdec.cli.console import progress_bar
+from specdec.cli.flags import (
+    add_input_flags,
+    add_model_flags,
+    add_sampling_flags,
+    checked_options,
+    text_files,
+)
+from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
+from specdec.errors import SpecDecError
+from specdec.evaluation.metrics import check_metrics
+from specdec.options import Options, check_whole_number, flag
+from specdec.text.inputs import Input, parse_line
+from specdec.text.reading import LineReader
+from specdec.text.writing import LineWriter
+
+if TYPE_CHECKING:
+    from specdec.evaluation.tuning.run import Tuning
+
+_TIMED_LINES, _TIMED_BATCHES = 20, 4
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--drafter", action="extend", nargs="+", metavar="NAME", help="default: copy")
+    add(
+        "--block-size",
+        action="extend",
+        nargs="+",
+        type=int,
+        dest="block_sizes",
+        metavar="K",
+        help="those to try (default: 1 2 3 5 8 11, and the one that adapts)",
+    )
+    add("--timed-lines", type=int, metavar="N", help="default: 20, and at least 4 batches")
+    add("--max-drop", type=float, metavar="D", help="pick --beta and --tau that lose D at most")
+    add("--metric", choices=("bleu", "chrf", "rouge"), help="of --max-drop (default: bleu)")
+    add_reference_flags(parser, "for --max-drop, one example a line; can be repeated")
+    add_input_flags(parser)
+    add_sampling_flags(parser)
+    add_model_flags(parser, batch_default="1")
+
+
+def run(flags: Namespace) -> None:
+    options = checked_options(flags)
+    options = replace(options, batch_size=options.batch_size or 1)
+    _check_own_flags(flags, options)
+    timed_lines = flags.timed_lines or max(_TIMED_LINES, _TIMED_BATCHES * (flags.batch_size or 1))
+    with LineReader(flags.input, flags.encoding) as reader:
+        lines = (parse_line(number, line, "text") for number, line in reader)
+        timed = islice((given for given in lines if given.text.strip()), timed_lines)
+        inputs = list(lines if flags.reference else timed)
+    references = read_references(flags, reader.name, [given.text for given in inputs])
+
+    tuning = _load(flags, options, inputs, timed_lines, references)
+    with LineWriter("-") as writer:
+        for index, paragraph in enumerate(tuning.run()):
+            writer.write(f"\n{paragraph}" if index else paragraph)
+
+
+def _check_own_flags(flags: Namespace, options: Options) -> None:
+    check_whole_number("timed_lines", flags.timed_lines, 1)
+    check_reference_flags(flags)
+    if set(flags.drafter or []) == {"none"}:
+        raise SpecDecError("--drafter none is what the others are compared with: name another")
+    if flags.max_drop is None:
+        if named := [name for name in ("reference", "metric", "tokenize") if vars(flags)[name]]:
+            raise SpecDecError(f"{flag(named[0])} needs --max-drop")
+        return
+    if not (math.isfinite(flags.max_drop) and flags.max_drop >= 0):
+        raise SpecDecError(f"--max-drop must be a number, 0 or more, not {flags.max_drop:g}")
+    if not flags.reference:
+        raise SpecDecError("--max-drop needs references: give them with -r")
+    if options.sample:
+        raise SpecDecError("--max-drop picks --beta and --tau, which cannot go with --sample")
+    check_metrics([flags.metric or "bleu"], flags.tokenize)
+
+
+def _load(
+    flags: Namespace,
+    options: Options,
+    inputs: list[Input],
+    timed_lines: int,
+    references: list[list[str]],
+) -> Tuning:
+    from specdec.engine.drafters import choose_drafter
+    from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
+    from specdec.engine.prepare import Preparer
+    from specdec.evaluation.tuning.quality import Budget
+    from specdec.evaluation.tuning.run import Tuning
+
+    checkpoint = open_verifier(flags.model, text_files(flags))
+    names = [name for name in dict.fromkeys(flags.drafter or ["copy"]) if name != "none"]
+    choices = [choose_drafter(name, checkpoint) for name in names]
+    for choice in choices:
+        for size in flags.block_sizes or []:
+            choice.check(replace(options, block_size=size))
+    tasks = list(map(Preparer(checkpoint, options).prepare, inputs))
+    if not any(tasks):
+        raise SpecDecError("the input has no text to time")
+    budget = Budget(references, flags.metric or "bleu", flags.max_drop, flags.tokenize)
+    models = load_models(checkpoint, "none", flags.device, flags.dtype, flags.threads)
+    warn_of_unapplied_settings(checkpoint)
+    return Tuning(
+        models=models,
+        choices=choices,
+        options=options,
+        block_sizes=flags.block_sizes,
+        tasks=tasks,
+        timed_lines=timed_lines,
+        budget=budget if references else None,
+        progress=progress_bar,
+    )

@@ -1,0 +1,20 @@
+"""The pieces that the printed reports share."""
+
+from collections.abc import Mapping
+
+
+def markdown(rows: list[dict[str, str]]) -> str:
+    """A table with the rows' keys for titles, and all but its first column flush right."""
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    first, *widths = (max(2, *map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    cells = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def number(value: float | None, decimals: int = 2) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def settings_given(options: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in options.items() if value not in (None, "")]

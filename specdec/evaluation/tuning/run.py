@@ -1,0 +1,105 @@
+"""The steps of tuning, and the choice that they lead to."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+
+from specdec.engine.drafters import DrafterChoice
+from specdec.engine.models import Models
+from specdec.engine.prepare import Prepared
+from specdec.evaluation.tuning import tables
+from specdec.evaluation.tuning.probe import probe
+from specdec.evaluation.tuning.quality import LADDER, Budget, climb
+from specdec.evaluation.tuning.trials import Batch, Candidate, Trial, run_trials
+from specdec.options import Options
+
+# None is the default, which adapts. 5 and 11 fill a CPU kernel's tiles.
+_USUAL_BLOCK_SIZES = (1, 2, 3, 5, 8, 11, None)
+# A smaller gain could be the noise of the timing.
+_WORTHWHILE = 1.05
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # With no drafter.
+    models: Models
+    choices: Sequence[DrafterChoice]
+    options: Options
+    block_sizes: Sequence[int] | None
+    # One for each line; None for a blank one.
+    tasks: Sequence[Prepared | None]
+    timed_lines: int
+    budget: Budget | None
+    progress: Callable[[int, str], tqdm]
+
+    def run(self) -> Iterator[str]:
+        """The report, a paragraph at a time. The last is the flags to use."""
+        plain = Candidate(self.models, self.options.without_drafts())
+        drafters = [self.models.with_drafter(choice) for choice in self.choices]
+        candidates = [
+            Candidate(models, replace(self.options, block_size=size))
+            for models in drafters
+            for size in self._sizes_for(models.choice)
+        ]
+        sizes = [each.options.block_size for each in candidates if each.options.block_size]
+        batches, lenience = self._batches(), self.options.lenience or 1
+        with self.progress(len(batches), "batch") as bar:
+            loop = self.models.loop(plain.options)
+            costs, profiles = probe(loop, drafters, batches, sizes, lenience, bar.update)
+        by_name = dict(zip((choice.name for choice in self.choices), profiles, strict=True))
+        yield tables.signature(self.models, self.options, sum(map(len, batches)))
+        yield tables.pass_costs(costs)
+        yield tables.drafters(by_name, costs)
+
+        trials = self._time(plain, candidates)
+        yield tables.speed_ups(trials, by_name, costs)
+        best = fastest(trials)
+        if self.budget:
+            own = [t for t in trials if t.candidate.models is best.candidate.models]
+            fixed = fastest([trial for trial in own if trial.candidate.options.block_size])
+            with self.progress(len(LADDER) + 1, "setting") as bar:
+                rungs = list(climb(plain, fixed.candidate, self.tasks, self.budget, bar.update))
+            allowed = [rung.candidate for rung in rungs[1:] if rung.within_budget]
+            if allowed:
+                best, *trials = self._time(plain, [best.candidate, *allowed])
+            yield tables.quality(rungs, trials if allowed else [], len(self.tasks))
+            best = _worth_the_loss(best, trials) if allowed else best
+        yield advice(best, plain)
+
+    def _sizes_for(self, choice: DrafterChoice) -> list[int | None]:
+        if self.block_sizes:
+            return [*sorted(set(self.block_sizes))]
+        longest = min(task.rules.max_new_tokens for task in self.tasks if task) - 1
+        most = max(min(choice.most_tokens or longest, longest), 1)
+        return list(dict.fromkeys(size and min(size, most) for size in _USUAL_BLOCK_SIZES))
+
+    def _batches(self) -> list[Batch]:
+        timed = [pair for pair in enumerate(self.tasks) if pair[1]][: self.timed_lines]
+        size = self.options.batch_size or 1
+        groups = (timed[start : start + size] for start in range(0, len(timed), size))
+        return [{number: task for number, task in group if task} for group in groups]
+
+    def _time(self, plain: Candidate, candidates: Sequence[Candidate]) -> list[Trial]:
+        batches = self._batches()
+        with self.progress(len(batches), "batch") as bar:
+            return run_trials(plain, candidates, batches, bar.update)
+
+
+def fastest(trials: Sequence[Trial]) -> Trial:
+    return max(trials, key=lambda trial: trial.speed_up)
+
+
+def _worth_the_loss(strict: Trial, relaxed: Sequence[Trial]) -> Trial:
+    best = fastest(relaxed)
+    return best if best.speed_up >= strict.speed_up * _WORTHWHILE else strict
+
+
+def advice(best: Trial, plain: Candidate) -> str:
+    gain = f"{best.speed_up:.2f}x the speed of plain decoding"
+    if best.speed_up < _WORTHWHILE:
+        verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
+        return tables.verdict(verdict, plain)
+    rule = best.candidate.options.lossy_rule
+    lossy = f", with {rule} (lossy)" if rule else ""
+    return tables.verdict(f"The best setting has {gain}{lossy}.", best.candidate)

@@ -1,0 +1,98 @@
+"""What tuning found, as text. The tables are valid Markdown."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from specdec.engine.models import Models
+from specdec.evaluation.markdown import markdown, number, settings_given
+from specdec.evaluation.tuning.probe import Costs, Profile
+from specdec.evaluation.tuning.quality import Rung
+from specdec.evaluation.tuning.trials import Candidate, Trial
+from specdec.hardware import cpu_name
+from specdec.options import Options
+
+
+def signature(models: Models, options: Options, lines: int) -> str:
+    device, dtype = models.verifier.device, str(models.verifier.dtype).removeprefix("torch.")
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+    settings = [hardware, dtype, f"{torch.get_num_threads()} threads"]
+    settings += settings_given(vars(options))
+    return f"{models.checkpoint.name}, timed on {lines} lines\n{', '.join(settings)}"
+
+
+def pass_costs(costs: Costs) -> str:
+    plain = costs.one_pass[0]
+    share = costs.encoder / (costs.encoder + costs.passes * plain)
+    table = markdown(
+        [
+            {"block size": title} | {str(k): show(s) for k, s in costs.one_pass.items()}
+            for title, show in (
+                ("a pass, in ms", lambda seconds: number(1000 * seconds, 1)),
+                ("over a plain one", lambda seconds: number(seconds / plain)),
+            )
+        ]
+    )
+    return f"{table}\n\nThe encoder takes {share:.0%} of plain decoding, whatever the drafter."
+
+
+def drafters(profiles: Mapping[str, Profile], costs: Costs) -> str:
+    return markdown(
+        [
+            {"drafter": name, "alpha": number(p.alpha), "c": number(p.cost_ratio(costs), 3)}
+            for name, p in profiles.items()
+        ]
+    )
+
+
+def speed_ups(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: Costs) -> str:
+    def row(trial: Trial) -> dict[str, str]:
+        name, size = trial.candidate.models.choice.name, trial.candidate.options.block_size
+        profile = profiles[name]
+        return {
+            "drafter": name,
+            "block size": str(size or "default"),
+            "expected per pass": number(size and profile.expected_yield(size)),
+            "per pass": number(trial.tokens_per_pass),
+            "ideal speed-up": _ratio(size and profile.ideal_speed_up(size, costs)),
+            "expected": _ratio(size and profile.expected_speed_up(size, costs)),
+            "measured": _ratio(trial.speed_up),
+        }
+
+    return markdown([row(trial) for trial in trials])
+
+
+def quality(rungs: Sequence[Rung], trials: Sequence[Trial], lines: int) -> str:
+    """The first rung is greedy decoding. `trials` are those of the rungs within the budget."""
+    greedy, *relaxed = rungs
+    rows = [
+        {
+            "relaxed (lossy)": f"beta {rung.candidate.options.beta}, "
+            f"tau {rung.candidate.options.tau:g}",
+            rung.metric_name: number(rung.score),
+            "change": f"{rung.score - greedy.score:+.2f}",
+            "in budget": "yes" if rung.within_budget else "no",
+            "per pass": number(trial.tokens_per_pass if trial else None),
+            "measured": _ratio(trial.speed_up if trial else None),
+        }
+        for rung, trial in zip(relaxed, [*trials, None], strict=False)
+    ]
+    drafted = relaxed[0].candidate
+    return (
+        f"On {lines} lines, greedy decoding scores {greedy.score:.2f}. With "
+        f"{drafted.models.choice.name} and blocks of {drafted.options.block_size}:\n\n"
+        + markdown(rows)
+    )
+
+
+def verdict(finding: str, chosen: Candidate) -> str:
+    if chosen.options.batch_size == 1:
+        finding += (
+            "\nThat is for one line at a time; for whole files, tune with --batch-size 8 too."
+        )
+    return f"{finding}\nThe flags to use:\n\n{shlex.join(chosen.flags)}"
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
