@@ -1,11 +1,16 @@
-"""Adds what pyproject.toml cannot: a `.pth` at the top of site-packages, and the drafters."""
+"""Adds what pyproject.toml cannot: a `.pth` in site-packages, the drafters and the C code."""
 
+import platform
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 PTH = "specdec_fairseq_compat.pth"
+NATIVE = "specdec/model/native/c"
+AVX2 = "avx2 fma f16c"
+AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl prefer-vector-width=512"
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": f"{AVX512} avx512vnni"}
 
 
 class BuildWithFiles(build_py):
@@ -21,4 +26,25 @@ class BuildWithFiles(build_py):
                 )
 
 
-setup(cmdclass={"build_py": BuildWithFiles})
+def native_builds() -> list[Extension]:
+    """One for each instruction set. Where they do not compile, PyTorch does their work."""
+    if platform.machine() != "x86_64":
+        return []
+    # Nothing here lets the compiler reorder a sum.
+    flags = ["-O3", "-fopenmp", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast"]
+    flags += ["-fno-math-errno", "-fno-trapping-math", "-g0"]
+    return [
+        Extension(
+            f"specdec.model.native._{name}",
+            [f"{NATIVE}/{name}.c"],
+            depends=sorted(map(str, Path(NATIVE).iterdir())),
+            extra_compile_args=[*flags, *(f"-m{feature}" for feature in features.split())],
+            extra_link_args=["-fopenmp"],
+            libraries=["m"],
+            optional=True,
+        )
+        for name, features in INSTRUCTION_SETS.items()
+    ]
+
+
+setup(cmdclass={"build_py": BuildWithFiles}, ext_modules=native_builds())

@@ -46,7 +46,8 @@ class SpeculativeGenerator:
         prefixes = [[]] * len(sources) if prefix_tokens is None else _unpadded(prefix_tokens)
         rules = [replace(shared, forced_prefix=tuple(prefix)) for prefix in prefixes]
         options = replace(self._options, batch_size=len(sources) * self._flags.beam)
-        loop = replace(self._models.loop(options), log_prob_temperature=self._flags.temperature)
+        loop = replace(self._models.loop(options), batch_tokens=None)  # fairseq bounds its batches
+        loop.log_prob_temperature = self._flags.temperature
         hypotheses: list[list[dict[str, Any]]] = [[] for _ in sources]
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
             rows = list(loop.run(sources, rules, self._numbers(sample, sources)))
@@ -103,7 +104,8 @@ class SpeculativeGenerator:
 def _log_summary(totals: Counter[str], options: Options) -> None:
     if totals:
         rule = f"sampled with seed {options.seed}" if options.sample else "strict acceptance"
-        rule = f"{options.lossy_rule} (lossy)" if options.lossy_rule else rule
+        if lossy := options.lossy_rule:
+            rule = f"{rule}, {lossy} (lossy)" if options.sample else f"{lossy} (lossy)"
         logger.info("%.2f tokens per pass, %s", totals["tokens"] / totals["passes"], rule)
 
 

@@ -38,7 +38,7 @@ def load(
     drafter: "copy", "none", a Spec-Drafter by its name, folder or file, an n-gram file, a smaller
         model with the same vocabulary, or your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
-    dtype: "float32", "bfloat16" or "float16".
+    dtype: "float32", "bfloat16", "float16" or, on a CPU, "int8".
     threads: sets PyTorch's thread count, for the whole process.
     source_dict, target_dict, bpe_model: a fairseq checkpoint's files, if they are not beside it.
     tokenizer: "moses" or "none", for a fairseq checkpoint.
@@ -72,7 +72,7 @@ class Generator:
         the flags of `specdec generate`:
 
         input: prefix, max_source_tokens
-        speculation: block_size, beta, tau, batch_size
+        speculation: block_size, beta, tau, batch_size, batch_tokens
         sampling: sample, temperature, top_k, top_p, lenience, seed, num_samples
         logit rules: max_new_tokens, min_new_tokens, no_repeat_ngram_size, repetition_penalty,
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,

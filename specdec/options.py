@@ -12,11 +12,13 @@ from specdec.errors import SpecDecError
 
 Name = str | os.PathLike[str]
 
-DTYPES = ("float32", "bfloat16", "float16")
+FLOATS = ("float32", "bfloat16", "float16")
+DTYPES = (*FLOATS, "int8")
 TOKENIZERS = ("moses", "none")
 
 _LEAST = {
     "batch_size": 1,
+    "batch_tokens": 1,
     "beta": 1,
     "block_size": 1,
     "max_new_tokens": 1,
@@ -25,6 +27,8 @@ _LEAST = {
     "no_repeat_ngram_size": 0,
     "top_k": 1,
 }
+# These change the time and the memory, and no output.
+BATCHING = ("batch_size", "batch_tokens")
 _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
 # A source's samples are held until all are done.
 _MOST_SAMPLES = 2**20
@@ -40,6 +44,7 @@ class Options:
     max_source_tokens: int | None = None
 
     batch_size: int | None = None
+    batch_tokens: int | None = None
     block_size: int | None = None
     beta: int = 1
     tau: float | None = None

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from specdec.errors import SpecDecError
-from specdec.options import DTYPES
+from specdec.options import FLOATS
 from specdec.text.writing import replacing
 
 
@@ -12,7 +12,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help="of one model")
     add("-o", "--output", type=Path, required=True, metavar="FILE")
-    add("--dtype", choices=DTYPES, default="float32", help="to store (default: float32)")
+    add("--dtype", choices=FLOATS, default="float32", help="to store (default: float32)")
 
 
 def run(flags: Namespace) -> None:

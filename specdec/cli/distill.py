@@ -78,7 +78,7 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
     from specdec.training.distillation.run import Shard, describe_run, distill_parts, open_folder
 
     shard = Shard.from_environment()
-    device = shard.device(flags.device)
+    device = shard.device(flags.device, flags.dtype)
     # Before the folder is tied to these options.
     preparer = Preparer(checkpoint, options)
     choose_drafter(flags.drafter, checkpoint).check(options)

@@ -114,7 +114,8 @@ class _Summary:
         self.truncated += result.source_truncated
 
     def __str__(self) -> str:
-        parts = [f"{self.lines} line{'' if self.lines == 1 else 's'}", f"{self.tokens} tokens"]
+        unit = "sample" if (self.options.num_samples or 1) > 1 else "line"
+        parts = [f"{self.lines} {unit}{'' if self.lines == 1 else 's'}", f"{self.tokens} tokens"]
         if self.passes:
             parts.append(f"{self.tokens / self.passes:.2f} tokens per pass")
             parts.append(f"{self.tokens / self.seconds:.1f} tokens per second")

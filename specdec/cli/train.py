@@ -21,7 +21,7 @@ from specdec.cli.console import progress_bar
 from specdec.cli.flags import add_input_flags, add_model_flags, checked_options, text_files
 from specdec.errors import SpecDecError, failing_as
 from specdec.extras import missing_fairseq
-from specdec.options import Options, TextFiles, flag
+from specdec.options import BATCHING, Options, TextFiles, flag
 from specdec.text.reading import LineReader
 
 _FOR_TEXT = ["input", "valid", "encoding", "keep_states"]
@@ -90,14 +90,15 @@ def _train(
     else:
         checkpoint = open_verifier(flags.model, text_files(flags))
     texts = [Text(reader, Preparer(checkpoint, options)) for reader in readers]
-    models = load_models(checkpoint, "none", shard.device(flags.device), flags.dtype, flags.threads)
+    device = shard.device(flags.device, flags.dtype)
+    models = load_models(checkpoint, "none", device, flags.dtype, flags.threads)
     warn_of_unapplied_settings(checkpoint)
 
     def tell(message: str) -> None:
         if shard.rank == 0:
             tqdm.write(f"specdec: {message}", file=sys.stderr)
 
-    deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - {"batch_size"}]
+    deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - set(BATCHING)]
     this_run = {flag(name): vars(flags).get(name) for name in deciding}
     this_run["model"] = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]

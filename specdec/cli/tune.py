@@ -27,7 +27,7 @@ from specdec.text.writing import LineWriter
 if TYPE_CHECKING:
     from specdec.evaluation.tuning.run import Tuning
 
-_TIMED_LINES, _TIMED_BATCHES = 20, 4
+_TIMED_LINES, _TIMED_BATCHES = 20, 12
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="K",
         help="those to try (default: 1 2 3 5 8 11, and the one that adapts)",
     )
-    add("--timed-lines", type=int, metavar="N", help="default: 20, and at least 4 batches")
+    add("--timed-lines", type=int, metavar="N", help="default: 20, and at least 12 batches")
     add("--max-drop", type=float, metavar="D", help="pick --beta and --tau that lose D at most")
     add("--metric", choices=("bleu", "chrf", "rouge"), help="of --max-drop (default: bleu)")
     add_reference_flags(parser, "for --max-drop, one example a line; can be repeated")

@@ -37,8 +37,8 @@ class Strict:
     def judge(
         self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
     ) -> tuple[Tensor, Tensor]:
-        top_tokens = _top_tokens(scores)
-        return drafted == top_tokens[parents], top_tokens
+        best = top_tokens(scores)
+        return drafted == best[parents], best
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class Relaxed:
     def judge(
         self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
     ) -> tuple[Tensor, Tensor]:
-        top_tokens = _top_tokens(scores)
+        best = top_tokens(scores)
         draft_scores = scores[parents, drafted]
         better_tokens = (scores[parents] > draft_scores[:, None]).sum(dim=-1)
         # A gap in logits is the same gap in log-probabilities. A banned token's is infinite.
-        gaps = scores[parents, top_tokens[parents]] - draft_scores
-        return (better_tokens < self.beta) & (gaps <= self.tau) & gaps.isfinite(), top_tokens
+        gaps = scores[parents, best[parents]] - draft_scores
+        return (better_tokens < self.beta) & (gaps <= self.tau) & gaps.isfinite(), best
 
 
-def _top_tokens(scores: Tensor) -> Tensor:
+def top_tokens(scores: Tensor) -> Tensor:
     if scores.is_cpu:  # NumPy's argmax is vectorised, and eight times as fast
         return torch.from_numpy(scores.numpy().argmax(axis=-1))
     return scores.argmax(dim=-1)

@@ -1,70 +1,91 @@
-"""How much of a draft to verify. It goes by counts and never by a clock, so runs repeat."""
+"""How much to draft, and how much of a draft to verify."""
 
-from typing import Protocol
-
-import torch
-
-
-class BlockSize(Protocol):
-    def limit(self) -> int:
-        """The most tokens to draft for the next pass."""
-
-    def min_confidence(self, rows: int) -> float:
-        """The chance of being kept that earns a token its place in a pass over `rows` rows."""
-
-    def record(self, drafted: int, kept: int) -> None:
-        """Take note of how a pass went."""
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 
-class FixedBlockSize:
-    def __init__(self, size: int) -> None:
-        self.size = size
+class Allowance(NamedTuple):
+    """What a row may draft: see `OutputRow`."""
 
-    def limit(self) -> int:
-        return self.size
+    limit: int
+    min_confidence: float
 
-    def min_confidence(self, rows: int) -> float:
+
+class Outcome(NamedTuple):
+    """How a row's pass went."""
+
+    # Each verified draft token's chance of being kept, as the drafter saw it.
+    chances: Sequence[float]
+    kept: int
+
+
+class BlockSizes(Protocol):
+    def start(self, slot: int) -> None:
+        """A new row has taken this slot."""
+
+    def allow(self, slots: Sequence[int]) -> list[Allowance]: ...
+
+    def least_chance(self, chances: Sequence[Sequence[float]]) -> float:
+        """Given each row's draft, the chance of being kept that earns a token its place."""
+
+    def record(self, outcomes: Mapping[int, Outcome], draft_seconds: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class FixedSize:
+    size: int
+
+    def start(self, slot: int) -> None:
+        pass
+
+    def allow(self, slots: Sequence[int]) -> list[Allowance]:
+        return [Allowance(self.size, 0.0)] * len(slots)
+
+    def least_chance(self, chances: Sequence[Sequence[float]]) -> float:
         return 0.0
 
-    def record(self, drafted: int, kept: int) -> None:
+    def record(self, outcomes: Mapping[int, Outcome], draft_seconds: float) -> None:
         pass
 
 
-class AdaptiveBlockSize:
-    """Asks for more confidence with each draft that fails outright, and in the end for pauses."""
+class RepeatableSizes:
+    """For drafts that affect the text: a row goes by its own counts, on any machine.
 
-    # An AVX2 kernel multiplies this many tokens in the time it takes to read the weights.
-    TILE = 6
+    It asks for more confidence with each draft that fails outright, and in the end for pauses.
+    """
+
+    LIMIT = 11
+    LEAST_DEMANDING, MOST_DEMANDING = 0.1, 0.7
     MISSES_BEFORE_PAUSING = 6
     LONGEST_PAUSE = 8
-    MOST_DEMANDING = 0.7
 
-    def __init__(self, frugal: bool) -> None:
-        """`frugal` fits drafts to this CPU, and to the number of rows that share it."""
-        self.frugal = frugal
-        self.second_tile_is_dear = frugal and torch.backends.cpu.get_cpu_capability() != "AVX512"
-        self.filled_a_tile = False
-        self.misses = 0
-        self.pause = 0
+    def __init__(self) -> None:
+        self._misses: dict[int, int] = {}
+        self._pauses: dict[int, int] = {}
 
-    def limit(self) -> int:
-        if self.pause:
-            return 0
-        tiles = 1 if self.second_tile_is_dear and not self.filled_a_tile else 2
-        return tiles * self.TILE - 1  # the row's newest token takes one place
+    def start(self, slot: int) -> None:
+        self._misses[slot] = self._pauses[slot] = 0
 
-    def min_confidence(self, rows: int) -> float:
-        # The more rows share the reading of the weights, the less a saved pass is worth.
-        rows = rows if self.frugal else 1
-        crowding = rows / (rows + self.TILE)
-        return self.MOST_DEMANDING * min(crowding * (1 + self.misses / 4), 1)
+    def allow(self, slots: Sequence[int]) -> list[Allowance]:
+        return [
+            Allowance(
+                0 if self._pauses[slot] else self.LIMIT,
+                min(self.LEAST_DEMANDING * (1 + self._misses[slot] / 4), self.MOST_DEMANDING),
+            )
+            for slot in slots
+        ]
 
-    def record(self, drafted: int, kept: int) -> None:
-        self.filled_a_tile = kept == drafted >= self.TILE - 1
-        if kept:
-            self.misses = 0
-        elif drafted:
-            self.misses += 1
-            self.pause = min(max(self.misses - self.MISSES_BEFORE_PAUSING, 0), self.LONGEST_PAUSE)
-        elif self.pause:
-            self.pause -= 1
+    def least_chance(self, chances: Sequence[Sequence[float]]) -> float:
+        return 0.0
+
+    def record(self, outcomes: Mapping[int, Outcome], draft_seconds: float) -> None:
+        for slot, (chances, kept) in outcomes.items():
+            if kept:
+                self._misses[slot] = 0
+            elif chances:
+                self._misses[slot] += 1
+                too_many = self._misses[slot] - self.MISSES_BEFORE_PAUSING
+                self._pauses[slot] = min(max(too_many, 0), self.LONGEST_PAUSE)
+            elif self._pauses[slot]:
+                self._pauses[slot] -= 1

@@ -5,15 +5,18 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, product
+from functools import cached_property
+from itertools import accumulate, islice, product
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from specdec.decoding.acceptance import AcceptanceRule
-from specdec.decoding.block_size import AdaptiveBlockSize, BlockSize, FixedBlockSize
+from specdec.decoding.block_size import Allowance, BlockSizes, FixedSize, Outcome, RepeatableSizes
+from specdec.decoding.costs import pass_costs
 from specdec.decoding.drafting import Drafter, OutputRow, SourceRow
+from specdec.decoding.economy import EconomicalSizes
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.proposals import Proposal, proposals_from
 from specdec.decoding.sampler import Sampler, SamplingSettings
@@ -34,7 +37,6 @@ class Row:
     sample: int
     sampler: Sampler | None
     rules: LogitRules
-    block_size: BlockSize
     # The start token, then the output.
     tokens: list[int]
     # [n, width]: the verifier's states for the tokens that the last pass kept.
@@ -65,6 +67,8 @@ class Loop:
     sampling: SamplingSettings | None = None
     # Outputs for each source.
     samples: int = 1
+    # The most that the rows times their longest source may be, which is what the cache holds.
+    batch_tokens: int | None = None
     keeps_states: bool = False
     # fairseq reports the log-probabilities after its temperature.
     log_prob_temperature: float = 1.0
@@ -83,32 +87,64 @@ class Loop:
         A source's random draws go by its number, which is its index unless `numbers` is given.
         """
         numbers = numbers or range(len(sources))
-        # Longest first: batch mates are alike, and the cache is sized once.
+        # Longest first: batch mates are alike, and the cache seldom grows.
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         waiting = deque(product(order, range(self.samples)))
-        slots = range(min(self.batch_size, len(waiting)))
         rows: dict[int, Row] = {}
         cache = self.model.new_cache()
         drafter_state = None
         while waiting or rows:
-            admitted = {slot: waiting.popleft() for slot in slots if waiting and slot not in rows}
+            indices = [row.index for row in rows.values()] or [waiting[0][0]]
+            free = self._free_slots(rows, max(len(sources[index]) for index in indices))
+            admitted = {slot: waiting.popleft() for slot in islice(free, len(waiting))}
             if admitted:
                 started = self._encode(cache, {s: sources[i] for s, (i, _) in admitted.items()})
                 drafter_state = self.drafter.start(drafter_state, started)
                 for source, (i, sample) in zip(started, admitted.values(), strict=True):
                     rows[source.slot] = self._new_row(i, numbers[i], sample, rules[i], source)
+                    self._sizes.start(source.slot)
 
-            shown = [_show(slot, rows[slot], len(rows)) for slot in sorted(rows)]
-            draft = self.drafter.draft(drafter_state, shown)
-            proposals = proposals_from(draft, shown, self.model.config.decoder.vocab_size)
-            self._verify(cache, proposals, [rows[row.slot] for row in shown])
+            began = time.perf_counter()
+            proposals = self._propose(drafter_state, rows)
+            draft_seconds = time.perf_counter() - began
+            self._sizes.record(self._verify(cache, proposals, rows), draft_seconds)
 
             for slot in [slot for slot, row in rows.items() if row.finish_reason]:
                 yield rows.pop(slot)
 
-    def _verify(self, cache: KVCache, proposals: list[Proposal], rows: list[Row]) -> None:
+    @cached_property
+    def _sizes(self) -> BlockSizes:
+        """It outlasts a run, so that a file's later lines gain from what the first ones showed."""
+        if self.block_size is not None:
+            return FixedSize(self.block_size)
+        if self.acceptance.draft_affects_output:
+            return RepeatableSizes()
+        return EconomicalSizes(pass_costs(self.model))
+
+    def _free_slots(self, rows: dict[int, Row], longest_source: int) -> Iterator[int]:
+        room = self.batch_size
+        if self.batch_tokens:
+            room = min(room, max(self.batch_tokens // longest_source, 1))
+        return (slot for slot in range(room) if slot not in rows)
+
+    def _propose(self, drafter_state: Any, rows: dict[int, Row]) -> list[Proposal]:
+        slots, vocab_size = sorted(rows), self.model.config.decoder.vocab_size
+        allowances = zip(slots, self._sizes.allow(slots), strict=True)
+        shown = [_show(slot, rows[slot], allowance) for slot, allowance in allowances]
+        draft = self.drafter.draft(drafter_state, shown)
+        proposals = proposals_from(draft, shown, vocab_size)
+        least = self._sizes.least_chance([proposal.chances for proposal in proposals])
+        if any(chance < least for proposal in proposals for chance in proposal.chances):
+            shown = [replace(row, min_confidence=least) for row in shown]
+            proposals = proposals_from(draft, shown, vocab_size)
+        return proposals
+
+    def _verify(
+        self, cache: KVCache, proposals: list[Proposal], by_slot: dict[int, Row]
+    ) -> dict[int, Outcome]:
         """One pass: extend each row by its kept draft tokens and one of the verifier's own."""
         blocks = [proposal.block for proposal in proposals]
+        rows = [by_slot[block.slot] for block in blocks]
         states = self.model.decode(cache, blocks)
         logits = self.model.logits(states)
         roots = [0, *accumulate(len(block.tokens) for block in blocks)]
@@ -126,10 +162,11 @@ class Loop:
             logits /= self.log_prob_temperature
 
         verdicts, own = iter(acceptable.tolist()), own_tokens.tolist()
-        for row, block, root in zip(rows, blocks, roots, strict=False):
+        outcomes = {}
+        for row, proposal, block, root in zip(rows, proposals, blocks, roots, strict=False):
             path = _longest_kept_path(block, [next(verdicts) for _ in block.tokens[1:]])
             tokens = block.tokens_after_root(path[-1])
-            row.block_size.record(drafted=len(block.tokens) - 1, kept=len(tokens))
+            outcomes[block.slot] = Outcome(proposal.chances, kept=len(tokens))
             if not tokens or tokens[-1] not in row.rules.eos_tokens:
                 tokens.append(own[root + path[-1]])
             places = [root + index for index in path]
@@ -140,6 +177,7 @@ class Loop:
                 row.kept_states.append(row.states[: len(tokens)])
             row.passes += 1
             cache.keep(block.slot, path)
+        return outcomes
 
     def _encode(self, cache: KVCache, sources: dict[int, list[int]]) -> list[SourceRow]:
         began = time.perf_counter()
@@ -155,24 +193,21 @@ class Loop:
     def _new_row(
         self, index: int, number: int, sample: int, rules: LogitRules, source: SourceRow
     ) -> Row:
-        # Where the draft affects the text, it must not depend on the machine or the batch.
-        frugal = self.model.device.type == "cpu" and not self.acceptance.draft_affects_output
-        size = FixedBlockSize(self.block_size) if self.block_size else AdaptiveBlockSize(frugal)
         kept = [source.states] if self.keeps_states else []
         sampler = self.sampling.sampler(number, sample, source.tokens) if self.sampling else None
         tokens, states = [rules.start_token], source.states[:0]
-        return Row(index, sample, sampler, rules, size, tokens, states, kept_states=kept)
+        return Row(index, sample, sampler, rules, tokens, states, kept_states=kept)
 
 
-def _show(slot: int, row: Row, batch_rows: int) -> OutputRow:
+def _show(slot: int, row: Row, allowance: Allowance) -> OutputRow:
     """The row as the drafter sees it."""
     return OutputRow(
         slot=slot,
         tokens=list(row.tokens),
         states=row.states,
         # The verifier's own token must fit under the length limit too.
-        limit=min(row.block_size.limit(), row.rules.max_new_tokens - len(row.tokens)),
-        min_confidence=row.block_size.min_confidence(batch_rows),
+        limit=min(allowance.limit, row.rules.max_new_tokens - len(row.tokens)),
+        min_confidence=allowance.min_confidence,
         rules=row.rules,
         sampler=row.sampler and replace(row.sampler, passes=row.passes),
     )

@@ -18,6 +18,8 @@ class Proposal:
     row: OutputRow
     # The row's newest token, then those of its draft tokens that are worth verifying.
     block: Block
+    # For each of those draft tokens: the chance that it is kept, with all before it.
+    chances: list[float]
     # By index in the block: the [vocabulary] distribution that the drafter drew the next token
     # from, whether or not that token has a place in the block.
     distributions: dict[int, Tensor]
@@ -33,17 +35,17 @@ def proposals_from(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> 
     proposals = []
     for index, (tokens, length, row_parents, row_confidence) in enumerate(guesses):
         tokens = tokens[: max(length, 0)]
-        block = _block(rows[index], tokens, row_parents, row_confidence, vocab_size)
+        block, chances = _block(rows[index], tokens, row_parents, row_confidence, vocab_size)
         drawn = range(min(len(tokens), len(block.tokens)))
         stated = {} if sampled is None else {place: sampled[index, place] for place in drawn}
-        proposals.append(Proposal(rows[index], block, stated))
+        proposals.append(Proposal(rows[index], block, chances, stated))
     return proposals
 
 
 def _block(
     row: OutputRow, tokens: list[int], parents: list[int], confidence: list[float], vocab_size: int
-) -> Block:
-    block = Block.chain(row.slot, row.tokens[-1:])
+) -> tuple[Block, list[float]]:
+    block, chances = Block.chain(row.slot, row.tokens[-1:]), []
     # Draft tokens that can take children: their index in the block, and the chance of being kept.
     open_ends = {-1: (0, 1.0)}
     for index, token in enumerate(tokens):
@@ -52,13 +54,14 @@ def _block(
         if parents[index] not in open_ends or not 0 <= token < vocab_size:
             continue
         parent, chance = open_ends[parents[index]]
-        chance *= confidence[index]
+        chance *= min(1.0, max(0.0, confidence[index]))
         if chance < row.min_confidence:
             continue
         place = block.add(token, parent)
+        chances.append(chance)
         if token not in row.rules.eos_tokens:
             open_ends[index] = (place, chance)
-    return block
+    return block, chances
 
 
 def _sampled_from(draft: Draft, vocab_size: int) -> Tensor | None:

@@ -1,20 +1,25 @@
 """Draft a tree with the attached Spec-Drafter, from the verifier's own states."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, islice
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from specdec.decoding.drafting import Draft, OutputRow, SourceRow
 from specdec.drafters.tree import Tree
 from specdec.model.attached import RECENT_TOKENS, AttachedModel
-from specdec.model.blocks import Block, PassInputs
+from specdec.model.blocks import Block, PassInputs, tokens_and_positions
 from specdec.model.cache import KVCache
+from specdec.model.head import Head, Tips, TorchHead
 from specdec.model.kernels import rounded_linear
-from specdec.model.pointer import NO_TOKEN, Choices, Offers
+from specdec.model.native.head import NativeHead
+from specdec.model.native.layers import NativeLayers
+from specdec.model.native.linear import NativeLinear
+from specdec.model.pointer import NO_TOKEN
 from specdec.model.ragged import Ragged
 
 _MOST_CHILDREN = 6
@@ -23,32 +28,88 @@ _MOST_CHILDREN = 6
 @dataclass
 class _State:
     cache: KVCache
-    offers: dict[int, Offers] = field(default_factory=dict)
-    # [1, tracks, source length]: each slot's trail, up to its newest token.
-    trails: dict[int, Tensor] = field(default_factory=dict)
-    # The slots of the last pass and their sources, which the next one is likely to need again.
-    last: tuple[list[int], Offers, Choices] | None = None
+    head: Head
+    # What has been shown for each slot since it was last drafted for.
+    unread_sources: dict[int, SourceRow] = field(default_factory=dict)
+    unread_states: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 class AttachedDrafter:
     """It computes in float32, whatever the verifier does."""
 
     def __init__(
-        self, model: AttachedModel, embedding: Tensor, target_ids: Sequence[int] | None = None
+        self,
+        model: AttachedModel,
+        embedding: Tensor,
+        target_ids: Sequence[int] | None = None,
+        row_scales: Tensor | None = None,
     ) -> None:
-        """`embedding` is the verifier's. `target_ids` gives each source token's id in it."""
+        """`embedding` is the verifier's. `target_ids` gives each source token's id in it.
+
+        An int8 table has `row_scales`. Only the glosses need them: elsewhere rows are normalised.
+        """
         self._model, self._embedding, self._target_ids = model, embedding, target_ids
         self._device = embedding.device
-        self._gloss_logits = rounded_linear(model.gloss_table(embedding))
-        self._vocabulary_logits = rounded_linear(
+        glosses = model.gloss_table(embedding)
+        if row_scales is not None:
+            glosses *= row_scales[model.vocabulary, None]
+        self._gloss_logits = rounded_linear(glosses)
+        frequent = rounded_linear(
             model.output_vectors(embedding, model.vocabulary), model.vocabulary_bias
         )
+        self._native = None
+        self._new_head: Callable[[], Head] = partial(TorchHead, model, embedding, frequent)
+        if isinstance(frequent, NativeLinear):
+            self._native = NativeLayers.of(model.layers, nn.Identity(), model.bias_by_offset())
+            if embedding.dtype in (torch.float32, torch.int8):
+                self._new_head = partial(NativeHead, model, embedding, frequent)
 
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
+        if state is None:
+            panel = self._native.key_panel if self._native else None
+            cache = KVCache(self._model.config.stack, torch.float32, self._device, panel)
+            state = _State(cache, self._new_head())
+        state.unread_sources |= {row.slot: row for row in rows}
+        state.unread_states |= {row.slot: [] for row in rows}
+        return state
+
+    def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
+        for row in rows:
+            state.unread_states[row.slot].append(row.states)
+        if not (depth := min(self._model.config.block_size, max(row.limit for row in rows))):
+            return Draft.from_lists([[] for _ in rows], device=self._device)
+        rows = self._caught_up(state, rows)
+        ahead = self._look_ahead(state, rows, depth)
+        for row in rows:
+            state.head.follow(row.slot, _new_tokens(row))
+        slots, trees = [row.slot for row in rows], [Tree(row) for row in rows]
+        parents = None
+        for place in range(depth):
+            if not (recent := [_recent(tip.history) for tree in trees for tip in tree.tips]):
+                break
+            counts = [len(tree.tips) for tree in trees]
+            tips = Tips(slots, counts, recent, parents)
+            probabilities, tokens = state.head.guess(tips, ahead[:, place], _MOST_CHILDREN)
+            guesses = map(_guess, tokens.tolist(), probabilities.tolist())
+            parents = [
+                first + parent
+                for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
+                for parent in tree.grow(list(islice(guesses, count)))
+            ]
+        return Tree.as_draft(trees, self._device)
+
+    def _caught_up(self, state: _State, rows: Sequence[OutputRow]) -> list[OutputRow]:
+        """The rows with all their unread states, so that a pause in drafting costs nothing."""
+        unread = state.unread_sources
+        if sources := [unread.pop(row.slot) for row in rows if row.slot in unread]:
+            self._read_sources(state, sources)
+        whole = [replace(row, states=torch.cat(state.unread_states[row.slot])) for row in rows]
+        state.unread_states |= {row.slot: [] for row in rows}
+        return whole
+
+    def _read_sources(self, state: _State, rows: Sequence[SourceRow]) -> None:
         model, ids = self._model, self._target_ids
-        state = state or _State(KVCache(model.config.stack, torch.float32, self._device))
         state.cache.open([row.slot for row in rows], [len(row.tokens) for row in rows])
-        state.last = None
         for row in rows:
             tokens = self._tensor(row.tokens if ids is None else [ids[t] for t in row.tokens])
             encoded = row.states.float()
@@ -57,47 +118,16 @@ class AttachedDrafter:
             attended, offers = model.read_sources(self._embedding, tokens, encoded, glosses, layout)
             for layer, memory in enumerate(attended):
                 state.cache.store_source(layer, row.slot, memory)
-            state.offers[row.slot], state.trails[row.slot] = offers, offers.empty_trails()
-        return state
-
-    def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
-        depth = min(self._model.config.block_size, max(row.limit for row in rows))
-        ahead = self._look_ahead(state, rows, max(depth, 1))
-        offers, choices = self._sources(state, [row.slot for row in rows])
-        trees = [Tree(row) for row in rows]
-        # Those of each tip's parent, or for a root its own.
-        trails = [self._trail(state, row, offers) for row in rows]
-        trails_before = torch.cat(trails)[[i for i, tree in enumerate(trees) if tree.tips]]
-
-        for place in range(depth):
-            if not (tips := [tip for tree in trees for tip in tree.tips]):
-                break
-            counts = [len(tree.tips) for tree in trees]
-            layout = Ragged(counts, self._device)
-            recent = self._tensor([_recent(tip.history) for tip in tips])
-            if place:
-                trails_before = offers.follow(trails_before, recent[:, 0], layout.rows)
-            embedded = self._model.embed(self._embedding, recent.flatten()).view(len(tips), -1)
-            states, offer_logits = self._model.head(
-                ahead[layout.rows, place], embedded, trails_before, offers, layout
-            )
-            probabilities, tokens = choices.likeliest(
-                self._vocabulary_logits(states), offer_logits, layout.rows, _MOST_CHILDREN
-            )
-            guesses = map(_guess, tokens.tolist(), probabilities.tolist())
-            parents = [
-                first + parent
-                for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
-                for parent in tree.grow(list(islice(guesses, count)))
-            ]
-            trails_before = trails_before[parents]
-        return Tree.as_draft(trees, self._device)
+            state.head.start(row.slot, offers)
 
     def _look_ahead(self, state: _State, rows: Sequence[OutputRow], depth: int) -> Tensor:
         """Cache the new tokens, and run the newest one's queries: [rows, depth, width]."""
         model, cache = self._model, state.cache
-        new = [row.tokens[len(row.tokens) - len(row.states) :] or [NO_TOKEN] for row in rows]
-        chosen_by = [F.pad(row.states, (0, 0, 0, not len(row.states))) for row in rows]
+        new, chosen_by = [], []
+        for row in rows:
+            is_first = not cache.lengths[row.slot]  # no state chose the start token
+            new.append([NO_TOKEN] * is_first + _new_tokens(row))
+            chosen_by.append(F.pad(row.states, (0, 0, is_first, 0)))
         # To the layers, a row is a causal chain: its new tokens, then the newest again and again.
         blocks, anchors, places = [], [], []
         wanted: list[int] = []
@@ -107,37 +137,31 @@ class AttachedDrafter:
             places += [*[0] * (len(tokens) - 1), *range(depth)]
             wanted += range(len(places) - depth, len(places))
 
-        inputs = PassInputs(blocks, cache.lengths, self._device)
+        ids, positions = (t.to(self._device) for t in tokens_and_positions(blocks, cache.lengths))
         anchored = model.anchors(
             torch.cat(chosen_by)[anchors].float(),
-            model.embed(self._embedding, inputs.tokens),
-            inputs.tokens != NO_TOKEN,
+            model.embed(self._embedding, ids),
+            ids != NO_TOKEN,
         )
-        bias = model.attention_bias(
-            inputs.visible, inputs.layout.pad(inputs.positions), inputs.key_positions
-        )
-        context = cache.context(inputs, bias)
-        states = model.look_ahead(anchored, self._tensor(places), inputs.positions, context)
+        if self._native:
+            queries = model.queries(anchored, self._tensor(places), positions)
+            states = self._native.decode(queries, cache, blocks)
+        else:
+            inputs = PassInputs(blocks, cache.lengths, self._device)
+            padded = inputs.layout.pad(positions)
+            bias = model.attention_bias(inputs.visible, padded, inputs.key_positions)
+            context = cache.context(inputs, bias)
+            states = model.look_ahead(anchored, self._tensor(places), positions, context)
         for row, tokens in zip(rows, new, strict=True):
             cache.keep(row.slot, range(len(tokens)))
         return states[wanted].unflatten(0, (len(rows), depth))
 
-    def _sources(self, state: _State, slots: list[int]) -> tuple[Offers, Choices]:
-        if state.last is None or state.last[0] != slots:
-            offers = Offers.join([state.offers[slot] for slot in slots])
-            state.last = slots, offers, Choices(self._model.vocabulary, offers)
-        return state.last[1:]
-
-    def _trail(self, state: _State, row: OutputRow, joined: Offers) -> Tensor:
-        """The row's trail with its new tokens, padded to the longest source."""
-        trail = state.trails[row.slot]
-        for token in self._tensor(row.tokens[len(row.tokens) - len(row.states) :]):
-            trail = state.offers[row.slot].follow(trail, token[None], slice(None))
-        state.trails[row.slot] = trail
-        return F.pad(trail, (0, joined.tokens.shape[1] - trail.shape[2]))
-
     def _tensor(self, values: Sequence) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)
+
+
+def _new_tokens(row: OutputRow) -> list[int]:
+    return row.tokens[len(row.tokens) - len(row.states) :]
 
 
 def _recent(history: list[int]) -> list[int]:

@@ -20,6 +20,8 @@ class _State:
     cache: KVCache
     # By slot: the tokens whose keys and values are in the cache.
     cached_tokens: dict[int, list[int]] = field(default_factory=dict)
+    # Sources wait here until their rows are drafted for.
+    unread: dict[int, list[int]] = field(default_factory=dict)
 
 
 class AutoregressiveDrafter:
@@ -30,13 +32,18 @@ class AutoregressiveDrafter:
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
         state = state or _State(self.model.new_cache())
         encoder = self.model.config.encoder
-        sources = [_within(row.tokens[: encoder.max_positions], encoder.vocab_size) for row in rows]
-        self.model.start(state.cache, [row.slot for row in rows], sources)
-        state.cached_tokens.update({row.slot: [] for row in rows})
+        for row in rows:
+            state.unread[row.slot] = _within(
+                row.tokens[: encoder.max_positions], encoder.vocab_size
+            )
+            state.cached_tokens[row.slot] = []
         return state
 
     def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
-        for row in rows:
+        asked = [row for row in rows if row.limit]
+        if slots := [row.slot for row in asked if row.slot in state.unread]:
+            self.model.start(state.cache, slots, [state.unread.pop(slot) for slot in slots])
+        for row in asked:
             _forget_rejected_tokens(state, row)
         chains = [Chain(row) for row in rows]
         while growing := [chain for chain in chains if self._can_grow(chain)]:

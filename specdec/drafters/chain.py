@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from specdec.decoding.acceptance import top_tokens
 from specdec.decoding.drafting import Draft, OutputRow
 from specdec.decoding.sampler import sample_drafts
 
@@ -27,14 +28,12 @@ class Chain:
     @staticmethod
     def grow(chains: Sequence["Chain"], scores: Tensor) -> None:
         """Add the top token of each row of [chains, vocabulary] scores; under sampling, a draw."""
+        # From the scores as they are: a low temperature makes any drafter look sure.
+        confidence, tokens = scores.softmax(dim=-1).amax(dim=-1), top_tokens(scores).tolist()
         if samplers := [chain.row.sampler for chain in chains if chain.row.sampler]:
             tokens, distributions = sample_drafts(samplers, scores, [c.history for c in chains])
-            confidence = distributions.amax(dim=-1)
             for chain, distribution in zip(chains, distributions, strict=True):
                 chain._distributions.append(distribution)
-        else:
-            confidence, top_tokens = scores.softmax(dim=-1).max(dim=-1)
-            tokens = top_tokens.tolist()
         for chain, token, chance in zip(chains, tokens, confidence.tolist(), strict=True):
             chain.history.append(token)
             chain._confidence.append(chance)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specdec.decoding.drafting import Draft, OutputRow, SourceRow
+from specdec.drafters.tree import Tree
 
 # How an output moves through its source. Chosen on summaries of CNN validation articles.
 _GOES_ON = 0.8  # after a copied token, the next one in the source follows
@@ -14,6 +15,7 @@ _SKIP_DECAY = 0.85
 _LEAD_TOKENS = 200  # jumps favour the start of the source
 _NOVELTY = 3e-4  # the weight of "this token was not copied"
 
+_MOST_CHILDREN = 4
 _SKIPS = (1 - _SKIP_DECAY) * _SKIP_DECAY ** np.arange(24)
 
 
@@ -42,11 +44,12 @@ class _Source:
         strayed = (1 - _GOES_ON) * copied + _NOVELTY * chances
         return (_GOES_ON * copied + self._wandered(strayed)) / total
 
-    def likeliest(self, chances: np.ndarray, banned: list[int]) -> tuple[int, float]:
+    def likeliest(self, chances: np.ndarray, banned: list[int]) -> dict[int, float]:
+        """The likeliest few tokens, and their chances."""
         by_kind = np.bincount(self.kinds, chances)
         by_kind[[self.kind_of[token] for token in banned if token in self.kind_of]] = 0
-        best = by_kind.argmax()
-        return int(self.distinct[best]), float(by_kind[best])
+        best = (-by_kind).argpartition(min(_MOST_CHILDREN, len(by_kind) - 1))[:_MOST_CHILDREN]
+        return dict(zip(self.distinct[best].tolist(), by_kind[best].tolist(), strict=True))
 
     def _wandered(self, chances: np.ndarray) -> np.ndarray:
         near = _STAYS_NEAR * np.convolve(chances, _SKIPS)[: len(chances)]
@@ -75,29 +78,22 @@ class CopyDrafter:
         return slots
 
     def draft(self, state: dict[int, _Slot], rows: Sequence[OutputRow]) -> Draft:
-        tokens, confidence = zip(*(_continue(state[row.slot], row) for row in rows), strict=True)
-        return Draft.from_lists(tokens, confidence, device=rows[0].states.device)
+        trees = [_continue(state[row.slot], row) for row in rows]
+        return Tree.as_draft(trees, rows[0].states.device)
 
 
-def _continue(slot: _Slot, row: OutputRow) -> tuple[list[int], list[float]]:
+def _continue(slot: _Slot, row: OutputRow) -> Tree:
+    tree, source = Tree(row), slot.source
+    if not tree.tips:
+        return tree
     for token in row.tokens[slot.seen :]:
-        slot.chances = slot.source.after(slot.chances, token)
+        slot.chances = source.after(slot.chances, token)
     slot.seen = len(row.tokens)
 
-    history, chances = list(row.tokens), slot.chances
-    confidence: list[float] = []
-    all_kept = 1.0
-    while len(confidence) < row.limit:
-        if (forced := row.rules.forced(history)) is not None:
-            token, chance = forced, 1.0
-        else:
-            token, chance = slot.source.likeliest(chances, row.rules.banned(history))
-        all_kept *= chance
-        if all_kept < row.min_confidence or not chance:
-            break
-        history.append(token)
-        confidence.append(chance)
-        if token in row.rules.eos_tokens:
-            break
-        chances = slot.source.after(chances, token)
-    return history[len(row.tokens) :], confidence
+    chances = [slot.chances]  # those of each tip
+    while tree.tips:
+        banned = (row.rules.banned(tip.history) for tip in tree.tips)
+        parents = tree.grow(list(map(source.likeliest, chances, banned)))
+        grown = zip(parents, tree.tips, strict=True)
+        chances = [source.after(chances[parent], tip.history[-1]) for parent, tip in grown]
+    return tree

@@ -117,8 +117,9 @@ def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
 def load_attached(
     stored: StoredDrafter, verifier: AnyCheckpoint, model: EncoderDecoder
 ) -> AttachedDrafter:
-    embedding = model.decoder.embedding.weight
-    return AttachedDrafter(stored.load_model(embedding), embedding, target_ids(verifier))
+    embedding = model.decoder.embedding
+    table, scales = embedding.weight, getattr(embedding, "scales", None)
+    return AttachedDrafter(stored.load_model(table), table, target_ids(verifier), scales)
 
 
 def target_ids(verifier: AnyCheckpoint) -> list[int] | None:
@@ -145,14 +146,14 @@ def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice
     _check_sizes(stored.name, checkpoint.config.model, verifier)
     return DrafterChoice(
         stored.name,
-        lambda model: IndependentDrafter(checkpoint.load_model(model.dtype, model.device)),
+        lambda model: IndependentDrafter(checkpoint.load_model(model.precision, model.device)),
         checkpoint.config.block_size,
     )
 
 
 def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
     def load(verifier: EncoderDecoder) -> AutoregressiveDrafter:
-        model = checkpoint.load_model(verifier.dtype, verifier.device)
+        model = checkpoint.load_model(verifier.precision, verifier.device)
         return AutoregressiveDrafter(model, verifier.config.decoder.vocab_size)
 
     is_hugging_face = not isinstance(checkpoint, FairseqCheckpoint)

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_TAU = 1.0
 _DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
+_DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Models:
             self.drafter,
             self._acceptance(options),
             options.batch_size or _DEFAULT_BATCH_SIZES[self.verifier.device.type],
-            options.block_size,
+            0 if self.choice.most_tokens == 0 else options.block_size,
             _sampling_settings(options.seeded()),
             options.num_samples or 1,
+            options.batch_tokens or _DEFAULT_BATCH_TOKENS[self.verifier.device.type],
         )
 
     def with_drafter(self, choice: DrafterChoice) -> "Models":
@@ -86,9 +88,9 @@ def load_models(
     options: Options | None = None,
 ) -> Models:
     """Everything is checked before any weights are read, the `options` too if they are known."""
-    device = choose_device(device)
     if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    device = choose_device(device, dtype)
     check_threads(threads)
     choice = choose_drafter(drafter, checkpoint)
     choice.check(options or Options())
@@ -98,15 +100,17 @@ def load_models(
     return Models(checkpoint, verifier, choice.load(verifier), choice)
 
 
-def choose_device(name: str | torch.device | None) -> torch.device:
+def choose_device(name: str | torch.device | None, dtype: str = "float32") -> torch.device:
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and dtype != "int8" else "cpu")
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in _DEFAULT_BATCH_SIZES:
         raise SpecDecError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cuda" and dtype == "int8":
+        raise SpecDecError("--dtype int8 is for CPUs: on a GPU, use float16 or bfloat16")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise SpecDecError(f"--device {name}: PyTorch finds {torch.cuda.device_count()} GPUs here")
     return device

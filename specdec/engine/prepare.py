@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.generation import overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
@@ -34,6 +35,10 @@ class Preparer:
         self.source_limit = _source_limit(checkpoint, options)
         self._check_languages(options.source_lang, options.target_lang)
         self._warnings_given: set[str] = set()
+        if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
+            stated = checkpoint.sampling_settings.items()
+            if left := [f"{k}={v}" for k, v in stated if getattr(options, k, None) is None]:
+                logger.warning("sampling goes without the checkpoint's %s", ", ".join(left))
 
     def check(self, given: Input) -> None:
         """Refuse an input whose own languages the model lacks."""

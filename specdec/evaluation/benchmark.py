@@ -66,16 +66,16 @@ def plan_benchmark(
 ) -> Plan:
     """Check and tokenize everything, without loading any weights."""
     text_files = text_files or TextFiles()
-    device, checkpoint = str(choose_device(device)), open_verifier(model, text_files)
+    device, checkpoint = str(choose_device(device, dtype)), open_verifier(model, text_files)
     drafters = list(dict.fromkeys(["none", *drafters]))
     # Beside others, `none` runs without their options.
     choices = [choose_drafter(drafter, checkpoint) for drafter in drafters[1:] or drafters]
     for choice in choices:
         choice.check(options)
     if isinstance(checkpoint, FairseqCheckpoint):
-        if peers:
-            raise SpecDecError("--peers run Hugging Face checkpoints only")
-        peers = []
+        peers = peers or []
+        if set(peers) - {"ctranslate2"}:
+            raise SpecDecError("of --peers, only ctranslate2 runs fairseq checkpoints")
     installed_peers = _installed_peers(peers)
 
     batch_size = options.batch_size or 1
@@ -127,7 +127,7 @@ def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
             return start(name, "transformers_peer")
         folder = stack.enter_context(TemporaryDirectory(prefix="specdec-bench-"))
         with Worker(name, "ctranslate2_peer") as converter:
-            converter.call("convert", plan.setup.model, folder)
+            converter.call("convert", plan.setup.model, folder, plan.setup.text_files)
         return start(name, "ctranslate2_peer", folder)
 
     workers = [start(f"specdec {drafter}", "ours", drafter) for drafter in plan.drafters]

@@ -29,6 +29,7 @@ def make_report(plan: Plan, measurements: list[Measurement], input_name: str) ->
             **asdict(setup),
             "input": os.path.basename(input_name),
             "inputs": sum(map(len, plan.batches)),
+            "source_lengths": [len(source) for batch in plan.batches for source in batch],
             "repeats": len(measurements[0].seconds) // len(plan.batches),
         },
         "hardware": _hardware(setup.device),

@@ -18,10 +18,15 @@ from specdec.loaders.files import (
     read_json,
     weight_paths,
 )
-from specdec.loaders.generation import checkpoint_rules, read_settings, unapplied_settings
+from specdec.loaders.generation import (
+    checkpoint_rules,
+    read_settings,
+    sampling_settings,
+    unapplied_settings,
+)
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.loaders.weights import CheckpointWeights
-from specdec.model.build import WeightReader, build_model
+from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.transformer import EncoderDecoder
 
@@ -60,6 +65,7 @@ class Checkpoint:
             cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
+        self.sampling_settings = sampling_settings(settings)
         self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
         self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
 
@@ -82,7 +88,7 @@ class Checkpoint:
     def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
-            return build_model(lambda: EncoderDecoder(self.config), weights, dtype, device)
+            return build_encoder_decoder(self.config, weights, dtype, device)
 
 
 def _stored_config(name: str, folder: Path) -> dict:

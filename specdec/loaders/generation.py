@@ -21,13 +21,6 @@ GENEROUS_LIMIT = 1024
 _NOT_APPLIED = {
     "num_beams": 1,
     "do_sample": False,
-    "temperature": 1,
-    "top_k": 50,
-    "top_p": 1,
-    "min_p": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
     "guidance_scale": 1,
@@ -44,6 +37,16 @@ _NOT_APPLIED = {
     "token_healing": False,
     "watermarking_config": None,
 }
+# The same, under sampling.
+_NOT_APPLIED_TO_SAMPLES = {
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -52,8 +55,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
         settings = read_json(folder / "generation_config.json")
     else:
         settings = read_json(folder / "config.json")
-        if settings.get("max_length") == 20:  # transformers' default, written out: nobody's choice
+        # transformers' defaults, written out, are nobody's choice.
+        if settings.get("max_length") == 20:
             del settings["max_length"]
+        if settings.get("top_k") == 50:
+            del settings["top_k"]
         if settings.get("force_bos_token_to_be_generated"):
             settings["forced_bos_token_id"] = settings.get("bos_token_id")
     return {name: value for name, value in settings.items() if value is not None}
@@ -65,6 +71,11 @@ def unapplied_settings(settings: Mapping[str, Any]) -> list[str]:
         for name, harmless in _NOT_APPLIED.items()
         if settings.get(name, harmless) not in (harmless, [], {})
     ]
+
+
+def sampling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    named = _NOT_APPLIED_TO_SAMPLES.items()
+    return {name: settings[name] for name, usual in named if settings.get(name, usual) != usual}
 
 
 def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitRules:

@@ -22,6 +22,7 @@ RECENT_TOKENS = 2
 _LONGEST_WAVE = 1000
 # Each attention head looks further back than the one before it.
 _FIRST_SLOPE, _SLOPE_RATIO = 0.5, 0.25
+_FURTHEST_KEY = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,16 +158,22 @@ class AttachedModel(nn.Module):
 
     def attention_bias(self, visible: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
         """[rows, queries, keys] and both sides' positions -> [rows, heads, queries, keys]."""
-        heads = torch.arange(self.config.heads, device=visible.device)
-        slopes = (_FIRST_SLOPE * _SLOPE_RATIO**heads)[:, None, None]
         distances = (queries[:, :, None] - keys[:, None])[:, None]
-        return hide_unless(visible, torch.float32)[:, None] - slopes * distances
+        return hide_unless(visible, torch.float32)[:, None] - self._slopes()[..., None] * distances
+
+    def bias_by_offset(self) -> Tensor:
+        """The same as [heads, offsets], for keys up to `_FURTHEST_KEY` before or after a query."""
+        return self._slopes() * torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1)
+
+    def queries(self, anchors: Tensor, places: Tensor, positions: Tensor) -> Tensor:
+        """What the layers start from."""
+        return anchors + self.places(places) + self._sinusoids(positions)
 
     def look_ahead(
         self, anchors: Tensor, places: Tensor, positions: Tensor, context: Context
     ) -> Tensor:
         """The layers: each query's anchor, place in the block and position -> [queries, width]."""
-        states = anchors + self.places(places) + self._sinusoids(positions)
+        states = self.queries(anchors, places, positions)
         for index, layer in enumerate(self.layers):
             states = layer(states, context, index)
         return states
@@ -185,6 +192,10 @@ class AttachedModel(nn.Module):
         states = states + self._dropped(self.feed_forward(self.feed_forward_norm(states)))
         states = self.final_norm(states)
         return states, self.pointer.logits(states, pointed, offers, layout)
+
+    def _slopes(self) -> Tensor:
+        heads = torch.arange(self.config.heads, device=self.vocabulary.device)
+        return (_FIRST_SLOPE * _SLOPE_RATIO**heads)[:, None]
 
     def _sinusoids(self, positions: Tensor) -> Tensor:
         waves = self.config.width // 2

@@ -34,6 +34,15 @@ class Block:
         return [self.tokens[step] for step in self.paths[index][1:]]
 
 
+def tokens_and_positions(
+    blocks: Sequence[Block], cached: Mapping[int, int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[tokens] each, on the CPU."""
+    tokens = [token for block in blocks for token in block.tokens]
+    positions = [cached[block.slot] + len(path) - 1 for block in blocks for path in block.paths]
+    return torch.from_numpy(np.array(tokens)), torch.from_numpy(np.array(positions))
+
+
 class PassInputs:
     """Blocks, in rising order of slot, as tensors. The rows are the slots from first to last."""
 

@@ -1,13 +1,18 @@
 """Fill a model with weights, one layer at a time, so that memory never holds two copies."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from specdec.model.kernels import pack, working_kernels
+from specdec.model.config import ModelConfig
+from specdec.model.int8 import Int8Embedding
+from specdec.model.kernels import pack, precisions, working_kernels
+from specdec.model.native.layers import NativeLayers
+from specdec.model.transformer import EncoderDecoder, Stack
 
 # Gives the tensor for one of a model's parameter names, in the shape asked for.
 WeightReader = Callable[[str, torch.Size], Tensor]
@@ -30,19 +35,35 @@ def build_model(
 ) -> Model:
     """A frozen model with packed linear layers."""
     model = _without_weights(make)
-    kernels = working_kernels(dtype, device)
+    stored, computed = precisions(dtype, device)
+    kernels = working_kernels(torch.int8 if dtype == torch.int8 else computed, device)
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(module_name)
         for name, empty in list(module.named_parameters(recurse=False)):
-            tensor = read(f"{module_name}.{name}", empty.shape).to(device, dtype)
+            tensor = read(f"{module_name}.{name}", empty.shape).to(device, stored)
+            tensor = tensor.to(computed).contiguous()
             parameter = nn.Parameter(tensor, requires_grad=False)
             if name == "weight" and module_name.endswith(("embedding", "output")):
                 parameter = _tied(parameter, vocabulary_tables)
             setattr(module, name, parameter)
         if isinstance(module, nn.Linear):
             model.set_submodule(module_name, pack(module, kernels))
+    if dtype == torch.int8:
+        _quantize_embeddings(model)
+    for stack in model.children():
+        if isinstance(stack, Stack):
+            bias = stack.relative_bias.by_offset() if stack.relative_bias else None
+            stack.native = NativeLayers.of(stack.layers, stack.final_norm, bias)
     return model.to(device).eval()
+
+
+def build_encoder_decoder(
+    config: ModelConfig, read: WeightReader, dtype: torch.dtype, device: torch.device
+) -> EncoderDecoder:
+    model = build_model(lambda: EncoderDecoder(config), read, dtype, device)
+    model.precision = dtype
+    return model
 
 
 def build_small_model(
@@ -57,6 +78,13 @@ def build_small_model(
         if isinstance(module, nn.Linear):
             model.set_submodule(name, pack(module, kernels))
     return model
+
+
+def _quantize_embeddings(model: nn.Module) -> None:
+    quantized = cache(Int8Embedding)  # tied tables stay tied
+    for name, module in list(model.named_modules()):
+        if name.endswith(".embedding"):
+            model.set_submodule(name, quantized(module.weight))
 
 
 def _without_weights(make: Callable[[], Model]) -> Model:

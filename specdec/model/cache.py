@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.model.blocks import PassInputs
@@ -22,7 +23,11 @@ class KVCache:
     tokens just past a slot's length and `keep` then claims some of them, so rejecting is free.
     """
 
-    def __init__(self, stack: StackConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, stack: StackConfig, dtype: torch.dtype, device: torch.device, panel: int | None = None
+    ) -> None:
+        """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
+        self._panel = panel
         shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
         self.target = torch.zeros(shape, dtype=dtype, device=device)
         self.source = torch.zeros(shape, dtype=dtype, device=device)
@@ -33,7 +38,10 @@ class KVCache:
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
-        self.source = _enlarged(self.source, max(slots) + 1, max(source_lengths))
+        room = self._room_for(max([*source_lengths, *self.source_lengths.values()]))
+        if max(slots) >= self.source.shape[1]:  # more slots need no room for sources that are gone
+            self.source = self.source[:, :, :, :, :room]
+        self.source = _enlarged(self.source, max(slots) + 1, room)
         self.target = _enlarged(self.target, max(slots) + 1, _FIRST_CAPACITY)
         self.source_lengths.update(zip(slots, source_lengths, strict=True))
         self.lengths.update(dict.fromkeys(slots, 0))
@@ -45,13 +53,27 @@ class KVCache:
 
     def store_source(self, layer: int, slot: int, memory: Tensor) -> None:
         """`memory` holds cross-attention's keys and values, [tokens, 2, heads, head_width]."""
-        self.source[layer, slot, :, :, : len(memory)] = memory.movedim(0, 2)
+        if self._panel is None:
+            self.source[layer, slot, :, :, : len(memory)] = memory.movedim(0, 2)
+            return
+        keys, values = self.source[layer, slot]
+        values[:, : len(memory)] = memory[:, 1].movedim(0, 1)
+        padded = F.pad(memory[:, 0], (0, 0, 0, 0, 0, -len(memory) % self._panel))
+        panels = padded.unflatten(0, (-1, self._panel)).permute(2, 0, 3, 1)
+        keys[:, : len(padded)].view(panels.shape).copy_(panels)
 
     def share_sources(self, origins: Mapping[int, int]) -> None:
         """Give each of these slots the source that its origin holds."""
-        if moved := {slot: origin for slot, origin in origins.items() if slot != origin}:
-            self.source[:, list(moved)] = self.source[:, list(moved.values())]
-            self.encoded |= {slot: self.encoded[origin] for slot, origin in moved.items()}
+        encoded = {slot: self.encoded[origin] for slot, origin in origins.items()}
+        copies = {}
+        for slot, origin in origins.items():
+            if self.encoded.get(slot, [None])[0] != (source := encoded[slot][0]):
+                stored = self.source[:, origin, :, :, : self._room_for(len(source))]
+                overwritten = origins.get(origin, origin) != origin
+                copies[slot] = stored.clone() if overwritten else stored
+        for slot, stored in copies.items():
+            self.source[:, slot, :, :, : stored.shape[3]] = stored
+        self.encoded |= encoded
 
     def context(self, inputs: PassInputs, bias: Tensor) -> Context:
         """What a pass attends to, with room for its tokens. `bias` is that of self-attention."""
@@ -76,6 +98,10 @@ class KVCache:
             block = self.target[:, slot, :, :, start:]
             block[:, :, :, : len(path)] = block[:, :, :, list(path)]
         self.lengths[slot] = start + len(path)
+
+    def _room_for(self, length: int) -> int:
+        """The C code reads whole panels, and up to one more past the last value."""
+        return length + -length % self._panel + self._panel if self._panel else length
 
 
 def _enlarged(store: Tensor, slots: int, capacity: int) -> Tensor:

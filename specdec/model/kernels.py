@@ -1,16 +1,21 @@
 """Linear layers whose weights are laid out once for the fastest matrix product a CPU has.
 
 A pass over a few rows spends its time reading weights, and `F.linear` rearranges them on every
-call. The operators used here are private to PyTorch, so each is tried before it is trusted.
+call. These are our C code and private operators of PyTorch, so each is tried before it is trusted.
 """
 
 import math
 from collections.abc import Callable
+from ctypes import CDLL
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from specdec.model.int8 import Int8Linear, quantized_weights
+from specdec.model.native.library import library
+from specdec.model.native.linear import NativeLinear
 
 # A kernel gives the layer for a [outputs, inputs] weight and its bias, or None if it cannot.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
@@ -32,14 +37,8 @@ class HalfStoredLinear(nn.Module):
 
     @classmethod
     def if_exact(cls, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
-        low, high = weight.aminmax()
-        largest = max(-low.item(), high.item())
-        # bfloat16's small values underflow in float16 unless a power of two lifts them first.
-        lift = 2.0 ** min(15 - math.frexp(largest)[1], 24)
-        for scale in (1.0, lift):
-            if math.isfinite(largest) and _fits_float16(weight, scale):
-                return cls(weight, bias, scale)
-        return None
+        scale = _exact_half_scale(weight)
+        return None if scale is None else cls(weight, bias, scale)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != torch.float32:
@@ -64,14 +63,40 @@ class OneDnnLinear(nn.Module):
         return product(inputs, self.packed, self.bias, "none", [], "")
 
 
+def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    """Our C kernel. Like FBGEMM's, it stores weights in 16 bits where that changes none."""
+    if (scale := _exact_half_scale(weight)) is not None:
+        weight = (weight if scale == 1 else weight * scale).half()
+    return NativeLinear(build, weight, torch.full([len(weight)], 1 / (scale or 1)), bias)
+
+
+def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    return NativeLinear(build, *quantized_weights(weight), bias)
+
+
 def working_kernels(dtype: torch.dtype, device: torch.device) -> list[Kernel]:
     """The kernels that run on this machine, the fastest first."""
     if device.type != "cpu":
         return []
     kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
-    if dtype != torch.float32:
+    if dtype == torch.int8:
+        kernels = [Int8Linear]
+    elif dtype != torch.float32:
         kernels.reverse()  # oneDNN takes 16 bits only where the CPU computes in them
-    return [kernel for kernel in kernels if _works(kernel, dtype)]
+    probed_in = torch.float32 if dtype == torch.int8 else dtype
+    native = {torch.float32: native_float32, torch.int8: native_int8}.get(dtype)
+    if native and (build := library()):
+        kernels.insert(0, partial(native, build))
+    return [kernel for kernel in kernels if _works(kernel, probed_in)]
+
+
+def precisions(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """What the weights are read as, and what all but the matrix products compute in."""
+    if dtype == torch.int8:
+        return torch.float32, torch.float32
+    # Emulated bfloat16 is slower than float32, and no smaller: those weights fit half storage.
+    emulated = dtype == torch.bfloat16 and device.type == "cpu" and not _works(OneDnnLinear, dtype)
+    return dtype, torch.float32 if emulated and library() else dtype
 
 
 def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
@@ -91,6 +116,15 @@ def rounded_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tens
     return partial(F.linear, weight=weight, bias=bias)
 
 
+def _exact_half_scale(weight: Tensor) -> float | None:
+    """A power of two times which the weights fit float16 exactly, if there is one."""
+    low, high = weight.aminmax()
+    largest = max(-low.item(), high.item())
+    # bfloat16's small values underflow in float16 unless they are lifted first.
+    scales = (1.0, 2.0 ** min(15 - math.frexp(largest)[1], 24)) if math.isfinite(largest) else ()
+    return next((scale for scale in scales if _fits_float16(weight, scale)), None)
+
+
 def _fits_float16(weight: Tensor, scale: float) -> bool:
     # In slices, so that most misfits show at once and the copies stay in the CPU's cache.
     slices = (part.float() * scale for part in weight.split(128))
@@ -99,7 +133,9 @@ def _fits_float16(weight: Tensor, scale: float) -> bool:
 
 def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
     weight = (torch.arange(32 * 16).view(32, 16) % 5 - 2).to(dtype)
-    inputs, bias = weight[:3].clone(), weight[:, 0].clone()
+    inputs, bias = weight[:27].clone(), weight[:, 0].clone()
+    # With these, int8 holds both exactly. They never meet, so the sums fit bfloat16.
+    weight[:, 0], weight[:, 1], inputs[:, 0], inputs[:, 1] = 127, 0, 0, -127
     try:
         layer = kernel(weight, bias)
         return layer is not None and torch.equal(layer(inputs), F.linear(inputs, weight, bias))

@@ -115,11 +115,11 @@ class Choices:
     def __init__(self, vocabulary: Tensor, offers: Offers) -> None:
         """`vocabulary` holds rising ids."""
         own = offers.tokens[:, :, 0]
-        self._tokens = torch.cat([vocabulary.expand(len(own), -1), own], dim=1)
-        # Each offer's column in `_tokens`: the first that holds its token.
+        self.tokens = torch.cat([vocabulary.expand(len(own), -1), own], dim=1)
+        # Each offer's column in `tokens`: the first that holds its token.
         frequent = torch.searchsorted(vocabulary, offers.tokens).clamp(max=len(vocabulary) - 1)
         rare = len(vocabulary) + (own[:, :, None] == own[:, None]).byte().argmax(2, keepdim=True)
-        self._columns = frequent.where(vocabulary[frequent] == offers.tokens, rare).flatten(1)
+        self.columns = frequent.where(vocabulary[frequent] == offers.tokens, rare).flatten(1)
 
     def likeliest(
         self, vocabulary_logits: Tensor, offer_logits: Tensor, rows: Tensor, count: int
@@ -127,7 +127,7 @@ class Choices:
         """Probabilities and ids, [queries, count] each. A token has those of all its offers."""
         size = vocabulary_logits.shape[1]
         shares = torch.cat([vocabulary_logits, offer_logits], dim=1).softmax(dim=1)
-        by_token = F.pad(shares[:, :size], (0, self._tokens.shape[1] - size))
-        by_token.scatter_add_(1, self._columns[rows], shares[:, size:])
+        by_token = F.pad(shares[:, :size], (0, self.tokens.shape[1] - size))
+        by_token.scatter_add_(1, self.columns[rows], shares[:, size:])
         probabilities, columns = by_token.topk(min(count, size))
-        return probabilities, self._tokens[rows[:, None], columns]
+        return probabilities, self.tokens[rows[:, None], columns]

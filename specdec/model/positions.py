@@ -37,8 +37,13 @@ class RelativeBias(nn.Module):
     def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """[rows, queries] and [rows, keys] -> [rows, heads, queries, keys]."""
         offsets = key_positions[:, None, :] - query_positions[:, :, None]
-        bias_by_offset = self.weight[self.buckets].T
-        return bias_by_offset[:, offsets.clamp(-self.reach, self.reach) + self.reach].movedim(0, 1)
+        return self.by_offset()[:, offsets.clamp(-self.reach, self.reach) + self.reach].movedim(
+            0, 1
+        )
+
+    def by_offset(self) -> Tensor:
+        """[heads, 2 * reach + 1]"""
+        return self.weight[self.buckets].T
 
 
 def _bucket_of_each_offset(config: RelativePositions, causal: bool) -> Tensor:

@@ -93,8 +93,11 @@ class SpecDrafter(nn.Module):
         layout = Ragged(lengths, self.device)
         embeddings = self.encoder.embedding(tokens) * self.encoder.embedding_scale
         placed = embeddings + self.encoder.positions(layout.columns)
-        context = Context(layout, padding_bias(lengths, like=placed))
-        states = self._through(self.encoder, placed, context)
+        if self.encoder.native:
+            states = self.encoder.native.whole(placed.clone(), lengths)
+        else:
+            context = Context(layout, padding_bias(lengths, like=placed))
+            states = self._through(self.encoder, placed, context)
         attended = []
         for layer in self.decoder.layers:
             assert isinstance(layer, Layer)
@@ -124,6 +127,9 @@ class SpecDrafter(nn.Module):
             anchors = self._anchors(embeddings, masked, layout.columns)
             masks = anchors if self.copy_query is None else masks + anchors
         inputs = masks.where(masked[:, None], embeddings)
+        if self.decoder.native:
+            source = sources.attended, sources.lengths
+            return self.decoder.native.whole(inputs + positions, lengths, source, positions)
         bias = padding_bias(lengths, like=positions)
         context = Context(layout, bias, source=sources.attended, source_bias=source_bias)
         return self._through(self.decoder, inputs + positions, context, positions)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specdec.model.blocks import Block, PassInputs
+from specdec.model.blocks import Block, PassInputs, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Context, Layer, make_norm
+from specdec.model.native.layers import NativeLayers
 from specdec.model.positions import RelativeBias
 from specdec.model.ragged import Ragged, hide_unless, padding_bias
 
@@ -36,19 +37,24 @@ class Stack(nn.Module):
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.layers = nn.ModuleList(Layer(config, size, is_decoder) for _ in range(size.layers))
         self.final_norm = make_norm(config) if size.final_norm else nn.Identity()
+        # The layers and the final norm in C, where loading can provide that.
+        self.native: NativeLayers | None = None
 
     def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
         """[tokens] ids at [tokens] positions -> [tokens, width]."""
+        states = self.embed(tokens, positions)
+        for index, layer in enumerate(self.layers):
+            states = layer(states, context, index)
+        return self.final_norm(states)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         states = self.embedding(tokens) * self.embedding_scale
         if self.positions is not None:
             signal = self.positions(positions)
             if self.unpositioned_token is not None:
                 signal = signal * (tokens != self.unpositioned_token)[:, None]
             states = states + signal
-        states = self.embedding_norm(states)
-        for index, layer in enumerate(self.layers):
-            states = layer(states, context, index)
-        return self.final_norm(states)
+        return self.embedding_norm(states)
 
 
 class EncoderDecoder(nn.Module):
@@ -60,6 +66,8 @@ class EncoderDecoder(nn.Module):
         self.encoder = Stack(config, is_decoder=False)
         self.decoder = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.width, config.decoder.vocab_size, config.output_bias)
+        # What it was loaded as: its `dtype`, or a smaller type that its weights were rounded to.
+        self.precision = torch.float32
 
     @property
     def device(self) -> torch.device:
@@ -67,10 +75,13 @@ class EncoderDecoder(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.decoder.embedding.weight.dtype
+        """That of its states."""
+        stored = self.decoder.embedding.weight.dtype
+        return stored if stored.is_floating_point else torch.float32
 
     def new_cache(self) -> KVCache:
-        return KVCache(self.config.decoder, self.dtype, self.device)
+        panel = self.decoder.native.key_panel if self.decoder.native else None
+        return KVCache(self.config.decoder, self.dtype, self.device, panel)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
         """The sources' encoder states, end to end: [tokens, width]."""
@@ -81,7 +92,9 @@ class EncoderDecoder(nn.Module):
         if self.encoder.unpositioned_token is not None:
             counted = layout.pad(tokens != self.encoder.unpositioned_token).cumsum(1)
             positions = (layout.unpad(counted) - 1).clamp(min=0)
-        bias = padding_bias(lengths, like=self.encoder.embedding.weight)
+        if self.encoder.native:
+            return self.encoder.native.whole(self.encoder.embed(tokens, positions), lengths)
+        bias = padding_bias(lengths, like=tokens.new_empty(0, dtype=self.dtype))
         if self.encoder.relative_bias is not None:
             steps = torch.arange(layout.shape[1], device=self.device)[None]
             relative = self.encoder.relative_bias(steps, steps)
@@ -127,6 +140,9 @@ class EncoderDecoder(nn.Module):
 
         The new keys and values count only once `cache.keep` has claimed them.
         """
+        if self.decoder.native:
+            states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths))
+            return self.decoder.native.decode(states, cache, blocks)
         inputs = PassInputs(blocks, cache.lengths, self.device)
         bias = hide_unless(inputs.visible, self.dtype)[:, None]
         if self.decoder.relative_bias is not None:

@@ -2,17 +2,23 @@
 
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ctranslate2
 
 from specdec.errors import SpecDecError
 from specdec.evaluation.systems import Outcome, Setup
+from specdec.options import TextFiles
 
 
-def convert(model: str, folder: str) -> None:
+def convert(model: str, folder: str, text_files: TextFiles | None = None) -> None:
     """This loads torch and a second copy of the weights, so it gets a process of its own."""
     from transformers.utils.logging import disable_progress_bar
+
+    if Path(model).expanduser().is_file():
+        _convert_fairseq(model, folder, text_files)
+        return
 
     class Converter(ctranslate2.converters.TransformersConverter):
         def load_model(self, *arguments: Any, **settings: Any) -> Any:
@@ -24,6 +30,20 @@ def convert(model: str, folder: str) -> None:
 
     disable_progress_bar()
     Converter(model).convert(folder, force=True)
+
+
+def _convert_fairseq(model: str, folder: str, text_files: TextFiles | None) -> None:
+    from specdec.engine.models import open_verifier
+
+    checkpoint = open_verifier(model, text_files)
+    languages = checkpoint.languages or ("source", "target")
+    with TemporaryDirectory() as data:
+        for language, dictionary in zip(languages, checkpoint.dictionaries(), strict=True):
+            dictionary.write(Path(data, f"dict.{language}.txt"))
+        converter = ctranslate2.converters.FairseqConverter(checkpoint.name, data, *languages)
+        converter.convert(folder, force=True)
+    config = Path(folder, "config.json")  # our sources have their EOS already
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"add_source_eos": False}))
 
 
 class Runner:

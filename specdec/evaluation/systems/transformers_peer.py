@@ -5,11 +5,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
+from specdec.errors import SpecDecError
 from specdec.evaluation.systems import Outcome, Setup
 
 
 class Runner:
     def __init__(self, setup: Setup, assistant: str | None = None) -> None:
+        if setup.dtype == "int8":
+            raise SpecDecError("it has no int8 of its own")
         torch.set_num_threads(setup.threads)
         disable_progress_bar()
         rules, options = setup.rules, setup.options

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, cycle
+from itertools import count, islice
 from statistics import fmean, median
 from typing import Any
 
@@ -85,23 +85,30 @@ class _Probe:
         self.watched = [_Watched(models) for models in drafters]
         self.pass_seconds: dict[int, list[float]] = defaultdict(list)
         self.passes = 0
-        self._verifier, self._sizes, self._lenience = drafters[0].verifier, cycle(sizes), lenience
+        self._verifier, self._sizes, self._lenience = drafters[0].verifier, sizes, lenience
 
     def start(self, state: bool | None, rows: Sequence[SourceRow]) -> bool:
         for each in self.watched:
             began = self._now()
             each.state = each.models.drafter.start(each.state if state else None, rows)
             each.start_seconds += self._now() - began
+        self._has_new_rows = True
         return True
 
     def draft(self, state: bool, rows: Sequence[OutputRow]) -> Draft:
-        size, vocab_size = next(self._sizes), self._verifier.config.decoder.vocab_size
+        room, vocab_size = max(row.limit for row in rows), self._verifier.config.decoder.vocab_size
+        fitting = [size for size in self._sizes if size <= room and not self._has_new_rows]
+        size = min(fitting or [0], key=lambda size: (len(self.pass_seconds[size]), -size))
         asked = [replace(row, limit=min(row.limit, max(size, 1))) for row in rows]
         for each in self.watched:
             began = self._now()
             draft = each.models.drafter.draft(each.state, asked)
             each.proposals = proposals_from(draft, asked, vocab_size)
-            each.draft_seconds[max(size, 1)].append(self._now() - began)
+            if self._has_new_rows:  # a drafter may read its sources only now
+                each.start_seconds += self._now() - began
+            elif room:
+                each.draft_seconds[max(size, 1)].append(self._now() - began)
+        self._has_new_rows = False
         filler = next(token for token in count() if token not in rows[0].rules.eos_tokens)
         self._pass_began = self._now()
         return Draft.from_lists([[filler] * size for _ in rows])
@@ -138,23 +145,20 @@ def probe(
     lenience: float,
     on_batch: Callable[[], object],
 ) -> tuple[Costs, list[Profile]]:
+    """A block size that no output had room for is left out of the costs."""
     sizes = sorted({0, 1, *block_sizes})
 
     def new_loop() -> tuple[Loop, _Probe]:
         watcher = _Probe(drafters, sizes, lenience)
         return replace(plain, drafter=watcher, acceptance=watcher, block_size=sizes[-1]), watcher
 
-    decode(new_loop()[0], batches[0])  # warm-up
+    decode(new_loop()[0], dict(islice(batches[0].items(), plain.batch_size)))  # warm-up
     loop, watcher = new_loop()
     for batch in batches:
         decode(loop, batch)
         on_batch()
-    if untried := [size for size in sizes if size not in watcher.pass_seconds]:
-        raise SpecDecError(
-            f"the outputs are too few or too short to time a block of {untried[0]}: give more "
-            "text, or smaller sizes with --block-size"
-        )
     costs = Costs(loop.encoder_seconds, watcher.passes, _by_size(median, watcher.pass_seconds))
+    require_timed(costs, [1])
     return costs, [
         # The mean, as drafts that end early are part of the cost.
         Profile(fmean(each.chances), each.start_seconds, _by_size(fmean, each.draft_seconds))
@@ -162,10 +166,18 @@ def probe(
     ]
 
 
+def require_timed(costs: Costs, block_sizes: Sequence[int]) -> None:
+    if untried := [size for size in block_sizes if size not in costs.one_pass]:
+        raise SpecDecError(
+            f"the outputs are too few or too short to time a block of {untried[0]}: give more "
+            "text, a higher --max-new-tokens or a smaller --block-size"
+        )
+
+
 def _by_size(
     average: Callable[[list[float]], float], seconds: Mapping[int, list[float]]
 ) -> dict[int, float]:
-    return {size: average(seconds[size]) for size in sorted(seconds)}
+    return {size: average(seconds[size]) for size in sorted(seconds) if seconds[size]}
 
 
 def _verifiers_distribution(row: OutputRow, scores: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The steps of tuning, and the choice that they lead to."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from specdec.engine.drafters import DrafterChoice
 from specdec.engine.models import Models
 from specdec.engine.prepare import Prepared
 from specdec.evaluation.tuning import tables
-from specdec.evaluation.tuning.probe import probe
+from specdec.evaluation.tuning.probe import probe, require_timed
 from specdec.evaluation.tuning.quality import LADDER, Budget, climb
 from specdec.evaluation.tuning.trials import Batch, Candidate, Trial, run_trials
 from specdec.options import Options
@@ -47,6 +48,8 @@ class Tuning:
         with self.progress(len(batches), "batch") as bar:
             loop = self.models.loop(plain.options)
             costs, profiles = probe(loop, drafters, batches, sizes, lenience, bar.update)
+        require_timed(costs, self.block_sizes or [])
+        candidates = [c for c in candidates if (c.options.block_size or 0) in costs.one_pass]
         by_name = dict(zip((choice.name for choice in self.choices), profiles, strict=True))
         yield tables.signature(self.models, self.options, sum(map(len, batches)))
         yield tables.pass_costs(costs)
@@ -70,13 +73,12 @@ class Tuning:
     def _sizes_for(self, choice: DrafterChoice) -> list[int | None]:
         if self.block_sizes:
             return [*sorted(set(self.block_sizes))]
-        longest = min(task.rules.max_new_tokens for task in self.tasks if task) - 1
-        most = max(min(choice.most_tokens or longest, longest), 1)
+        most = choice.most_tokens or sys.maxsize
         return list(dict.fromkeys(size and min(size, most) for size in _USUAL_BLOCK_SIZES))
 
     def _batches(self) -> list[Batch]:
         timed = [pair for pair in enumerate(self.tasks) if pair[1]][: self.timed_lines]
-        size = self.options.batch_size or 1
+        size = lines_a_turn(self.options.batch_size or 1)
         groups = (timed[start : start + size] for start in range(0, len(timed), size))
         return [{number: task for number, task in group if task} for group in groups]
 
@@ -84,6 +86,11 @@ class Tuning:
         batches = self._batches()
         with self.progress(len(batches), "batch") as bar:
             return run_trials(plain, candidates, batches, bar.update)
+
+
+def lines_a_turn(batch_size: int) -> int:
+    """Enough to refill a batch: as it drains, speculation pays better than it would on a file."""
+    return 1 if batch_size == 1 else 6 * batch_size
 
 
 def fastest(trials: Sequence[Trial]) -> Trial:
@@ -99,6 +106,7 @@ def advice(best: Trial, plain: Candidate) -> str:
     gain = f"{best.speed_up:.2f}x the speed of plain decoding"
     if best.speed_up < _WORTHWHILE:
         verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
+        verdict += " Leave out --lenience." if best.candidate.options.lenience else ""
         return tables.verdict(verdict, plain)
     rule = best.candidate.options.lossy_rule
     lossy = f", with {rule} (lossy)" if rule else ""

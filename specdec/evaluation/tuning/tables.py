@@ -15,7 +15,7 @@ from specdec.options import Options
 
 
 def signature(models: Models, options: Options, lines: int) -> str:
-    device, dtype = models.verifier.device, str(models.verifier.dtype).removeprefix("torch.")
+    device, dtype = models.verifier.device, str(models.verifier.precision).removeprefix("torch.")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
     settings = [hardware, dtype, f"{torch.get_num_threads()} threads"]
     settings += settings_given(vars(options))
@@ -88,9 +88,7 @@ def quality(rungs: Sequence[Rung], trials: Sequence[Trial], lines: int) -> str:
 
 def verdict(finding: str, chosen: Candidate) -> str:
     if chosen.options.batch_size == 1:
-        finding += (
-            "\nThat is for one line at a time; for whole files, tune with --batch-size 8 too."
-        )
+        finding += "\nThese flags turn batching off. For whole files, tune with --batch-size 8."
     return f"{finding}\nThe flags to use:\n\n{shlex.join(chosen.flags)}"
 
 

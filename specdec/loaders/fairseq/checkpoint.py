@@ -17,7 +17,7 @@ from specdec.loaders.fairseq.subwords import Gpt2, Spaces, SubwordNmt
 from specdec.loaders.fairseq.text_files import TextFileFinder
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer, Moses
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
-from specdec.model.build import WeightReader, build_model
+from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import TextFiles
 
@@ -87,7 +87,7 @@ class FairseqCheckpoint:
     def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; 16-bit weights halve it"):
-            return build_model(lambda: EncoderDecoder(self.config), weights, dtype, device)
+            return build_encoder_decoder(self.config, weights, dtype, device)
 
 
 def cannot_verify(drafter: str) -> SpecDecError:

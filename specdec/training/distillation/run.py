@@ -17,7 +17,7 @@ from specdec.errors import out_of_memory_advice, unlogged
 from specdec.loaders.fairseq.dictionary import digest
 from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file
-from specdec.options import Options, flag
+from specdec.options import BATCHING, Options, flag
 from specdec.training.distillation.corpora import Corpus, file_digest
 from specdec.training.distillation.folder import KEEPS_STATES, DistillationFolder, Part
 from specdec.training.distillation.states import check_room_for_states
@@ -38,9 +38,9 @@ class Shard:
         defaults = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0}
         return cls(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
 
-    def device(self, name: str | None) -> torch.device:
+    def device(self, name: str | None, dtype: str = "float32") -> torch.device:
         """With no index given, each process of a machine takes a GPU of its own."""
-        device = choose_device(name)
+        device = choose_device(name, dtype)
         if device.type == "cuda" and device.index is None:
             return choose_device(f"cuda:{self.local_rank}")
         return device
@@ -54,7 +54,7 @@ def describe_run(
 ) -> dict[str, Any]:
     """All that decides the outputs, by the names that an error would give it."""
     named = {field.name: getattr(options, field.name) for field in fields(options)} | settings
-    del named["batch_size"]
+    named = {name: value for name, value in named.items() if name not in BATCHING}
     if options.beta == 1:  # drafts change nothing but the time
         del named["block_size"]
     else:

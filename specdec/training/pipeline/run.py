@@ -118,7 +118,7 @@ class Training:
             self._trial_seconds,
         )
         name, updates = portable_name(str(self.work.output)), _updates(last)
-        figures = f"{trial}; {_hardware(verifier.device, verifier.dtype)}"
+        figures = f"{trial}; {_hardware(verifier.device, verifier.precision)}"
         card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
         return trial

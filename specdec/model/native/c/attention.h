@@ -1,0 +1,100 @@
+// Attention for one head of one row.
+#pragma once
+#include "products.h"
+
+typedef struct {
+    int64_t width;
+    float scale;
+    // [2 * reach + 1], by a key's position less the query's; or NULL.
+    const float *bias;
+    int64_t reach;
+} Head;
+
+// A head's keys and values. Where all are visible, the keys lie in panels, like weights.
+typedef struct {
+    float *keys, *values;
+    int64_t length;
+} Memory;
+
+// Rows of one head's part of a wider buffer.
+typedef struct {
+    float *first;
+    int64_t stride, count;
+} Strip;
+
+// How much `attend_to_all` and `attend_along_paths` need for this many keys.
+INLINE int64_t attention_scratch(int64_t keys) { return TILE_ROWS * (ROUND_UP(keys, PANEL) + PANEL); }
+
+// `keys` holds whole panels. The values lie `gap` floats after their keys.
+static void remember(Memory memory, Strip from, int64_t gap, int64_t width) {
+    for (int64_t key = 0; key < ROUND_UP(from.count, PANEL); key++) {
+        float *column = memory.keys + key / PANEL * PANEL * width + key % PANEL;
+        const float *own = from.first + MIN(key, from.count - 1) * from.stride;
+        for (int64_t i = 0; i < width; i++) column[i * PANEL] = own[i];
+        if (key < from.count) memcpy(memory.values + key * width, own + gap, width * sizeof(float));
+    }
+}
+
+static void to_weights(const Head *head, float *scores, int64_t keys, int64_t position) {
+    for (int64_t key = 0; key < keys; key++) scores[key] *= head->scale;
+    if (head->bias) {
+        const float *by_offset = head->bias + head->reach;
+        int64_t near = MIN(MAX(position - head->reach, 0), keys);
+        int64_t far = MIN(position + head->reach, keys);
+        for (int64_t key = 0; key < near; key++) scores[key] += by_offset[-head->reach];
+        for (int64_t key = near; key < far; key++) scores[key] += by_offset[key - position];
+        for (int64_t key = far; key < keys; key++) scores[key] += by_offset[head->reach];
+    }
+    softmax(scores, keys);
+}
+
+// Each query is replaced by its result. Up to PANEL floats past the values are read, and unused.
+static void attend_to_all(const Head *head, Strip queries, Memory memory, float *scratch) {
+    int64_t padded = ROUND_UP(memory.length, PANEL), width = head->width;
+    float *scores = scratch, *mixed = scratch + TILE_ROWS * padded;
+    for (int64_t top = 0; top < queries.count; top += TILE_ROWS) {
+        int rows = MIN(queries.count - top, TILE_ROWS);
+        float *own = queries.first + top * queries.stride;
+        Tile by_keys = {(Word *)own, queries.stride, width, .bytes_a_step = 4 * PANEL, .ahead_step = 4 * PANEL,
+                        .output_stride = padded};
+        for (int64_t key = 0; key < padded; key += PANEL) {
+            by_keys.weights = (char *)(memory.keys + key * width);
+            by_keys.ahead = by_keys.weights + PREFETCH_BYTES;
+            by_keys.outputs = scores + key;
+            multiply_tile(rows, FLOAT32, &by_keys);
+        }
+        for (int row = 0; row < rows; row++) to_weights(head, scores + row * padded, memory.length, top + row);
+        Tile by_values = {(Word *)scores, padded, memory.length, .bytes_a_step = 4 * width, .ahead_step = 4 * width,
+                          .outputs = mixed, .output_stride = PANEL};
+        for (int64_t i = 0; i < width; i += PANEL) {
+            by_values.weights = (char *)(memory.values + i);
+            by_values.ahead = by_values.weights + 2 * PREFETCH_BYTES;
+            multiply_tile(rows, FLOAT32, &by_values);
+            for (int row = 0; row < rows; row++)
+                memcpy(own + row * queries.stride + i, mixed + row * PANEL, 4 * MIN(width - i, PANEL));
+        }
+    }
+}
+
+// A block's tokens join the cache, whose keys are plain rows, and each attends to what was cached
+// and to its own ancestors. A query's key and value lie `gap` and twice `gap` floats after it.
+static void attend_along_paths(const Head *head, Strip queries, int64_t gap, const int64_t *parents,
+                               Memory cache, float *scratch) {
+    int64_t width = head->width, cached = cache.length;
+    float *weights = scratch;
+    int32_t *cells = (int32_t *)(scratch + cached + queries.count);
+    for (int64_t cell = 0; cell < cached; cell++) cells[cell] = cell;
+    for (int64_t token = 0; token < queries.count; token++) {
+        float *query = queries.first + token * queries.stride;
+        memcpy(cache.keys + (cached + token) * width, query + gap, width * sizeof(float));
+        memcpy(cache.values + (cached + token) * width, query + 2 * gap, width * sizeof(float));
+        int64_t keys = cached;
+        for (int64_t step = token; step >= 0; step = parents[step]) keys++;
+        for (int64_t step = token, key = keys; step >= 0; step = parents[step]) cells[--key] = cached + step;
+
+        for (int64_t key = 0; key < keys; key++) weights[key] = dot(query, cache.keys + cells[key] * width, width);
+        to_weights(head, weights, keys, keys - 1);
+        memset(query, 0, width * sizeof(float));
+        for (int64_t key = 0; key < keys; key++) add_scaled(query, cache.values + cells[key] * width, weights[key], width);
+    }
+}

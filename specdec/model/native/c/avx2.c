@@ -1,0 +1,2 @@
+#include "head.h"
+#include "layers.h"

@@ -1,0 +1,2 @@
+#define WITH_AVX512
+#include "avx2.c"

@@ -1,0 +1,237 @@
+// Matrix products. Each output is summed in one order, whatever other rows there are.
+#pragma once
+#include <omp.h>
+#include <stdlib.h>
+
+#include "rows.h"
+
+typedef enum { FLOAT32, FLOAT16, INT8, FLOAT16_TO_EXPAND } Storage;
+
+// Weights lie in panels of PANEL outputs, [panels, steps, PANEL], so a product reads straight
+// through memory. A step is one input, or GROUP of them in int8.
+typedef struct {
+    const char *panels;
+    // One for each output. An output is its sum times its scale, plus its bias.
+    const float *scales, *biases;
+    int64_t storage, inputs, outputs;
+} Matrix;
+
+// A matrix's inputs, staged: 32 bits for each step. In int8, two more words end a row.
+typedef union {
+    float real;
+    int32_t group;
+} Word;
+enum { ROW_SCALE = -2, ROW_SUM = -1 };
+
+typedef struct {
+    const Word *inputs;
+    int64_t input_stride, steps;
+    const char *weights;
+    int64_t bytes_a_step;
+    // NULL for 1 and 0.
+    const float *scales, *biases;
+    float *outputs;
+    int64_t output_stride;
+    // Memory to ask for meanwhile, and how far that moves on with each step.
+    const char *ahead;
+    int64_t ahead_step;
+    // Where FLOAT16_TO_EXPAND leaves its weights as float32.
+    Floats *expanded;
+} Tile;
+
+// How far ahead weights are asked for. The hardware's own prefetching stops at each page.
+#define PREFETCH_BYTES 2048
+// The inputs that are multiplied by one panel after another stay in the second-level cache.
+#define BLOCK_BYTES (256 * 1024)
+
+#define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
+
+INLINE void prefetch(const char *at, int bytes) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line);
+}
+
+// Where each row's inputs end. Hiding how these are related keeps each in a register of its own.
+INLINE void find_ends(int rows, const Tile *tile, const Word *ends[]) {
+    EACH_ROW {
+        ends[row] = tile->inputs + row * tile->input_stride + tile->steps;
+        __asm__("" : "+r"(ends[row]));
+    }
+}
+
+INLINE void sum_floats(int rows, Storage storage, const Tile *tile, Floats sums[][2]) {
+    const char *weights = tile->weights, *ahead = tile->ahead;
+    int64_t bytes = storage == FLOAT32 ? tile->bytes_a_step : 2 * PANEL, ahead_step = tile->ahead_step;
+    Floats *expanded = tile->expanded;
+    const Word *ends[TILE_ROWS];
+    find_ends(rows, tile, ends);
+    for (int64_t step = -tile->steps; step < 0; step++, weights += bytes, ahead += ahead_step) {
+        prefetch(ahead, (storage == FLOAT32 ? 4 : 2) * PANEL);
+        const Floats *whole = (const Floats *)weights;
+        Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
+        Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
+        if (storage == FLOAT16_TO_EXPAND) *expanded++ = low, *expanded++ = high;
+        EACH_ROW {
+            float input = ends[row][step].real;
+            sums[row][0] += input * low;
+            sums[row][1] += input * high;
+        }
+    }
+}
+
+INLINE void sum_integers(int rows, const Tile *tile, Floats scaled[][2]) {
+    Ints sums[TILE_ROWS][2] = {0};
+    const char *weights = tile->weights, *ahead = tile->ahead;
+    const Word *ends[TILE_ROWS];
+    find_ends(rows, tile, ends);
+    for (int64_t step = -tile->steps; step < 0; step++, weights += GROUP * PANEL) {
+        prefetch(ahead += tile->ahead_step, GROUP * PANEL);
+        Ints low = load_bytes(weights), high = load_bytes(weights + GROUP * LANES);
+        EACH_ROW {
+            int32_t inputs = ends[row][step].group;
+            sums[row][0] = add_products(sums[row][0], low, inputs);
+            sums[row][1] = add_products(sums[row][1], high, inputs);
+        }
+    }
+    EACH_ROW {
+        const Word *end = tile->inputs + (row + 1) * tile->input_stride;
+        for (int half = 0; half < 2; half++) {
+            Ints sum = sums[row][half] - WEIGHT_OFFSET * end[ROW_SUM].group;
+            scaled[row][half] = __builtin_convertvector(sum, Floats) * end[ROW_SCALE].real;
+        }
+    }
+}
+
+INLINE void fixed_tile(int rows, Storage storage, const Tile *tile) {
+    Floats sums[TILE_ROWS][2] = {0};
+    if (storage == INT8) sum_integers(rows, tile, sums);
+    else sum_floats(rows, storage, tile, sums);
+    EACH_ROW {
+        Floats *outputs = (Floats *)(tile->outputs + row * tile->output_stride);
+        for (int half = 0; half < 2; half++) {
+            outputs[half] = sums[row][half];
+            if (!tile->scales) continue;
+            const Floats *scales = (const Floats *)tile->scales, *biases = (const Floats *)tile->biases;
+            outputs[half] = sums[row][half] * scales[half] + biases[half];
+        }
+    }
+}
+
+// A copy of the loop for each number of rows and kind of storage keeps the sums in registers.
+#define TILE_OF(n)                                                        \
+    if (n <= TILE_ROWS && rows == n) {                                    \
+        if (storage == FLOAT32) fixed_tile(MIN(n, TILE_ROWS), FLOAT32, tile); \
+        if (storage == FLOAT16) fixed_tile(MIN(n, TILE_ROWS), FLOAT16, tile); \
+        if (storage == FLOAT16_TO_EXPAND) fixed_tile(MIN(n, TILE_ROWS), FLOAT16_TO_EXPAND, tile); \
+        if (storage == INT8) fixed_tile(MIN(n, TILE_ROWS), INT8, tile);   \
+        return;                                                           \
+    }
+
+static __attribute__((noinline)) void multiply_tile(int rows, Storage storage, const Tile *tile) {
+    TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
+    TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
+}
+
+INLINE int64_t steps_of(const Matrix *matrix) {
+    return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
+}
+
+// In words. The spare cache line also keeps the rows from competing for one set of the cache.
+INLINE int64_t staged_stride(const Matrix *matrix) { return ROUND_UP(steps_of(matrix), 16) + 16; }
+
+// Make `values` row number `row` of the matrix's inputs. In int8, each row has its own scale.
+static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row) {
+    int64_t size = matrix->inputs, stride = staged_stride(matrix);
+    Word *words = staged + row * stride;
+    if (matrix->storage != INT8) {
+        memcpy(words, values, size * sizeof(float));
+        return;
+    }
+    float top = 1e-30f;
+#pragma omp simd reduction(max : top)
+    for (int64_t i = 0; i < size; i++) top = MAX(fabsf(values[i]), top);
+    float scale = top / 127;
+    int32_t sum = 0;
+    Quantized *restrict quantized = (Quantized *)words;
+    words[steps_of(matrix) - 1].group = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < size; i++) {
+        int32_t level = (int32_t)rintf(values[i] / scale);
+        quantized[i] = level;
+        sum += level;
+    }
+    // Rounding would hide a NaN, which must reach the scores to be reported.
+    words[stride + ROW_SCALE].real = isnan(dot(values, values, size)) ? NAN : scale;
+    words[stride + ROW_SUM].group = sum;
+}
+
+// One panel times some rows, in tiles of even height: a low one would wait on its own sums.
+static void multiply_panel(Storage storage, Tile tile, int64_t rows) {
+    int64_t tiles = ROUND_UP(rows, TILE_ROWS) / TILE_ROWS, panel_bytes = tile.steps * tile.bytes_a_step;
+    // Only the first tile waits for memory, so several share the fetching of the next panel.
+    tile.ahead = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
+    tile.ahead_step = ROUND_UP(tile.bytes_a_step, tiles) / tiles;
+    if (storage == FLOAT16 && tiles > 1 && tile.expanded) storage = FLOAT16_TO_EXPAND;
+    for (; tiles; tiles--) {
+        int height = rows / tiles;
+        multiply_tile(height, storage, &tile);
+        rows -= height;
+        tile.inputs += height * tile.input_stride;
+        tile.outputs += height * tile.output_stride;
+        tile.ahead += tile.steps * tile.ahead_step;
+        if (storage == FLOAT16_TO_EXPAND) {
+            storage = FLOAT32;
+            tile.weights = (const char *)tile.expanded;
+            tile.bytes_a_step = 4 * PANEL;
+        }
+    }
+}
+
+static void *allocate(int64_t words) { return aligned_alloc(64, ROUND_UP(4 * words + 1, 64)); }
+
+// These panels of the product. A row of `outputs` has room for whole panels.
+static void multiply_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
+                            int64_t output_stride, int64_t first, int64_t last) {
+    static const int64_t bytes[] = {[FLOAT32] = 4, [FLOAT16] = 2, [INT8] = GROUP};
+    Tile tile = {.input_stride = staged_stride(matrix), .steps = steps_of(matrix),
+                 .bytes_a_step = bytes[matrix->storage] * PANEL, .output_stride = output_stride};
+    // Converting takes the multipliers' time, so it is done once for many rows.
+    if (matrix->storage == FLOAT16 && rows > TILE_ROWS) tile.expanded = allocate(tile.steps * PANEL);
+    int64_t block = MAX(BLOCK_BYTES / (4 * tile.input_stride) / TILE_ROWS, 8) * TILE_ROWS;
+    for (int64_t top = 0; top < rows; top += block) {
+        tile.inputs = staged + top * tile.input_stride;
+        for (int64_t panel = first; panel < last; panel++) {
+            tile.weights = matrix->panels + panel * tile.steps * tile.bytes_a_step;
+            tile.scales = matrix->scales + panel * PANEL;
+            tile.biases = matrix->biases + panel * PANEL;
+            tile.outputs = outputs + top * output_stride + panel * PANEL;
+            multiply_panel(matrix->storage, tile, MIN(block, rows - top));
+        }
+    }
+    free(tile.expanded);
+}
+
+// Called by all threads, which share the panels and wait for each other.
+static void multiply(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
+                     int64_t output_stride) {
+    int64_t panels = ROUND_UP(matrix->outputs, PANEL) / PANEL;
+    int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    multiply_panels(matrix, staged, rows, outputs, output_stride, panels * thread / threads,
+                    panels * (thread + 1) / threads);
+#pragma omp barrier
+}
+
+// [rows, inputs] -> [rows, outputs in whole panels]. Like all entry points, it returns 0 if
+// there is not enough memory.
+EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, float *outputs,
+                      int64_t threads) {
+    Word *staged = allocate(rows * staged_stride(matrix));
+    if (!staged) return 0;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+        for (int64_t row = 0; row < rows; row++) stage(matrix, inputs + row * matrix->inputs, staged, row);
+        multiply(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
+    }
+    free(staged);
+    return 1;
+}

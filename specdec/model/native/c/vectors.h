@@ -1,0 +1,75 @@
+// All that depends on the instruction set.
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
+
+// A tile's sums, TILE_ROWS by two vectors, fill most of the registers.
+#ifdef WITH_AVX512
+#define LANES 16
+#define TILE_ROWS 12
+#else
+#define LANES 8
+#define TILE_ROWS 6
+#endif
+#define PANEL (2 * LANES)
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// `add_products` multiplies GROUP inputs, which fill 32 bits, by GROUP weights in each lane.
+#if defined(WITH_VNNI)
+#define GROUP 4
+typedef int8_t Quantized;
+// The instruction wants unsigned weights, so they are raised by this, which is taken out again.
+#define WEIGHT_OFFSET 128
+INLINE Ints load_bytes(const void *at) { return *(const Ints *)at ^ (int32_t)0x80808080; }
+INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, _mm512_set1_epi32(inputs));
+}
+#else
+// Without VNNI, a product of bytes saturates, and one of 16-bit integers is as fast.
+#define GROUP 2
+typedef int16_t Quantized;
+#define WEIGHT_OFFSET 0
+#ifdef WITH_AVX512
+INLINE Ints load_bytes(const void *at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at)); }
+INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+    return sums + (Ints)_mm512_madd_epi16((__m512i)weights, _mm512_set1_epi32(inputs));
+}
+#else
+INLINE Ints load_bytes(const void *at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(at)); }
+INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+    return sums + (Ints)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(inputs));
+}
+#endif
+#endif
+
+#ifdef WITH_AVX512
+INLINE Floats load_halves(const void *at) { return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+#else
+INLINE Floats load_halves(const void *at) { return (Floats)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
+#endif
+
+EXPORT int64_t panel_width(void) { return PANEL; }
+EXPORT int64_t tile_rows(void) { return TILE_ROWS; }
+EXPORT int64_t group_size(void) { return GROUP; }
+
+EXPORT int64_t runs_here(void) {
+    __builtin_cpu_init();
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")
+#ifdef WITH_AVX512
+           && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
+           && __builtin_cpu_supports("avx512vl")
+#endif
+#ifdef WITH_VNNI
+           && __builtin_cpu_supports("avx512vnni")
+#endif
+        ;
+}
