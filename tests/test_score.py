@@ -259,6 +259,33 @@ def test_logs_and_jsonl_score_as_their_text(write, scores):
     assert scores("-i log -r other") == scores("-i hyp -r other") != plain
 
 
+def test_a_baseline_is_read_as_the_input_is(write, command):
+    write("rows", [json.dumps({"text": text}) for text in HYP])
+    Path("hyp.gz").write_bytes(gzip.compress("\r\n".join(HYP).encode("utf-8-sig")))
+    plain, *others = (
+        command(f"-i other -r ref --resamples 40 --baseline {name}")
+        for name in ("hyp", "log", "rows", "hyp.gz")
+    )
+    assert plain[0] == 0
+    assert others == [plain] * 3
+
+
+def test_a_comparison_shows_the_same_figures_in_text_and_json(command):
+    arguments = (
+        "-i hyp --baseline other -r ref --metrics chrf compound-bleu --resamples 50 --seed 7"
+    )
+    text = command(arguments)[1]
+    results = json.loads(command(f"{arguments} --format json")[1])
+    assert text.endswith("50 resamples, seed 7\n")
+    assert "not comparable with sacreBLEU" in text
+    for result in results.values():
+        found = result["comparison"]
+        [row] = (line for line in text.splitlines() if line.endswith(f" {result['signature']}"))
+        shown = [float(x) for x in re.findall(r"[+-]?\d+\.\d+", row)[:6]]
+        scores = result["score"], found["baseline_score"], found["difference"]
+        assert shown == pytest.approx([*scores, *found["interval"], found["p_value"]], abs=0.006)
+
+
 def test_text_that_resembles_a_log(write, scores):
     write("visas", ["H-1\tvisas are scarce", "D-1 was the day before", "T-34"])
     assert scores("-i visas -r visas")["chrf"] == 100
@@ -295,7 +322,21 @@ def test_files_as_people_save_them(write, scores):
         ("-i hyp -r latin", "line 2 of latin .*--encoding"),
         ("-i hyp -r latin --encoding latin-1", "hyp is UTF-8.*--reference-encoding"),
         ("-i log --reference-encoding latin-1", "needs a reference file"),
-        ("-i absent --metrics bleu comet", "COMET is not supported yet"),
+        ("-i absent --metrics bleu comet", "give them with --source"),
+        ("-i hyp -r ref -s other", "--source applies only to comet"),
+        ("-i hyp -r ref --comet-model a/b", "--comet-model applies only to comet"),
+        ("-i hyp -r ref --source-encoding latin-1", "needs a source file"),
+        ("-i hyp -r ref other -s other --metrics comet", "one set of references, not 2"),
+        ("-i hyp -r ref -s short --metrics comet", "3 in hyp, 2 in short"),
+        ("-i hyp -r ref -s log --metrics comet", "-s takes plain text"),
+        ("-r ref -s - --metrics comet", "only once"),
+        ("-r ref --baseline -", "only once"),
+        ("-i hyp -r ref --baseline short", "3 in hyp, 2 in short"),
+        ("-i log --baseline retargeted", "T- lines of log and retargeted differ"),
+        ("-i hyp -r ref --seed 0", "--seed needs --baseline"),
+        ("-i hyp -r ref --resamples 100", "--resamples needs --baseline"),
+        ("-i hyp -r ref --baseline other --seed 0", "--seed must be 1 or more"),
+        ("-i hyp -r ref --baseline other --resamples 39", "--resamples must be 40 or more"),
         ("-i hyp -r ref --metrics blue", "no metric 'blue'"),
         ("-i hyp -r ref --metrics chrf --tokenize zh", "only to bleu"),
     ],
@@ -304,6 +345,7 @@ def test_mistakes_get_one_line(arguments, message, write, command):
     write("short", REF[:2])
     write("padded", [*HYP, "", " "])
     write("empty", [])
+    write("retargeted", [line for n in range(3) for line in entries(n, HYP[n], OTHER[n])])
     write("latin", REF, "latin-1")
     write("untargeted", entries(0, "a", "a") + entries(1, "b"))
     code, out, err = command(arguments)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from specdec.cli import average, bench, distill, generate, ngram, score, train, tune
+from specdec.cli import average, bench, distill, generate, ngram, score, setup, train, tune
 from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {version('specdec')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (generate, tune, train, distill, ngram, average, score, bench):
+    for command in (generate, tune, train, distill, ngram, average, score, setup, bench):
         name, about = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.add_flags(subparser)

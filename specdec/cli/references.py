@@ -17,9 +17,9 @@ def add_reference_flags(parser: ArgumentParser, about: str) -> None:
     add("--tokenize", choices=TOKENIZERS, help="sacreBLEU's tokenizer for bleu (default: 13a)")
 
 
-def check_reference_flags(flags: Namespace) -> None:
-    if [flags.input, *flags.reference].count("-") > 1:
-        raise SpecDecError("standard input can be read only once: name a file with -i or -r")
+def check_reference_flags(flags: Namespace, *other_paths: str | None) -> None:
+    if [flags.input, *flags.reference, *other_paths].count("-") > 1:
+        raise SpecDecError("standard input can be read only once: name a file for the other inputs")
     if flags.reference_encoding is not None and not flags.reference:
         raise SpecDecError("--reference-encoding needs a reference file (-r)")
 
@@ -29,21 +29,36 @@ def read_references(
 ) -> list[list[str]]:
     """Each file's lines, which are as many as the inputs."""
     encoding = flags.encoding if flags.reference_encoding is None else flags.reference_encoding
-    references = []
-    for path in flags.reference:
-        name, lines = read_lines(path, encoding)
-        if must_look_plain and (found := detect_format(lines)) != "text":
-            raise SpecDecError(
-                f"{name} looks like {found} output, but -r takes plain text; "
-                "--input-format text reads every file as that"
-            )
-        if len(lines) != len(inputs):
-            raise SpecDecError(
-                f"the numbers of examples differ: {_count(inputs, input_name)}, "
-                f"{_count(lines, name)}"
-            )
-        references.append(lines)
-    return references
+    return [
+        read_aligned("-r", path, encoding, input_name, inputs, must_look_plain)
+        for path in flags.reference
+    ]
+
+
+def read_aligned(
+    flag: str,
+    path: str,
+    encoding: str | None,
+    input_name: str,
+    inputs: list[str],
+    must_look_plain: bool,
+) -> list[str]:
+    """A plain text file with a line for each input."""
+    name, lines = read_lines(path, encoding)
+    if must_look_plain and (found := detect_format(lines)) != "text":
+        raise SpecDecError(
+            f"{name} looks like {found} output, but {flag} takes plain text; "
+            "--input-format text reads every file as that"
+        )
+    check_counts(input_name, inputs, name, lines)
+    return lines
+
+
+def check_counts(input_name: str, inputs: list[str], name: str, texts: list[str]) -> None:
+    if len(texts) != len(inputs):
+        raise SpecDecError(
+            f"the numbers of examples differ: {_count(inputs, input_name)}, {_count(texts, name)}"
+        )
 
 
 def read_lines(path: str, encoding: str | None) -> tuple[str, list[str]]:
@@ -55,7 +70,7 @@ def read_lines(path: str, encoding: str | None) -> tuple[str, list[str]]:
     if encoding is not None and _is_garbled_utf8("\n".join(lines), encoding):
         raise SpecDecError(
             f"{reader.name} is UTF-8, not {encoding}: where the files differ, give --encoding "
-            "for the input and --reference-encoding for the references"
+            "for the input and --reference-encoding for the references (--source-encoding for -s)"
         )
     return reader.name, lines
 

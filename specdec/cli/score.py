@@ -1,18 +1,22 @@
-"""Score outputs against references with BLEU, chrF or ROUGE."""
+"""Score outputs against references with BLEU, chrF, ROUGE or COMET, or compare two systems."""
 
 import json
 from argparse import ArgumentParser, Namespace
 
 from specdec.cli.references import (
     add_reference_flags,
+    check_counts,
     check_reference_flags,
     detect_format,
+    read_aligned,
     read_lines,
     read_references,
 )
 from specdec.errors import SpecDecError
+from specdec.evaluation.comet.client import DEFAULT_MODEL
 from specdec.evaluation.fairseq_log import read_log
-from specdec.evaluation.metrics import METRICS, check_metrics, score
+from specdec.evaluation.metrics import ALL_METRICS, check_comet, check_metrics, score
+from specdec.evaluation.significance import RESAMPLES, SEED, check_settings, compare
 from specdec.text.inputs import parse_line
 from specdec.text.writing import LineWriter
 
@@ -27,21 +31,38 @@ def add_flags(parser: ArgumentParser) -> None:
         action="extend",
         nargs="+",
         metavar="NAME",
-        help=f"any of {', '.join(METRICS)} (default: {' '.join(_DEFAULT_METRICS)})",
+        help=f"any of {', '.join(ALL_METRICS)} (default: {' '.join(_DEFAULT_METRICS)})",
     )
     add("--format", choices=("text", "json"), default="text", help="default: text")
-    add("--input-format", choices=("text", "jsonl", "fairseq"), help="of HYP (default: detected)")
+    add(
+        "--input-format",
+        choices=("text", "jsonl", "fairseq"),
+        help="of HYP and OLD (default: detected)",
+    )
     add("--encoding", metavar="NAME", help="of every file (default: UTF-8, or what its BOM says)")
     add_reference_flags(parser, "one example a line; can be repeated (default: a log's T- lines)")
+
+    add = parser.add_argument_group("COMET (run `specdec setup comet` first)").add_argument
+    add("-s", "--source", metavar="SRC", help="the texts that were translated, one a line")
+    add("--source-encoding", metavar="NAME", help="of the sources, if theirs is another")
+    add("--comet-model", metavar="NAME", help=f"a hub name or a path (default: {DEFAULT_MODEL})")
+
+    add = parser.add_argument_group("paired bootstrap").add_argument
+    add("--baseline", metavar="OLD", help="another system's outputs, to compare HYP with")
+    add("--resamples", type=int, metavar="N", help=f"default: {RESAMPLES}")
+    add("--seed", type=int, metavar="N", help=f"default: {SEED}")
 
 
 def run(flags: Namespace) -> None:
     metrics = flags.metrics or _DEFAULT_METRICS
     check_metrics(metrics, flags.tokenize)
-    check_reference_flags(flags)
+    check_comet(metrics, flags.source is not None, flags.comet_model, len(flags.reference))
+    check_reference_flags(flags, flags.source, flags.baseline)
+    if flags.source_encoding is not None and flags.source is None:
+        raise SpecDecError("--source-encoding needs a source file (-s)")
+    bootstrap = _bootstrap_settings(flags)
 
-    name, lines = read_lines(flags.input, flags.encoding)
-    hypotheses, logged_references = _parse(name, lines, flags.input_format or detect_format(lines))
+    name, hypotheses, logged_references = _read_outputs(flags.input, flags)
     references = read_references(flags, name, hypotheses, flags.input_format != "text")
     if not references:
         if logged_references is None:
@@ -49,10 +70,47 @@ def run(flags: Namespace) -> None:
                 f"give references with -r: {name} is not a fairseq log with a T- line for each id"
             )
         references = [logged_references]
+    settings = {
+        "tokenize": flags.tokenize,
+        "sources": _read_sources(flags, name, hypotheses),
+        "comet_model": flags.comet_model,
+    }
 
-    results = score(hypotheses, references, metrics, tokenize=flags.tokenize)
+    if flags.baseline is None:
+        results = score(hypotheses, references, metrics, **settings)
+    else:
+        baseline_name, baseline, baseline_references = _read_outputs(flags.baseline, flags)
+        check_counts(name, hypotheses, baseline_name, baseline)
+        if not flags.reference and baseline_references not in (None, logged_references):
+            raise SpecDecError(
+                f"the T- lines of {name} and {baseline_name} differ: give references with -r"
+            )
+        results = compare(hypotheses, baseline, references, metrics, **settings, **bootstrap)
     with LineWriter("-") as writer:
         writer.write(json.dumps(results, indent=2) if flags.format == "json" else _table(results))
+
+
+def _bootstrap_settings(flags: Namespace) -> dict:
+    given = {name: vars(flags)[name] for name in ("resamples", "seed")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and flags.baseline is None:
+        raise SpecDecError(f"--{next(iter(given))} needs --baseline")
+    check_settings(given.get("resamples", RESAMPLES), given.get("seed", SEED))
+    return given
+
+
+def _read_sources(flags: Namespace, name: str, hypotheses: list[str]) -> list[str] | None:
+    if flags.source is None:
+        return None
+    encoding = flags.encoding if flags.source_encoding is None else flags.source_encoding
+    return read_aligned(
+        "-s", flags.source, encoding, name, hypotheses, flags.input_format != "text"
+    )
+
+
+def _read_outputs(path: str, flags: Namespace) -> tuple[str, list[str], list[str] | None]:
+    name, lines = read_lines(path, flags.encoding)
+    return name, *_parse(name, lines, flags.input_format or detect_format(lines))
 
 
 def _parse(name: str, lines: list[str], input_format: str) -> tuple[list[str], list[str] | None]:
@@ -70,16 +128,31 @@ def _parse(name: str, lines: list[str], input_format: str) -> tuple[list[str], l
 
 def _table(results: dict[str, dict]) -> str:
     rows = [
-        f"{result['name']:<10} {result['score']:6.2f}  {result['signature']}"
+        f"{result['name']:<10} {_figures(result)}  {result['signature']}"
         for key, result in results.items()
         if key != "compound_bleu"
     ]
     # Kept out of the column, where it would invite comparison with sacreBLEU's figure.
-    if compound := results.get("compound_bleu"):
-        rows += [
-            "",
-            f"{compound['name']} (tokenized; not comparable with sacreBLEU): "
-            f"{compound['score']:.2f}",
-            f"  {compound['signature']}",
-        ]
-    return "\n".join(rows).lstrip()
+    compound = results.get("compound_bleu")
+    apart = "compound-split BLEU (tokenized; not comparable with sacreBLEU):"
+    comparison = next(iter(results.values())).get("comparison")
+    if comparison is None:
+        if compound:
+            rows += ["", f"{apart} {compound['score']:.2f}", f"  {compound['signature']}"]
+        return "\n".join(rows).lstrip()
+
+    if compound:
+        rows += ["", apart, f"{'':10} {_figures(compound)}  {compound['signature']}"]
+    heading = f"{'':10} {'system':>6}  baseline  difference  {'95% interval':>18}  p-value"
+    footing = f"paired bootstrap: {comparison['resamples']} resamples, seed {comparison['seed']}"
+    return "\n".join([heading, *rows, "", footing])
+
+
+def _figures(result: dict) -> str:
+    if (found := result.get("comparison")) is None:
+        return f"{result['score']:6.2f}"
+    interval = "[{:+.2f}, {:+.2f}]".format(*found["interval"])
+    return (
+        f"{result['score']:6.2f}  {found['baseline_score']:8.2f}  {found['difference']:+10.2f}  "
+        f"{interval:>18}  {found['p_value']:7.4f}"
+    )

@@ -4,18 +4,25 @@ import logging
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from statistics import fmean
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec.errors import SpecDecError
+from specdec.evaluation.comet.client import score_examples
 from specdec.evaluation.sentences import split_sentences
+
+if TYPE_CHECKING:
+    from sacrebleu.metrics.base import Metric
 
 logger = logging.getLogger(__name__)
 
+# Those that need nothing but references.
 METRICS = ("bleu", "chrf", "compound-bleu", "rouge")
+ALL_METRICS = (*METRICS, "comet")
 # Those of sacreBLEU's that need no download and no other package.
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 # Each metric's object holds it, so that every top-level key of the JSON is a metric.
@@ -35,17 +42,49 @@ _ATTACHED_PUNCTUATION = re.compile(r"[^\W\d]{2}[.,](?!\S)")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
+@dataclass(frozen=True)
+class CorpusScore:
+    """One of sacreBLEU's, with the texts as its metric saw them."""
+
+    result: dict
+    value: float
+    metric: "Metric"
+    hypotheses: list[str]
+    references: list[list[str]]
+
+
+@dataclass(frozen=True)
+class MeanScore:
+    """The mean of a score for each example."""
+
+    result: dict
+    value: float
+    examples: list[float]
+
+
 def check_metrics(metrics: Sequence[str], tokenize: str | None = None) -> None:
     if isinstance(metrics, str) or not metrics:
-        raise SpecDecError(f"metrics must be a list of one or more of {', '.join(METRICS)}")
+        raise SpecDecError(f"metrics must be a list of one or more of {', '.join(ALL_METRICS)}")
     for metric in metrics:
-        if metric not in METRICS:
-            problem = "COMET is not supported yet" if metric == "comet" else f"no metric {metric!r}"
-            raise SpecDecError(f"{problem}: choose from {', '.join(METRICS)}")
+        if metric not in ALL_METRICS:
+            raise SpecDecError(f"no metric {metric!r}: choose from {', '.join(ALL_METRICS)}")
     if tokenize is not None and tokenize not in TOKENIZERS:
         raise SpecDecError(f"--tokenize must be one of {', '.join(TOKENIZERS)}")
     if tokenize is not None and "bleu" not in metrics:
         raise SpecDecError("--tokenize applies only to bleu, which is not among the metrics")
+
+
+def check_comet(
+    metrics: Sequence[str], has_sources: bool, comet_model: str | None, reference_sets: int
+) -> None:
+    if "comet" not in metrics:
+        if has_sources or comet_model is not None:
+            flag = "--source" if has_sources else "--comet-model"
+            raise SpecDecError(f"{flag} applies only to comet, which is not among the metrics")
+    elif not has_sources:
+        raise SpecDecError("comet needs the texts that were translated: give them with --source")
+    elif reference_sets > 1:
+        raise SpecDecError(f"comet takes one set of references, not {reference_sets}")
 
 
 def score(
@@ -54,25 +93,59 @@ def score(
     metrics: Sequence[str],
     *,
     tokenize: str | None = None,
+    sources: list[str] | None = None,
+    comet_model: str | None = None,
 ) -> dict[str, dict]:
     """Each metric's name, 0-100 score and signature. `references` has one list a reference set."""
+    systems = {"hypotheses": hypotheses}
+    [scores] = measure(systems, references, metrics, tokenize, sources, comet_model)
+    return {key: found.result for key, found in scores.items()}
+
+
+def measure(
+    systems: dict[str, list[str]],
+    references: list[list[str]],
+    metrics: Sequence[str],
+    tokenize: str | None,
+    sources: list[str] | None,
+    comet_model: str | None,
+) -> list[dict[str, CorpusScore | MeanScore]]:
+    """Each system's scores, with what it takes to resample them. Keys name systems in messages."""
     check_metrics(metrics, tokenize)
-    _check_shapes(hypotheses, references)
-    _warn_of_unfit_text("the hypotheses", hypotheses, metrics, tokenize)
+    for label, texts in systems.items():
+        _check_shapes(label, texts, references)
+    check_comet(metrics, sources is not None, comet_model, len(references))
+    if sources is not None:
+        _check_shapes("sources", sources, references)
+        _warn_of_unfit_text("the sources", sources, ["comet"], None)
+    for label, texts in systems.items():
+        _warn_of_unfit_text(f"the {label}", texts, metrics, tokenize)
     for number, texts in enumerate(references, 1):
         label = "the references" if len(references) == 1 else f"the references of set {number}"
         _warn_of_unfit_text(label, texts, metrics, tokenize)
 
-    results = {}
+    outputs = list(systems.values())
+    measured = [_overlap_scores(texts, references, metrics, tokenize) for texts in outputs]
+    if sources is not None:
+        rows, signature = score_examples(outputs, sources, references[0], comet_model)
+        for scores, examples in zip(measured, rows, strict=True):
+            scores["comet"] = _mean("COMET", examples, signature)
+    return measured
+
+
+def _overlap_scores(
+    hypotheses: list[str], references: list[list[str]], metrics: Sequence[str], tokenize: str | None
+) -> dict[str, CorpusScore | MeanScore]:
+    scores: dict[str, CorpusScore | MeanScore] = {}
     if "bleu" in metrics:
-        results["bleu"] = _bleu("BLEU", hypotheses, references, tokenize=tokenize)
+        scores["bleu"] = _bleu("BLEU", hypotheses, references, tokenize=tokenize)
     if "chrf" in metrics:
-        results["chrf"] = _chrf(hypotheses, references)
+        scores["chrf"] = _chrf(hypotheses, references)
     if "rouge" in metrics:
-        results |= _rouge(hypotheses, references)
+        scores |= _rouge(hypotheses, references)
     if "compound-bleu" in metrics:
-        results["compound_bleu"] = _compound_bleu(hypotheses, references)
-    return results
+        scores["compound_bleu"] = _compound_bleu(hypotheses, references)
+    return scores
 
 
 def _result(name: str, value: float, signature: str, **details: object) -> dict:
@@ -81,13 +154,20 @@ def _result(name: str, value: float, signature: str, **details: object) -> dict:
     return common | details | {"format_version": FORMAT_VERSION}
 
 
-def _bleu(name: str, hypotheses: list[str], references: list[list[str]], **settings: Any) -> dict:
+def _mean(name: str, examples: list[float], signature: str) -> MeanScore:
+    value = fmean(examples)
+    return MeanScore(_result(name, value, signature), value, examples)
+
+
+def _bleu(
+    name: str, hypotheses: list[str], references: list[list[str]], **settings: Any
+) -> CorpusScore:
     from sacrebleu.metrics import BLEU
 
     # `force` silences sacreBLEU's own warning of tokenized text, which takes 100 lines to fire.
     metric = BLEU(force=True, **settings)
     bleu = metric.corpus_score(hypotheses, references)
-    return _result(
+    result = _result(
         name,
         bleu.score,
         str(metric.get_signature()),
@@ -96,10 +176,11 @@ def _bleu(name: str, hypotheses: list[str], references: list[list[str]], **setti
         hypothesis_length=bleu.sys_len,
         reference_length=bleu.ref_len,
     )
+    return CorpusScore(result, bleu.score, metric, hypotheses, references)
 
 
-def _compound_bleu(hypotheses: list[str], references: list[list[str]]) -> dict:
-    result = _bleu(
+def _compound_bleu(hypotheses: list[str], references: list[list[str]]) -> CorpusScore:
+    bleu = _bleu(
         "compound-split BLEU",
         [_split_compounds(text) for text in hypotheses],
         # fairseq never lets an unknown word match.
@@ -107,7 +188,8 @@ def _compound_bleu(hypotheses: list[str], references: list[list[str]]) -> dict:
         tokenize="none",
         smooth_method="none",
     )
-    return result | {"signature": f"compounds:split|{result['signature']}"}
+    bleu.result["signature"] = f"compounds:split|{bleu.result['signature']}"
+    return bleu
 
 
 def _split_compounds(text: str) -> str:
@@ -117,15 +199,16 @@ def _split_compounds(text: str) -> str:
     return re.sub(rb"(\S)-(\S)", rb"\1 ##AT##-##AT## \2", text.encode()).decode()
 
 
-def _chrf(hypotheses: list[str], references: list[list[str]]) -> dict:
+def _chrf(hypotheses: list[str], references: list[list[str]]) -> CorpusScore:
     from sacrebleu.metrics import CHRF
 
     metric = CHRF()
     chrf = metric.corpus_score(hypotheses, references)
-    return _result("chrF", chrf.score, str(metric.get_signature()))
+    result = _result("chrF", chrf.score, str(metric.get_signature()))
+    return CorpusScore(result, chrf.score, metric, hypotheses, references)
 
 
-def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, dict]:
+def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, MeanScore]:
     from rouge_score import rouge_scorer, tokenizers  # type: ignore[import-untyped]
 
     # The stemmer is slow, so each word goes through it once. Passing a tokenizer also stops
@@ -139,24 +222,23 @@ def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, dict
         rows.append(scorer.score_multi(targets, hypothesis))
     signature = f"nrefs:{len(references)}|stem:yes|mean:f1|rouge-score:{version('rouge-score')}"
     return {
-        key: _result(name, 100 * fmean(row[key].fmeasure for row in rows), signature)
+        key: _mean(name, [100 * row[key].fmeasure for row in rows], signature)
         for key, name in _ROUGE_NAMES.items()
     }
 
 
-def _check_shapes(hypotheses: list[str], references: list[list[str]]) -> None:
+def _check_shapes(label: str, hypotheses: list[str], references: list[list[str]]) -> None:
     if not references or any(isinstance(texts, str) for texts in (hypotheses, *references)):
-        raise SpecDecError("give a list of hypotheses, and a list of one or more reference lists")
+        raise SpecDecError(f"give a list of {label}, and a list of one or more reference lists")
     for number, texts in enumerate(references, 1):
         if len(texts) != len(hypotheses):
             raise SpecDecError(
-                f"there are {len(hypotheses)} hypotheses, but reference set {number} "
-                f"has {len(texts)}"
+                f"there are {len(hypotheses)} {label}, but reference set {number} has {len(texts)}"
             )
     if not hypotheses:
         raise SpecDecError("there is nothing to score: the input is empty")
     if not all(isinstance(text, str) for texts in (hypotheses, *references) for text in texts):
-        raise SpecDecError("every hypothesis and reference must be a string")
+        raise SpecDecError(f"each of the {label} and references must be a string")
 
 
 def _warn_of_unfit_text(
@@ -180,6 +262,8 @@ def _warn_of_unfit_text(
     attached = len(_ATTACHED_PUNCTUATION.findall(whole))
     if "bleu" in metrics and tokenize != "none" and loose > attached:
         warn("look tokenized: BLEU is comparable with published sacreBLEU only on detokenized text")
+    if "comet" in metrics and loose > attached:
+        warn("look tokenized: COMET was trained on detokenized text")
     if "compound-bleu" in metrics and attached > loose:
         warn("look detokenized: compound-split BLEU is comparable only on Moses-tokenized text")
 

@@ -1,0 +1,1 @@
+"""COMET, whose pins conflict with ours, so that it runs in an environment of its own."""
