@@ -11,7 +11,7 @@ from fairseq.dataclass.configs import GenerationConfig
 from torch import Tensor
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.loop import Row
+from specdec.decoding.rows import Row
 from specdec.engine.models import Models
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK

@@ -1,5 +1,6 @@
 """The Python API: `load` a model, then `generate`."""
 
+from collections.abc import Generator as Closable
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
@@ -39,7 +40,7 @@ def load(
         model with the same vocabulary, or your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
     dtype: "float32", "bfloat16", "float16" or, on a CPU, "int8".
-    threads: sets PyTorch's thread count, for the whole process.
+    threads: sets PyTorch's thread count, for the whole process. Without it, none is changed.
     source_dict, target_dict, bpe_model: a fairseq checkpoint's files, if they are not beside it.
     tokenizer: "moses" or "none", for a fairseq checkpoint.
     """
@@ -53,7 +54,7 @@ def load(
 
 
 class Generator:
-    """A loaded verifier and its drafter. `specdec.load` makes one."""
+    """A loaded verifier and its drafter. `specdec.load` makes one, and threads can share it."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -66,12 +67,13 @@ class Generator:
         target_lang: Languages = None,
         **options: Any,
     ) -> list[Result]:
-        """One `Result` for each text, in order; with `num_samples`, that many in a row.
+        """One `Result` for each text, in order; with `num_samples` or `nbest`, that many.
 
         A language is one code for all texts, or a list with one for each. The other options are
         the flags of `specdec generate`:
 
-        input: prefix, max_source_tokens
+        input: prefix, max_source_tokens, target_prefix
+        beam search: beam, nbest, length_penalty, early_stopping
         speculation: block_size, beta, tau, batch_size, batch_tokens
         sampling: sample, temperature, top_k, top_p, lenience, seed, num_samples
         logit rules: max_new_tokens, min_new_tokens, no_repeat_ngram_size, repetition_penalty,
@@ -92,6 +94,24 @@ class Generator:
         """Like `generate`, but reads and yields as it goes, so memory stays bounded."""
         job, inputs = self._plan(texts, source_lang, target_lang, options)
         return job.run(inputs)
+
+    def stream(
+        self,
+        text: str,
+        *,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        **options: Any,
+    ) -> Closable[str, None, None]:
+        """One text's output in pieces, as passes accept it. They join to `generate`'s text.
+
+        It works only while it is asked for the next piece, and `close()` frees its memory.
+        """
+        named = {**options, "source_lang": source_lang, "target_lang": target_lang}
+        preparer = Preparer(self._models.checkpoint, Options.from_keywords(named))
+        if preparer.options.outputs_each > 1:
+            raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
+        return Job(self._models, preparer).stream(Input("the text", text))
 
     def _plan(
         self,
@@ -125,7 +145,7 @@ def _inputs(
         codes = {name: next(column, ended) for name, column in columns.items()}
         if short := [name for name, code in codes.items() if code is ended]:
             raise SpecDecError(f"{short[0]} has {number - 1} languages, but there are more texts")
-        given = Input(f"input {number}", text, **codes)
+        given = Input(f"input {number}", text, **codes, number=number - 1)
         preparer.check(given)
         yield given
     if long := [name for name, column in columns.items() if next(column, ended) is not ended]:

@@ -28,13 +28,19 @@ def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
         raise SpecDecError(f"{message}: {first_line(error)}") from error
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError) or bool(
+        re.search("out of memory|allocate memory", str(error))
+    )
+
+
 @contextmanager
 def out_of_memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # PyTorch's CPU allocator raises a plain RuntimeError.
-        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+        if is_out_of_memory(error):
             raise SpecDecError(f"out of memory: {advice}") from error
         raise
 

@@ -1,7 +1,12 @@
-"""What this machine is called, for reports."""
+"""What this machine is called, and how much of it this process may use."""
 
+import ctypes
+import math
+import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -9,3 +14,35 @@ def cpu_name() -> str:
     cpu_info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.+)", cpu_info.read_text()) if cpu_info.exists() else []
     return names[0] if names else platform.processor() or platform.machine()
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the gaps that loading leaves between the packed weights."""
+    if platform.system() == "Linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """By the process's affinity and its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Rounded down, as a throttled thread holds up all the others.
+    return min([allowed or 1, *(max(math.floor(quota), 1) for quota in _quotas(root))])
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In CPUs: those of this process's control group and the groups above it."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text()
+    except OSError:
+        return
+    for controllers, name in re.findall(r"^\d+:(.*?):/(.*)", memberships, re.MULTILINE):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 1 names its controllers.
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        for group in (Path(name), *Path(name).parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
+            with suppress(OSError, ValueError):  # no limit reads "max" or -1
+                quota, period = " ".join((folder / file).read_text() for file in files).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)

@@ -32,6 +32,22 @@ BATCHING = ("batch_size", "batch_tokens")
 _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
 # A source's samples are held until all are done.
 _MOST_SAMPLES = 2**20
+_FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
+_MOST_BEAMS = 1024
+# Beyond this, a long output's length to that power overflows.
+_STRONGEST_LENGTH_PENALTY = 20
+
+EarlyStopping = bool | Literal["never"]
+
+
+@dataclass(frozen=True)
+class BeamSettings:
+    """They mean what they do in transformers."""
+
+    size: int = 1
+    outputs: int = 1
+    length_penalty: float = 1.0
+    early_stopping: EarlyStopping = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +58,7 @@ class Options:
     source_lang: str | None = None
     target_lang: str | None = None
     max_source_tokens: int | None = None
+    target_prefix: str | None = None
 
     batch_size: int | None = None
     batch_tokens: int | None = None
@@ -56,6 +73,11 @@ class Options:
     lenience: float | None = None
     seed: int | None = None
     num_samples: int | None = None
+
+    beam: int | None = None
+    nbest: int | None = None
+    length_penalty: float | None = None
+    early_stopping: EarlyStopping | None = None
 
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
@@ -79,7 +101,10 @@ class Options:
         for name, least in _LEAST.items():
             check_whole_number(name, getattr(self, name), least)
         check_text("--prefix", self.prefix)
+        if self.target_prefix is not None:
+            check_text("--target-prefix", self.target_prefix)
         self._check_sampling()
+        self._check_beams()
         if self.tau is not None and not (_is_number(self.tau) and self.tau >= 0):
             raise SpecDecError(f"--tau must be a number of nats, 0 or more, not {self.tau!r}")
         if self.tau is not None and self.beta == 1:
@@ -98,6 +123,14 @@ class Options:
         return bool(self.sample) and self.temperature != 0
 
     @property
+    def has_beams(self) -> bool:
+        return (self.beam or 1) > 1
+
+    @property
+    def outputs_each(self) -> int:
+        return max(self.num_samples or 1, self.nbest or 1)
+
+    @property
     def lossy_rule(self) -> str | None:
         """What lets the draft change the verifier's output or its distribution, if anything."""
         if self.beta > 1:
@@ -111,6 +144,26 @@ class Options:
 
     def without_drafts(self) -> "Options":
         return replace(self, block_size=None, beta=1, tau=None, lenience=None)
+
+    def without_beams(self) -> "Options":
+        return replace(self, beam=None, nbest=None, length_penalty=None, early_stopping=None)
+
+    def _check_beams(self) -> None:
+        check_whole_number("beam", self.beam, 1, _MOST_BEAMS)
+        check_whole_number("nbest", self.nbest, 1)
+        penalty, most = self.length_penalty, _STRONGEST_LENGTH_PENALTY
+        if penalty is not None and not (_is_number(penalty) and abs(penalty) <= most):
+            raise SpecDecError(f"--length-penalty must be from -{most} to {most}, not {penalty!r}")
+        if not isinstance(stop := self.early_stopping, bool | None) and stop != "never":
+            raise SpecDecError(f"--early-stopping must be true, false or never, not {stop!r}")
+
+        named = [name for name in _FOR_BEAMS if getattr(self, name) is not None]
+        if named and not self.has_beams and (named, self.nbest) != (["nbest"], 1):
+            raise SpecDecError(f"{flag(named[-1])} needs --beam 2 or more")
+        if (self.nbest or 1) > (self.beam or 1):
+            raise SpecDecError(f"--nbest {self.nbest} is more than --beam {self.beam}")
+        if self.has_beams and (self.sample or self.beta > 1):
+            raise SpecDecError(f"--beam cannot go with {'--sample' if self.sample else '--beta'}")
 
     def _check_sampling(self) -> None:
         if not isinstance(self.sample, bool | None):

@@ -58,6 +58,13 @@ def command(capfd):
     return run
 
 
+@pytest.fixture(params=["c", "pytorch"])
+def either_kernels(request, monkeypatch):
+    """Models that the test loads run on the C code, and then without it."""
+    if request.param == "pytorch":
+        monkeypatch.setenv("SPECDEC_NATIVE", "0")
+
+
 @pytest.fixture
 def own_bart(tiny, tmp_path):
     """A tiny BART that the test may change."""

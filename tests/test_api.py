@@ -50,7 +50,7 @@ def test_a_line_end_and_a_bom_are_dropped_as_in_a_file(bart):
 
 
 def test_running_out_of_memory_is_a_clear_error(scripted):
-    with pytest.raises(specdec.SpecDecError, match="out of memory: lower --batch-size"):
+    with pytest.raises(specdec.SpecDecError, match="out of memory: lower --max-source-tokens"):
         scripted(lambda *_: torch.empty(2**60, dtype=torch.uint8)).generate(["a"])
 
 
@@ -78,7 +78,7 @@ def test_sources_around_the_limit(name, options, limit, tiny, reference, caplog)
     assert caplog.messages == [f"input 3 has {limit + 1} tokens and is truncated to {limit}"]
 
 
-def test_threads_can_share_a_generator(tiny):
+def test_threads_can_ask_for_different_languages(tiny):
     generator = specdec.load(tiny("nllb"), drafter=tiny("nllb", seed=1), device="cpu")
 
     def call(language):

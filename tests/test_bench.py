@@ -11,7 +11,9 @@ import specdec
 from specdec.cli.main import main
 from specdec.engine.prepare import Preparer
 from specdec.evaluation import benchmark
-from specdec.evaluation.benchmark import GREEDY, Measurement
+from specdec.evaluation import plan as planning
+from specdec.evaluation.benchmark import Measurement
+from specdec.evaluation.plan import GREEDY, plan_benchmark
 from specdec.evaluation.report import compare
 from specdec.evaluation.systems import Outcome, Setup, ctranslate2_peer, ours, transformers_peer
 from specdec.loaders.checkpoint import Checkpoint
@@ -82,6 +84,20 @@ def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
         assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == greedy
 
 
+def test_the_peers_search_with_beams(tiny, tmp_path):
+    model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
+    ctranslate2_peer.convert(model, str(tmp_path))
+    options = Options(beam=3, min_new_tokens=8, max_new_tokens=8, forced_eos_token_id="none")
+    preparer = Preparer(Checkpoint(model), options)
+    sources = [preparer.prepare(Input("", text)).source for text in SENTENCES]
+    setup = Setup(model, "cpu", "float32", 1, options, preparer.rules, beams=preparer.beams)
+    found = ours.Runner(setup, "none").run(sources).outputs
+    assert transformers_peer.Runner(setup).run(sources).outputs == found
+    assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == found
+    greedy = replace(setup, options=options.without_beams(), beams=None)
+    assert ours.Runner(greedy, "none").run(sources).outputs != found
+
+
 def test_the_peers_sample_as_they_are_told(tiny, tmp_path):
     model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
     ctranslate2_peer.convert(model, str(tmp_path))
@@ -102,7 +118,7 @@ def test_the_peers_sample_as_they_are_told(tiny, tmp_path):
 
 def test_assisted_generation_uses_its_assistant_and_is_greedy(tiny):
     model, options = str(tiny("t5")), Options(max_new_tokens=12, block_size=3)
-    plan = benchmark.plan_benchmark(
+    plan = plan_benchmark(
         model,
         [Input("", SENTENCES[0])],
         options,
@@ -158,7 +174,7 @@ def test_in_float32_only_outputs_equal_to_greedy_count():
 
 def test_a_peer_that_cannot_run_is_left_out_unless_it_was_named(tiny, caplog):
     options = Options(begin_suppress_tokens=[5], max_new_tokens=2)
-    plan = benchmark.plan_benchmark(
+    plan = plan_benchmark(
         str(tiny("bart")),
         [Input("", "a")],
         options,
@@ -168,7 +184,7 @@ def test_a_peer_that_cannot_run_is_left_out_unless_it_was_named(tiny, caplog):
         dtype="float32",
         threads=1,
     )
-    plan = replace(plan, drafters=[])  # spares starting our own process
+    plan = replace(plan, own_systems=[])  # spares starting our own process
     with pytest.raises(specdec.SpecDecError, match=r"ctranslate2 failed.*begin_suppress_tokens"):
         benchmark.measure(plan, 0, on_batch=print)
     assert benchmark.measure(replace(plan, peers_were_named=False), 0, on_batch=print) == []
@@ -194,10 +210,14 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["--peers", "assisted"], "a Hugging Face model"),
         (["--peers", "assisted", "--batch-size", "2"], "--batch-size 1 only"),
         (["--peers", "ctranslate2"], "[ctranslate2]"),
+        (["--beam", "2", "--nbest", "2"], "no --nbest"),
+        (["--metric", "rouge"], "needs references"),
+        (["--sweep", "99"], "more than the 16 inputs"),
+        (["--json", "-", "--report", "-"], "the same file"),
     ],
 )
 def test_mistakes(flags, message, tiny, capfd, monkeypatch):
-    monkeypatch.setattr(benchmark, "find_spec", lambda name: None)
+    monkeypatch.setattr(planning, "find_spec", lambda name: None)
     model = str(tiny("bart"))
     capfd.readouterr()
     assert main(["bench", model, "-i", SAMPLE, *flags]) == 2

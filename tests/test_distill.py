@@ -114,9 +114,11 @@ def test_a_killed_run_resumes_with_no_line_lost_or_doubled(distill, command, tmp
     saved = len(list(out.glob("parts/*.npz")))
     assert 5 <= saved < 48
     assert not list(out.glob("*.idx"))
+    newest = max(out.glob("parts/*.npz"), key=lambda path: path.stat().st_mtime_ns)
+    newest.write_bytes(newest.read_bytes()[:200] + b"damage" + newest.read_bytes()[206:])
 
     _, _, summary = command("distill", VERIFIER, "-o", out, *flags, "--batch-size", 3)
-    assert f"{48 - saved} of 48 lines decoded" in summary
+    assert f"{48 - saved + 1} of 48 lines decoded" in summary
     assert data_files(out) == data_files(distill("-i", tmp_path / "text"))
     assert "0 of 48 lines decoded" in command("distill", VERIFIER, "-o", out, *flags)[2]
 

@@ -25,7 +25,12 @@ def copied(source, output, limit=3, min_confidence=0.0, **rules):
         rules=LogitRules(START, (EOS,), 100, **rules),
     )
     draft = drafter.draft(state, [row])
-    return draft.tokens[0, : draft.lengths[0]].tolist()
+    branch, end = [], -1
+    nodes = zip(draft.tokens[0].tolist(), draft.parents[0].tolist(), strict=True)
+    for index, (token, parent) in enumerate(nodes):  # the likeliest come first
+        if parent == end:
+            branch, end = [*branch, token], index
+    return branch
 
 
 def test_copy_continues_the_longest_match():

@@ -5,6 +5,7 @@ from tiny import SENTENCES
 
 import specdec
 from specdec.model import kernels
+from specdec.model.native.linear import NativeLinear
 
 CPU = torch.device("cpu")
 HALF, ONEDNN = kernels.HalfStoredLinear, kernels.OneDnnLinear
@@ -39,10 +40,10 @@ def test_each_kernel_of_this_machine_equals_the_plain_product(dtype, trained_in,
 @pytest.mark.parametrize(
     ("trained_in", "kind"), [(torch.float16, HALF), (torch.bfloat16, HALF), (torch.float32, ONEDNN)]
 )
-def test_packing_changes_no_weight(trained_in, kind):
+def test_packing_changes_no_weight(trained_in, kind, either_kernels):
     layer = linear_with(random_weight(trained_in), bias=False)
     packed = kernels.pack(layer, kernels.working_kernels(torch.float32, CPU))
-    assert isinstance(packed, kind)
+    assert isinstance(packed, NativeLinear if kernels.library() else kind)
     assert torch.equal(packed(torch.eye(70)), layer.weight.T)
 
 
@@ -54,6 +55,7 @@ def test_one_weight_that_does_not_fit_rules_out_half_storage(odd_one):
 
 
 def test_decoding_works_where_the_fast_operators_are_missing(tiny, reference, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.setattr(torch.ops, "quantized", object())
     assert kernels.working_kernels(torch.float32, CPU) == []

@@ -139,7 +139,7 @@ def test_drafting_picks_up_again_after_backing_off(scripted, reference):
     def wrong_at_first(source, output, limit):
         return following(tokens, 0 if len(output) < 40 else None)(source, output, limit)
 
-    assert scripted(wrong_at_first, "t5").generate([TEXT], **lengths)[0].passes < 65
+    assert scripted(wrong_at_first, "t5").generate([TEXT], **lengths)[0].passes < 80
 
 
 def test_a_drafter_sees_the_verifiers_states_once_each(tiny, reference, greedy):

@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -20,16 +21,21 @@ def test_what_ships_is_small():
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(DATA.parent, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(
+        DATA.parent, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
+    )
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if name.endswith((".py", ".pth"))}
+        others = " ".join(archive.namelist())
         drafters = {name for name in archive.namelist() if name.endswith(".safetensors")}
     assert drafters == {
         f"specdec/checkpoints/{name}/model.safetensors" for name in shipped_drafters()
     }
+    assert "page/template.html" in others
+    assert "native/_avx2." in others or platform.machine() != "x86_64"
     packages = [source / "specdec", source / "fairseq_plugins"]
     modules = {str(p.relative_to(source)) for each in packages for p in each.rglob("*.py")}
     assert packed == modules | {"specdec_fairseq_compat.py", "specdec_fairseq_compat.pth"}

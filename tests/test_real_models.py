@@ -1,7 +1,7 @@
 """Published weights against transformers. `--corpora` adds the full-size comparisons."""
 
 import pytest
-from reference import Reference, assert_greedy
+from reference import Reference, assert_greedy, assert_same_beams
 from tiny import ARTICLE, SENTENCES
 
 import specdec
@@ -73,6 +73,33 @@ def test_literal_special_tokens_disturb_no_other_row(model):
     assert together.token_ids == alone.token_ids
     assert together.log_probs == pytest.approx(alone.log_probs, abs=1e-3)
     assert all(result.token_ids for result in others)
+
+
+def compare_beams(model, drafter, texts, **settings):
+    reference = Reference(model)
+    expected = [reference.beams(text, 4, **settings) for text in texts]
+    del reference
+    for name in ("none", drafter):
+        generator = specdec.load(model, drafter=name, device="cpu")
+        results = generator.generate(texts, beam=4, nbest=4, batch_size=1, **settings)
+        for index, each in enumerate(expected):
+            assert_same_beams(results[4 * index : 4 * index + 4], each)
+        same = sum(a.token_ids == b[0][0] for a, b in zip(results[::4], expected, strict=True))
+        print(f"{model}, {name}, beam 4: {same}/{len(texts)} identical")
+
+
+def test_beam_search():
+    texts = [TO_GERMAN + text for text in SENTENCES[:3]]
+    compare_beams(T5, "t5-small.en-de", texts, max_new_tokens=200)
+
+
+def test_full_size_beam_translation(first_lines):
+    texts = [TO_GERMAN + line for line in first_lines("wmt/newstest2013.en", 200)]
+    compare_beams(T5, "t5-small.en-de", texts, max_new_tokens=200)
+
+
+def test_full_size_beam_summarization(first_lines):
+    compare_beams(BART, "copy", first_lines("cnndm/valid.source", 10))
 
 
 def test_full_size_translation(first_lines):

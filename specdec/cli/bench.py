@@ -7,17 +7,24 @@ from itertools import islice
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
+    add_beam_flags,
     add_decoding_flags,
     add_input_flags,
     add_sampling_flags,
     checked_options,
     text_files,
 )
+from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
+from specdec.errors import SpecDecError
+from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
 from specdec.evaluation.systems import ASSISTED, PEERS
-from specdec.options import check_whole_number
-from specdec.text.inputs import parse_line
+from specdec.options import Options, check_whole_number, flag
+from specdec.text.inputs import Input, parse_line
 from specdec.text.reading import LineReader
 from specdec.text.writing import LineWriter
+
+_USUAL_SWEEP = (1, 4, 16)
+_TRACED_INPUTS = 3
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -31,26 +38,31 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add("--limit", type=int, metavar="N", help="use only the first N lines")
     add("--repeats", type=int, default=1, metavar="N", help="times to go through the lines")
+    add("--sweep", type=int, nargs="*", metavar="N", help="more batch sizes (--report: 1 4 16)")
     add("--json", metavar="FILE", help="write the report as JSON too; - prints it for the table")
+    add("--report", metavar="FILE", help="write an HTML page too, with plots and traces")
+    add("--metric", choices=QUICK_METRICS, help="for the references (default: bleu)")
+    add_reference_flags(parser, "to score each system, one example a line; can be repeated")
     add_input_flags(parser)
+    add_beam_flags(parser)
     add_sampling_flags(parser)
     add_decoding_flags(parser, batch_default="1")
 
 
 def run(flags: Namespace) -> None:
-    options = checked_options(flags)
-    check_whole_number("limit", flags.limit, 1)
-    check_whole_number("repeats", flags.repeats, 1)
+    options, relaxed = _checked_options(flags)
+    _check_own_flags(flags)
     with ExitStack() as stack:
         reader = stack.enter_context(LineReader(flags.input, flags.encoding))
-        inputs = [parse_line(number, line, "text") for number, line in islice(reader, flags.limit)]
+        inputs, yardstick = _read(flags, reader)
         writers = {
             path: stack.enter_context(LineWriter(path, reader.stat))
-            for path in ("-", flags.json)
+            for path in dict.fromkeys(["-", flags.json, flags.report])
             if path is not None
         }
 
-        from specdec.evaluation.benchmark import measure, plan_benchmark
+        from specdec.evaluation.benchmark import measure
+        from specdec.evaluation.plan import plan_benchmark
         from specdec.evaluation.report import make_report
         from specdec.evaluation.table import format_table
 
@@ -64,11 +76,58 @@ def run(flags: Namespace) -> None:
             dtype=flags.dtype,
             threads=flags.threads,
             text_files=text_files(flags),
+            relaxed=relaxed,
         )
-        with progress_bar(len(plan.batches) * flags.repeats, "batch") as bar:
-            measurements = measure(plan, flags.repeats, on_batch=bar.update)
-        report = make_report(plan, measurements, reader.name)
-        if flags.json != "-":
+        sweep = _sweep(flags, len(plan.sources), plan.batch_size)
+        total = len(plan.batches) * flags.repeats + sum(len(plan.batches_of(n)) for n in sweep)
+        with progress_bar(total, "batch") as bar:
+            traced = _TRACED_INPUTS if flags.report else 0
+            measurements = measure(plan, flags.repeats, bar.update, sweep, traced)
+        report = make_report(plan, measurements, reader.name, yardstick, bool(flags.report))
+        if "-" not in (flags.json, flags.report):
             writers["-"].write(format_table(report))
         if flags.json is not None:
             writers[flags.json].write(json.dumps(report, indent=2))
+        if flags.report is not None:
+            from specdec.evaluation.page.render import render_page
+
+            writers[flags.report].write(render_page(report))
+
+
+def _checked_options(flags: Namespace) -> tuple[Options, Options | None]:
+    """With both --beam and --beta, the second are for relaxed acceptance beside beam search."""
+    if (flags.beam or 1) < 2 or (flags.beta or 1) < 2:
+        return checked_options(flags), None
+    beams = checked_options(Namespace(**vars(flags) | {"beta": None, "tau": None}))
+    named = vars(beams.without_beams()) | {"beta": flags.beta, "tau": flags.tau}
+    return beams, Options(**named)
+
+
+def _check_own_flags(flags: Namespace) -> None:
+    check_whole_number("limit", flags.limit, 1)
+    check_whole_number("repeats", flags.repeats, 1)
+    for size in flags.sweep or ():
+        check_whole_number("sweep", size, 1)
+    if (flags.nbest or 1) > 1:
+        raise SpecDecError("the benchmark times the best output alone, so it takes no --nbest")
+    if flags.report is not None and flags.report == flags.json:
+        raise SpecDecError("--json and --report name the same file")
+    check_reference_flags(flags)
+    if not flags.reference and (named := [n for n in ("metric", "tokenize") if vars(flags)[n]]):
+        raise SpecDecError(f"{flag(named[0])} needs references: give them with -r")
+    check_metrics([flags.metric or "bleu"], flags.tokenize)
+
+
+def _read(flags: Namespace, reader: LineReader) -> tuple[list[Input], Yardstick | None]:
+    lines = islice(reader, None if flags.reference else flags.limit)
+    inputs = [parse_line(number, line, "text") for number, line in lines]
+    references = read_references(flags, reader.name, [given.text for given in inputs])
+    yardstick = Yardstick(references, flags.metric or "bleu", flags.tokenize)
+    return inputs[: flags.limit], yardstick if references else None
+
+
+def _sweep(flags: Namespace, inputs: int, main_size: int) -> list[int]:
+    if flags.sweep and max(flags.sweep) > inputs:
+        raise SpecDecError(f"--sweep {max(flags.sweep)} is more than the {inputs} inputs")
+    usual = [size for size in _USUAL_SWEEP if flags.report and size <= inputs]
+    return sorted(set(usual if flags.sweep is None else flags.sweep) - {main_size})

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
+    add_beam_flags,
     add_decoding_flags,
     add_input_flags,
     checked_options,
     refuse_text_flags,
     text_files,
 )
+from specdec.errors import SpecDecError
 from specdec.options import Options, check_whole_number
 from specdec.text.reading import LineReader
 
@@ -36,6 +38,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
     add("--keep-states", action=BooleanOptionalAction, help="for an attached drafter to train on")
     add_input_flags(parser)
+    add_beam_flags(parser)
     add_decoding_flags(parser, batch_default=str(_BATCH_SIZE))
 
 
@@ -43,6 +46,8 @@ def run(flags: Namespace) -> None:
     options = checked_options(flags)
     options = replace(options, batch_size=options.batch_size or _BATCH_SIZE)
     check_whole_number("part_size", flags.part_size, 1)
+    if flags.keep_states and options.outputs_each > 1:
+        raise SpecDecError("--keep-states stores one output for each line, so it takes no --nbest")
     with ExitStack() as files:
         if flags.data_bin:
             checkpoint, corpus = _open_data_bin(flags)
@@ -73,9 +78,11 @@ def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
 
 def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
     from specdec.engine.drafters import choose_drafter
+    from specdec.engine.long_jobs.parts import claimed
+    from specdec.engine.long_jobs.shard import Shard
     from specdec.engine.models import load_models, warn_of_unapplied_settings
     from specdec.engine.prepare import Preparer
-    from specdec.training.distillation.run import Shard, describe_run, distill_parts, open_folder
+    from specdec.training.distillation.run import describe_run, distill_parts, open_folder
 
     shard = Shard.from_environment()
     device = shard.device(flags.device, flags.dtype)
@@ -84,17 +91,17 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
     choose_drafter(flags.drafter, checkpoint).check(options)
     settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}
     described = describe_run(checkpoint, corpus, options, flags.drafter, **settings)
-    folder = open_folder(flags.output, checkpoint, corpus, options, described, flags.part_size)
-
-    parts = [part for part in shard.share(folder.parts) if part in folder.missing]
-    lines = sum(len(part.examples) for part in parts)
-    if parts:
-        models = load_models(checkpoint, flags.drafter, device, flags.dtype, flags.threads)
-        warn_of_unapplied_settings(checkpoint)
-        with progress_bar(lines, "line", hidden=shard.local_rank > 0) as bar:
-            distill_parts(parts, corpus, folder, preparer, models.loop(options), bar.update)
+    with claimed(flags.output, shard, flags.output):
+        folder = open_folder(flags.output, checkpoint, corpus, options, described, flags.part_size)
+        parts = folder.share(shard)
+        lines = sum(len(part.examples) for part in parts)
+        if parts:
+            models = load_models(checkpoint, flags.drafter, device, flags.dtype, flags.threads)
+            warn_of_unapplied_settings(checkpoint, options)
+            with progress_bar(lines, "line", hidden=shard.local_rank > 0) as bar:
+                distill_parts(parts, corpus, folder, preparer, models.loop(options), bar.update)
+        state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
     total = sum(map(len, corpus.splits.values()))
-    state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
     lossy = ", with relaxed acceptance (lossy)" if options.beta > 1 else ""
     print(
         f"specdec: {lines} of {total} lines decoded{lossy}; {flags.output} {state}", file=sys.stderr

@@ -40,6 +40,14 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add_model_flags(parser, batch_default)
 
 
+def add_beam_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("beam search (default: the checkpoint's)").add_argument
+    add("--beam", type=int, metavar="N", help="search with N beams (default: 1, greedy)")
+    add("--nbest", type=int, metavar="N", help="the N best outputs for each line (default: 1)")
+    add("--length-penalty", type=float, metavar="A", help="divide scores by length to the power A")
+    add("--early-stopping", type=_stopping, metavar="true|false|never", help="as in transformers")
+
+
 def add_sampling_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", default=None, help="draw from the model's distribution")
@@ -67,7 +75,7 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--batch-tokens", type=int, metavar="N", help="most rows times source length at once")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--dtype", choices=DTYPES, default="float32", help="default: float32")
-    add("--threads", type=int, metavar="N", help="CPU threads (default: PyTorch's choice)")
+    add("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")
 
 
 def checked_options(flags: Namespace) -> Options:
@@ -92,6 +100,10 @@ def _token_or_none(text: str) -> int | str:
     if text != "none" and not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is neither a token id nor none")
     return text if text == "none" else int(text)
+
+
+def _stopping(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _tokens(text: str) -> list[int]:

@@ -71,12 +71,12 @@ def _train(
     readers: list[LineReader],
     began: float,
 ) -> None:
+    from specdec.engine.long_jobs.records import file_digest
+    from specdec.engine.long_jobs.shard import Shard
     from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
     from specdec.engine.prepare import Preparer
     from specdec.loaders.identity import portable_name
     from specdec.training.attached.data import open_for_data, warn_of_another_maker
-    from specdec.training.distillation.corpora import file_digest
-    from specdec.training.distillation.run import Shard
     from specdec.training.pipeline.card import Provenance
     from specdec.training.pipeline.distilled import Distilled
     from specdec.training.pipeline.plan import Text

@@ -18,7 +18,7 @@ from specdec.cli.flags import (
 )
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
-from specdec.evaluation.metrics import check_metrics
+from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
 from specdec.options import Options, check_whole_number, flag
 from specdec.text.inputs import Input, parse_line
 from specdec.text.reading import LineReader
@@ -44,7 +44,7 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add("--timed-lines", type=int, metavar="N", help="default: 20, and at least 12 batches")
     add("--max-drop", type=float, metavar="D", help="pick --beta and --tau that lose D at most")
-    add("--metric", choices=("bleu", "chrf", "rouge"), help="of --max-drop (default: bleu)")
+    add("--metric", choices=QUICK_METRICS, help="of --max-drop (default: bleu)")
     add_reference_flags(parser, "for --max-drop, one example a line; can be repeated")
     add_input_flags(parser)
     add_sampling_flags(parser)
@@ -108,7 +108,7 @@ def _load(
     tasks = list(map(Preparer(checkpoint, options).prepare, inputs))
     if not any(tasks):
         raise SpecDecError("the input has no text to time")
-    budget = Budget(references, flags.metric or "bleu", flags.max_drop, flags.tokenize)
+    budget = Budget(Yardstick(references, flags.metric or "bleu", flags.tokenize), flags.max_drop)
     models = load_models(checkpoint, "none", flags.device, flags.dtype, flags.threads)
     warn_of_unapplied_settings(checkpoint)
     return Tuning(

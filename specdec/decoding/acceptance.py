@@ -29,6 +29,7 @@ class AcceptanceRule(Protocol):
         """
 
 
+@dataclass(frozen=True)
 class Strict:
     """Keeps the verifier's top token only, which gives the greedy output."""
 

@@ -1,7 +1,10 @@
 """What a pass costs on this machine, by the number of tokens in it."""
 
 import time
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,10 +27,16 @@ class PassCosts:
     # A plain pass's, if the costs were timed.
     seconds: float | None = None
 
-    def of(self, tokens: np.ndarray | int) -> np.ndarray:
-        slope = (self.costs[-1] - self.costs[-2]) / (self.tokens[-1] - self.tokens[-2])
-        beyond = np.maximum(tokens - self.tokens[-1], 0)
-        return np.interp(tokens, self.tokens, self.costs) + slope * beyond
+    def of(self, tokens: int) -> float:
+        end = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
+        slope = (self.costs[end] - self.costs[end - 1]) / (self.tokens[end] - self.tokens[end - 1])
+        return self.costs[end] + slope * (tokens - self.tokens[end])
+
+    def worth_adding(self, tokens: int, gains: Sequence[float], price: float) -> int:
+        """How many of these further tokens gain the most, if a plain pass costs `price`."""
+        totals = enumerate(accumulate(gains, initial=0.0))
+        profits = [gain - price * self.of(tokens + count) for count, gain in totals]
+        return profits.index(max(profits))
 
 
 _ASSUMED = {

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class OutputRow:
     # The start token, then the output so far.
     tokens: list[int]
     # [n, width]: the verifier's decoder output for the n tokens before the newest, which has
-    # none yet. Each state is shown once; n is 0 before the first pass.
+    # none yet. Each state is shown once after a slot starts.
     states: Tensor
     # The most draft tokens that will be verified. It can be 0.
     limit: int
@@ -71,15 +72,17 @@ class Draft:
         """A draft from one list of tokens a row; the lists may differ in length."""
         longest = max(map(len, tokens))
 
-        def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-            full_rows = [[*row, *[0] * (longest - len(row))] for row in rows]
-            return torch.tensor(full_rows, dtype=dtype, device=device)
+        def tensor(values: list, dtype: type) -> Tensor:
+            return torch.from_numpy(np.array(values, dtype)).to(device)
+
+        def padded(rows: Sequence[Sequence[float]], dtype: type) -> Tensor:
+            return tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype)
 
         return cls(
-            padded(tokens, torch.long),
-            torch.tensor([len(row) for row in tokens], device=device),
+            padded(tokens, np.int64),
+            tensor([len(row) for row in tokens], np.int64),
             probabilities=_stacked(probabilities or [], device),
-            confidence=None if confidence is None else padded(confidence, torch.float32),
+            confidence=None if confidence is None else padded(confidence, np.float32),
         )
 
 

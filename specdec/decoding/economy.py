@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-import numpy as np
-
 from specdec.decoding.block_size import Allowance, Outcome
 from specdec.decoding.costs import PassCosts
 
@@ -24,6 +22,30 @@ _MOST_CREDIT, _MOST_DEBT = 16.0, 1.5
 _FIRST_PAUSE, _LONGEST_PAUSE = 2, 64
 
 
+class Ledger:
+    """Weighs what drafts save against what they cost, and pauses a drafter that loses time."""
+
+    def __init__(self, costs: PassCosts) -> None:
+        self._plain_seconds = costs.seconds
+        self._credit, self._pause_factor = 0.0, _FIRST_PAUSE
+        # In passes.
+        self.pause = 0
+
+    def draft_cost(self, seconds: float) -> float:
+        return seconds / self._plain_seconds if self._plain_seconds else _ASSUMED_DRAFT_COST
+
+    def settle(self, gain: float) -> None:
+        """After each pass: the plain passes that it saved, less those that it cost."""
+        self.pause = max(self.pause - 1, 0)
+        self._credit = min(self._credit + gain, _MOST_CREDIT)
+        if self._credit > _MOST_DEBT:
+            self._pause_factor = _FIRST_PAUSE
+        elif self._credit < -_MOST_DEBT:
+            # A stalled machine looks like a dear draft, so one loss counts for only so much.
+            self.pause = round(min(-self._credit, _MOST_CREDIT) * self._pause_factor)
+            self._credit, self._pause_factor = 0.0, min(2 * self._pause_factor, _LONGEST_PAUSE)
+
+
 class EconomicalSizes:
     """All rows share a pass, and it takes the likeliest tokens that are worth their cost.
 
@@ -36,7 +58,7 @@ class EconomicalSizes:
         # Running sums. The first is over the tokens that plain passes would make in the same time.
         self._made = self._made_plainly = 1.0
         self._kept = self._promised = 0.0
-        self._credit, self._pause, self._pause_factor = 0.0, 0, _FIRST_PAUSE
+        self._ledger = Ledger(costs)
         self._is_drafting = False
 
     def start(self, slot: int) -> None:
@@ -45,43 +67,31 @@ class EconomicalSizes:
     def allow(self, slots: Sequence[int]) -> list[Allowance]:
         rows, drafted = len(slots), _TYPICAL_DRAFT * len(slots)
         extra_cost = self._costs.of(rows + drafted) - self._costs.of(rows)
-        least = max(float(self._tokens_a_pass(rows) * extra_cost / drafted), _LEAST_ASKED)
-        self._is_drafting = not self._pause and least < _HOPELESS
+        least = max(self._tokens_a_pass(rows) * extra_cost / drafted, _LEAST_ASKED)
+        self._is_drafting = not self._ledger.pause and least < _HOPELESS
         return [Allowance(_LONGEST_DRAFT if self._is_drafting else 0, least)] * rows
 
     def least_chance(self, chances: Sequence[Sequence[float]]) -> float:
         if not (stated := sorted(chain.from_iterable(chances), reverse=True)):
             return 0.0
         trust = (self._kept + _TRUST_PRIOR) / (self._promised + _TRUST_PRIOR)
-        gains = np.minimum(trust * np.array([0, *stated]), 1).cumsum()
-        costs = self._costs.of(len(chances) + np.arange(len(gains)))
-        count = int((gains - self._tokens_a_pass(len(chances)) * costs).argmax())
+        gains = [min(trust * chance, 1) for chance in stated]
+        count = self._costs.worth_adding(len(chances), gains, self._tokens_a_pass(len(chances)))
         return stated[count - 1] if count else math.inf
 
     def record(self, outcomes: Mapping[int, Outcome], draft_seconds: float) -> None:
         rows, kept = len(outcomes), sum(outcome.kept for outcome in outcomes.values())
         chances = [chance for outcome in outcomes.values() for chance in outcome.chances]
-        plain = float(self._costs.of(rows))
-        cost = float(self._costs.of(rows + len(chances)))
+        plain = self._costs.of(rows)
+        cost = self._costs.of(rows + len(chances))
         if self._is_drafting:
-            seconds = self._costs.seconds
-            cost += draft_seconds / seconds if seconds else _ASSUMED_DRAFT_COST
+            cost += self._ledger.draft_cost(draft_seconds)
         self._made = _MEMORY * self._made + 1 + kept / rows
         self._made_plainly = _MEMORY * self._made_plainly + cost / plain
         self._kept = _MEMORY * self._kept + kept
         self._promised = _MEMORY * self._promised + sum(chances)
-        self._settle(1 + kept / rows - cost / plain)
+        self._ledger.settle(1 + kept / rows - cost / plain)
 
     def _tokens_a_pass(self, rows: int) -> float:
         """What the time of a plain pass over one token is worth."""
-        return max(self._made / self._made_plainly, 1) * rows / float(self._costs.of(rows))
-
-    def _settle(self, gain: float) -> None:
-        self._pause = max(self._pause - 1, 0)
-        self._credit = min(self._credit + gain, _MOST_CREDIT)
-        if self._credit > _MOST_DEBT:
-            self._pause_factor = _FIRST_PAUSE
-        elif self._credit < -_MOST_DEBT:
-            # A stalled machine looks like a dear draft, so one loss counts for only so much.
-            self._pause = round(min(-self._credit, _MOST_CREDIT) * self._pause_factor)
-            self._credit, self._pause_factor = 0.0, min(2 * self._pause_factor, _LONGEST_PAUSE)
+        return max(self._made / self._made_plainly, 1) * rows / self._costs.of(rows)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the benchmark sends these rules to a process that must not load torch
+    from numpy import ndarray
     from torch import Tensor
 
 
@@ -31,6 +32,10 @@ class LogitRules:
     # (token, nats) pairs: what each of these tokens loses.
     penalties: tuple[tuple[int, float], ...] = ()
 
+    @property
+    def first_free_place(self) -> int:
+        return 1 if self.forced_first_token is None else 2
+
     def forced(self, history: Sequence[int]) -> int | None:
         """The token that must come next, if any. It outranks every ban."""
         if len(history) == self.max_new_tokens and self.forced_last_token is not None:
@@ -44,24 +49,24 @@ class LogitRules:
         banned = [*self.suppress_tokens, *self._ngram_completions(history)]
         if len(history) <= self.min_new_tokens:
             banned += self.eos_tokens
-        if len(history) == (1 if self.forced_first_token is None else 2):
+        if len(history) == self.first_free_place:
             banned += self.begin_suppress_tokens
         for word in self.bad_words_ids:
             if len(word) == 1 or tuple(history[1 - len(word) :]) == word[:-1]:
                 banned.append(word[-1])
         return banned
 
-    def apply(self, logits: Tensor, history: Sequence[int]) -> None:
+    def apply(self, logits: Tensor | ndarray, history: Sequence[int]) -> None:
         """Turn the [vocabulary] logits of the next token into its scores, in place."""
         if (forced := self.forced(history)) is not None:
-            logits.fill_(-math.inf)
+            logits[:] = -math.inf
             logits[forced] = 0
             return
         if self.repetition_penalty != 1:
             seen = list(set(history))
-            before = logits[seen]
+            before: Any = logits[seen]
             penalty = self.repetition_penalty
-            logits[seen] = (before * penalty).where(before < 0, before / penalty)
+            logits[seen] = before.clip(max=0) * penalty + before.clip(min=0) / penalty
         for token, nats in self.penalties:
             logits[token] -= nats
         if banned := self.banned(history):

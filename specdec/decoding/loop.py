@@ -1,63 +1,49 @@
 """The one decoding loop. Greedy decoding is this loop with an empty draft."""
 
-import math
+import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, islice, product
-from typing import Any, Literal
+from itertools import islice, product
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from specdec.decoding.acceptance import AcceptanceRule
-from specdec.decoding.block_size import Allowance, BlockSizes, FixedSize, Outcome, RepeatableSizes
+from specdec.decoding.block_size import BlockSizes, FixedSize, RepeatableSizes
 from specdec.decoding.costs import pass_costs
-from specdec.decoding.drafting import Drafter, OutputRow, SourceRow
+from specdec.decoding.drafting import Drafter, SourceRow
 from specdec.decoding.economy import EconomicalSizes
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.proposals import Proposal, proposals_from
-from specdec.decoding.sampler import Sampler, SamplingSettings
-from specdec.errors import SpecDecError
-from specdec.model.blocks import Block
+from specdec.decoding.proposals import Proposal, proposals_from, with_forced_prefix
+from specdec.decoding.rows import Row
+from specdec.decoding.sampler import SamplingSettings
+from specdec.decoding.verification import Verifier
+from specdec.errors import is_out_of_memory
 from specdec.model.cache import KVCache
+from specdec.model.threads import at_most_threads
 from specdec.model.transformer import EncoderDecoder
 
-FinishReason = Literal["eos", "length"]
+logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Row:
-    """One output's progress."""
+class Batch:
+    """All that belongs to one run."""
 
-    # Which source it is for, and which of that source's samples it is.
-    index: int
-    sample: int
-    sampler: Sampler | None
-    rules: LogitRules
-    # The start token, then the output.
-    tokens: list[int]
-    # [n, width]: the verifier's states for the tokens that the last pass kept.
-    states: Tensor
-    log_probs: list[float] = field(default_factory=list)
-    passes: int = 0
-    # If the loop keeps states: the encoder's, then each pass's. Joined, a row for each token.
-    kept_states: list[Tensor] = field(default_factory=list)
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        at_limit = len(self.tokens) > self.rules.max_new_tokens
-        if at_limit and self.rules.forced_last_token is not None:
-            return "length"
-        if self.tokens[-1] in self.rules.eos_tokens:
-            return "eos"
-        return "length" if at_limit else None
+    cache: KVCache
+    drafter_state: Any = None
+    # By slot.
+    rows: dict[int, Row] = field(default_factory=dict)
 
 
 @dataclass
 class Loop:
+    """Keeps a batch of rows full. A subclass may change what a pass does."""
+
     model: EncoderDecoder
     drafter: Drafter[Any]
     acceptance: AcceptanceRule
@@ -65,119 +51,102 @@ class Loop:
     # None lets it adapt.
     block_size: int | None = None
     sampling: SamplingSettings | None = None
-    # Outputs for each source.
+    # Rows for each source.
     samples: int = 1
     # The most that the rows times their longest source may be, which is what the cache holds.
     batch_tokens: int | None = None
+    most_threads: int | None = None
     keeps_states: bool = False
+    traces: bool = False
     # fairseq reports the log-probabilities after its temperature.
     log_prob_temperature: float = 1.0
     # Time spent on sources so far: the encoder, and the keys and values for cross-attention.
     encoder_seconds: float = 0.0
 
-    @torch.inference_mode()
     def run(
         self,
         sources: Sequence[list[int]],
         rules: Sequence[LogitRules],
         numbers: Sequence[int] | None = None,
     ) -> Iterator[Row]:
-        """Decode each source under its own rules, and yield the rows as they finish.
+        """Decode each source under its own rules, and yield the outputs as they finish.
 
         A source's random draws go by its number, which is its index unless `numbers` is given.
         """
-        numbers = numbers or range(len(sources))
+        for row in self.steps(sources, rules, numbers):
+            if row.finish_reason:
+                yield from row.outputs()
+
+    def steps(
+        self,
+        sources: Sequence[list[int]],
+        rules: Sequence[LogitRules],
+        numbers: Sequence[int] | None = None,
+    ) -> Generator[Row, None, None]:
+        """Each row after each of its passes. If memory runs out, the unfinished start again."""
+
+        def new_row(index: int, sample: int, source: SourceRow) -> Row:
+            row = self._new_row(index, rules[index], source)
+            if self.sampling:
+                number = numbers[index] if numbers else index
+                row.sample, row.sampler = (
+                    sample,
+                    self.sampling.sampler(number, sample, source.tokens),
+                )
+            return row
+
         # Longest first: batch mates are alike, and the cache seldom grows.
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        waiting = deque(product(order, range(self.samples)))
-        rows: dict[int, Row] = {}
-        cache = self.model.new_cache()
-        drafter_state = None
-        while waiting or rows:
-            indices = [row.index for row in rows.values()] or [waiting[0][0]]
-            free = self._free_slots(rows, max(len(sources[index]) for index in indices))
-            admitted = {slot: waiting.popleft() for slot in islice(free, len(waiting))}
-            if admitted:
-                started = self._encode(cache, {s: sources[i] for s, (i, _) in admitted.items()})
-                drafter_state = self.drafter.start(drafter_state, started)
-                for source, (i, sample) in zip(started, admitted.values(), strict=True):
-                    rows[source.slot] = self._new_row(i, numbers[i], sample, rules[i], source)
-                    self._sizes.start(source.slot)
+        unfinished = dict.fromkeys(product(order, range(self.samples)))
+        while unfinished:
+            try:
+                for row in self._steps(deque(unfinished), sources, new_row):
+                    if row.finish_reason:
+                        del unfinished[row.index, row.sample]
+                    yield row
+            except (MemoryError, RuntimeError) as error:
+                if (
+                    not is_out_of_memory(error)
+                    or (rows := min(self.batch_size, len(unfinished))) < 2
+                ):
+                    raise
+                self.batch_size = rows // 2
+                logger.warning("out of memory: going on with --batch-size %d", self.batch_size)
 
-            began = time.perf_counter()
-            proposals = self._propose(drafter_state, rows)
-            draft_seconds = time.perf_counter() - began
-            self._sizes.record(self._verify(cache, proposals, rows), draft_seconds)
+    def _steps(
+        self,
+        waiting: deque[tuple[int, int]],
+        sources: Sequence[list[int]],
+        new_row: Callable[[int, int, SourceRow], Row],
+    ) -> Iterator[Row]:
+        with self._new_batch() as batch:
+            rows = batch.rows
+            while waiting or rows:
+                with torch.inference_mode(), at_most_threads(self.most_threads):
+                    if admitted := self._admitted(rows, waiting, sources):
+                        wanted = {slot: sources[index] for slot, (index, _) in admitted.items()}
+                        started = self._encode(batch.cache, wanted)
+                        rows |= {each.slot: new_row(*admitted[each.slot], each) for each in started}
+                        self._start(batch, started)
+                    self._advance(batch)
+                for slot, row in list(rows.items()):
+                    if row.finish_reason:
+                        del rows[slot]
+                    yield row
 
-            for slot in [slot for slot, row in rows.items() if row.finish_reason]:
-                yield rows.pop(slot)
-
-    @cached_property
-    def _sizes(self) -> BlockSizes:
-        """It outlasts a run, so that a file's later lines gain from what the first ones showed."""
-        if self.block_size is not None:
-            return FixedSize(self.block_size)
-        if self.acceptance.draft_affects_output:
-            return RepeatableSizes()
-        return EconomicalSizes(pass_costs(self.model))
-
-    def _free_slots(self, rows: dict[int, Row], longest_source: int) -> Iterator[int]:
+    def _admitted(
+        self, rows: dict[int, Row], waiting: deque[tuple[int, int]], sources: Sequence[list[int]]
+    ) -> dict[int, tuple[int, int]]:
+        """The free slots, each with the next in line."""
+        if not waiting:
+            return {}
         room = self.batch_size
         if self.batch_tokens:
-            room = min(room, max(self.batch_tokens // longest_source, 1))
-        return (slot for slot in range(room) if slot not in rows)
-
-    def _propose(self, drafter_state: Any, rows: dict[int, Row]) -> list[Proposal]:
-        slots, vocab_size = sorted(rows), self.model.config.decoder.vocab_size
-        allowances = zip(slots, self._sizes.allow(slots), strict=True)
-        shown = [_show(slot, rows[slot], allowance) for slot, allowance in allowances]
-        draft = self.drafter.draft(drafter_state, shown)
-        proposals = proposals_from(draft, shown, vocab_size)
-        least = self._sizes.least_chance([proposal.chances for proposal in proposals])
-        if any(chance < least for proposal in proposals for chance in proposal.chances):
-            shown = [replace(row, min_confidence=least) for row in shown]
-            proposals = proposals_from(draft, shown, vocab_size)
-        return proposals
-
-    def _verify(
-        self, cache: KVCache, proposals: list[Proposal], by_slot: dict[int, Row]
-    ) -> dict[int, Outcome]:
-        """One pass: extend each row by its kept draft tokens and one of the verifier's own."""
-        blocks = [proposal.block for proposal in proposals]
-        rows = [by_slot[block.slot] for block in blocks]
-        states = self.model.decode(cache, blocks)
-        logits = self.model.logits(states)
-        roots = [0, *accumulate(len(block.tokens) for block in blocks)]
-
-        scores = logits.clone()
-        edges = []
-        for row, block, root in zip(rows, blocks, roots, strict=False):
-            for index, path in enumerate(block.paths):
-                row.rules.apply(scores[root + index], row.tokens + block.tokens_after_root(index))
-                if index:
-                    edges.append((block.tokens[index], root + path[-2]))
-        drafted, parents = torch.tensor(edges, dtype=torch.long).view(-1, 2).to(scores.device).T
-        acceptable, own_tokens = self.acceptance.judge(scores, drafted, parents, proposals)
-        if self.log_prob_temperature != 1:
-            logits /= self.log_prob_temperature
-
-        verdicts, own = iter(acceptable.tolist()), own_tokens.tolist()
-        outcomes = {}
-        for row, proposal, block, root in zip(rows, proposals, blocks, roots, strict=False):
-            path = _longest_kept_path(block, [next(verdicts) for _ in block.tokens[1:]])
-            tokens = block.tokens_after_root(path[-1])
-            outcomes[block.slot] = Outcome(proposal.chances, kept=len(tokens))
-            if not tokens or tokens[-1] not in row.rules.eos_tokens:
-                tokens.append(own[root + path[-1]])
-            places = [root + index for index in path]
-            row.tokens += tokens
-            row.log_probs += _log_probs(logits[places[: len(tokens)]], tokens)
-            row.states = states[places]
-            if self.keeps_states:
-                row.kept_states.append(row.states[: len(tokens)])
-            row.passes += 1
-            cache.keep(block.slot, path)
-        return outcomes
+            indices = [row.index for row in rows.values()] or [waiting[0][0]]
+            longest = max(len(sources[index]) for index in indices)
+            room = min(room, max(self.batch_tokens // longest, 1))
+        free = (slot for slot in range(room) if slot not in rows)
+        return {slot: waiting.popleft() for slot in islice(free, len(waiting))}
 
     def _encode(self, cache: KVCache, sources: dict[int, list[int]]) -> list[SourceRow]:
         began = time.perf_counter()
@@ -190,41 +159,45 @@ class Loop:
             for (slot, tokens), states in zip(sources.items(), encoded, strict=True)
         ]
 
-    def _new_row(
-        self, index: int, number: int, sample: int, rules: LogitRules, source: SourceRow
-    ) -> Row:
-        kept = [source.states] if self.keeps_states else []
-        sampler = self.sampling.sampler(number, sample, source.tokens) if self.sampling else None
-        tokens, states = [rules.start_token], source.states[:0]
-        return Row(index, sample, sampler, rules, tokens, states, kept_states=kept)
+    def _new_batch(self) -> AbstractContextManager[Batch]:
+        return nullcontext(Batch(self.model.new_cache()))
 
-
-def _show(slot: int, row: Row, allowance: Allowance) -> OutputRow:
-    """The row as the drafter sees it."""
-    return OutputRow(
-        slot=slot,
-        tokens=list(row.tokens),
-        states=row.states,
-        # The verifier's own token must fit under the length limit too.
-        limit=min(allowance.limit, row.rules.max_new_tokens - len(row.tokens)),
-        min_confidence=allowance.min_confidence,
-        rules=row.rules,
-        sampler=row.sampler and replace(row.sampler, passes=row.passes),
-    )
-
-
-def _longest_kept_path(block: Block, acceptable: list[bool]) -> list[int]:
-    """`acceptable` has one verdict for each token after the root."""
-    kept = (path for path in block.paths if all(acceptable[index - 1] for index in path[1:]))
-    return max(kept, key=len)
-
-
-def _log_probs(logits: Tensor, tokens: list[int]) -> list[float]:
-    """The log-probability of each token under its row of [tokens, vocabulary] logits."""
-    log_probs = logits.log_softmax(dim=-1)[range(len(tokens)), tokens].tolist()
-    if any(map(math.isnan, log_probs)):
-        raise SpecDecError(
-            "the model's scores are not numbers: it overflows in float16 (try bfloat16 or "
-            "float32), or its weights are damaged"
+    def _new_row(self, index: int, rules: LogitRules, source: SourceRow) -> Row:
+        tokens, kept = [rules.start_token], [source.states] if self.keeps_states else []
+        return Row(
+            index=index, rules=rules, tokens=tokens, states=source.states[:0], kept_states=kept
         )
-    return log_probs
+
+    def _start(self, batch: Batch, sources: list[SourceRow]) -> None:
+        batch.drafter_state = self.drafter.start(batch.drafter_state, sources)
+        for source in sources:
+            self._sizes.start(source.slot)
+
+    def _advance(self, batch: Batch) -> None:
+        """One pass."""
+        began = time.perf_counter()
+        proposals = self._propose(batch)
+        draft_seconds = time.perf_counter() - began
+        verifier = Verifier(self.model, self.acceptance, self.log_prob_temperature, self.traces)
+        self._sizes.record(verifier.verify(batch.cache, proposals, batch.rows), draft_seconds)
+
+    def _propose(self, batch: Batch) -> list[Proposal]:
+        slots, vocab_size = sorted(batch.rows), self.model.config.decoder.vocab_size
+        allowances = zip(slots, self._sizes.allow(slots), strict=True)
+        shown = [batch.rows[slot].shown(slot, allowance) for slot, allowance in allowances]
+        draft = self.drafter.draft(batch.drafter_state, shown)
+        proposals = proposals_from(draft, shown, vocab_size)
+        least = self._sizes.least_chance([proposal.chances for proposal in proposals])
+        if any(chance < least for proposal in proposals for chance in proposal.chances):
+            shown = [replace(row, min_confidence=least) for row in shown]
+            proposals = proposals_from(draft, shown, vocab_size)
+        return list(map(with_forced_prefix, proposals))
+
+    @cached_property
+    def _sizes(self) -> BlockSizes:
+        """It outlasts a run, so that a file's later lines gain from what the first ones showed."""
+        if self.block_size is not None:
+            return FixedSize(self.block_size)
+        if self.acceptance.draft_affects_output:
+            return RepeatableSizes()
+        return EconomicalSizes(pass_costs(self.model))

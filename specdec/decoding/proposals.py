@@ -1,7 +1,7 @@
 """From a drafter's guesses to the blocks that a pass verifies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from specdec.errors import SpecDecError
 from specdec.model.blocks import Block
 
 # Taken for each token of a drafter that states no confidence.
-_ASSUMED_CONFIDENCE = 0.8
+ASSUMED_CONFIDENCE = 0.8
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Proposal:
 
 
 def proposals_from(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> list[Proposal]:
-    _check_shapes(draft, len(rows))
+    check_shapes(draft, len(rows))
     longest = draft.tokens.shape[1]
     parents = _per_row(draft.parents, list(range(-1, longest - 1)), len(rows))
-    confidence = _per_row(draft.confidence, [_ASSUMED_CONFIDENCE] * longest, len(rows))
+    confidence = _per_row(draft.confidence, [ASSUMED_CONFIDENCE] * longest, len(rows))
     guesses = zip(draft.tokens.tolist(), draft.lengths.tolist(), parents, confidence, strict=True)
     sampled = _sampled_from(draft, vocab_size) if rows[0].sampler else None
     proposals = []
@@ -40,6 +40,17 @@ def proposals_from(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> 
         stated = {} if sampled is None else {place: sampled[index, place] for place in drawn}
         proposals.append(Proposal(rows[index], block, chances, stated))
     return proposals
+
+
+def with_forced_prefix(proposal: Proposal) -> Proposal:
+    """While a row has a prefix to write, all the rest of that is its draft."""
+    row = proposal.row
+    rest = row.rules.forced_prefix[len(row.tokens) - 1 : row.rules.max_new_tokens - 1]
+    if len(rest) < 2:
+        return proposal
+    whole = replace(row, limit=len(rest))
+    parents = list(range(-1, len(rest)))
+    return Proposal(row, *_block(whole, list(rest), parents, [1.0] * len(rest), max(rest) + 1), {})
 
 
 def _block(
@@ -78,7 +89,7 @@ def _per_row(values: Tensor | None, default: list, rows: int) -> list[list]:
     return [default] * rows if values is None else values.tolist()
 
 
-def _check_shapes(draft: object, rows: int) -> None:
+def check_shapes(draft: object, rows: int) -> None:
     if not isinstance(draft, Draft):
         raise SpecDecError(f"the drafter must return a specdec.Draft, not {type(draft).__name__}")
     tokens, lengths = draft.tokens, draft.lengths

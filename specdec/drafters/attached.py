@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.decoding.drafting import Draft, OutputRow, SourceRow
+from specdec.drafters.static.attached import StaticAttachedDrafter
 from specdec.drafters.tree import Tree
-from specdec.model.attached import RECENT_TOKENS, AttachedModel
+from specdec.model.attached import AttachedModel, recent_tokens
 from specdec.model.blocks import Block, PassInputs, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.head import Head, Tips, TorchHead
@@ -19,7 +20,7 @@ from specdec.model.kernels import rounded_linear
 from specdec.model.native.head import NativeHead
 from specdec.model.native.layers import NativeLayers
 from specdec.model.native.linear import NativeLinear
-from specdec.model.pointer import NO_TOKEN
+from specdec.model.pointer import NO_TOKEN, Offers
 from specdec.model.ragged import Ragged
 
 _MOST_CHILDREN = 6
@@ -54,7 +55,7 @@ class AttachedDrafter:
         if row_scales is not None:
             glosses *= row_scales[model.vocabulary, None]
         self._gloss_logits = rounded_linear(glosses)
-        frequent = rounded_linear(
+        self._frequent = frequent = rounded_linear(
             model.output_vectors(embedding, model.vocabulary), model.vocabulary_bias
         )
         self._native = None
@@ -77,7 +78,7 @@ class AttachedDrafter:
         for row in rows:
             state.unread_states[row.slot].append(row.states)
         if not (depth := min(self._model.config.block_size, max(row.limit for row in rows))):
-            return Draft.from_lists([[] for _ in rows], device=self._device)
+            return Draft.from_lists([[] for _ in rows])
         rows = self._caught_up(state, rows)
         ahead = self._look_ahead(state, rows, depth)
         for row in rows:
@@ -85,7 +86,7 @@ class AttachedDrafter:
         slots, trees = [row.slot for row in rows], [Tree(row) for row in rows]
         parents = None
         for place in range(depth):
-            if not (recent := [_recent(tip.history) for tree in trees for tip in tree.tips]):
+            if not (recent := [recent_tokens(tip.history) for tree in trees for tip in tree.tips]):
                 break
             counts = [len(tree.tips) for tree in trees]
             tips = Tips(slots, counts, recent, parents)
@@ -96,29 +97,34 @@ class AttachedDrafter:
                 for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
                 for parent in tree.grow(list(islice(guesses, count)))
             ]
-        return Tree.as_draft(trees, self._device)
+        return Tree.as_draft(trees)
+
+    def static(self) -> StaticAttachedDrafter:
+        return StaticAttachedDrafter(
+            self._model, self._embedding, self._frequent, self._read_source
+        )
 
     def _caught_up(self, state: _State, rows: Sequence[OutputRow]) -> list[OutputRow]:
         """The rows with all their unread states, so that a pause in drafting costs nothing."""
         unread = state.unread_sources
         if sources := [unread.pop(row.slot) for row in rows if row.slot in unread]:
-            self._read_sources(state, sources)
+            state.cache.open([row.slot for row in sources], [len(row.tokens) for row in sources])
+        for source in sources:
+            state.head.start(source.slot, self._read_source(state.cache, source))
         whole = [replace(row, states=torch.cat(state.unread_states[row.slot])) for row in rows]
         state.unread_states |= {row.slot: [] for row in rows}
         return whole
 
-    def _read_sources(self, state: _State, rows: Sequence[SourceRow]) -> None:
+    def _read_source(self, cache: KVCache, row: SourceRow) -> Offers:
         model, ids = self._model, self._target_ids
-        state.cache.open([row.slot for row in rows], [len(row.tokens) for row in rows])
-        for row in rows:
-            tokens = self._tensor(row.tokens if ids is None else [ids[t] for t in row.tokens])
-            encoded = row.states.float()
-            glosses = model.glosses(self._gloss_logits, encoded)
-            layout = Ragged([len(tokens)], self._device)
-            attended, offers = model.read_sources(self._embedding, tokens, encoded, glosses, layout)
-            for layer, memory in enumerate(attended):
-                state.cache.store_source(layer, row.slot, memory)
-            state.head.start(row.slot, offers)
+        tokens = self._tensor(row.tokens if ids is None else [ids[t] for t in row.tokens])
+        encoded = row.states.float()
+        glosses = model.glosses(self._gloss_logits, encoded)
+        layout = Ragged([len(tokens)], self._device)
+        attended, offers = model.read_sources(self._embedding, tokens, encoded, glosses, layout)
+        for layer, memory in enumerate(attended):
+            cache.store_source(layer, row.slot, memory)
+        return offers
 
     def _look_ahead(self, state: _State, rows: Sequence[OutputRow], depth: int) -> Tensor:
         """Cache the new tokens, and run the newest one's queries: [rows, depth, width]."""
@@ -162,11 +168,6 @@ class AttachedDrafter:
 
 def _new_tokens(row: OutputRow) -> list[int]:
     return row.tokens[len(row.tokens) - len(row.states) :]
-
-
-def _recent(history: list[int]) -> list[int]:
-    """The last few tokens, newest first. The start token is never read."""
-    return [*history[:0:-1], *[NO_TOKEN] * RECENT_TOKENS][:RECENT_TOKENS]
 
 
 def _guess(tokens: list[int], probabilities: list[float]) -> dict[int, float]:

@@ -40,7 +40,7 @@ class Chain:
             chain._chance *= chance
 
     @staticmethod
-    def as_draft(chains: Sequence["Chain"], device: torch.device) -> Draft:
+    def as_draft(chains: Sequence["Chain"], device: torch.device | str = "cpu") -> Draft:
         return Draft.from_lists(
             [chain.history[len(chain.row.tokens) :] for chain in chains],
             [chain._confidence for chain in chains],

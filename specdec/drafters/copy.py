@@ -16,6 +16,8 @@ _LEAD_TOKENS = 200  # jumps favour the start of the source
 _NOVELTY = 3e-4  # the weight of "this token was not copied"
 
 _MOST_CHILDREN = 4
+# After a pause, tokens further back than this say next to nothing.
+_REMEMBERED = 16
 _SKIPS = (1 - _SKIP_DECAY) * _SKIP_DECAY ** np.arange(24)
 
 
@@ -79,14 +81,14 @@ class CopyDrafter:
 
     def draft(self, state: dict[int, _Slot], rows: Sequence[OutputRow]) -> Draft:
         trees = [_continue(state[row.slot], row) for row in rows]
-        return Tree.as_draft(trees, rows[0].states.device)
+        return Tree.as_draft(trees)
 
 
 def _continue(slot: _Slot, row: OutputRow) -> Tree:
     tree, source = Tree(row), slot.source
     if not tree.tips:
         return tree
-    for token in row.tokens[slot.seen :]:
+    for token in row.tokens[max(slot.seen, len(row.tokens) - _REMEMBERED) :]:
         slot.chances = source.after(slot.chances, token)
     slot.seen = len(row.tokens)
 

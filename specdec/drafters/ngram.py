@@ -23,7 +23,7 @@ class NgramDrafter:
         chains = [Chain(row) for row in rows]
         while growing := [chain for chain in chains if chain.is_open(chain.row.min_confidence)]:
             Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
-        return Chain.as_draft(chains, rows[0].states.device)
+        return Chain.as_draft(chains)
 
     def _next_scores(self, chain: Chain) -> Tensor:
         """[vocabulary] log-probabilities, by the longest context that allows any token."""

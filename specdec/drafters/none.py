@@ -10,4 +10,4 @@ class NoDrafter:
         return None
 
     def draft(self, state: None, rows: Sequence[OutputRow]) -> Draft:
-        return Draft.from_lists([[] for _ in rows], device=rows[0].states.device)
+        return Draft.from_lists([[] for _ in rows])

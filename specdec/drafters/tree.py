@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from specdec.decoding.drafting import Draft, OutputRow
 
 
@@ -52,14 +50,13 @@ class Tree:
         return {token: min(p / left, 1.0) for token, p in guess.items() if token not in banned}
 
     @staticmethod
-    def as_draft(trees: Sequence["Tree"], device: torch.device) -> Draft:
+    def as_draft(trees: Sequence["Tree"]) -> Draft:
         rows = [tree._nodes for tree in trees]
         draft = Draft.from_lists(
             [[node.history[-1] for node in nodes] for nodes in rows],
             [[node.confidence for node in nodes] for nodes in rows],
-            device=device,
         )
         parents = [
             [nodes.index(n.parent) if n.parent in nodes else -1 for n in nodes] for nodes in rows
         ]
-        return replace(draft, parents=Draft.from_lists(parents, device=device).tokens)
+        return replace(draft, parents=Draft.from_lists(parents).tokens)

@@ -13,6 +13,8 @@ from specdec.drafters.copy import CopyDrafter
 from specdec.drafters.independent import IndependentDrafter
 from specdec.drafters.ngram import NgramDrafter
 from specdec.drafters.none import NoDrafter
+from specdec.drafters.static.autoregressive import StaticAutoregressiveDrafter
+from specdec.drafters.static.independent import StaticIndependentDrafter
 from specdec.errors import SpecDecError
 from specdec.loaders.attached import StoredDrafter, shipped_drafters
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
@@ -84,6 +86,17 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
         raise _another_vocabulary(opened.name, verifier)
     return _smaller_model(opened)
+
+
+def static_twin(drafter: Drafter[Any]) -> Drafter[Any] | None:
+    """For a drafter with a model of its own: one that drafts in a graph."""
+    if isinstance(drafter, AttachedDrafter):
+        return drafter.static()
+    if isinstance(drafter, AutoregressiveDrafter):
+        return StaticAutoregressiveDrafter(drafter.model)
+    if isinstance(drafter, IndependentDrafter):
+        return StaticIndependentDrafter(drafter.model)
+    return None
 
 
 def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":

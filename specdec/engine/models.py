@@ -2,19 +2,23 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from specdec.decoding.acceptance import AcceptanceRule, Relaxed, Strict
+from specdec.decoding.beam.loop import BeamLoop
 from specdec.decoding.drafting import Drafter
 from specdec.decoding.loop import Loop
 from specdec.decoding.sampler import SamplingSettings
 from specdec.decoding.sampling import Sampling
-from specdec.engine.drafters import DrafterChoice, choose_drafter
+from specdec.decoding.static.loop import StaticLoop, Workspace
+from specdec.engine.drafters import DrafterChoice, choose_drafter, static_twin
+from specdec.engine.prepare import beam_settings
 from specdec.errors import SpecDecError
 from specdec.loaders.opening import AnyCheckpoint, open_checkpoint
+from specdec.model.threads import at_most_threads, thread_limit, threads_under
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import DTYPES, Name, Options, TextFiles, check_threads
 
@@ -31,22 +35,47 @@ class Models:
     verifier: EncoderDecoder
     drafter: Drafter[Any]
     choice: DrafterChoice
+    most_threads: int | None = None
+    _workspaces: list[Workspace] = field(default_factory=list, init=False)
 
-    def loop(self, options: Options) -> Loop:
+    def loop(self, options: Options, traces: bool = False) -> Loop:
+        loop = self.general_loop(options, traces)
+        if beams := beam_settings(self.checkpoint, options):
+            return BeamLoop(**vars(loop), settings=beams)
+        if traces or loop.sampling or not self._wants_static_passes:
+            return loop
+        twin = static_twin(self.drafter)
+        loop.drafter = twin or self.drafter
+        return StaticLoop(**vars(loop), spares=self._workspaces, keeps_drafter_state=bool(twin))
+
+    def general_loop(self, options: Options, traces: bool = False) -> Loop:
+        """The one that takes any drafter and acceptance rule, on any device."""
         self.choice.check(options)
+        device = self.verifier.device.type
         return Loop(
             self.verifier,
             self.drafter,
             self._acceptance(options),
-            options.batch_size or _DEFAULT_BATCH_SIZES[self.verifier.device.type],
+            options.batch_size or _DEFAULT_BATCH_SIZES[device],
             0 if self.choice.most_tokens == 0 else options.block_size,
             _sampling_settings(options.seeded()),
             options.num_samples or 1,
-            options.batch_tokens or _DEFAULT_BATCH_TOKENS[self.verifier.device.type],
+            options.batch_tokens or _DEFAULT_BATCH_TOKENS[device],
+            self.most_threads,
+            traces=traces,
         )
+
+    @property
+    def threads(self) -> int:
+        return threads_under(self.most_threads)
 
     def with_drafter(self, choice: DrafterChoice) -> "Models":
         return replace(self, drafter=choice.load(self.verifier), choice=choice)
+
+    @property
+    def _wants_static_passes(self) -> bool:
+        usual = "1" if self.verifier.device.type == "cuda" else "0"
+        return os.environ.get("SPECDEC_STATIC", usual) == "1" and not self.verifier.decoder.native
 
     def _acceptance(self, options: Options) -> AcceptanceRule:
         if options.is_random:
@@ -73,10 +102,14 @@ def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpo
     return open_checkpoint(os.fspath(name), text_files or TextFiles())
 
 
-def warn_of_unapplied_settings(checkpoint: AnyCheckpoint) -> None:
-    if checkpoint.unapplied_settings:
-        settings = ", ".join(checkpoint.unapplied_settings)
-        logger.warning("decoding goes without the checkpoint's %s", settings)
+def warn_of_unapplied_settings(checkpoint: AnyCheckpoint, options: Options | None = None) -> None:
+    settings = checkpoint.unapplied_settings
+    if options and options.beam:
+        settings = [each for each in settings if not each.startswith("num_beams=")]
+    if settings:
+        only_beams = all(each.startswith("num_beams=") for each in settings)
+        advice = "unless --beam is given, " if only_beams else ""
+        logger.warning("%sdecoding goes without the checkpoint's %s", advice, ", ".join(settings))
 
 
 def load_models(
@@ -96,8 +129,10 @@ def load_models(
     choice.check(options or Options())
     if threads:
         torch.set_num_threads(threads)
-    verifier = checkpoint.load_model(getattr(torch, dtype), device)
-    return Models(checkpoint, verifier, choice.load(verifier), choice)
+    most_threads = None if threads else thread_limit()
+    with at_most_threads(most_threads):
+        verifier = checkpoint.load_model(getattr(torch, dtype), device)
+        return Models(checkpoint, verifier, choice.load(verifier), choice, most_threads)
 
 
 def choose_device(name: str | torch.device | None, dtype: str = "float32") -> torch.device:

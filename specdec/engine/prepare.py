@@ -3,13 +3,14 @@
 import logging
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.generation import overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
-from specdec.options import Options
+from specdec.options import BeamSettings, Options
 from specdec.text.inputs import Input
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class Preparer:
         self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
         self.source_limit = _source_limit(checkpoint, options)
         self._check_languages(options.source_lang, options.target_lang)
+        self.beams = beam_settings(checkpoint, options)
+        self._target_prefix = _target_prefix(checkpoint, options, self.rules)
         self._warnings_given: set[str] = set()
         if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
             stated = checkpoint.sampling_settings.items()
@@ -64,7 +67,7 @@ class Preparer:
             logger.warning(
                 "%s has %d tokens and is truncated to %d", given.label, length, len(source)
             )
-        return Prepared(source, rules, truncated)
+        return Prepared(source, self._with_target_prefix(rules), truncated)
 
     def row_rules(self) -> LogitRules:
         """Those of an input that names no language of its own."""
@@ -99,6 +102,12 @@ class Preparer:
             return text, replace(rules, forced_first_token=token)
         return text, replace(rules, start_token=token)
 
+    def _with_target_prefix(self, rules: LogitRules) -> LogitRules:
+        if not self._target_prefix:
+            return rules
+        first = [] if rules.forced_first_token is None else [rules.forced_first_token]
+        return replace(rules, forced_prefix=(*first, *self._target_prefix))
+
     def _warn_of_missing_languages(
         self, source_lang: str | None, text: str, rules: LogitRules
     ) -> None:
@@ -113,6 +122,33 @@ class Preparer:
         if message not in self._warnings_given:
             self._warnings_given.add(message)
             logger.warning(message)
+
+
+def beam_settings(checkpoint: AnyCheckpoint, options: Options) -> BeamSettings | None:
+    if not options.has_beams:
+        return None
+    given: dict[str, Any] = {
+        "size": options.beam,
+        "outputs": options.nbest,
+        "length_penalty": options.length_penalty,
+        "early_stopping": options.early_stopping,
+    }
+    return replace(checkpoint.beam_defaults, **{k: v for k, v in given.items() if v is not None})
+
+
+def _target_prefix(checkpoint: AnyCheckpoint, options: Options, rules: LogitRules) -> list[int]:
+    # A closing space belongs to the next token.
+    if not (text := (options.target_prefix or "").rstrip()):
+        return []
+    [tokens] = checkpoint.tokenizer.encode_outputs([text])
+    if any(t in rules.eos_tokens or t >= checkpoint.config.decoder.vocab_size for t in tokens):
+        raise SpecDecError("--target-prefix holds a special token that an output cannot go on from")
+    if len(tokens) + 2 > rules.max_new_tokens:  # a forced first token, and EOS
+        raise SpecDecError(
+            f"--target-prefix has {len(tokens)} tokens, which leaves no room under the limit of "
+            f"{rules.max_new_tokens} (see --max-new-tokens)"
+        )
+    return tokens
 
 
 def _source_limit(checkpoint: AnyCheckpoint, options: Options) -> int:

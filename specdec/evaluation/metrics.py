@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # Those that need nothing but references.
 METRICS = ("bleu", "chrf", "compound-bleu", "rouge")
+# Those that tuning and the benchmark take.
+QUICK_METRICS = ("bleu", "chrf", "rouge")
 ALL_METRICS = (*METRICS, "comet")
 # Those of sacreBLEU's that need no download and no other package.
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")
@@ -60,6 +62,21 @@ class MeanScore:
     result: dict
     value: float
     examples: list[float]
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """One figure for a system's quality. For ROUGE, it is ROUGE-L."""
+
+    references: list[list[str]]
+    metric: str
+    tokenize: str | None = None
+
+    def of(self, texts: list[str]) -> tuple[str, float]:
+        """The figure's name and value."""
+        results = score(texts, self.references, [self.metric], tokenize=self.tokenize)
+        result = results["rougeL" if self.metric == "rouge" else self.metric]
+        return result["name"], result["score"]
 
 
 def check_metrics(metrics: Sequence[str], tokenize: str | None = None) -> None:

@@ -2,15 +2,19 @@
 
 import os
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 
-from specdec.evaluation.benchmark import GREEDY, Measurement, Plan
+from specdec.errors import unlogged
+from specdec.evaluation.benchmark import Measurement
+from specdec.evaluation.metrics import Yardstick
+from specdec.evaluation.plan import GREEDY, Plan
 from specdec.hardware import cpu_name
 
 FORMAT_VERSION = 1
@@ -18,35 +22,61 @@ FORMAT_VERSION = 1
 Report = dict[str, Any]
 
 
-def make_report(plan: Plan, measurements: list[Measurement], input_name: str) -> Report:
-    setup = plan.setup
+def make_report(
+    plan: Plan,
+    measurements: list[Measurement],
+    input_name: str,
+    yardstick: Yardstick | None = None,
+    needs_quality: bool = False,
+) -> Report:
+    """Quality that is needed and has no yardstick is the likeness to plain decoding's text."""
+    setup, batch_count = plan.setup, len(plan.batches)
     packages = dict.fromkeys(["specdec", "torch", "transformers", *plan.peers])
+    systems = compare(
+        measurements, batch_count, setup.dtype, setup.options.is_random, bool(setup.beams)
+    )
+    scores = _qualities(plan, measurements, yardstick) if yardstick or needs_quality else []
+    for system, measurement, quality in zip_longest(systems, measurements, scores):
+        by_size = sorted({plan.batch_size: measurement, **measurement.sweep}.items())
+        system["quality"] = quality
+        system["by_batch_size"] = [_at_batch_size(*pair) for pair in by_size]
+        system["traces"] = [
+            {"label": given.label, "text": given.text, "passes": trace}
+            for given, trace in zip(plan.inputs, measurement.traces, strict=False)
+        ]
+    relaxed = [own.options for own in plan.own_systems if own.lossy and setup.beams]
     return {
         "format": "specdec-bench",
         "format_version": FORMAT_VERSION,
         "date": datetime.now(UTC).date().isoformat(),
         "settings": {
             **asdict(setup),
+            "relaxed": {"beta": relaxed[0].beta, "tau": relaxed[0].tau} if relaxed else None,
             "input": os.path.basename(input_name),
-            "inputs": sum(map(len, plan.batches)),
-            "source_lengths": [len(source) for batch in plan.batches for source in batch],
-            "repeats": len(measurements[0].seconds) // len(plan.batches),
+            "inputs": len(plan.sources),
+            "source_lengths": [len(source) for source in plan.sources],
+            "repeats": len(measurements[0].seconds) // batch_count,
         },
         "hardware": _hardware(setup.device),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
-        "systems": compare(measurements, len(plan.batches), setup.dtype, setup.options.is_random),
+        "systems": systems,
     }
 
 
 def compare(
-    measurements: list[Measurement], batch_count: int, dtype: str, sampled: bool = False
+    measurements: list[Measurement],
+    batch_count: int,
+    dtype: str,
+    sampled: bool = False,
+    has_beams: bool = False,
 ) -> list[Report]:
     """Each system's figures for one round of the inputs, and its speed over each other system."""
     greedy = next(m for m in measurements if m.name == GREEDY)
 
     def did_the_same_work(system: Measurement, turn: int) -> bool:
         # Below float32, rounding alone changes outputs, and a lossy system is labelled as such.
-        excused = sampled or dtype != "float32" or system.lossy
+        # No two toolkits' beam searches are quite the same.
+        excused = sampled or has_beams or dtype != "float32" or system.lossy
         return excused or system.outcomes[turn].outputs == greedy.outcomes[turn].outputs
 
     def speed_up(system: Measurement, other: Measurement) -> Report:
@@ -66,6 +96,33 @@ def compare(
     ]
 
 
+def _qualities(plan: Plan, systems: list[Measurement], given: Yardstick | None) -> list[Report]:
+    plain, *others = (
+        [
+            plan.decode(tokens)
+            for each in system.outcomes[: len(plan.batches)]
+            for tokens in each.outputs
+        ]
+        for system in systems
+    )
+    yardstick, suffix = Yardstick([plain], "chrf"), f" against {GREEDY}"
+    if given:
+        references = [[lines[each.number] for each in plan.inputs] for lines in given.references]
+        yardstick, suffix = replace(given, references=references), ""
+    scores = [yardstick.of(plain)]
+    with unlogged():  # the text's oddities have been named once
+        scores += map(yardstick.of, others)
+    return [{"name": name + suffix, "score": value} for name, value in scores]
+
+
+def _at_batch_size(size: int, system: Measurement) -> Report:
+    return {
+        "batch_size": size,
+        "median_seconds": float(np.median(system.seconds)),
+        "tokens_per_second": _tokens(system) / sum(system.seconds),
+    }
+
+
 def _tokens(system: Measurement) -> int:
     return sum(len(output) for outcome in system.outcomes for output in outcome.outputs)
 
@@ -78,6 +135,7 @@ def _figures(system: Measurement, greedy: Measurement, batch_count: int) -> Repo
     )
     tokens, seconds = sum(map(len, outputs)), sum(system.seconds) / repeats
     passes = sum(outcome.passes or 0 for outcome in system.outcomes[:batch_count])
+    yields = [count for outcome in system.outcomes[:batch_count] for count in outcome.yields]
     encoder = sum(outcome.encoder_seconds or 0 for outcome in system.outcomes) / repeats
     return {
         "name": system.name,
@@ -89,6 +147,7 @@ def _figures(system: Measurement, greedy: Measurement, batch_count: int) -> Repo
         "decoder_seconds": seconds - encoder if passes else None,
         "tokens": tokens,
         "tokens_per_pass": tokens / passes if passes else None,
+        "passes_by_yield": np.bincount(yields)[1:].tolist() if yields else None,
         "equal_to_greedy": sum(a == b for a, b in zip(outputs, greedy_outputs, strict=True)),
         "peak_memory_bytes": system.peak_memory,
         "batch_seconds": system.seconds,

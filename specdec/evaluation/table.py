@@ -3,13 +3,31 @@
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.report import Report
 
+Rows = list[dict[str, str]]
+
 
 def format_table(report: Report) -> str:
-    count, systems = report["settings"]["inputs"], report["systems"]
-    plain = "plain" if report["settings"]["options"].get("sample") else "greedy"
-    figures = [
+    tables = [figures(report), speed_ups(report), _throughputs(report)]
+    return "\n\n".join(["\n".join(signature(report)), *(markdown(rows) for rows in tables if rows)])
+
+
+def signature(report: Report) -> list[str]:
+    settings, hardware = report["settings"], report["hardware"]
+    given = settings_given(settings["options"] | (settings.get("relaxed") or {}))
+    return [
+        f"{settings['model']} on {settings['inputs']} lines of {settings['input']}",
+        ", ".join([settings["dtype"], f"{settings['threads']} threads", *given]),
+        hardware["gpu"] or f"{hardware['cpu']} ({hardware['instructions']})",
+        ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+    ]
+
+
+def figures(report: Report) -> Rows:
+    settings = report["settings"]
+    plain = "plain" if settings["options"].get("sample") or settings.get("beams") else "greedy"
+    return [
         {
-            "system": _title(system),
+            "system": title(system),
             "total s": number(system["seconds"]),
             "median s": number(system["median_seconds"], 3),
             "p95 s": number(system["p95_seconds"], 3),
@@ -17,13 +35,22 @@ def format_table(report: Report) -> str:
             "decoder s": number(system["decoder_seconds"]),
             "tokens": str(system["tokens"]),
             "per pass": number(system["tokens_per_pass"]),
-            f"= {plain}": f"{system['equal_to_greedy']}/{count}",
+            f"= {plain}": f"{system['equal_to_greedy']}/{settings['inputs']}",
             "peak MB": number(system["peak_memory_bytes"] / 1e6, 0),
         }
-        for system in systems
+        | (
+            {quality["name"]: number(quality["score"])}
+            if (quality := system.get("quality"))
+            else {}
+        )
+        for system in report["systems"]
     ]
-    speed_ups = [
-        {"speed-up of": _title(system)}
+
+
+def speed_ups(report: Report) -> Rows:
+    count, systems = report["settings"]["inputs"], report["systems"]
+    return [
+        {"speed-up of": title(system)}
         | {
             f"over {other['name']}": _ratio(system["speed_up_over"].get(other["name"]), count)
             for other in systems
@@ -31,24 +58,26 @@ def format_table(report: Report) -> str:
         for system in systems
         if system["tokens_per_pass"]
     ]
-    return "\n\n".join([_signature(report), markdown(figures), markdown(speed_ups)])
 
 
-def _signature(report: Report) -> str:
-    settings, hardware = report["settings"], report["hardware"]
-    given = settings_given(settings["options"])
-    return "\n".join(
-        [
-            f"{settings['model']} on {settings['inputs']} lines of {settings['input']}",
-            ", ".join([settings["dtype"], f"{settings['threads']} threads", *given]),
-            hardware["gpu"] or f"{hardware['cpu']} ({hardware['instructions']})",
-            ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-        ]
-    )
-
-
-def _title(system: Report) -> str:
+def title(system: Report) -> str:
     return system["name"] + (" (lossy)" if system["lossy"] else "")
+
+
+def _throughputs(report: Report) -> Rows:
+    speeds = {
+        title(system): {
+            p["batch_size"]: p["tokens_per_second"] for p in system.get("by_batch_size", [])
+        }
+        for system in report["systems"]
+    }
+    sizes = sorted({size for by_size in speeds.values() for size in by_size})
+    return [
+        {"tokens a second": name}
+        | {f"batch {size}": number(by_size.get(size), 1) for size in sizes}
+        for name, by_size in speeds.items()
+        if len(sizes) > 1
+    ]
 
 
 def _ratio(speed_up: Report | None, count: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from specdec.errors import SpecDecError, first_line
 from specdec.evaluation.systems import Outcome, System
@@ -47,6 +47,9 @@ class Worker:
         """The outcome, and the seconds it took inside the child."""
         return self._ask(_timed_run, sources)
 
+    def trace(self, source: list[int]) -> Any:
+        return self._ask(_trace, source)
+
     def peak_memory(self) -> int:
         """The most resident memory so far, loading included, in bytes."""
         return self._ask(_peak_memory)
@@ -77,6 +80,10 @@ def _timed_run(sources: list[list[int]]) -> tuple[Outcome, float]:
     began = time.perf_counter()
     outcome = _system.run(sources)
     return outcome, time.perf_counter() - began
+
+
+def _trace(source: list[int]) -> Any:
+    return cast(Any, _system).trace(source)
 
 
 def _peak_memory() -> int:

@@ -19,6 +19,7 @@ from specdec.loaders.files import (
     weight_paths,
 )
 from specdec.loaders.generation import (
+    beam_defaults,
     checkpoint_rules,
     read_settings,
     sampling_settings,
@@ -60,6 +61,7 @@ class Checkpoint:
         settings |= read_settings(folder)
         try:
             self.rules = checkpoint_rules(settings, self.config)
+            self.beam_defaults = beam_defaults(settings)
         except (SpecDecError, TypeError, ValueError) as error:
             # The checks are the flags', but here the user must look for a key in a file.
             cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))

@@ -59,6 +59,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_whole_zip(path: Path) -> bool:
+    """Whether it is there and fits its checksums. PyTorch and NumPy save zip files."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # damage shows in many ways
+        return False
+
+
 class WeightFiles:
     """A checkpoint's tensors, whole or sharded, in safetensors or PyTorch files."""
 

@@ -10,7 +10,7 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError
 from specdec.loaders.files import read_json
 from specdec.model.config import ModelConfig
-from specdec.options import Options, flag, is_whole_number
+from specdec.options import BeamSettings, Options, flag, is_whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +71,12 @@ def unapplied_settings(settings: Mapping[str, Any]) -> list[str]:
         for name, harmless in _NOT_APPLIED.items()
         if settings.get(name, harmless) not in (harmless, [], {})
     ]
+
+
+def beam_defaults(settings: Mapping[str, Any]) -> BeamSettings:
+    stated = {key: settings[key] for key in ("length_penalty", "early_stopping") if key in settings}
+    Options(beam=2, **stated)  # checks them
+    return BeamSettings(**stated)
 
 
 def sampling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ once a place, and knows the tokens drafted before. Tokens are read and written t
 verifier's embedding table, which the caller supplies, so the drafter holds no copy.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -75,6 +76,11 @@ class Projection(nn.Module):
 def token_vectors(embedding: Tensor, tokens: Tensor) -> Tensor:
     """Rows of the verifier's table, normalised and in float32: [*tokens, verifier width]."""
     return F.layer_norm(embedding[tokens].float(), embedding.shape[1:])
+
+
+def recent_tokens(history: list[int]) -> list[int]:
+    """The last few, newest first. The start token is never read."""
+    return [*history[:0:-1], *[NO_TOKEN] * RECENT_TOKENS][:RECENT_TOKENS]
 
 
 class AttachedModel(nn.Module):
@@ -195,11 +201,13 @@ class AttachedModel(nn.Module):
 
     def _slopes(self) -> Tensor:
         heads = torch.arange(self.config.heads, device=self.vocabulary.device)
-        return (_FIRST_SLOPE * _SLOPE_RATIO**heads)[:, None]
+        return _FIRST_SLOPE * (heads[:, None] * math.log(_SLOPE_RATIO)).exp()
 
     def _sinusoids(self, positions: Tensor) -> Tensor:
         waves = self.config.width // 2
-        rates = _LONGEST_WAVE ** -(torch.arange(waves, device=positions.device) / waves)
+        rates = (
+            torch.arange(waves, device=positions.device) * -math.log(_LONGEST_WAVE) / waves
+        ).exp()
         angles = positions[:, None] * rates
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 

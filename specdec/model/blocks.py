@@ -11,11 +11,12 @@ from specdec.model.ragged import Ragged
 
 @dataclass
 class Block:
-    """One slot's new tokens: a tree whose root, at index 0, follows the slot's cached tokens."""
+    """One slot's new tokens. A draft's are a tree whose root, at index 0, follows the cache."""
 
     slot: int
     tokens: list[int]
-    # For each token, the indices that lead from the root to it, its own last.
+    # For each token, the cells past the slot's length that lead to it, its own last. A draft's
+    # token has the cell of its index. Beam search picks cells, and leaves tokens in them.
     paths: list[list[int]]
 
     @classmethod
@@ -34,6 +35,10 @@ class Block:
         return [self.tokens[step] for step in self.paths[index][1:]]
 
 
+def cells_needed(blocks: Sequence[Block], cached: Mapping[int, int]) -> int:
+    return max(cached[block.slot] + max(map(max, block.paths)) + 1 for block in blocks)
+
+
 def tokens_and_positions(
     blocks: Sequence[Block], cached: Mapping[int, int]
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -50,7 +55,7 @@ class PassInputs:
         self, blocks: Sequence[Block], cached: Mapping[int, int], device: torch.device
     ) -> None:
         self.slots = slice(blocks[0].slot, blocks[-1].slot + 1)
-        self.key_count = max(cached[block.slot] + len(block.tokens) for block in blocks)
+        self.key_count = cells_needed(blocks, cached)
         sizes = {block.slot: len(block.tokens) for block in blocks}
         self.sizes = [sizes.get(slot, 0) for slot in range(self.slots.start, self.slots.stop)]
         self.layout = Ragged(self.sizes, device)
@@ -62,12 +67,13 @@ class PassInputs:
         flat = []
         for block in blocks:
             row, start = block.slot - self.slots.start, cached[block.slot]
+            visible[row, : len(block.tokens), 0] = False
             visible[row, :, :start] = True
             for index, (token, path) in enumerate(zip(block.tokens, block.paths, strict=True)):
                 position = start + len(path) - 1
                 visible[row, index, start:][path] = True
-                key_positions[row, start + index] = position
-                flat.append((token, position, start + index))
+                key_positions[row, start:][path] = range(start, position + 1)
+                flat.append((token, position, start + path[-1]))
 
         # [tokens] each. In a tree, a token's position differs from its cell in the cache.
         self.tokens, self.positions, self.cells = torch.tensor(flat, device=device).unbind(1)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from specdec.hardware import release_freed_memory
 from specdec.model.config import ModelConfig
 from specdec.model.int8 import Int8Embedding
-from specdec.model.kernels import pack, precisions, working_kernels
+from specdec.model.kernels import computed_in, pack, working_kernels
 from specdec.model.native.layers import NativeLayers
 from specdec.model.transformer import EncoderDecoder, Stack
 
@@ -30,25 +31,43 @@ class _NoInitialization(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class _Widened(nn.Module):
+    """A float32 layer in a float16 model."""
+
+    def __init__(self, layer: nn.Module, gives: torch.dtype) -> None:
+        super().__init__()
+        self.layer, self.gives = layer, gives
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.layer(inputs.float()).to(self.gives)
+
+
 def build_model(
     make: Callable[[], Model], read: WeightReader, dtype: torch.dtype, device: torch.device
 ) -> Model:
     """A frozen model with packed linear layers."""
     model = _without_weights(make)
-    stored, computed = precisions(dtype, device)
-    kernels = working_kernels(torch.int8 if dtype == torch.int8 else computed, device)
+    kernels_for = cache(lambda computed: working_kernels(computed, device))
+    is_verifier = isinstance(model, EncoderDecoder)
+    # T5's feed-forward outputs overflow float16, and so does the sum that its norms read.
+    overflows = dtype == torch.float16 and any(isinstance(m, nn.RMSNorm) for m in model.modules())
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(module_name)
+        is_wide = overflows and (isinstance(module, nn.RMSNorm) or module_name.endswith(".down"))
+        stored = torch.float32 if is_wide or dtype == torch.int8 else dtype
+        computed = computed_in(stored, device, is_verifier and module_name.startswith("encoder"))
         for name, empty in list(module.named_parameters(recurse=False)):
             tensor = read(f"{module_name}.{name}", empty.shape).to(device, stored)
-            tensor = tensor.to(computed).contiguous()
-            parameter = nn.Parameter(tensor, requires_grad=False)
+            parameter = nn.Parameter(tensor.to(computed).contiguous(), requires_grad=False)
             if name == "weight" and module_name.endswith(("embedding", "output")):
                 parameter = _tied(parameter, vocabulary_tables)
             setattr(module, name, parameter)
         if isinstance(module, nn.Linear):
-            model.set_submodule(module_name, pack(module, kernels))
+            packed = pack(module, kernels_for(dtype if dtype == torch.int8 else computed))
+            model.set_submodule(module_name, _Widened(packed, stored) if is_wide else packed)
+        elif is_wide:
+            model.set_submodule(module_name, _Widened(module, dtype))
     if dtype == torch.int8:
         _quantize_embeddings(model)
     for stack in model.children():
@@ -63,6 +82,7 @@ def build_encoder_decoder(
 ) -> EncoderDecoder:
     model = build_model(lambda: EncoderDecoder(config), read, dtype, device)
     model.precision = dtype
+    release_freed_memory()
     return model
 
 
@@ -95,7 +115,7 @@ def _without_weights(make: Callable[[], Model]) -> Model:
 def _tied(table: nn.Parameter, earlier: list[nn.Parameter]) -> nn.Parameter:
     """An earlier table with the same values, if there is one."""
     for other in earlier:
-        if torch.equal(table, other):
+        if table.dtype == other.dtype and torch.equal(table, other):
             return other
     earlier.append(table)
     return table

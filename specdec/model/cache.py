@@ -46,6 +46,11 @@ class KVCache:
         self.source_lengths.update(zip(slots, source_lengths, strict=True))
         self.lengths.update(dict.fromkeys(slots, 0))
 
+    def add_slots(self, count: int) -> None:
+        self.source, self.target = (
+            _enlarged(each, count, 0) for each in (self.source, self.target)
+        )
+
     def reserve(self, length: int) -> None:
         """Make room for `length` target tokens. Doubling keeps a generous limit from costing."""
         if length > self.target.shape[4]:

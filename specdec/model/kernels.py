@@ -90,13 +90,20 @@ def working_kernels(dtype: torch.dtype, device: torch.device) -> list[Kernel]:
     return [kernel for kernel in kernels if _works(kernel, probed_in)]
 
 
-def precisions(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """What the weights are read as, and what all but the matrix products compute in."""
-    if dtype == torch.int8:
-        return torch.float32, torch.float32
-    # Emulated bfloat16 is slower than float32, and no smaller: those weights fit half storage.
-    emulated = dtype == torch.bfloat16 and device.type == "cpu" and not _works(OneDnnLinear, dtype)
-    return dtype, torch.float32 if emulated and library() else dtype
+def computed_in(dtype: torch.dtype, device: torch.device, for_encoder: bool = False) -> torch.dtype:
+    """What a model's states are held in, if its weights are rounded to `dtype`.
+
+    A pass waits for memory, where bfloat16 weights in the C code's half storage are as small as
+    any. An encoder waits for arithmetic, which some CPUs do faster in bfloat16.
+    """
+    if dtype == torch.bfloat16 and device.type == "cpu" and library():
+        return dtype if for_encoder and has_bfloat16_arithmetic() else torch.float32
+    return torch.float32 if dtype == torch.int8 else dtype
+
+
+def has_bfloat16_arithmetic() -> bool:
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
+    return bool(is_supported and is_supported())
 
 
 def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:

@@ -53,17 +53,20 @@ class Offers:
         taken = (self.tokens[rows] == tokens[:, None, None]) * self.strengths[rows]
         hits = taken.amax(dim=2)[:, None]
         hits = hits * hits.sum(dim=2, keepdim=True).clamp(min=1).rsqrt()  # common tokens say less
-        faded = trails[:, :-1] * trails.new_tensor(_FADING)[:, None]
+        faded = torch.stack([trails[:, track] * rate for track, rate in enumerate(_FADING)], dim=1)
         runs = taken[:, None, :, 0] * (_RUN_STEP + _RUN_FADING * F.pad(trails[:, -1:], (1, -1)))
         return torch.cat([faded.maximum(hits), runs], dim=1)
 
     @classmethod
-    def join(cls, parts: Sequence["Offers"]) -> "Offers":
-        if len(parts) == 1:
-            return parts[0]
-        layout = Ragged([part.tokens.shape[1] for part in parts], parts[0].tokens.device)
+    def join(cls, parts: Sequence["Offers"], length: int = 0) -> "Offers":
+        """Padded to the longest, or to `length`."""
+        length = length or max(part.tokens.shape[1] for part in parts)
+
+        def padded(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (*[0, 0] * (tensor.dim() - 2), 0, length - tensor.shape[1]))
+
         fields = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(layout.pad(torch.cat(tensors, dim=1)[0]) for tensors in fields))
+        return cls(*(torch.cat([padded(tensor) for tensor in tensors]) for tensors in fields))
 
 
 class Pointer(nn.Module):

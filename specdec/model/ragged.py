@@ -13,9 +13,14 @@ class Ragged:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.shape = (len(lengths), max(lengths))
         self.is_full = min(lengths) == max(lengths)
-        filled = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         # [tokens] each: where the flat tokens lie in the padded tensor.
-        self.rows, self.columns = filled.nonzero().to(device).unbind(1)
+        if self.is_full:  # made on the device, as a CUDA graph needs
+            places = torch.arange(math.prod(self.shape), device=device)
+            longest = max(self.shape[1], 1)
+            self.rows, self.columns = places // longest, places % longest
+        else:
+            filled = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+            self.rows, self.columns = filled.nonzero().to(device).unbind(1)
 
     def pad(self, flat: Tensor) -> Tensor:
         if self.is_full:
@@ -32,9 +37,14 @@ def padding_bias(lengths: Sequence[int], like: Tensor) -> Tensor | None:
     """Hides each row's padding from attention: [rows, 1, 1, longest], or None if there is none."""
     if min(lengths) == max(lengths):
         return None
-    visible = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    return hide_unless(visible.to(like.device), like.dtype)[:, None, None]
+    return bias_past(torch.tensor(lengths, device=like.device), max(lengths), like.dtype)
+
+
+def bias_past(lengths: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """The same from [rows] lengths: [rows, 1, 1, keys]."""
+    visible = torch.arange(keys, device=lengths.device) < lengths[:, None]
+    return hide_unless(visible, dtype)[:, None, None]
 
 
 def hide_unless(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(visible, 0.0, -math.inf).to(dtype)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)

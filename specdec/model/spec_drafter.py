@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from specdec.model.config import ModelConfig
 from specdec.model.layers import Context, Layer
-from specdec.model.ragged import Ragged, padding_bias
+from specdec.model.ragged import Ragged, bias_past, padding_bias
 from specdec.model.transformer import Stack
 
 # fairseq's `<unk>`. Its embedding is a mask's input in a drafter that has no other.
@@ -112,27 +112,57 @@ class SpecDrafter(nn.Module):
 
         tokens, masked: [sum(lengths)]. A masked token's id is not looked at.
         """
-        assert self.decoder.positions is not None
         layout = Ragged(lengths, self.device)
+        source_bias = padding_bias(sources.lengths, like=sources.copied)
+        inputs, positions = self._embed(layout, sources.copied, source_bias, tokens, masked)
+        if self.decoder.native:
+            source = sources.attended, sources.lengths
+            return self.decoder.native.whole(inputs, lengths, source, positions)
+        bias = padding_bias(lengths, like=positions)
+        context = Context(layout, bias, source=sources.attended, source_bias=source_bias)
+        return self._through(self.decoder, inputs, context, positions)
+
+    def decode_padded(
+        self,
+        attended: Tensor,
+        copied: Tensor,
+        source_lengths: Tensor,
+        tokens: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """In static shapes: [rows, longest] tokens, -1 for a mask -> [rows, longest, width].
+
+        `attended` and `copied` are those of `EncodedSources`, and the lengths are [rows].
+        """
+        layout, flat = Ragged([tokens.shape[1]] * len(tokens), self.device), tokens.flatten()
+        source_bias = bias_past(source_lengths, copied.shape[2], copied.dtype)
+        inputs, positions = self._embed(layout, copied, source_bias, flat, flat < 0)
+        bias = bias_past(lengths, tokens.shape[1], copied.dtype)
+        context = Context(layout, bias, source=attended, source_bias=source_bias)
+        return layout.pad(self._through(self.decoder, inputs, context, positions))
+
+    def _embed(
+        self,
+        layout: Ragged,
+        copied: Tensor,
+        source_bias: Tensor | None,
+        tokens: Tensor,
+        masked: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The first layer's inputs, and the positions that are in them: [tokens, width] each."""
+        assert self.decoder.positions is not None
         positions = self.decoder.positions(layout.columns)
-        source_bias = padding_bias(sources.lengths, like=positions)
         embeddings = self.decoder.embedding(tokens.masked_fill(masked, MASK_TOKEN))
         masks = embeddings = embeddings * self.decoder.embedding_scale
         if self.copy_query is not None:
             queries = layout.pad(self.copy_query(positions))[:, None]
-            keys, values = sources.copied.split(1, dim=1)
+            keys, values = copied.split(1, dim=1)
             copies = F.scaled_dot_product_attention(queries, keys, values, source_bias, scale=1.0)
             masks = layout.unpad(copies[:, 0])
         if self.distances is not None:
             anchors = self._anchors(embeddings, masked, layout.columns)
             masks = anchors if self.copy_query is None else masks + anchors
-        inputs = masks.where(masked[:, None], embeddings)
-        if self.decoder.native:
-            source = sources.attended, sources.lengths
-            return self.decoder.native.whole(inputs + positions, lengths, source, positions)
-        bias = padding_bias(lengths, like=positions)
-        context = Context(layout, bias, source=sources.attended, source_bias=source_bias)
-        return self._through(self.decoder, inputs + positions, context, positions)
+        return masks.where(masked[:, None], embeddings) + positions, positions
 
     def _anchors(self, embeddings: Tensor, masked: Tensor, columns: Tensor) -> Tensor:
         """For each of [tokens]: the last unmasked embedding of its row, plus its distance's."""

@@ -40,6 +40,12 @@ class Stack(nn.Module):
         # The layers and the final norm in C, where loading can provide that.
         self.native: NativeLayers | None = None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its states."""
+        stored = self.embedding.weight.dtype
+        return stored if stored.is_floating_point else torch.float32
+
     def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
         """[tokens] ids at [tokens] positions -> [tokens, width]."""
         states = self.embed(tokens, positions)
@@ -75,9 +81,7 @@ class EncoderDecoder(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its states."""
-        stored = self.decoder.embedding.weight.dtype
-        return stored if stored.is_floating_point else torch.float32
+        return self.decoder.dtype
 
     def new_cache(self) -> KVCache:
         panel = self.decoder.native.key_panel if self.decoder.native else None
@@ -94,12 +98,12 @@ class EncoderDecoder(nn.Module):
             positions = (layout.unpad(counted) - 1).clamp(min=0)
         if self.encoder.native:
             return self.encoder.native.whole(self.encoder.embed(tokens, positions), lengths)
-        bias = padding_bias(lengths, like=tokens.new_empty(0, dtype=self.dtype))
+        bias = padding_bias(lengths, like=tokens.new_empty(0, dtype=self.encoder.dtype))
         if self.encoder.relative_bias is not None:
             steps = torch.arange(layout.shape[1], device=self.device)[None]
             relative = self.encoder.relative_bias(steps, steps)
             bias = relative if bias is None else bias + relative
-        return self.encoder(tokens, positions, Context(layout, bias))
+        return self.encoder(tokens, positions, Context(layout, bias)).to(self.dtype)
 
     def start(
         self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]

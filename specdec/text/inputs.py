@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from specdec.errors import SpecDecError
 from specdec.options import check_text
-from specdec.text.reading import bare_line, check_size
+from specdec.text.reading import BadLine, bare_line, check_size
 
 
 @dataclass
@@ -15,6 +15,10 @@ class Input:
     text: str
     source_lang: str | None = None
     target_lang: str | None = None
+    # From 0. Its random draws go by this.
+    number: int = 0
+    # Why its line could not be read, if that is to be reported and not raised.
+    problem: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.label, self.text)
@@ -23,9 +27,22 @@ class Input:
         check_size(self.label, self.text)
 
 
-def parse_line(number: int, line: str, input_format: str) -> Input:
+def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
     """`input_format` is "text" or "jsonl". A JSON row's other fields are the user's own."""
     label = f"line {number}"
+    try:
+        given = _parse(label, line, input_format)
+    except SpecDecError as error:
+        if not lenient:
+            raise
+        given = Input(label, "", problem=str(error))
+    given.number = number - 1
+    return given
+
+
+def _parse(label: str, line: str, input_format: str) -> Input:
+    if isinstance(line, BadLine):
+        raise SpecDecError(line)
     if input_format == "text":
         return Input(label, line)
     if not line.strip():

@@ -26,11 +26,21 @@ _BOMS = {
 
 NumberedLines = list[tuple[int, str]]
 
+# No decoder gives a lone surrogate of its own.
+_BAD_BYTES = "\ud800"
+codecs.register_error("specdec.mark", lambda error: (_BAD_BYTES, error.end))
+
+
+class BadLine(str):
+    """What is wrong with a line, in its place."""
+
 
 class LineReader:
     """The lines of a path, or of standard input for "-"."""
 
-    def __init__(self, path: str, encoding: str | None = None) -> None:
+    def __init__(self, path: str, encoding: str | None = None, lenient: bool = False) -> None:
+        """If `lenient`, a line that cannot be read is no error, but a `BadLine`."""
+        self._is_lenient = lenient
         self.name = "standard input" if path == "-" else path
         self._encoding = encoding
         if encoding is not None:
@@ -66,7 +76,10 @@ class LineReader:
                 *lines, unfinished = (unfinished + text).split(line_end)
                 numbered = [self._clean(n, line) for n, line in enumerate(lines, count + 1)]
                 count += len(lines)
-                check_size(f"line {count + 1} of {self.name}", unfinished.removesuffix("\r"))
+                if self._is_lenient:  # just enough is kept to tell that it is too long
+                    unfinished = unfinished[: MAX_LINE_BYTES + 2]
+                else:
+                    check_size(f"line {count + 1} of {self.name}", unfinished.removesuffix("\r"))
                 if numbered:
                     yield numbered
         except _Undecodable as error:
@@ -80,12 +93,12 @@ class LineReader:
 
     def _clean(self, number: int, line: str) -> tuple[int, str]:
         line = bare_line(line)
-        check_size(f"line {number} of {self.name}", line)
-        if "\0" in line:
-            raise SpecDecError(
-                f"line {number} of {self.name} holds a NUL, so it is not text, or it is UTF-16 "
-                "with no BOM: name the file's encoding with --encoding"
-            )
+        try:
+            _check_line(f"line {number} of {self.name}", line)
+        except SpecDecError as error:
+            if not self._is_lenient:
+                raise
+            return number, BadLine(error)
         return number, line
 
     def _texts(self) -> Iterator[str]:
@@ -97,7 +110,9 @@ class LineReader:
                 raise SpecDecError(
                     f"{self.name} has a {marked} BOM, so --encoding {encoding} is wrong"
                 )
-            decoder = codecs.getincrementaldecoder(encoding)()
+            decoder = codecs.getincrementaldecoder(encoding)(
+                "specdec.mark" if self._is_lenient else "strict"
+            )
             for chunk in chain(chunks, [b""]):
                 state = decoder.getstate()
                 try:
@@ -125,6 +140,17 @@ def bare_line(line: str) -> str:
 def check_size(label: str, text: str) -> None:
     if len(text) > MAX_LINE_BYTES // 4 and len(text.encode(errors="replace")) > MAX_LINE_BYTES:
         raise SpecDecError(f"{label} is over 1 MB long; give one example a line")
+
+
+def _check_line(label: str, line: str) -> None:
+    check_size(label, line)
+    advice = "name the file's encoding with --encoding"
+    if "\0" in line:
+        raise SpecDecError(
+            f"{label} holds a NUL, so it is not text, or it is UTF-16 with no BOM: {advice}"
+        )
+    if _BAD_BYTES in line:
+        raise SpecDecError(f"{label} has bytes that cannot be decoded: {advice}")
 
 
 def _peek(chunks: Iterator[bytes], magics: list[bytes]) -> tuple[bytes, Iterator[bytes]]:

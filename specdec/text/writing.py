@@ -9,6 +9,7 @@ import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,7 +31,7 @@ def on_one_line(text: str) -> str:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` once it is whole and on the disk."""
     target = Path(os.path.realpath(path))
-    partial = _partial_name(target)
+    partial = partial_name(target)
     with failing_as(f"cannot write {path}", OSError):
         if target.exists() and not target.is_file():
             raise SpecDecError(f"cannot write {path}: it is not a regular file")
@@ -44,8 +45,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
-def _partial_name(target: Path) -> Path:
+def partial_name(target: Path) -> Path:
     return target.with_name(f"{target.name[:60]}.{secrets.token_hex(3)}.partial")
+
+
+def is_regular_output(path: str, input_stat: os.stat_result | None = None) -> bool:
+    """Raises what a `LineWriter` would, and leaves nothing behind."""
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.stat(path).st_mode):  # opening and closing it would end its reader
+            return False
+    writer = LineWriter(path, input_stat)
+    is_regular = writer._partial is not None
+    writer._discard()
+    return is_regular
 
 
 class LineWriter:
@@ -63,9 +75,13 @@ class LineWriter:
         with failing_as(self._problem, OSError):
             self._file = self._open(path, input_stat)
         self.is_terminal = self._file.isatty()
-        self._sink: io.BufferedIOBase = self._file
-        if path.endswith(".gz"):
-            self._sink = gzip.GzipFile(self._target.name, "wb", fileobj=self._file, mtime=0)
+        self._is_gzipped = path.endswith(".gz")
+
+    @cached_property
+    def _sink(self) -> io.BufferedIOBase:
+        if self._is_gzipped:
+            return gzip.GzipFile(self._target.name, "wb", fileobj=self._file, mtime=0)
+        return self._file
 
     def write(self, line: str) -> None:
         with failing_as(self._problem, OSError):
@@ -91,6 +107,11 @@ class LineWriter:
             elif self._partial:
                 self._partial.unlink(missing_ok=True)
 
+    def _discard(self) -> None:
+        self._file.close()
+        if self._partial:
+            self._partial.unlink()
+
     def _open(self, path: str, input_stat: os.stat_result | None) -> io.BufferedWriter:
         try:
             existing = os.fstat(1) if path == "-" else os.stat(path)
@@ -107,7 +128,7 @@ class LineWriter:
             raise SpecDecError(f"{self._problem}: give a file name")
         if existing and not os.access(path, os.W_OK):
             raise SpecDecError(f"{self._problem}: Permission denied")
-        partial = _partial_name(self._target)
+        partial = partial_name(self._target)
         file = partial.open("xb")
         self._partial = partial
         if existing:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.options import Options, TextFiles
+from specdec.options import BeamSettings, Options, TextFiles
 
 PEERS = ("transformers", "ctranslate2")
 # transformers with a drafter as its assistant model. It runs only when it is asked for.
@@ -25,6 +25,7 @@ class Setup:
     options: Options
     rules: LogitRules
     text_files: TextFiles = field(default_factory=TextFiles)
+    beams: BeamSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Outcome:
     # Only specdec reports these.
     passes: int | None = None
     encoder_seconds: float | None = None
+    # How many tokens each pass added.
+    yields: list[int] = field(default_factory=list)
 
 
 class System(Protocol):

@@ -1,4 +1,4 @@
-"""CTranslate2, greedy or sampled."""
+"""CTranslate2, greedy, sampled or with beams."""
 
 import json
 from pathlib import Path
@@ -51,10 +51,12 @@ class Runner:
         self.rules = rules = setup.rules
         if rules.begin_suppress_tokens:
             raise SpecDecError("it has no way to apply begin_suppress_tokens")
-        self.sampling = {}
+        self.search: dict[str, float] = {"beam_size": 1}
+        if beams := setup.beams:  # it always stops once it has as many outputs as beams
+            self.search = {"beam_size": beams.size, "length_penalty": beams.length_penalty}
         if (options := setup.options).is_random:
             ctranslate2.set_random_seed((options.seed or 0) % 2**32)
-            self.sampling = {
+            self.search |= {
                 "sampling_temperature": options.temperature or 1.0,
                 "sampling_topk": options.top_k or 0,
                 "sampling_topp": options.top_p or 1.0,
@@ -84,7 +86,6 @@ class Runner:
         results = self.translator.translate_batch(
             [[self.source_pieces[token] for token in source] for source in sources],
             target_prefix=[prefix] * len(sources) if prefix else None,
-            beam_size=1,
             max_input_length=0,
             max_decoding_length=rules.max_new_tokens,
             min_decoding_length=min(rules.min_new_tokens, rules.max_new_tokens),
@@ -93,7 +94,7 @@ class Runner:
             suppress_sequences=self.banned or None,
             end_token=list(rules.eos_tokens),
             return_end_token=True,
-            **self.sampling,
+            **self.search,
         )
         return Outcome([self._output(result.hypotheses[0]) for result in results])
 

@@ -1,4 +1,4 @@
-"""transformers' `generate`: greedy or sampled, alone or with an assistant model."""
+"""transformers' `generate`: greedy, sampled or with beams; alone or with an assistant model."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -18,10 +18,16 @@ class Runner:
         rules, options = setup.rules, setup.options
         self.model = _load(setup.model, setup)
         self.assistant = _load_assistant(assistant, setup) if assistant else None
-        sampling = {}
+        search: dict[str, object] = {}
+        if beams := setup.beams:
+            search = {
+                "num_beams": beams.size,
+                "length_penalty": beams.length_penalty,
+                "early_stopping": beams.early_stopping,
+            }
         if options.is_random:
             torch.manual_seed(options.seed)
-            sampling = {
+            search = {
                 "do_sample": True,
                 "temperature": options.temperature or 1.0,
                 "top_k": options.top_k or 0,
@@ -43,7 +49,7 @@ class Runner:
             bad_words_ids=[list(word) for word in rules.bad_words_ids] or None,
             suppress_tokens=list(rules.suppress_tokens) or None,
             begin_suppress_tokens=list(rules.begin_suppress_tokens) or None,
-            **sampling,
+            **search,
         )
 
     @torch.inference_mode()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from specdec.engine.prepare import Prepared
 from specdec.errors import unlogged
-from specdec.evaluation.metrics import score
+from specdec.evaluation.metrics import Yardstick
 from specdec.evaluation.tuning.trials import Candidate, decode
 
 logger = logging.getLogger(__name__)
@@ -19,11 +19,9 @@ _ENOUGH_LINES = 300
 
 @dataclass(frozen=True)
 class Budget:
-    references: list[list[str]]
-    metric: str
+    yardstick: Yardstick
     # In the metric's points, out of 100.
     max_drop: float
-    tokenize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,4 @@ def _score(
     texts = [""] * len(tasks)
     for number, row in zip(batch, decode(candidate.models.loop(options), batch), strict=True):
         texts[number] = candidate.models.checkpoint.tokenizer.decode(row.tokens[1:])
-    results = score(texts, budget.references, [budget.metric], tokenize=budget.tokenize)
-    result = results["rougeL" if budget.metric == "rouge" else budget.metric]
-    return result["name"], result["score"]
+    return budget.yardstick.of(texts)

@@ -46,7 +46,7 @@ class Tuning:
         sizes = [each.options.block_size for each in candidates if each.options.block_size]
         batches, lenience = self._batches(), self.options.lenience or 1
         with self.progress(len(batches), "batch") as bar:
-            loop = self.models.loop(plain.options)
+            loop = self.models.general_loop(plain.options)
             costs, profiles = probe(loop, drafters, batches, sizes, lenience, bar.update)
         require_timed(costs, self.block_sizes or [])
         candidates = [c for c in candidates if (c.options.block_size or 0) in costs.one_pass]

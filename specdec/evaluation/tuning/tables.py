@@ -17,7 +17,7 @@ from specdec.options import Options
 def signature(models: Models, options: Options, lines: int) -> str:
     device, dtype = models.verifier.device, str(models.verifier.precision).removeprefix("torch.")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-    settings = [hardware, dtype, f"{torch.get_num_threads()} threads"]
+    settings = [hardware, dtype, f"{models.threads} threads"]
     settings += settings_given(vars(options))
     return f"{models.checkpoint.name}, timed on {lines} lines\n{', '.join(settings)}"
 

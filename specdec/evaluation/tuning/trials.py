@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from specdec.decoding.loop import Loop, Row
+from specdec.decoding.loop import Loop
+from specdec.decoding.rows import Row
 from specdec.engine.models import Models
 from specdec.engine.prepare import Prepared
 from specdec.errors import out_of_memory_advice

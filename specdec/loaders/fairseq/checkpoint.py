@@ -19,7 +19,7 @@ from specdec.loaders.fairseq.tokenizer import FairseqTokenizer, Moses
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
 from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
-from specdec.options import TextFiles
+from specdec.options import BeamSettings, TextFiles
 
 # fairseq-generate's `--max-len-b`. The forced EOS comes on top.
 _DEFAULT_MAX_LENGTH = 200
@@ -47,6 +47,8 @@ class FairseqCheckpoint:
             suppress_tokens=(PAD,),
         )
         self.unapplied_settings: list[str] = []
+        # fairseq too stops once it has as many outputs as beams.
+        self.beam_defaults = BeamSettings(early_stopping=True)
         self.languages = _languages(stored.settings, dictionaries)
         self.tokenizer = FairseqTokenizer(self.name, dictionaries, Spaces())
         self._files = [Path(self.name)]

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from specdec.model.blocks import Block
+from specdec.model.blocks import Block, cells_needed
 from specdec.model.cache import KVCache
 from specdec.model.layers import ACTIVATIONS, Layer
 from specdec.model.native.library import Int, Pointer, call, fields
@@ -73,7 +74,7 @@ class _Store(ctypes.Structure):
 
 class _Pass(ctypes.Structure):
     _fields_ = fields(
-        (Pointer, "rows"), (Int, "row_count"), (Pointer, "parents again"), (_Store, "target source")
+        (Pointer, "rows"), (Int, "row_count"), (Pointer, "paths again"), (_Store, "target source")
     )
 
 
@@ -146,14 +147,15 @@ class NativeLayers:
 
     def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         """The same for a pass's blocks."""
-        cache.reserve(max(cache.lengths[block.slot] + len(block.tokens) for block in blocks))
+        cache.reserve(cells_needed(blocks, cache.lengths))
         rows: list[int] = []
-        parents: list[int] = []
+        paths: list[list[int]] = []
         for block in blocks:
             slot, count = block.slot, len(block.tokens)
-            rows += [len(parents), count, slot, cache.lengths[slot], cache.source_lengths[slot]]
-            parents += [-1, *(path[-2] for path in block.paths[1:])]
-        integers = np.array(rows + parents, np.int64)
+            rows += [len(paths), count, slot, cache.lengths[slot], cache.source_lengths[slot]]
+            paths += block.paths
+        bounds = accumulate(map(len, paths), initial=len(paths) + 1)
+        integers = np.array([*rows, *bounds, *chain.from_iterable(paths)], np.int64)
         start, stores = integers.ctypes.data, map(_Store.of, (cache.target, cache.source))
         return self._run(states, _Pass(start, len(blocks), start + 8 * len(rows), None, *stores))
 

@@ -8,6 +8,7 @@ from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Protocol
 
+from specdec.engine.long_jobs.records import file_digest
 from specdec.engine.prepare import Prepared, Preparer
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
@@ -44,14 +45,6 @@ class Corpus:
     splits: dict[str, Split]
     # These go to the output as they are, by their names there.
     kept_files: dict[str, Path] = field(default_factory=dict)
-
-
-def file_digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

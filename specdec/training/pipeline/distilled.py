@@ -8,7 +8,7 @@ from specdec.options import Options, flag
 from specdec.training.distillation.finished import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 
-_RELAXED = ("beta", "tau", "block_size")
+_NOT_GREEDY = ("beta", "tau", "block_size", "beam", "nbest", "length_penalty", "early_stopping")
 
 
 class Distilled(FinishedFolder):
@@ -22,8 +22,8 @@ class Distilled(FinishedFolder):
 
     @property
     def options(self) -> Options:
-        """Those that it was distilled with, but for strict acceptance."""
-        names = (field.name for field in fields(Options) if field.name not in _RELAXED)
+        """Those that it was distilled with, but for plain greedy decoding."""
+        names = (field.name for field in fields(Options) if field.name not in _NOT_GREEDY)
         return Options.from_keywords({name: self.run.get(flag(name)) for name in names})
 
     @property

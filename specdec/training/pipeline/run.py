@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from specdec.engine.drafters import load_attached
+from specdec.engine.long_jobs.shard import Shard
 from specdec.engine.models import Models
 from specdec.engine.prepare import Preparer
 from specdec.hardware import cpu_name
@@ -20,7 +21,7 @@ from specdec.loaders.identity import portable_name
 from specdec.options import Options
 from specdec.text.reading import LineReader
 from specdec.training.distillation.corpora import text_corpus
-from specdec.training.distillation.run import Shard, describe_run, distill_parts, open_folder
+from specdec.training.distillation.run import describe_run, distill_parts, open_folder
 from specdec.training.pipeline import trainer
 from specdec.training.pipeline.card import Provenance, model_card
 from specdec.training.pipeline.distilled import Distilled
@@ -68,7 +69,7 @@ class Training:
             folder = open_folder(work.distilled, checkpoint, corpus, options, run, plan.part_size)
             done = sum(len(part.examples) for part in folder.parts if part not in folder.missing)
             self.began -= done * plan.seconds_a_line
-            parts = [part for part in self.shard.share(folder.parts) if part in folder.missing]
+            parts = folder.share(self.shard)
             if folder.missing:
                 self.tell(f"distilling {plan.lines:,} of the {text.count:,} lines of {text.name}")
             preparer, loop = Preparer(checkpoint, options), self.models.loop(options)
@@ -102,7 +103,8 @@ class Training:
                     updates = figures["valid_num_updates"]
                     self.tell(f"update {updates}: {chained} tokens per pass with a chain of drafts")
 
-            trainer.run_fairseq(arguments, work.path / f"train{self.shard.rank}.log", show)
+            log = work.path / f"train{self.shard.rank}.log"
+            trainer.run_fairseq(arguments, self.models.threads, log, show)
         return flags
 
     def finish(self, data: Distilled, provenance: Provenance) -> Trial:
@@ -116,9 +118,10 @@ class Training:
             data.held_out_sources,
             Preparer(checkpoint, data.options).row_rules(),
             self._trial_seconds,
+            self.models.most_threads,
         )
         name, updates = portable_name(str(self.work.output)), _updates(last)
-        figures = f"{trial}; {_hardware(verifier.device, verifier.precision)}"
+        figures = f"{trial}; {_hardware(verifier.device, verifier.precision, self.models.threads)}"
         card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
         return trial
@@ -132,9 +135,9 @@ def _updates(checkpoint: Path) -> int:
     return read_checkpoint(checkpoint)["optimizer_history"][-1]["num_updates"]
 
 
-def _hardware(device: torch.device, dtype: torch.dtype) -> str:
+def _hardware(device: torch.device, dtype: torch.dtype, threads: int) -> str:
     precision = str(dtype).removeprefix("torch.")
     if device.type == "cuda":
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{precision} on {cpu_name()} ({instructions}), --threads {torch.get_num_threads()}"
+    return f"{precision} on {cpu_name()} ({instructions}), --threads {threads}"

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,8 +13,10 @@ from typing import Any
 
 import torch
 
+from specdec.engine.long_jobs.shard import Shard
 from specdec.errors import SpecDecError
-from specdec.training.distillation.run import Shard
+from specdec.loaders.files import is_whole_zip
+from specdec.model.kernels import has_bfloat16_arithmetic
 from specdec.training.pipeline.distilled import Distilled
 
 LAST_CHECKPOINT = "checkpoint_last.pt"
@@ -55,12 +56,15 @@ def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: 
         flags += ["--device-id", device.index]
     else:
         flags += ["--cpu", "--distributed-backend", "gloo", "--ddp-backend", "legacy_ddp"]
-        flags += ["--cpu-bf16"] if _has_bfloat16() else []
+        flags += ["--cpu-bf16"] if has_bfloat16_arithmetic() else []
     return list(map(str, flags))
 
 
 def run_fairseq(
-    arguments: Sequence[str], log: Path, on_figures: Callable[[dict[str, Any]], object]
+    arguments: Sequence[str],
+    threads: int,
+    log: Path,
+    on_figures: Callable[[dict[str, Any]], object],
 ) -> None:
     """`on_figures` is given each row of figures that fairseq logs."""
     plugins = find_spec("fairseq_plugins")
@@ -68,7 +72,7 @@ def run_fairseq(
     assert plugins.origin
     command = [sys.executable, "-P", "-m", "fairseq_plugins.supervised", *arguments]
     command += ["--user-dir", os.path.dirname(plugins.origin)]
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONUNBUFFERED": "1"}
+    settings = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
     torch.cuda.empty_cache()  # what distillation has left, if there is a GPU
     last_words = ""
     with (
@@ -78,7 +82,7 @@ def run_fairseq(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=_KEEP_FREED_MEMORY | os.environ | threads,
+            env=_KEEP_FREED_MEMORY | os.environ | settings,
             encoding="utf-8",
             errors="replace",
         ) as child,
@@ -98,15 +102,10 @@ def run_fairseq(
 def mend_checkpoints(folder: Path) -> None:
     """fairseq saves one file safely and then copies it, so a kill can leave a copy cut short."""
     for path in folder.glob("checkpoint*.pt"):
-        if not zipfile.is_zipfile(path):
+        if not is_whole_zip(path):
             path.unlink()
     newest = max(
         folder.glob("checkpoint*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None
     )
     if newest and not (folder / LAST_CHECKPOINT).exists():
         shutil.copyfile(newest, folder / LAST_CHECKPOINT)
-
-
-def _has_bfloat16() -> bool:
-    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
-    return bool(is_supported and is_supported())

@@ -32,10 +32,12 @@ def try_drafter(
     sources: TokenFile,
     rules: LogitRules,
     seconds: float,
+    most_threads: int | None = None,
 ) -> Trial:
     """On as many lines as there is time for, and at least one."""
     drafted, plain = (
-        Loop(verifier, each, Strict(), batch_size=1) for each in (drafter, NoDrafter())
+        Loop(verifier, each, Strict(), batch_size=1, most_threads=most_threads)
+        for each in (drafter, NoDrafter())
     )
     for loop in (drafted, plain):  # warm-up
         list(loop.run([sources[0]], [rules]))

@@ -9,10 +9,10 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from specdec.engine.long_jobs.records import check_same_run, write_json
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.attached import CARD, CONFIG, WEIGHTS, WORK
 from specdec.loaders.files import read_json
-from specdec.training.distillation.folder import check_same_run, write_json
 
 _FORMAT_VERSION = 1
 

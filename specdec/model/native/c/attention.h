@@ -77,24 +77,21 @@ static void attend_to_all(const Head *head, Strip queries, Memory memory, float 
 }
 
 // A block's tokens join the cache, whose keys are plain rows, and each attends to what was cached
-// and to its own ancestors. A query's key and value lie `gap` and twice `gap` floats after it.
-static void attend_along_paths(const Head *head, Strip queries, int64_t gap, const int64_t *parents,
-                               Memory cache, float *scratch) {
+// and to the cells on its path, which lie from `paths[bounds[token]]` to the next token's.
+// A query's key and value lie `gap` and twice `gap` floats after it.
+static void attend_along_paths(const Head *head, Strip queries, int64_t gap, const int64_t *paths,
+                               const int64_t *bounds, Memory cache, float *weights) {
     int64_t width = head->width, cached = cache.length;
-    float *weights = scratch;
-    int32_t *cells = (int32_t *)(scratch + cached + queries.count);
-    for (int64_t cell = 0; cell < cached; cell++) cells[cell] = cell;
     for (int64_t token = 0; token < queries.count; token++) {
+        const int64_t *path = paths + bounds[token];
+        int64_t keys = cached + bounds[token + 1] - bounds[token];
+#define CELL(key) (((key) < cached ? (key) : cached + path[(key) - cached]) * width)
         float *query = queries.first + token * queries.stride;
-        memcpy(cache.keys + (cached + token) * width, query + gap, width * sizeof(float));
-        memcpy(cache.values + (cached + token) * width, query + 2 * gap, width * sizeof(float));
-        int64_t keys = cached;
-        for (int64_t step = token; step >= 0; step = parents[step]) keys++;
-        for (int64_t step = token, key = keys; step >= 0; step = parents[step]) cells[--key] = cached + step;
-
-        for (int64_t key = 0; key < keys; key++) weights[key] = dot(query, cache.keys + cells[key] * width, width);
+        memcpy(cache.keys + CELL(keys - 1), query + gap, width * sizeof(float));
+        memcpy(cache.values + CELL(keys - 1), query + 2 * gap, width * sizeof(float));
+        for (int64_t key = 0; key < keys; key++) weights[key] = dot(query, cache.keys + CELL(key), width);
         to_weights(head, weights, keys, keys - 1);
         memset(query, 0, width * sizeof(float));
-        for (int64_t key = 0; key < keys; key++) add_scaled(query, cache.values + cells[key] * width, weights[key], width);
+        for (int64_t key = 0; key < keys; key++) add_scaled(query, cache.values + CELL(key), weights[key], width);
     }
 }

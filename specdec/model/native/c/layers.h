@@ -36,9 +36,9 @@ typedef struct {
 typedef struct {
     const Row *rows;
     int64_t row_count;
-    // For each token of a block: its parent's index in its row, or -1. With NULL, a row's tokens
-    // all see each other, nothing is cached, and the source's keys are plain rows.
-    const int64_t *parents;
+    // Where in this array each token's path starts and the last one ends; then the paths. With
+    // NULL, a row's tokens all see each other, nothing is cached, and source keys are plain rows.
+    const int64_t *paths;
     // [tokens, width] to add before each layer after the first, or NULL.
     const float *again;
     Store target, source;
@@ -84,12 +84,12 @@ static void attend(const Work *work, int64_t layer, int to_source) {
         Strip queries = strip_of(work, row, index);
         Head head = {width, stack->attention_scale, NULL, stack->reach};
         if (stack->bias && !to_source) head.bias = stack->bias + index * (2 * stack->reach + 1);
-        if (pass->parents && to_source) {
+        if (pass->paths && to_source) {
             Memory source = memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
             attend_to_all(&head, queries, source, work->scratch);
-        } else if (pass->parents) {
+        } else if (pass->paths) {
             Memory cache = memory_in(pass->target, stack, layer, row->slot, index, row->cached);
-            attend_along_paths(&head, queries, gap, pass->parents + row->first, cache, work->scratch);
+            attend_along_paths(&head, queries, gap, pass->paths, pass->paths + row->first, cache, work->scratch);
         } else if (to_source) {
             Memory source = memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
             Strip keys = {source.keys, width, source.length};
@@ -155,12 +155,13 @@ EXPORT int64_t run_stack(const Stack *stack, const Pass *pass, float *states, in
     Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states};
     for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++) {
         work.tokens += row->count;
-        work.longest = MAX(work.longest, MAX(row->cached + row->count, row->source_length));
+        work.longest = MAX(work.longest, MAX(row->count, row->source_length));
     }
+    work.longest = MAX(work.longest, pass->target.capacity);
     int64_t widest = MAX(layer->self_attention.in.outputs, layer->feed_forward.in.outputs);
     work.stride = ROUND_UP(MAX(widest, work.width), PANEL) + PANEL;
     int64_t shared = work.tokens * work.stride, own = attention_scratch(work.longest);
-    if (!pass->parents) own += 2 * ROUND_UP(work.longest, PANEL) * stack->head_width;
+    if (!pass->paths) own += 2 * ROUND_UP(work.longest, PANEL) * stack->head_width;
     // Staged rows are no longer than those of the products, but for their padding.
     if (!(work.products = allocate(2 * shared + 16 * work.tokens + threads * own))) return 0;
     work.staged = (Word *)work.products + shared;

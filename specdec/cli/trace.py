@@ -1,0 +1,40 @@
+"""Show a trace on stderr. Its marks say all that its colours do."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from specdec.engine.traces import Trace
+
+# By the part of a pass: its marks, and its colour.
+_LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
+# Text must not move the cursor or change its direction.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def show_trace(label: str, trace: Trace) -> None:
+    has_colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    has_colour &= os.environ.get("TERM") != "dumb"
+
+    def marked(**parts: str) -> str:
+        pieces = []
+        for part, text in parts.items():
+            opening, closing, colour = _LOOKS[part]
+            piece = opening + _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text) + closing
+            if text:
+                pieces.append(f"\x1b[{colour}m{piece}\x1b[0m" if has_colour else piece)
+        return "".join(pieces)
+
+    legend = marked(kept="kept ", rejected="rejected", own="the verifier's own")
+    lines = [f"{label}: pass, tokens kept/drafted, {legend}"]
+    for number, each in enumerate(trace, start=1):
+        counts = f"{each['kept_count']:2}/{each['drafted_count']:<2}"
+        text = marked(kept=each["kept"], rejected=each["rejected"], own=each["own"])
+        lines.append(f"{number:4}  {counts}  {text}".rstrip())
+    tqdm.write("\n".join(lines), file=sys.stderr)

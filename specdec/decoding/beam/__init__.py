@@ -1,0 +1,1 @@
+"""Beam search, with drafts that save passes and change no result."""

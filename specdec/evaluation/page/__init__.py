@@ -1,0 +1,1 @@
+"""A benchmark report as one HTML page."""

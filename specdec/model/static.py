@@ -1,0 +1,116 @@
+"""A decoder pass in which no shape depends on a value, so that it can be replayed as a graph.
+
+Every slot up to a power of two has a row, and every row has the same number of tokens.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from specdec.model.cache import KVCache
+from specdec.model.graphs import bucket
+from specdec.model.layers import Context
+from specdec.model.ragged import Ragged, bias_past, hide_unless
+from specdec.model.transformer import EncoderDecoder
+
+Item = TypeVar("Item")
+
+_FEWEST_KEYS = 64
+
+
+class Extent(NamedTuple):
+    """How much of the cache a pass reads."""
+
+    keys: int
+    source: int
+
+
+def every_slot(by_slot: Mapping[int, Item]) -> list[Item]:
+    """An idle slot stands in for a busy one. What it computes is never read."""
+    busy = next(iter(by_slot.values()))
+    return [by_slot.get(slot, busy) for slot in range(bucket(max(by_slot) + 1))]
+
+
+class StaticCache(KVCache):
+    """Its sizes are powers of two, so it seldom moves."""
+
+    def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
+        if not self.source_lengths and max(source_lengths) > self.source.shape[4]:
+            self.source = self.source[:, :0]  # longer sources may come in a smaller batch
+        super().open(slots, source_lengths)
+        self.add_slots(bucket(max(slots) + 1))
+
+    def clear(self) -> None:
+        self.lengths, self.source_lengths, self.encoded = {}, {}, {}
+
+    def extent(self, slots: Iterable[int], new_tokens: int) -> Extent:
+        """Makes room for that many more tokens in each of these slots."""
+        lengths = [(self.lengths[slot], self.source_lengths[slot]) for slot in slots]
+        longest, longest_source = map(max, zip(*lengths, strict=True))
+        keys = bucket(longest + new_tokens, _FEWEST_KEYS)
+        self.reserve(keys)
+        return Extent(keys, self._room_for(longest_source))
+
+    @property
+    def stores(self) -> tuple[Tensor, Tensor]:
+        return self.target, self.source
+
+    def _room_for(self, length: int) -> int:
+        return bucket(length, _FEWEST_KEYS)
+
+
+class StaticPass:
+    """Where a pass's tokens go, and what they see."""
+
+    def __init__(
+        self, extent: Extent, starts: Tensor, source_lengths: Tensor, ancestors: Tensor
+    ) -> None:
+        """`starts` and `source_lengths` are [rows]. `ancestors` is [rows, tokens, tokens]: whether
+        the second is on the path to the first, as each token is on its own.
+        """
+        rows, count, _ = ancestors.shape
+        self._extent, self._source_lengths = extent, source_lengths
+        self._layout = Ragged([count] * rows, starts.device)
+        self._cells = starts[self._layout.rows] + self._layout.columns
+        # [rows, tokens]
+        self.positions = starts[:, None] + ancestors.sum(dim=2) - 1
+
+        keys = torch.arange(extent.keys, device=starts.device)
+        offsets = keys - starts[:, None]
+        within = offsets.clamp(0, count - 1)
+        is_new = offsets == within
+        on_path = ancestors.gather(2, within[:, None].expand(-1, count, -1)) & is_new[:, None]
+        # [rows, tokens, keys] and [rows, keys]
+        self.visible = (offsets < 0)[:, None] | on_path
+        self.key_positions = self.positions.gather(1, within).where(is_new, keys)
+
+    @classmethod
+    def chain(
+        cls, extent: Extent, starts: Tensor, source_lengths: Tensor, count: int
+    ) -> "StaticPass":
+        steps = torch.arange(count, device=starts.device)
+        ancestors = (steps <= steps[:, None]).expand(len(starts), -1, -1)
+        return cls(extent, starts, source_lengths, ancestors)
+
+    def context(self, cache: KVCache, bias: Tensor) -> Context:
+        rows, (keys, source) = self._layout.shape[0], self._extent
+        return Context(
+            self._layout,
+            bias,
+            past=cache.target[:, :rows, :, :, :keys],
+            cells=self._cells,
+            source=cache.source[:, :rows, :, :, :source],
+            source_bias=bias_past(self._source_lengths, source, cache.source.dtype),
+        )
+
+    def decode(self, model: EncoderDecoder, cache: KVCache, tokens: Tensor) -> Tensor:
+        """[rows, tokens] -> [rows, tokens, width]."""
+        bias, positions = hide_unless(self.visible, model.dtype)[:, None], self.positions
+        if model.decoder.relative_bias is not None:
+            bias = bias + model.decoder.relative_bias(positions, self.key_positions)
+        if limit := model.config.decoder.max_positions:  # only padding goes past it
+            positions = positions.clamp(max=limit - 1)
+        context = self.context(cache, bias.contiguous())
+        return model.decoder(tokens.flatten(), positions.flatten(), context).view(*tokens.shape, -1)

@@ -1,0 +1,195 @@
+"""`specdec generate` from file to file: killed, resumed, shared out, and given bad lines."""
+
+import gzip
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+from fairseq_tools import CAPTIONS, VERIFIER
+from tiny import DATA
+from torchrun import in_two_processes
+
+from specdec.engine import job
+from specdec.engine.long_jobs import output
+from specdec.errors import SpecDecError
+
+TEXT = DATA / "captions.en"
+SAMPLED = ["--sample", "--num-samples", 2]
+
+
+@pytest.fixture
+def generate(command, tmp_path):
+    """The exit code, what `out` holds, and stderr."""
+
+    def run(*flags, out="out", model=VERIFIER):
+        code, _, err = command("generate", model, "-i", TEXT, "-o", tmp_path / out, *flags)
+        return code, (tmp_path / out).read_bytes() if (tmp_path / out).exists() else None, err
+
+    return run
+
+
+@pytest.fixture
+def interrupt(generate, monkeypatch):
+    """Runs until Ctrl-C is pressed, after this many results."""
+    monkeypatch.setattr(output, "_LARGEST_PART", 4)
+
+    def run(results, *flags):
+        allowed, result = iter(range(results)), job.Job._result
+
+        def counted(*arguments):
+            if next(allowed, None) is None:
+                raise KeyboardInterrupt
+            return result(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(job.Job, "_result", counted)
+            code, _, err = generate("--batch-size", 1, *flags)
+        assert (code, "go on with --resume" in err) == (130, True)
+
+    return run
+
+
+def lines_in(folder):
+    try:
+        return sum(path.read_bytes().count(b"\n") for path in folder.glob("lines.*"))
+    except FileNotFoundError:  # a part has just been finished
+        return 0
+
+
+@contextmanager
+def killed_at_the_end(*arguments):
+    with subprocess.Popen([sys.executable, "-m", "specdec", *map(str, arguments)]) as running:
+        try:
+            yield running
+        finally:
+            running.kill()
+
+
+def test_runs_killed_at_random_points_lose_and_double_nothing(generate, tmp_path):
+    (text := tmp_path / "text").write_text("\n".join([*CAPTIONS, ""] * 6))
+    flags, draws = ["-i", text, *SAMPLED, "--seed", 5, "--batch-size", 1], random.Random(0)
+    folder = tmp_path / "out.partial"
+    for _ in range(3):
+        wanted = lines_in(folder) + draws.randint(1, 25)
+        with killed_at_the_end(
+            "generate", VERIFIER, "-o", tmp_path / "out", *flags, "--resume"
+        ) as running:
+            while lines_in(folder) < wanted:
+                assert running.poll() is None
+                time.sleep(draws.random() / 100)
+    assert not (tmp_path / "out").exists()
+    _, resumed, err = generate(*flags, "--resume", "--batch-size", 4)
+    assert resumed == generate(*flags, out="whole")[1]
+    assert "done by an earlier run" in err
+    assert {path.name for path in tmp_path.iterdir()} == {"text", "out", "whole"}
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("lines.5.unfinished", lambda text: text + b"half a li"),
+        ("lines.5.unfinished", lambda text: text[:-9] + b"\0" * 8 + b"\n"),
+        ("lines.1", lambda text: text[:50]),
+    ],
+)
+def test_what_is_damaged_is_done_again(name, damage, generate, interrupt, tmp_path):
+    interrupt(6)
+    (path := tmp_path / "out.partial" / name).write_bytes(damage(path.read_bytes()))
+    assert generate("--resume")[1] == generate(out="whole")[1]
+
+
+def test_a_resumed_run_keeps_the_seed_that_was_drawn(generate, interrupt, tmp_path):
+    interrupt(5, *SAMPLED)
+    seed = json.loads((tmp_path / "out.partial/generate.json").read_text())["seed"]
+    _, resumed, err = generate(*SAMPLED, "--resume")
+    assert f"--seed {seed}" in err
+    assert resumed == generate(*SAMPLED, "--seed", seed, out="whole")[1]
+
+
+def test_a_run_resumes_only_as_itself(generate, interrupt, tiny):
+    interrupt(6)
+    for flags, what in [
+        (["-i", DATA / "sentences.en"], "input"),
+        (["--beam", 2], "--beam"),
+        (["--format", "jsonl"], "--format"),
+        (["--dtype", "int8"], "--dtype"),
+    ]:
+        code, _, err = generate("--resume", *flags)
+        assert (code, f"with another {what}" in err) == (2, True)
+    assert "another model" in generate("--resume", model=tiny("t5"))[2]
+    assert "6 done by an earlier run" in generate("--resume", "--drafter", "none")[2]
+
+
+def test_starting_again_keeps_the_earlier_lines(generate, interrupt, tmp_path):
+    interrupt(6)
+    code, _, err = generate("--beam", 2)
+    [aside] = tmp_path.glob("out.*.partial")
+    assert (code, lines_in(aside), str(aside) in err) == (0, 6, True)
+    aside.rename(tmp_path / "out.partial")
+    assert generate("--resume")[1] == generate(out="whole")[1]
+
+
+def test_a_second_run_on_the_same_output_is_refused(generate, command, tmp_path):
+    (text := tmp_path / "text").write_text("\n".join(CAPTIONS * 200))
+    for name, second in (("generate", ["--resume"]), ("distill", [])):
+        flags = [name, VERIFIER, "-i", text, "-o", tmp_path / name, "--batch-size", 1]
+        with killed_at_the_end(*flags) as running:
+            while not list(tmp_path.glob(f"{name}*/{name}.json")):
+                assert running.poll() is None
+                time.sleep(0.01)
+            for more in ([], second):
+                code, _, err = command(*flags, *more)
+                assert (code, "another run is writing" in err) == (2, True)
+
+
+def test_torchrun_gives_the_lines_in_order(generate, tmp_path):
+    flags = ["-i", TEXT, *SAMPLED, "--seed", 1, "--device", "cpu"]
+    done = in_two_processes(
+        "-m", "specdec", "generate", VERIFIER, *flags, "-o", tmp_path / "out.gz"
+    )
+    assert done.stderr.count("specdec: 12 samples") == 2, done.stderr
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == generate(*flags)[1]
+    assert {path.name for path in tmp_path.iterdir()} == {"out", "out.gz"}
+
+
+def test_streams_cannot_be_resumed_or_shared(command, monkeypatch):
+    assert "needs a regular file" in command("generate", VERIFIER, "-i", TEXT, "--resume")[2]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "under torchrun" in command("generate", VERIFIER, "-i", TEXT)[2]
+
+
+def test_an_empty_input_gives_an_empty_output(generate, tmp_path):
+    (tmp_path / "empty").touch()
+    assert generate("-i", tmp_path / "empty")[:2] == (0, b"")
+
+
+def test_bad_lines_are_named_and_keep_their_places(generate, tmp_path):
+    good = json.dumps({"text": CAPTIONS[0]}).encode()
+    bad = [b"{", b'{"text": "\xfc"}', b"\0", b"a" * 2**22, b'{"text": "a", "target_lang": "x"}']
+    (path := tmp_path / "rows").write_bytes(b"\n".join(row for each in bad for row in (good, each)))
+    flags = ["-i", path, "--input-format", "jsonl", "--beam", 2, "--nbest", 2]
+    assert generate(*flags)[:2] == (2, None)
+    code, out, err = generate(*flags, "--on-error", "empty")
+    lines = out.decode().split("\n")[:-1]
+    assert (code, all(lines[:2]), lines) == (0, True, [*lines[:2], "", ""] * 5)
+    *warnings, summary = err.splitlines()
+    assert [warning.split()[3].rstrip(":") for warning in warnings] == ["2", "4", "6", "8", "10"]
+    assert "5 failed" in summary
+
+
+def test_a_line_that_fails_in_the_model_spoils_no_other(generate, monkeypatch):
+    whole, result = generate(out="whole")[1].split(b"\n"), job.Job._result
+
+    def fails_once_written(self, row, truncated):
+        if (made := result(self, row, truncated)).text.encode() == whole[3]:
+            raise SpecDecError("the model's scores are not numbers")
+        return made
+
+    monkeypatch.setattr(job.Job, "_result", fails_once_written)
+    _, out, err = generate("--on-error", "empty")
+    assert out.split(b"\n") == [*whole[:3], b"", *whole[4:]]
+    assert "line 4: the model's scores" in err

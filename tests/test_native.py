@@ -1,0 +1,111 @@
+"""The C code against its PyTorch twins, in each build that this CPU runs."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from attached_tools import Untrained
+from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from reference import assert_greedy
+from tiny import ARTICLE, SENTENCES
+
+import specdec
+from specdec.model import kernels
+from specdec.model.int8 import Int8Linear
+from specdec.model.native import library
+
+
+@pytest.fixture(params=["avx2", "avx512", "avx512_vnni"])
+def build(request, monkeypatch):
+    found = find_spec(f"specdec.model.native._{request.param}")
+    if not (found and (opened := library.open_build(found.origin)).runs_here()):
+        pytest.skip(f"needs {request.param}")
+    monkeypatch.setattr(library, "_best_build", lambda: opened)
+    return opened
+
+
+@pytest.fixture
+def twins(build, monkeypatch):
+    def loaded(model, **settings):
+        native = specdec.load(model, device="cpu", **settings)
+        with monkeypatch.context() as without:
+            without.setenv("SPECDEC_NATIVE", "0")
+            plain = specdec.load(model, device="cpu", **settings)
+        assert native._models.verifier.decoder.native
+        assert not plain._models.verifier.decoder.native
+        return native, plain
+
+    return loaded
+
+
+@pytest.mark.parametrize("rows", [1, 5, 13, 130])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
+def test_products(shape, rows, build):
+    torch.manual_seed(0)
+    weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
+    close = {"atol": 1e-4, "rtol": 1e-4}
+    for stored in (weight, weight.half().float()):
+        product = kernels.native_float32(build, stored, bias)(inputs)
+        torch.testing.assert_close(product, inputs @ stored.T + bias, **close)
+    in_int8 = kernels.native_int8(build, weight, bias)(inputs)
+    torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), **close)
+
+
+@pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
+def test_both_are_greedy(name, twins, tiny, reference):
+    texts = [*SENTENCES[:3], ARTICLE[:500]]
+    expected = [reference(name).greedy(text, max_new_tokens=12) for text in texts]
+    for generator in twins(tiny(name)):
+        results = generator.generate(texts, max_new_tokens=12, block_size=7, batch_size=3)
+        for result, each in zip(results, expected, strict=True):
+            assert_greedy(result, each)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_no_score_depends_on_its_block_or_batch(dtype, build, tiny):
+    plain, drafted = (
+        specdec.load(tiny("t5"), drafter=drafter, dtype=dtype, device="cpu")
+        for drafter in ("none", tiny("t5"))
+    )
+    if not plain._models.verifier.encoder.native:
+        pytest.skip("this CPU's encoder computes in bfloat16")
+    alone = plain.generate(SENTENCES, batch_size=1, max_new_tokens=12)
+    assert drafted.generate(SENTENCES, batch_size=7, block_size=5, max_new_tokens=12) == alone
+
+
+def test_int8_is_close_to_float32_and_to_its_twin(twins):
+    full = specdec.load(VERIFIER, device="cpu").generate(CAPTIONS)
+    for generator in twins(VERIFIER, dtype="int8", drafter=DRAFTER):
+        pairs = list(zip(generator.generate(CAPTIONS), full, strict=True))
+        assert sum(ours.text == exact.text for ours, exact in pairs) >= 10
+        assert 0 < max(abs(ours.log_probs[0] - exact.log_probs[0]) for ours, exact in pairs) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["attached", "independent"])
+def test_drafters_draft_alike(kind, twins, tmp_path):
+    drafter = DRAFTER
+    if kind == "attached":
+        drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
+    drafts = []
+    for generator in twins(VERIFIER, drafter=drafter):
+        own, made = generator._models.drafter, []
+        own.draft = lambda *a, draft=own.draft, made=made: made.append(draft(*a)) or made[-1]
+        generator.generate(CAPTIONS[:3], block_size=4, batch_size=2)
+        drafts.append(made)
+    for native, plain in zip(*drafts, strict=True):
+        assert torch.equal(native.tokens, plain.tokens)
+        torch.testing.assert_close(native.confidence, plain.confidence, atol=1e-3, rtol=0)
+
+
+def test_an_encoder_in_bfloat16_feeds_the_c_decoder(build, tiny, monkeypatch):
+    monkeypatch.setattr(kernels, "has_bfloat16_arithmetic", lambda: True)
+    mixed, full = (specdec.load(tiny("t5"), dtype=d, device="cpu") for d in ("bfloat16", "float32"))
+    model = mixed._models.verifier
+    assert (model.encoder.dtype, bool(model.decoder.native)) == (torch.bfloat16, True)
+    results = (each.generate(SENTENCES, max_new_tokens=1) for each in (mixed, full))
+    assert all(abs(a.log_probs[0] - b.log_probs[0]) < 0.5 for a, b in zip(*results, strict=True))
+
+
+def test_int8_is_for_cpus(tiny):
+    with pytest.raises(specdec.SpecDecError, match="int8 is for CPUs"):
+        specdec.load(tiny("bart"), dtype="int8", device="cuda")
