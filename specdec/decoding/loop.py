@@ -185,6 +185,8 @@ class Loop:
         slots, vocab_size = sorted(batch.rows), self.model.config.decoder.vocab_size
         allowances = zip(slots, self._sizes.allow(slots), strict=True)
         shown = [batch.rows[slot].shown(slot, allowance) for slot, allowance in allowances]
+        if self.block_size == 0:  # a very small model's pass takes less time than asking does
+            return [with_forced_prefix(Proposal.empty(row)) for row in shown]
         draft = self.drafter.draft(batch.drafter_state, shown)
         proposals = proposals_from(draft, shown, vocab_size)
         least = self._sizes.least_chance([proposal.chances for proposal in proposals])

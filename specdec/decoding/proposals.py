@@ -24,6 +24,10 @@ class Proposal:
     # from, whether or not that token has a place in the block.
     distributions: dict[int, Tensor]
 
+    @classmethod
+    def empty(cls, row: OutputRow) -> "Proposal":
+        return cls(row, Block.chain(row.slot, row.tokens[-1:]), [], {})
+
 
 def proposals_from(draft: Draft, rows: Sequence[OutputRow], vocab_size: int) -> list[Proposal]:
     check_shapes(draft, len(rows))

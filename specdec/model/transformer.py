@@ -156,4 +156,5 @@ class EncoderDecoder(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""
-        return self.output(states * self.config.output_scale).float()
+        scale = self.config.output_scale
+        return self.output(states if scale == 1 else states * scale).float()

@@ -20,9 +20,6 @@ from specdec.options import BeamSettings
 
 # How far ahead of the beams the default block size looks.
 _STEPS_AHEAD = 6
-# A guess that is needed saves this share of a plain step's cost for one beam. Some of it is lost
-# when another beam's guess was wrong.
-_EFFICIENCY = 0.8
 _LEAST_ASKED, _HOPELESS = 0.2, 0.85
 
 
@@ -72,11 +69,12 @@ class BeamLoop(Loop):
         if self.block_size is not None:
             return _guessed(drafts, searches, self.block_size, 0.0) if self.block_size else None
         beams, costs = len(searches) * self.settings.size, self._costs
-        price = beams / (_EFFICIENCY * costs.of(beams))
+        # A guess that proves right saves one beam's share of a plain step.
+        price = beams / costs.of(beams)
         least = max(price * (costs.of(3 * beams) - costs.of(beams)) / (2 * beams), _LEAST_ASKED)
         if self._ledger.pause or least > _HOPELESS:
             return None
-        guesses = _guessed(drafts, searches, _STEPS_AHEAD, least * _EFFICIENCY)
+        guesses = _guessed(drafts, searches, _STEPS_AHEAD, least)
         return guesses[: costs.worth_adding(needed, [guess.chance for guess in guesses], price)]
 
     def _score(self, batch: Batch, searches: list[Search], wanted: list[list[Node]]) -> None:

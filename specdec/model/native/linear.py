@@ -45,7 +45,7 @@ class NativeLinear(nn.Module):
         matrix = self.matrix
         if inputs.shape[-1] != matrix.inputs:
             raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {matrix.inputs}")
-        inputs = inputs.to("cpu", torch.float32).contiguous()
+        inputs = inputs.cpu().float().contiguous()
         outputs = inputs.new_empty(*inputs.shape[:-1], self._padded_width)
         rows = inputs.numel() // matrix.inputs
         call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
