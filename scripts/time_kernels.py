@@ -11,7 +11,7 @@ from specdec.model.kernels import pack, working_kernels
 # (inputs, outputs): twelve layers, then the vocabulary.
 SHAPES = [(1024, 3072), *[(1024, 1024)] * 3, (1024, 4096), (4096, 1024)] * 12 + [(1024, 50264)]
 TOKEN_COUNTS = (1, 6, 12, 32, 512)
-ROUNDS = 5
+ROUNDS = 3
 
 
 def milliseconds(layers: list[nn.Module], tokens: int) -> float:
@@ -25,7 +25,9 @@ def milliseconds(layers: list[nn.Module], tokens: int) -> float:
 @torch.inference_mode()
 def main() -> None:
     linears = [nn.Linear(*shape).half().float() for shape in SHAPES]
-    choices = [[], *([kernel] for kernel in working_kernels(torch.float32, torch.device("cpu")))]
+    cpu = torch.device("cpu")
+    kernels = [*working_kernels(torch.float32, cpu), *working_kernels(torch.int8, cpu)[:-1]]
+    choices = [[], *([kernel] for kernel in kernels)]
     models = [[pack(linear, kernels) for linear in linears] for kernels in choices]
     print("ms by tokens".ljust(18), *(f"{tokens:7}" for tokens in TOKEN_COUNTS))
     # Rounds, then kernels, then token counts.
@@ -33,9 +35,10 @@ def main() -> None:
         [[milliseconds(layers, tokens) for tokens in TOKEN_COUNTS] for layers in models]
         for _ in range(ROUNDS)
     ]
-    for layers, rounds in zip(models, zip(*times, strict=True), strict=True):
+    names = [getattr(kernel, "func", kernel).__qualname__.split(".")[0] for kernel in kernels]
+    for name, rounds in zip(["Linear", *names], zip(*times, strict=True), strict=True):
         medians = map(median, zip(*rounds, strict=True))
-        print(type(layers[0]).__name__.ljust(18), *(f"{each:7.0f}" for each in medians))
+        print(name.ljust(18), *(f"{each:7.0f}" for each in medians))
 
 
 if __name__ == "__main__":

@@ -172,7 +172,7 @@ def row(limit, min_confidence=0.0, **rules):
 def grown(tree, guess, depth):
     for _ in range(depth):
         tree.grow([guess(tip.history[1:]) for tip in tree.tips])
-    draft, paths = Tree.as_draft([tree], torch.device("cpu")), {-1: ()}
+    draft, paths = Tree.as_draft([tree]), {-1: ()}
     for index, (parent, token) in enumerate(zip(draft.parents[0], draft.tokens[0], strict=True)):
         paths[index] = (*paths[int(parent)], int(token))
     return set(paths.values()) - {()}

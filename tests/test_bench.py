@@ -213,7 +213,8 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["--beam", "2", "--nbest", "2"], "no --nbest"),
         (["--metric", "rouge"], "needs references"),
         (["--sweep", "99"], "more than the 16 inputs"),
-        (["--json", "-", "--report", "-"], "the same file"),
+        (["--json", "a", "--report", "./a"], "the same file"),
+        (["-r", "ref", "--report", "ref"], "a reference file"),
     ],
 )
 def test_mistakes(flags, message, tiny, capfd, monkeypatch):

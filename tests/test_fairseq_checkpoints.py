@@ -305,7 +305,7 @@ def test_moses_and_subword_nmt(tool, tmp_path):
 
 def test_bench_takes_a_fairseq_checkpoint(command):
     flags = ["bench", VERIFIER, "-i", DATA / "captions.en", "--limit", 3, "--drafter", DRAFTER]
-    assert "Hugging Face checkpoints only" in command(*flags, "--peers", "transformers")[2]
+    assert "only ctranslate2" in command(*flags, "--peers", "transformers")[2]
     plain, drafted = json.loads(command(*flags, "--json", "-")[1])["systems"]
     assert drafted["tokens"] == plain["tokens"]
     assert drafted["tokens_per_pass"] > 2

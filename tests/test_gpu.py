@@ -1,22 +1,17 @@
-"""The same code path on CUDA. These need no download, and skip where there is no GPU."""
+"""Decoding on CUDA. These need no download and no fairseq, and skip where there is no GPU."""
+
+import warnings
 
 import pytest
 import torch
 from attached_tools import Untrained
-from fairseq_tools import (
-    DRAFTER,
-    PLUGIN,
-    SHIPPED,
-    VERIFIER,
-    assert_same,
-    generate,
-    tokens_per_pass,
-    train,
-)
-from reference import assert_greedy
+from reference import assert_greedy, assert_same_beams
 from tiny import DATA, SENTENCES
 
 import specdec
+from specdec.decoding.static.loop import StaticLoop
+
+PAIR = DATA.parent / "checkpoints" / "multi30k.en-de"
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -53,35 +48,37 @@ def test_half_precision_is_close(dtype, tiny, reference):
         assert result.log_probs[0] == pytest.approx(expected.log_probs[0], abs=0.5)
 
 
-@pytest.mark.parametrize("precision", [[], ["--fp16", "--fp16-init-scale", 1]])
-def test_fairseq_trains_a_drafter(precision, captions_bin, tmp_path):
-    flags = [*PLUGIN, "--arch", "spec_drafter_small", "--criterion", "glancing", "--lr", 1e-3]
-    flags += ["--init-encoder-from", VERIFIER, "--max-epoch", 20, "--distributed-world-size", 1]
-    log = train(captions_bin, tmp_path, *flags, "--no-epoch-checkpoints", device=precision)
-    assert float(log[-1]["valid_loss"]) < float(log[0]["valid_loss"]) - 1
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["none", "copy", "model", "attached", "independent"])
+def test_graphs_are_used_and_a_pass_waits_once(kind, dtype, tmp_path, caplog, monkeypatch):
+    drafter = {"model": PAIR / "verifier.pt", "independent": PAIR / "drafter.pt"}.get(kind, kind)
+    if kind == "attached":
+        drafter = Untrained(PAIR / "verifier.pt").save(tmp_path)
+    generator = specdec.load(PAIR / "verifier.pt", drafter=drafter, dtype=dtype, device="cuda")
+    options = {"batch_size": 4} | ({} if kind == "none" else {"block_size": 3})
+    for _ in range(2):  # until the cache has stopped growing, and all is recorded
+        first = generator.generate(SENTENCES, **options)
+    assert "without CUDA graphs" not in caplog.text
+
+    waits, advance = [], StaticLoop._advance
+
+    def watched(loop, work):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                advance(loop, work)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
+
+    monkeypatch.setattr(StaticLoop, "_advance", watched)
+    assert generator.generate(SENTENCES, **options) == first
+    assert set(waits) == {1}
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-keep-states", "--fairseq-args=--amp"]])
-def test_specdec_train(flags, command, tmp_path):
-    text = ["-i", DATA / "captions.en", "--valid", DATA / "captions.en"]
-    code, out, err = command("train", VERIFIER, *text, "-o", tmp_path, "--device", "cuda", *flags)
-    assert code == 0, err
-    assert float(out.split(": ")[1].split()[0]) > 1.2
-
-
-def test_fairseq_generates():
-    drafted = [*PLUGIN, "--drafter", DRAFTER, "--print-step"]
-    expected = generate(SHIPPED, VERIFIER, device=[])
-    assert_same(generate(SHIPPED, VERIFIER, *drafted, device=[]), expected)
-    half = generate(SHIPPED, VERIFIER, *drafted, device=["--fp16"])
-    assert tokens_per_pass(half) > 2
-    for ours, stock in zip(half, expected, strict=True):
-        assert ours.positional_scores[0] == pytest.approx(stock.positional_scores[0], abs=0.05)
-
-
-def test_distillation(command, captions_bin, tmp_path):
-    for device in ("cpu", "cuda"):
-        flags = ["--data-bin", captions_bin, "--device", device, "-o", tmp_path / device]
-        assert command("distill", VERIFIER, *flags)[0] == 0
-    on_cpu, on_gpu = (tmp_path / device / "train.en-de.de.bin" for device in ("cpu", "cuda"))
-    assert on_gpu.read_bytes() == on_cpu.read_bytes()
+def test_beam_search(tiny, reference):
+    generator = specdec.load(tiny("bart"), device="cuda")
+    for text in SENTENCES[:4]:
+        results = generator.generate([text], beam=3, nbest=3, max_new_tokens=16)
+        assert_same_beams(results, reference("bart").beams(text, 3, max_new_tokens=16))

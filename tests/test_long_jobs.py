@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from torchrun import in_two_processes
 
 from specdec.engine import job
 from specdec.engine.long_jobs import output
+from specdec.engine.long_jobs.parts import claimed
+from specdec.engine.long_jobs.shard import Shard
 from specdec.errors import SpecDecError
 
 TEXT = DATA / "captions.en"
@@ -110,9 +113,30 @@ def test_a_resumed_run_keeps_the_seed_that_was_drawn(generate, interrupt, tmp_pa
     assert resumed == generate(*SAMPLED, "--seed", seed, out="whole")[1]
 
 
-def test_a_run_resumes_only_as_itself(generate, interrupt, tiny):
+def test_resuming_a_finished_run_does_nothing(generate, tmp_path):
+    _, first, _ = generate(*SAMPLED)
+    if not getattr(os, "listxattr", lambda _: [])(tmp_path / "out"):
+        pytest.skip("needs extended attributes")
+    assert generate(*SAMPLED, "--resume")[:2] == (0, first)
+    assert "another --num-samples" in generate("--resume")[2]
+    (tmp_path / "out").write_text("edited")
+    assert generate("--resume")[1].count(b"\n") == len(CAPTIONS)
+
+
+def test_runs_of_different_sizes_keep_each_other_out(tmp_path):
+    alone, second_of_two = Shard(0, 1, 0), Shard(1, 2, 0)
+    for first, second in ((alone, second_of_two), (second_of_two, alone)):
+        with claimed(tmp_path, first, tmp_path), pytest.raises(SpecDecError, match="another run"):
+            claimed(tmp_path, second, tmp_path).__enter__()
+
+
+def test_a_run_resumes_only_as_itself(generate, interrupt, tiny, tmp_path):
     interrupt(6)
+    symbols = (VERIFIER.parent / "dict.en.txt").read_text("utf-8").splitlines(keepends=True)
+    (tmp_path / "dict").write_text("".join(reversed(symbols)), "utf-8")
+    assert generate("--drafter", tmp_path / "typo.pt")[0] == 2  # and the lines stay where they are
     for flags, what in [
+        (["--source-dict", tmp_path / "dict"], "dictionary"),
         (["-i", DATA / "sentences.en"], "input"),
         (["--beam", 2], "--beam"),
         (["--format", "jsonl"], "--format"),
@@ -159,6 +183,8 @@ def test_torchrun_gives_the_lines_in_order(generate, tmp_path):
 def test_streams_cannot_be_resumed_or_shared(command, monkeypatch):
     assert "needs a regular file" in command("generate", VERIFIER, "-i", TEXT, "--resume")[2]
     monkeypatch.setenv("WORLD_SIZE", "2")
+    assert command("generate", VERIFIER, "-i", TEXT)[1].count("\n") == len(CAPTIONS)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     assert "under torchrun" in command("generate", VERIFIER, "-i", TEXT)[2]
 
 

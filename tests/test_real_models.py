@@ -18,8 +18,9 @@ def compare(model, drafters, texts):
     del reference
     for drafter in drafters:
         generator = specdec.load(model, drafter=drafter, device="cpu")
-        for batch_size in (8, 1):
-            results = generator.generate(texts, batch_size=batch_size, **limit)
+        # The default block size goes by the clock, and tokens per pass must not.
+        for batch_size, size in ((8, None), (1, None if drafter == "none" else 7)):
+            results = generator.generate(texts, batch_size=batch_size, block_size=size, **limit)
             pairs = list(zip(results, expected, strict=True))
             for result, each in pairs:
                 assert_greedy(result, each)

@@ -83,6 +83,25 @@ def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
     assert len(generator._models._workspaces) == 1
 
 
+def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
+    generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
+    generator.generate(SENTENCES, **options)
+    generator.generate([ARTICLE], **options)
+    [work] = generator._models._workspaces
+    assert work.cache.source.shape[1] == work.drafter_state.cache.source.shape[1] == 1
+
+
+def test_a_single_line_that_runs_out_of_memory_gets_a_fresh_cache(load, tiny, monkeypatch):
+    generator = load(tiny("t5"))
+    expected = generator.generate(SENTENCES, max_new_tokens=3)[0]
+
+    def no_room(length):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(generator._models._workspaces[0].cache, "reserve", no_room)
+    assert generator.generate(SENTENCES[:1], max_new_tokens=3)[0].token_ids == expected.token_ids
+
+
 @pytest.mark.parametrize("name", ["bart", "t5"])
 def test_outputs_up_to_the_last_position_and_past_the_first_cache(name, load, tiny, reference):
     count = POSITIONS if name == "bart" else 80

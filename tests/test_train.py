@@ -63,8 +63,8 @@ def test_marian_goes_on_after_a_kill(command, tiny, text, tmp_path):
         first.send_signal(signal.SIGKILL)
     assert "is unfinished" in command("generate", model, "--drafter", output, "-i", text)[2]
     assert "another --prefix" in command("train", *flags, "--prefix", "x")[2]
-    with FileLock(output / "work" / "process0.lock"):
-        assert "another `specdec train` is writing" in command("train", *flags)[2]
+    with FileLock(output / "work" / ".lock0of1"):
+        assert "another run is writing" in command("train", *flags)[2]
     (checkpoints / "checkpoint_last.pt").write_bytes(b"PK cut short")
     torch.save({}, checkpoints / "crash.pt")
 

@@ -1,6 +1,7 @@
 """Time specdec beside transformers and CTranslate2, on your own text and machine."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from itertools import islice
@@ -110,8 +111,13 @@ def _check_own_flags(flags: Namespace) -> None:
         check_whole_number("sweep", size, 1)
     if (flags.nbest or 1) > 1:
         raise SpecDecError("the benchmark times the best output alone, so it takes no --nbest")
-    if flags.report is not None and flags.report == flags.json:
+    outputs = [os.path.realpath(path) for path in (flags.json, flags.report) if path is not None]
+    if len(set(outputs)) < len(outputs):
         raise SpecDecError("--json and --report name the same file")
+    if lost := [
+        path for path in flags.reference if path != "-" and os.path.realpath(path) in outputs
+    ]:
+        raise SpecDecError(f"cannot write {lost[0]}: it is a reference file, which would be lost")
     check_reference_flags(flags)
     if not flags.reference and (named := [n for n in ("metric", "tokenize") if vars(flags)[n]]):
         raise SpecDecError(f"{flag(named[0])} needs references: give them with -r")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,13 +19,21 @@ from specdec.cli.summary import Summary
 from specdec.cli.trace import show_trace
 from specdec.engine.drafters import choose_drafter
 from specdec.engine.job import Job, Result
-from specdec.engine.long_jobs.output import OutputFolder, folder_for, has_lines, start_afresh
+from specdec.engine.long_jobs.output import (
+    OutputFolder,
+    folder_for,
+    has_lines,
+    is_finished,
+    start_afresh,
+)
 from specdec.engine.long_jobs.parts import claimed
-from specdec.engine.long_jobs.records import describe_decoding
+from specdec.engine.long_jobs.records import describe_decoding, file_digest
 from specdec.engine.long_jobs.shard import Shard
 from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
 from specdec.engine.prepare import Preparer
 from specdec.errors import SpecDecError, unlogged
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.dictionary import digest
 from specdec.options import Options
 from specdec.text.inputs import Input, parse_line
 from specdec.text.reading import LineReader
@@ -40,9 +49,10 @@ class Generation:
 
     def __init__(self, flags: Namespace, options: Options, reader: LineReader) -> None:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
-        self._is_lenient, self._shard = flags.on_error == "empty", Shard.from_environment()
+        self._is_lenient, self._shard = flags.on_error == "empty", Shard.from_torchrun()
         self._checkpoint = open_verifier(flags.model, text_files(flags))
-        self._device = self._shard.device(flags.device, flags.dtype)
+        shares = self._shard.world_size > 1
+        self._device = self._shard.device(flags.device, flags.dtype) if shares else flags.device
         with unlogged():
             preparer = Preparer(self._checkpoint, options)
         # Reading a file through first finds a bad last line now, and not after hours of work.
@@ -57,7 +67,12 @@ class Generation:
         flags, shard = self._flags, self._shard
         file_to_file = writes_a_file and self._reader.is_regular
         if shard.world_size > 1 and (not file_to_file or flags.input == "-"):
-            raise SpecDecError("under torchrun, name a regular file for both -i and -o")
+            raise SpecDecError(
+                "under torchrun, the processes share one job, which needs a regular file for both "
+                "-i and -o; to give each its own, unset TORCHELASTIC_RUN_ID"
+            )
+        if shard.rank >= max(self._count, 1):  # the others may be done and gone already
+            return self._summary
         if not writes_a_file:
             self._run_as_stream()
             return self._summary
@@ -79,13 +94,20 @@ class Generation:
                 self._decode(job, lines, writer.write, bar)
 
     def _run_in_parts(self) -> None:
-        flags, path = self._flags, folder_for(self._flags.output)
+        flags, path, run = self._flags, folder_for(self._flags.output), self._described()
         if flags.resume and not (path / OutputFolder.RECORD).exists():
+            if is_finished(flags.output, run):
+                self._summary.resumed = self._count
+                return
             logger.warning("there is no %s to resume, so this starts from the first line", path)
         # Processes cannot tell an earlier run's lines from each other's, so they always go on.
         if self._shard.world_size == 1 and not (flags.resume and has_lines(path)):
             start_afresh(flags.output)
-        folder = self._open_folder()
+        options, processes = self._summary.options, self._shard.world_size
+        folder = OutputFolder(
+            flags.output, self._count, options.outputs_each, run, processes, options.seed
+        )
+        self._summary.options = replace(options, seed=folder.record["seed"])
         try:
             self._decode_parts(folder)
             self._summary.waits = not folder.finish()
@@ -96,22 +118,17 @@ class Generation:
                 folder.discard()
             raise
 
-    def _open_folder(self) -> OutputFolder:
-        flags, options = self._flags, self._summary.options
-        choose_drafter(flags.drafter, self._checkpoint).check(options)
+    def _described(self) -> dict[str, Any]:
+        """All that decides the output. A seed that was not given is the first run's."""
+        flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
+        choose_drafter(flags.drafter, checkpoint).check(options)
         settings = {name: vars(flags)[name] for name in ("dtype", "tokenizer", "format", "seed")}
-        run = describe_decoding(self._checkpoint, options, flags.drafter, **settings)
-        run["input"] = self._digest.hexdigest()
-        folder = OutputFolder(
-            flags.output,
-            self._count,
-            options.outputs_each,
-            run,
-            self._shard.world_size,
-            options.seed,
-        )
-        self._summary.options = replace(options, seed=folder.record["seed"])
-        return folder
+        run = describe_decoding(checkpoint, options, flags.drafter, **settings)
+        if isinstance(checkpoint, FairseqCheckpoint):
+            run["dictionary"] = digest(checkpoint.dictionaries())
+        if "--drafter" in run and (weights := sorted(Path(flags.drafter).glob("*.safetensors"))):
+            run["--drafter"] = file_digest(weights)
+        return run | {"input": self._digest.hexdigest()}
 
     def _decode_parts(self, folder: OutputFolder) -> None:
         left = {part: folder.left_of(part) for part in folder.share(self._shard)}

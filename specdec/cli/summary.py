@@ -45,5 +45,5 @@ class Summary:
         if self.options.lossy_rule:
             parts.append(f"{self.options.lossy_rule} (lossy)")
         if self.waits:
-            parts.append("the output waits for the other processes")
+            parts.append("the output waits for torchrun's other processes")
         return ", ".join(parts)

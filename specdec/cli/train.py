@@ -102,7 +102,7 @@ def _train(
     this_run = {flag(name): vars(flags).get(name) for name in deciding}
     this_run["model"] = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]
-    with work.claimed(shard.rank, this_run):
+    with work.claimed(shard, this_run):
         progress = partial(progress_bar, hidden=shard.local_rank > 0)
         training = Training(models, work, shard, 60 * flags.minutes, began, tell, progress)
         if not data:

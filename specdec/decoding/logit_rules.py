@@ -58,10 +58,15 @@ class LogitRules:
 
     def apply(self, logits: Tensor | ndarray, history: Sequence[int]) -> None:
         """Turn the [vocabulary] logits of the next token into its scores, in place."""
+        if banned := self.apply_all_but_bans(logits, history):
+            logits[banned] = -math.inf
+
+    def apply_all_but_bans(self, logits: Tensor | ndarray, history: Sequence[int]) -> list[int]:
+        """Returns the tokens that are left to ban."""
         if (forced := self.forced(history)) is not None:
             logits[:] = -math.inf
             logits[forced] = 0
-            return
+            return []
         if self.repetition_penalty != 1:
             seen = list(set(history))
             before: Any = logits[seen]
@@ -69,8 +74,7 @@ class LogitRules:
             logits[seen] = before.clip(max=0) * penalty + before.clip(min=0) / penalty
         for token, nats in self.penalties:
             logits[token] -= nats
-        if banned := self.banned(history):
-            logits[banned] = -math.inf
+        return self.banned(history)
 
     def _ngram_completions(self, history: Sequence[int]) -> Sequence[int]:
         """The tokens that would complete an n-gram which the history already holds."""

@@ -105,13 +105,20 @@ class Loop:
                         del unfinished[row.index, row.sample]
                     yield row
             except (MemoryError, RuntimeError) as error:
-                if (
-                    not is_out_of_memory(error)
-                    or (rows := min(self.batch_size, len(unfinished))) < 2
-                ):
+                if not (is_out_of_memory(error) and self._make_room(len(unfinished))):
                     raise
-                self.batch_size = rows // 2
-                logger.warning("out of memory: going on with --batch-size %d", self.batch_size)
+
+    def _make_room(self, unfinished: int) -> bool:
+        """Whether another try would need less memory."""
+        if (rows := min(self.batch_size, unfinished)) > 1:
+            self.batch_size = rows // 2
+            logger.warning("out of memory: going on with --batch-size %d", self.batch_size)
+        return rows > 1
+
+    def _room(self, longest_source: int) -> int:
+        """In rows."""
+        fitting = self.batch_tokens // longest_source if self.batch_tokens else self.batch_size
+        return min(self.batch_size, max(fitting, 1))
 
     def _steps(
         self,
@@ -119,7 +126,8 @@ class Loop:
         sources: Sequence[list[int]],
         new_row: Callable[[int, int, SourceRow], Row],
     ) -> Iterator[Row]:
-        with self._new_batch() as batch:
+        longest = len(sources[waiting[0][0]])
+        with self._new_batch(min(self._room(longest), len(waiting)), longest) as batch:
             rows = batch.rows
             while waiting or rows:
                 with torch.inference_mode(), at_most_threads(self.most_threads):
@@ -140,11 +148,8 @@ class Loop:
         """The free slots, each with the next in line."""
         if not waiting:
             return {}
-        room = self.batch_size
-        if self.batch_tokens:
-            indices = [row.index for row in rows.values()] or [waiting[0][0]]
-            longest = max(len(sources[index]) for index in indices)
-            room = min(room, max(self.batch_tokens // longest, 1))
+        indices = [row.index for row in rows.values()] or [waiting[0][0]]
+        room = self._room(max(len(sources[index]) for index in indices))
         free = (slot for slot in range(room) if slot not in rows)
         return {slot: waiting.popleft() for slot in islice(free, len(waiting))}
 
@@ -152,14 +157,15 @@ class Loop:
         began = time.perf_counter()
         encoded = self.model.start(cache, list(sources), list(sources.values()))
         if self.model.device.type == "cuda":
-            torch.cuda.synchronize(self.model.device)
+            # Not the whole device, on which another thread may be recording a graph.
+            torch.cuda.current_stream(self.model.device).synchronize()
         self.encoder_seconds += time.perf_counter() - began
         return [
             SourceRow(slot=slot, tokens=list(tokens), states=states)
             for (slot, tokens), states in zip(sources.items(), encoded, strict=True)
         ]
 
-    def _new_batch(self) -> AbstractContextManager[Batch]:
+    def _new_batch(self, rows: int, longest_source: int) -> AbstractContextManager[Batch]:
         return nullcontext(Batch(self.model.new_cache()))
 
     def _new_row(self, index: int, rules: LogitRules, source: SourceRow) -> Row:

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from specdec.decoding.acceptance import AcceptanceRule
 from specdec.decoding.block_size import Outcome
+from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.proposals import Proposal
 from specdec.decoding.rows import Row, TracedPass
 from specdec.errors import SpecDecError
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
+from specdec.model.graphs import to_device
 from specdec.model.transformer import EncoderDecoder
 
 
@@ -62,18 +62,16 @@ class Verifier:
         self, scores: Tensor, proposals: Sequence[Proposal], roots: list[int]
     ) -> tuple[list[bool], list[int]]:
         """A verdict for each draft token, and the verifier's own token after each token."""
-        drafted, parents = [], []
-        cheap_scores = scores.numpy() if scores.is_cpu else scores  # NumPy indexes ten times faster
+        contexts, drafted, parents = [], [], []
         for proposal, root in zip(proposals, roots, strict=False):
             row, block = proposal.row, proposal.block
-            for index in range(len(block.tokens)):
-                history = row.tokens + block.tokens_after_root(index)
-                row.rules.apply(cheap_scores[root + index], history)
+            histories = (row.tokens + block.tokens_after_root(i) for i in range(len(block.tokens)))
+            contexts += [(row.rules, history) for history in histories]
             drafted += block.tokens[1:]
             parents += [root + path[-2] for path in block.paths[1:]]
-        edges = (torch.from_numpy(np.array(ids, np.int64)) for ids in (drafted, parents))
-        on_device = (ids.to(scores.device) for ids in edges)
-        acceptable, own = self.acceptance.judge(scores, next(on_device), next(on_device), proposals)
+        apply_rules(scores, contexts)
+        edges = to_device(drafted, scores.device), to_device(parents, scores.device)
+        acceptable, own = self.acceptance.judge(scores, *edges, proposals)
         return acceptable.tolist(), own.tolist()
 
     def _log_probs(self, logits: Tensor, places: list[int], tokens: list[int]) -> list[float]:
@@ -84,6 +82,18 @@ class Verifier:
         return checked(
             (table.numpy() if table.is_cpu else table)[range(len(tokens)), tokens].tolist()
         )
+
+
+def apply_rules(logits: Tensor, contexts: Sequence[tuple[LogitRules, list[int]]]) -> None:
+    """In place, on [tokens, vocabulary], by each token's rules and history."""
+    table = logits.numpy() if logits.is_cpu else logits  # NumPy indexes ten times as fast
+    rows: list[int] = []
+    tokens: list[int] = []
+    for index, (rules, history) in enumerate(contexts):
+        tokens += (banned := rules.apply_all_but_bans(table[index], history))
+        rows += [index] * len(banned)
+    if tokens:  # all at once, as a GPU is waited for each time
+        table[rows, tokens] = -math.inf
 
 
 def checked(log_probs: list[float]) -> list[float]:

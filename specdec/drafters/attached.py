@@ -62,7 +62,7 @@ class AttachedDrafter:
         self._new_head: Callable[[], Head] = partial(TorchHead, model, embedding, frequent)
         if isinstance(frequent, NativeLinear):
             self._native = NativeLayers.of(model.layers, nn.Identity(), model.bias_by_offset())
-            if embedding.dtype in (torch.float32, torch.int8):
+            if self._native and embedding.dtype in (torch.float32, torch.int8):
                 self._new_head = partial(NativeHead, model, embedding, frequent)
 
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:

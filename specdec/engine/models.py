@@ -41,6 +41,8 @@ class Models:
     def loop(self, options: Options, traces: bool = False) -> Loop:
         loop = self.general_loop(options, traces)
         if beams := beam_settings(self.checkpoint, options):
+            if loop.batch_tokens and static_twin(self.drafter):  # it holds a source for each beam
+                loop.batch_tokens = max(loop.batch_tokens // beams.size, 1)
             return BeamLoop(**vars(loop), settings=beams)
         if traces or loop.sampling or not self._wants_static_passes:
             return loop

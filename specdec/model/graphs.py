@@ -32,7 +32,7 @@ def to_device(values: Tensor | Sequence, device: torch.device, dtype: type = np.
     """Without waiting for the device."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype))
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
@@ -48,7 +48,9 @@ class CudaRecorder:
                 function(*inputs)  # libraries set up their workspaces for each stream
             torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+            # A capture that fails does not put the caller's stream back.
+            with torch.cuda.stream(self._stream), capture:
                 outputs = function(*inputs)
 
         def replay() -> Tensors:
@@ -106,7 +108,10 @@ class Graphs:
         self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors, eager: Tensors
     ) -> None:
         assert self._recorder
-        fixed = [each.clone() for each in inputs]
+        fixed = [
+            self._buffers.setdefault((place, each.shape, each.dtype), each.clone()).copy_(each)
+            for place, each in enumerate(inputs)
+        ]
         try:
             replay = self._recorder.record(function, fixed)
             if all(map(_agree, replay(), eager)):
@@ -125,6 +130,8 @@ class Graphs:
     def _forget(self, places: list[Any]) -> None:
         self._places = places
         self._graphs: dict[Hashable, _Graph] = {}
+        # The graphs' inputs, which they share where the shapes allow.
+        self._buffers: dict[Hashable, Tensor] = {}
         self._recorder = None if self._has_failed else recorder_for(self._device)
 
 

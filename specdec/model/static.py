@@ -37,8 +37,6 @@ class StaticCache(KVCache):
     """Its sizes are powers of two, so it seldom moves."""
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
-        if not self.source_lengths and max(source_lengths) > self.source.shape[4]:
-            self.source = self.source[:, :0]  # longer sources may come in a smaller batch
         super().open(slots, source_lengths)
         self.add_slots(bucket(max(slots) + 1))
 

@@ -14,7 +14,7 @@ from specdec.decoding.economy import Ledger
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.loop import Batch, Loop
 from specdec.decoding.rows import Row
-from specdec.decoding.verification import checked
+from specdec.decoding.verification import apply_rules, checked
 from specdec.errors import SpecDecError
 from specdec.options import BeamSettings
 
@@ -83,10 +83,7 @@ class BeamLoop(Loop):
         states = self.model.decode(batch.cache, [search.block(nodes) for search, nodes in pairs])
         log_probs = self.model.logits(states).log_softmax(dim=-1)
         scores = log_probs.clone()
-        rows = iter(scores.numpy() if scores.is_cpu else scores)
-        for search, nodes in pairs:
-            for node in nodes:
-                search.rules.apply(next(rows), node.tokens)
+        apply_rules(scores, [(each.rules, node.tokens) for each, nodes in pairs for node in nodes])
         count = min(max(search.options_needed for search in searches), scores.shape[1])
         best, tokens = scores.topk(count)
         columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()

@@ -34,6 +34,8 @@ class Workspace(Batch):
     cache: StaticCache
     graphs: Graphs
     rules: dict[LogitRules, DeviceRules] = field(default_factory=dict)
+    most_rows: int = 0
+    longest_source: int = 0
 
 
 @dataclass(kw_only=True)
@@ -45,14 +47,28 @@ class StaticLoop(Loop):
     # Whether the drafter's state holds graphs of its own.
     keeps_drafter_state: bool
 
+    _has_inherited: bool = field(default=False, init=False)
+
+    def _make_room(self, unfinished: int) -> bool:
+        self.spares.clear()
+        return super()._make_room(unfinished) or self._has_inherited
+
     @contextmanager
-    def _new_batch(self) -> Iterator[Workspace]:
+    def _new_batch(self, rows: int, longest_source: int) -> Iterator[Workspace]:
         work, model = None, self.model
         with suppress(IndexError):
             work = self.spares.pop()
+        # Caches only grow, so one that had many rows must not take on long sources too.
+        if work and self._room(max(work.longest_source, longest_source)) < max(
+            work.most_rows, rows
+        ):
+            work = None
+        self._has_inherited = work is not None
         if work is None:
             cache = StaticCache(model.config.decoder, model.dtype, model.device)
             work = Workspace(cache=cache, graphs=Graphs(model.device))
+        work.most_rows = max(work.most_rows, rows)
+        work.longest_source = max(work.longest_source, longest_source)
         with suppress(GeneratorExit):  # after any other exception, it is in no known state
             yield work
         work.rows.clear()

@@ -1,20 +1,24 @@
 """The unfinished output of `specdec generate`: a folder beside it, with a file for each part."""
 
+import json
 import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 from specdec.engine.long_jobs.parts import LOCK, Part, PartsFolder
+from specdec.engine.long_jobs.records import check_same_run
 from specdec.errors import failing_as
 from specdec.text.writing import LineWriter, partial_name
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_PART = 2048
+# The extended attribute in which a finished output names its run.
+_MARK = "user.specdec.v1"
 
 
 def folder_for(output: str) -> Path:
@@ -33,6 +37,7 @@ def start_afresh(output: str) -> None:
         return
     with failing_as(f"cannot write to {folder}", OSError):
         files = [path for path in folder.iterdir() if not path.name.startswith(LOCK)]
+        files.sort(key=lambda path: path.name == OutputFolder.RECORD)  # it marks the rest as ours
         if not has_lines(folder):
             for path in files:
                 path.unlink()
@@ -42,10 +47,27 @@ def start_afresh(output: str) -> None:
             path.rename(aside / path.name)
     logger.warning(
         "starting again, as --resume is not given. The earlier run's lines are in %s: "
-        "to go on with those, give that folder the name %s",
+        "to go on with those, put that folder in the place of %s",
         aside,
         folder.name,
     )
+
+
+def is_finished(output: str, run: Mapping[str, Any]) -> bool:
+    """Whether this run wrote the file, if its file system can say. Another run's is refused."""
+    try:
+        mark = json.loads(os.getxattr(output, _MARK))
+        if mark["stamp"] != _stamp(output):
+            return False
+    except (AttributeError, OSError, ValueError, KeyError):
+        return False
+    check_same_run(Path(output), mark["run"], run, "leave out --resume")
+    return True
+
+
+def _stamp(output: str) -> list[int]:
+    status = os.stat(output)
+    return [status.st_size, status.st_mtime_ns]
 
 
 class OutputFolder(PartsFolder):
@@ -104,6 +126,9 @@ class OutputFolder(PartsFolder):
             for part in self.parts:
                 text = self._finished(part).read_bytes().decode(errors="replace")
                 writer.write(text.removesuffix("\n"))
+        mark = {"stamp": _stamp(self._output), "run": self.record["run"]}
+        with suppress(AttributeError, OSError):
+            os.setxattr(self._output, _MARK, json.dumps(mark).encode())
 
     def _clean_up(self) -> None:
         # The record goes last, as without it the parts would pass for somebody's own files.

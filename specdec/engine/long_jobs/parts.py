@@ -16,6 +16,8 @@ from specdec.loaders.files import read_json
 
 # The names of all lock files start with this.
 LOCK = ".lock"
+# This run's other processes may be trying the same lock.
+_PROBE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,16 @@ class Part:
 @contextmanager
 def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
     """Refuses a second run on `output`. The system lifts the claim of a process that is killed."""
-    own, is_new = FileLock(folder / f"{LOCK}{shard.rank}", timeout=0), not folder.exists()
-    with failing_as(f"cannot write to {output}", OSError):
+    peers, is_new = f"of{shard.world_size}", not folder.exists()
+    own = FileLock(folder / f"{LOCK}{shard.rank}{peers}", timeout=0)
+    with failing_as(f"cannot write to {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             own.acquire()
-            for other in folder.glob(f"{LOCK}[0-9]*"):
-                if int(other.name.removeprefix(LOCK)) >= shard.world_size:
-                    with FileLock(other, timeout=0):
+            # A run with another number of processes shares the parts out differently.
+            for other in folder.glob(f"{LOCK}*of*"):
+                if not other.name.endswith(peers):
+                    with FileLock(other, timeout=_PROBE_SECONDS):
                         pass
         except Timeout:
             own.release()

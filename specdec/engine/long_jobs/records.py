@@ -44,6 +44,8 @@ def check_same_run(
 ) -> None:
     wanted = json.loads(json.dumps(run))
     if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
+        # The cause, and not what follows from it.
+        changed.sort(key=lambda name: (name != "model", name == "--drafter"))
         raise SpecDecError(
             f"{folder} holds a run with another {changed[0]}: go on with the same one, or {way_out}"
         )

@@ -28,6 +28,11 @@ class Shard:
             raise SpecDecError(f"the environment is not one that torchrun sets: {stated}")
         return cls(*map(int, values))
 
+    @classmethod
+    def from_torchrun(cls) -> "Shard":
+        """Other launchers set those variables too, for processes that each have their own work."""
+        return cls.from_environment() if "TORCHELASTIC_RUN_ID" in os.environ else cls(0, 1, 0)
+
     def device(self, name: str | None, dtype: str = "float32") -> torch.device:
         """With no index given, each process of a machine takes a GPU of its own."""
         device = choose_device(name, dtype)

@@ -39,7 +39,7 @@ class NativeLinear(nn.Module):
         ]
         addresses = (tensor.data_ptr() for tensor in self._kept)
         self.matrix = Matrix(*addresses, _STORAGES.index(stored.dtype), inputs, outputs)
-        self._padded_width = outputs + spare
+        self._padded_width, self.weight_bytes = outputs + spare, panels.nbytes
 
     def forward(self, inputs: Tensor) -> Tensor:
         matrix = self.matrix

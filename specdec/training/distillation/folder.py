@@ -35,7 +35,7 @@ class DistillationFolder(PartsFolder):
         for_training: Mapping[str, Any],
     ) -> None:
         self._corpus, self._parts_folder = corpus, path / "parts"
-        self._keeps_states = KEEPS_STATES in run
+        self.keeps_states = KEEPS_STATES in run
         sizes = {name: len(split) for name, split in corpus.splits.items()}
         super().__init__(path, sizes, run, part_size, for_training)
 
@@ -52,7 +52,7 @@ class DistillationFolder(PartsFolder):
     def states_writer(
         self, part: Part
     ) -> AbstractContextManager[Callable[[int, Tensor], None] | None]:
-        if not self._keeps_states:
+        if not self.keeps_states:
             return nullcontext()
         path = state_file(self.path, part.split, part.examples.start)
         path.parent.mkdir(exist_ok=True)

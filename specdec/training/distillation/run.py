@@ -1,7 +1,7 @@
 """Decode a corpus part by part, in one process or as one of several under torchrun."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ def distill_parts(
     loop: Loop,
     on_example: Callable[[], object],
 ) -> None:
+    loop.keeps_states = folder.keeps_states
     for split, group in groupby(parts, key=lambda part: part.split):
         split_parts = list(group)
         tasks = corpus.splits[split].tasks(preparer, [part.examples for part in split_parts])
@@ -90,7 +91,7 @@ def _pairs(
     filled = [(place, task) for place, task in enumerate(tasks) if task]
     sources, rules = [task.source for _, task in filled], [task.rules for _, task in filled]
     with out_of_memory_advice("lower --max-source-tokens"):
-        for row in replace(loop, keeps_states=bool(write_states)).run(sources, rules):
+        for row in loop.run(sources, rules):
             place = filled[row.index][0]
             pairs[place * each + row.sample] = (sources[row.index], row.tokens[1:])
             if write_states:

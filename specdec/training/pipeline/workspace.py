@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
+from specdec.engine.long_jobs.parts import LOCK, claimed
 from specdec.engine.long_jobs.records import check_same_run, write_json
+from specdec.engine.long_jobs.shard import Shard
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.attached import CARD, CONFIG, WEIGHTS, WORK
 from specdec.loaders.files import read_json
@@ -30,7 +32,7 @@ class Workspace:
             raise SpecDecError(
                 f"{output} holds a finished model: give a new or empty folder{spare}"
             )
-        own_files = ("process", "record.lock", self._record.name)
+        own_files = (LOCK, "process", "record.lock", self._record.name)
         is_ours = self._record.exists() or all(
             p.name.startswith(own_files) for p in self.path.glob("*")
         )
@@ -39,20 +41,11 @@ class Workspace:
             raise SpecDecError(f"{output} holds other files: give a new or empty folder")
 
     @contextmanager
-    def claimed(self, rank: int, run: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, shard: Shard, run: Mapping[str, Any]) -> Iterator[None]:
         """Start a run here, or go on with it. `run` is all that a resumed run must share."""
-        lock = FileLock(self.path / f"process{rank}.lock", timeout=0)
-        with failing_as(f"cannot write to {self.output}", OSError):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise SpecDecError(f"another `specdec train` is writing to {self.output}") from None
-        try:
+        with claimed(self.path, shard, self.output):
             self._begin_or_check(run)
             yield
-        finally:
-            lock.release()
 
     def _begin_or_check(self, run: Mapping[str, Any]) -> None:
         with self._record_lock:
