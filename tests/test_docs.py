@@ -13,7 +13,9 @@ from tiny import DATA
 from specdec.options import Options, flag
 
 ROOT = DATA.parent
-PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def blocks(language):
@@ -38,7 +40,9 @@ def test_the_commands_print_what_is_shown(session, tmp_path):
     for exchange in re.split(r"^\$ ", session.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
         command, *shown = exchange.splitlines()
         shell = ["bash", "-o", "pipefail", "-c", command]
-        done = subprocess.run(shell, cwd=tmp_path, env=os.environ | path, capture_output=True, text=True)
+        done = subprocess.run(
+            shell, cwd=tmp_path, env=os.environ | path, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         for line in shown:
             assert line.removesuffix("…").rstrip() in done.stdout + done.stderr
@@ -55,6 +59,8 @@ def test_every_link_leads_somewhere():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
-            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+            headings = (
+                re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+            )
             anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, f"{page.name}: {name}#{anchor}"
