@@ -1,6 +1,7 @@
 """`specdec bench`: that the peers do the same work, and that the figures add up."""
 
 import json
+import threading
 from collections import Counter
 from dataclasses import replace
 
@@ -82,6 +83,15 @@ def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
         greedy = ours.Runner(setup, "none").run(sources).outputs
         assert transformers_peer.Runner(setup).run(sources).outputs == greedy
         assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == greedy
+
+
+def test_the_thread_that_loads_ctranslate2_leaves_no_openmp_team_behind(monkeypatch):
+    def loading_thread(*arguments, **settings):
+        return threading.current_thread()
+
+    monkeypatch.setattr(ctranslate2_peer.ctranslate2, "Translator", loading_thread)
+    setup = Setup("model", "cpu", "int8", 2, Options(), rules=None)
+    assert not ctranslate2_peer._load("folder", setup).is_alive()
 
 
 def test_the_peers_search_with_beams(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """CTranslate2, greedy, sampled or with beams."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -61,14 +62,7 @@ class Runner:
                 "sampling_topk": options.top_k or 0,
                 "sampling_topp": options.top_p or 1.0,
             }
-        device, _, index = setup.device.partition(":")
-        self.translator = ctranslate2.Translator(
-            folder,
-            device,
-            device_index=int(index or 0),
-            compute_type=setup.dtype,
-            intra_threads=setup.threads,
-        )
+        self.translator = _load(folder, setup)
         self.source_pieces = _vocabulary(Path(folder), "source")
         self.pieces = _vocabulary(Path(folder), "target")
         self.ids = {piece: token for token, piece in reversed(list(enumerate(self.pieces)))}
@@ -107,6 +101,24 @@ class Runner:
         if len(tokens) == self.rules.max_new_tokens and self.rules.forced_last_token is not None:
             tokens[-1] = self.rules.forced_last_token
         return tokens
+
+
+def _load(folder: str, setup: Setup) -> ctranslate2.Translator:
+    """On a thread that ends, and takes its OpenMP team with it.
+
+    With more team members than cores, libgomp's threads sleep between operators instead of
+    spinning, which makes CTranslate2 several times slower.
+    """
+    device, _, index = setup.device.partition(":")
+    with ThreadPoolExecutor(1) as loader:
+        return loader.submit(
+            ctranslate2.Translator,
+            folder,
+            device,
+            device_index=int(index or 0),
+            compute_type=setup.dtype,
+            intra_threads=setup.threads,
+        ).result()
 
 
 def _vocabulary(folder: Path, side: str) -> list[str]:
