@@ -11,6 +11,7 @@ from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.model import kernels
+from specdec.model.blocks import Block
 from specdec.model.int8 import Int8Linear
 from specdec.model.native import library
 
@@ -109,3 +110,20 @@ def test_an_encoder_in_bfloat16_feeds_the_c_decoder(build, tiny, monkeypatch):
 def test_int8_is_for_cpus(tiny):
     with pytest.raises(specdec.SpecDecError, match="int8 is for CPUs"):
         specdec.load(tiny("bart"), dtype="int8", device="cuda")
+
+
+def test_the_number_of_threads_changes_no_score(build, tiny):
+    generator, before = specdec.load(tiny("bart"), device="cpu"), torch.get_num_threads()
+    model, source = generator._models.verifier, list(range(4, 40))
+
+    def logits(threads):
+        torch.set_num_threads(threads)
+        model.start(cache := model.new_cache(), [0], [source])
+        return model.logits(model.decode(cache, [Block.chain(0, source[:7])]))
+
+    try:
+        with torch.inference_mode():
+            alone = logits(1)
+            assert all(torch.equal(logits(threads), alone) for threads in (2, 3, 5) * 3)
+    finally:
+        torch.set_num_threads(before)

@@ -50,6 +50,7 @@ typedef struct {
     int64_t tokens, width, stride, longest;
     float *states, *products, *scratch;
     Word *staged;
+    Team *team;
 } Work;
 
 INLINE Memory memory_in(Store store, const Stack *stack, int64_t layer, int64_t slot, int64_t head,
@@ -66,6 +67,12 @@ INLINE Strip strip_of(const Work *work, const Row *row, int64_t head) {
 
 // The functions that take a `Work` are called by all threads, each with its own scratch.
 
+static void multiply_staged(const Work *work, const Matrix *matrix) {
+    wait_for(work->team);
+    multiply(matrix, work->staged, work->tokens, work->products, work->stride);
+    wait_for(work->team);
+}
+
 static void attend_to_rows(const Work *work, const Head *head, Strip queries, Strip keys, int64_t gap) {
     float *values = work->scratch + attention_scratch(work->longest);
     Memory memory = {values + keys.count * head->width, values, keys.count};
@@ -77,7 +84,7 @@ static void attend(const Work *work, int64_t layer, int to_source) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
     int64_t width = stack->head_width, gap = stack->heads * width;
-#pragma omp for schedule(static, 1)
+#pragma omp for schedule(static, 1) nowait
     for (int64_t task = 0; task < pass->row_count * stack->heads; task++) {
         const Row *row = &pass->rows[task / stack->heads];
         int64_t index = task % stack->heads;
@@ -98,13 +105,14 @@ static void attend(const Work *work, int64_t layer, int to_source) {
             attend_to_rows(work, &head, queries, (Strip){queries.first + gap, queries.stride, row->count}, gap);
         }
     }
+    wait_for(work->team);
 }
 
 // Add what the sublayer before has made, if any, and feed the next, if any.
 static void between(const Work *work, const Sublayer *before, const Sublayer *next, const float *added) {
     int pre_norm = work->stack->pre_norm;
     const Norm *final_norm = &work->stack->final_norm;
-#pragma omp for
+#pragma omp for nowait
     for (int64_t token = 0; token < work->tokens; token++) {
         float *state = work->states + token * work->width;
         float *product = work->products + token * work->stride;
@@ -115,12 +123,12 @@ static void between(const Work *work, const Sublayer *before, const Sublayer *ne
         if (next) stage(&next->in, pre_norm ? product : state, work->staged, token);
         if (!next && final_norm->weight) normalize(final_norm, state, state, work->width);
     }
-    if (next) multiply(&next->in, work->staged, work->tokens, work->products, work->stride);
+    if (next) multiply_staged(work, &next->in);
 }
 
 static void finish(const Work *work, const Sublayer *sublayer, int is_feed_forward) {
     int64_t inner = sublayer->out.inputs;
-#pragma omp for
+#pragma omp for nowait
     for (int64_t token = 0; token < work->tokens; token++) {
         float *row = work->products + token * work->stride;
         if (is_feed_forward) activate(work->stack->activation, row, inner);
@@ -128,7 +136,7 @@ static void finish(const Work *work, const Sublayer *sublayer, int is_feed_forwa
             for (int64_t i = 0; i < inner; i++) row[i] *= row[inner + i];
         stage(&sublayer->out, row, work->staged, token);
     }
-    multiply(&sublayer->out, work->staged, work->tokens, work->products, work->stride);
+    multiply_staged(work, &sublayer->out);
 }
 
 static void run_layers(const Work *work) {
@@ -152,7 +160,8 @@ static void run_layers(const Work *work) {
 // [tokens, width] states go through all layers, in place.
 EXPORT int64_t run_stack(const Stack *stack, const Pass *pass, float *states, int64_t threads) {
     const Layer *layer = stack->layers;
-    Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states};
+    Team team = {0};
+    Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states, .team = &team};
     for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++) {
         work.tokens += row->count;
         work.longest = MAX(work.longest, MAX(row->count, row->source_length));

@@ -1,9 +1,9 @@
 // Matrix products. Each output is summed in one order, whatever other rows there are.
 #pragma once
-#include <omp.h>
 #include <stdlib.h>
 
 #include "rows.h"
+#include "team.h"
 
 typedef enum { FLOAT32, FLOAT16, INT8, FLOAT16_TO_EXPAND } Storage;
 
@@ -40,14 +40,15 @@ typedef struct {
 } Tile;
 
 // How far ahead weights are asked for. The hardware's own prefetching stops at each page.
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 8192
 // The inputs that are multiplied by one panel after another stay in the second-level cache.
 #define BLOCK_BYTES (256 * 1024)
 
 #define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
 
+// Into the second-level cache, which can wait for more lines at once than the first.
 INLINE void prefetch(const char *at, int bytes) {
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line);
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
 // Where each row's inputs end. Hiding how these are related keeps each in a register of its own.
@@ -210,14 +211,13 @@ static void multiply_panels(const Matrix *matrix, const Word *staged, int64_t ro
     free(tile.expanded);
 }
 
-// Called by all threads, which share the panels and wait for each other.
+// Called by all threads, which share the panels.
 static void multiply(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                      int64_t output_stride) {
     int64_t panels = ROUND_UP(matrix->outputs, PANEL) / PANEL;
     int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
     multiply_panels(matrix, staged, rows, outputs, output_stride, panels * thread / threads,
                     panels * (thread + 1) / threads);
-#pragma omp barrier
 }
 
 // [rows, inputs] -> [rows, outputs in whole panels]. Like all entry points, it returns 0 if
@@ -226,10 +226,12 @@ EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, f
                       int64_t threads) {
     Word *staged = allocate(rows * staged_stride(matrix));
     if (!staged) return 0;
+    Team team = {0};
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for
+#pragma omp for nowait
         for (int64_t row = 0; row < rows; row++) stage(matrix, inputs + row * matrix->inputs, staged, row);
+        wait_for(&team);
         multiply(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
     }
     free(staged);
