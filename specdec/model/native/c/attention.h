@@ -23,7 +23,9 @@ typedef struct {
 } Strip;
 
 // How much `attend_to_all` and `attend_along_paths` need for this many keys.
-INLINE int64_t attention_scratch(int64_t keys) { return TILE_ROWS * (ROUND_UP(keys, PANEL) + PANEL); }
+INLINE int64_t attention_scratch(int64_t keys) {
+    return TILE_ROWS * (ROUND_UP(keys, PANEL) + PANEL);
+}
 
 // `keys` holds whole panels. The values lie `gap` floats after their keys.
 static void remember(Memory memory, Strip from, int64_t gap, int64_t width) {
@@ -55,23 +57,25 @@ static void attend_to_all(const Head *head, Strip queries, Memory memory, float 
     for (int64_t top = 0; top < queries.count; top += TILE_ROWS) {
         int rows = MIN(queries.count - top, TILE_ROWS);
         float *own = queries.first + top * queries.stride;
-        Tile by_keys = {(Word *)own, queries.stride, width, .bytes_a_step = 4 * PANEL, .ahead_step = 4 * PANEL,
-                        .output_stride = padded};
+        Tile by_keys = {(Word *)own, queries.stride, width, .bytes_a_step = 4 * PANEL,
+                        .ahead_step = 4 * PANEL, .output_stride = padded};
         for (int64_t key = 0; key < padded; key += PANEL) {
             by_keys.weights = (char *)(memory.keys + key * width);
             by_keys.ahead = by_keys.weights + PREFETCH_BYTES;
             by_keys.outputs = scores + key;
             multiply_tile(rows, FLOAT32, &by_keys);
         }
-        for (int row = 0; row < rows; row++) to_weights(head, scores + row * padded, memory.length, top + row);
-        Tile by_values = {(Word *)scores, padded, memory.length, .bytes_a_step = 4 * width, .ahead_step = 4 * width,
-                          .outputs = mixed, .output_stride = PANEL};
+        for (int row = 0; row < rows; row++)
+            to_weights(head, scores + row * padded, memory.length, top + row);
+        Tile by_values = {(Word *)scores, padded, memory.length, .bytes_a_step = 4 * width,
+                          .ahead_step = 4 * width, .outputs = mixed, .output_stride = PANEL};
         for (int64_t i = 0; i < width; i += PANEL) {
             by_values.weights = (char *)(memory.values + i);
             by_values.ahead = by_values.weights + 2 * PREFETCH_BYTES;
             multiply_tile(rows, FLOAT32, &by_values);
             for (int row = 0; row < rows; row++)
-                memcpy(own + row * queries.stride + i, mixed + row * PANEL, 4 * MIN(width - i, PANEL));
+                memcpy(own + row * queries.stride + i, mixed + row * PANEL,
+                       4 * MIN(width - i, PANEL));
         }
     }
 }
@@ -89,9 +93,11 @@ static void attend_along_paths(const Head *head, Strip queries, int64_t gap, con
         float *query = queries.first + token * queries.stride;
         memcpy(cache.keys + CELL(keys - 1), query + gap, width * sizeof(float));
         memcpy(cache.values + CELL(keys - 1), query + 2 * gap, width * sizeof(float));
-        for (int64_t key = 0; key < keys; key++) weights[key] = dot(query, cache.keys + CELL(key), width);
+        for (int64_t key = 0; key < keys; key++)
+            weights[key] = dot(query, cache.keys + CELL(key), width);
         to_weights(head, weights, keys, keys - 1);
         memset(query, 0, width * sizeof(float));
-        for (int64_t key = 0; key < keys; key++) add_scaled(query, cache.values + CELL(key), weights[key], width);
+        for (int64_t key = 0; key < keys; key++)
+            add_scaled(query, cache.values + CELL(key), weights[key], width);
     }
 }

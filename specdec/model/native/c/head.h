@@ -50,7 +50,8 @@ EXPORT int64_t follow(const Offers *offers, const float *from, int64_t token, fl
     for (int64_t place = 0; place < length; place++) {
         hits[place] *= share;
         for (int track = 1; track < TRACKS - 1; track++)
-            to[track * length + place] = MAX(from[track * length + place] * fading[track], hits[place]);
+            to[track * length + place] =
+                MAX(from[track * length + place] * fading[track], hits[place]);
     }
     return 1;
 }
@@ -75,25 +76,29 @@ static void standardize(const DraftHead *head, int64_t token, float *to) {
     memset(to, 0, width * sizeof(float));
     if (token == NO_TOKEN) return;
     if (head->embedding_is_int8)
-        for (int64_t i = 0; i < width; i++) to[i] = ((const int8_t *)head->embedding)[token * width + i];
+        for (int64_t i = 0; i < width; i++)
+            to[i] = ((const int8_t *)head->embedding)[token * width + i];
     else memcpy(to, (const float *)head->embedding + token * width, width * sizeof(float));
     float scale = center(to, to, width, 1, 1e-5f);
-    for (int64_t i = 0; i < width; i++) to[i] = (to[i] * scale - head->mean[i]) / head->deviation[i];
+    for (int64_t i = 0; i < width; i++)
+        to[i] = (to[i] * scale - head->mean[i]) / head->deviation[i];
 }
 
 // Each position's log-probability, and what is read there, which takes the query's place.
-static void point(const Tip *tip, float *query, int64_t key_width, float *trail_weights, int64_t width,
-                  float *pointed) {
+static void point(const Tip *tip, float *query, int64_t key_width, float *trail_weights,
+                  int64_t width, float *pointed) {
     const Offers *offers = tip->offers;
     int64_t length = offers->length;
     for (int64_t place = 0; place < length; place++)
         pointed[place] = dot(query, offers->keys + place * key_width, key_width) / sqrtf(key_width);
     for (int index = 0; index < TRACKS * NEARBY; index++) {
-        int64_t shift = index % NEARBY - BEFORE, first = MAX(-shift, 0), last = MIN(length, length - shift);
+        int64_t shift = index % NEARBY - BEFORE, first = MAX(-shift, 0),
+                last = MIN(length, length - shift);
         const float *track = tip->trail + index / NEARBY * length;
         add_scaled(pointed + first, track + first + shift, 3 * trail_weights[index], last - first);
     }
-    float *shares = memcpy(trail_weights, pointed, length * sizeof(float)), total = softmax(shares, length);
+    float *shares = memcpy(trail_weights, pointed, length * sizeof(float)),
+          total = softmax(shares, length);
     memset(query, 0, width * sizeof(float));
     for (int64_t place = 0; place < length; place++) {
         add_scaled(query, offers->values + place * width, shares[place], width);
@@ -116,8 +121,8 @@ static void share_out(const Offers *offers, const float *state, int64_t width, c
     for (int64_t offer = 0; offer < count; offer++) logits[offers->columns[offer]] += spare[offer];
 }
 
-static void keep_likeliest(const float *shares, const int64_t *choices, int64_t size, int64_t wanted,
-                           int64_t *tokens, float *probabilities) {
+static void keep_likeliest(const float *shares, const int64_t *choices, int64_t size,
+                           int64_t wanted, int64_t *tokens, float *probabilities) {
     for (int64_t column = 0; column < size; column++) {
         if (!(shares[column] > probabilities[wanted - 1])) continue;
         int64_t rank = wanted - 1;
@@ -137,7 +142,8 @@ static void run_head(const DraftHead *head, const Desk *desk, const Tip *tips) {
     project(desk, &head->recent_input, more, states);
     EACH_TIP {
         const Tip *own = &tips[tip];
-        if (own->trail != own->old_trail) follow(own->offers, own->old_trail, own->recent[0], own->trail);
+        if (own->trail != own->old_trail)
+            follow(own->offers, own->old_trail, own->recent[0], own->trail);
         add_scaled(states + at, own->ahead, 1, width);
         normalize(&head->pointer_norm, states + at, out + at, width);
     }
@@ -181,8 +187,9 @@ EXPORT int64_t guess(const DraftHead *head, int64_t widest, const Tip *tips, int
         run_head(head, &desk, tips + first);
         for (int64_t tip = first; tip < first + desk.count; tip++) {
             const Offers *offers = tips[tip].offers;
-            keep_likeliest(desk.out + (tip - first) * stride, offers->choices, frequent + offers->length,
-                           wanted, tokens + tip * wanted, probabilities + tip * wanted);
+            keep_likeliest(desk.out + (tip - first) * stride, offers->choices,
+                           frequent + offers->length, wanted, tokens + tip * wanted,
+                           probabilities + tip * wanted);
         }
     }
     free(buffers);

@@ -73,7 +73,8 @@ static void multiply_staged(const Work *work, const Matrix *matrix) {
     wait_for(work->team);
 }
 
-static void attend_to_rows(const Work *work, const Head *head, Strip queries, Strip keys, int64_t gap) {
+static void attend_to_rows(const Work *work, const Head *head, Strip queries, Strip keys,
+                           int64_t gap) {
     float *values = work->scratch + attention_scratch(work->longest);
     Memory memory = {values + keys.count * head->width, values, keys.count};
     remember(memory, keys, gap, head->width);
@@ -92,24 +93,29 @@ static void attend(const Work *work, int64_t layer, int to_source) {
         Head head = {width, stack->attention_scale, NULL, stack->reach};
         if (stack->bias && !to_source) head.bias = stack->bias + index * (2 * stack->reach + 1);
         if (pass->paths && to_source) {
-            Memory source = memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
+            Memory source =
+                memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
             attend_to_all(&head, queries, source, work->scratch);
         } else if (pass->paths) {
             Memory cache = memory_in(pass->target, stack, layer, row->slot, index, row->cached);
-            attend_along_paths(&head, queries, gap, pass->paths, pass->paths + row->first, cache, work->scratch);
+            attend_along_paths(&head, queries, gap, pass->paths, pass->paths + row->first, cache,
+                               work->scratch);
         } else if (to_source) {
-            Memory source = memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
+            Memory source =
+                memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
             Strip keys = {source.keys, width, source.length};
             attend_to_rows(work, &head, queries, keys, source.values - source.keys);
         } else {
-            attend_to_rows(work, &head, queries, (Strip){queries.first + gap, queries.stride, row->count}, gap);
+            attend_to_rows(work, &head, queries,
+                           (Strip){queries.first + gap, queries.stride, row->count}, gap);
         }
     }
     wait_for(work->team);
 }
 
 // Add what the sublayer before has made, if any, and feed the next, if any.
-static void between(const Work *work, const Sublayer *before, const Sublayer *next, const float *added) {
+static void between(const Work *work, const Sublayer *before, const Sublayer *next,
+                    const float *added) {
     int pre_norm = work->stack->pre_norm;
     const Norm *final_norm = &work->stack->final_norm;
 #pragma omp for nowait
@@ -161,7 +167,8 @@ static void run_layers(const Work *work) {
 EXPORT int64_t run_stack(const Stack *stack, const Pass *pass, float *states, int64_t threads) {
     const Layer *layer = stack->layers;
     Team team = {0};
-    Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states, .team = &team};
+    Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states,
+                 .team = &team};
     for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++) {
         work.tokens += row->count;
         work.longest = MAX(work.longest, MAX(row->count, row->source_length));

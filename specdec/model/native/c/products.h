@@ -61,7 +61,8 @@ INLINE void find_ends(int rows, const Tile *tile, const Word *ends[]) {
 
 INLINE void sum_floats(int rows, Storage storage, const Tile *tile, Floats sums[][2]) {
     const char *weights = tile->weights, *ahead = tile->ahead;
-    int64_t bytes = storage == FLOAT32 ? tile->bytes_a_step : 2 * PANEL, ahead_step = tile->ahead_step;
+    int64_t bytes = storage == FLOAT32 ? tile->bytes_a_step : 2 * PANEL,
+            ahead_step = tile->ahead_step;
     Floats *expanded = tile->expanded;
     const Word *ends[TILE_ROWS];
     find_ends(rows, tile, ends);
@@ -111,7 +112,8 @@ INLINE void fixed_tile(int rows, Storage storage, const Tile *tile) {
         for (int half = 0; half < 2; half++) {
             outputs[half] = sums[row][half];
             if (!tile->scales) continue;
-            const Floats *scales = (const Floats *)tile->scales, *biases = (const Floats *)tile->biases;
+            const Floats *scales = (const Floats *)tile->scales,
+                         *biases = (const Floats *)tile->biases;
             outputs[half] = sums[row][half] * scales[half] + biases[half];
         }
     }
@@ -167,7 +169,8 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
 
 // One panel times some rows, in tiles of even height: a low one would wait on its own sums.
 static void multiply_panel(Storage storage, Tile tile, int64_t rows) {
-    int64_t tiles = ROUND_UP(rows, TILE_ROWS) / TILE_ROWS, panel_bytes = tile.steps * tile.bytes_a_step;
+    int64_t tiles = ROUND_UP(rows, TILE_ROWS) / TILE_ROWS,
+            panel_bytes = tile.steps * tile.bytes_a_step;
     // Only the first tile waits for memory, so several share the fetching of the next panel.
     tile.ahead = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
     tile.ahead_step = ROUND_UP(tile.bytes_a_step, tiles) / tiles;
@@ -196,7 +199,8 @@ static void multiply_panels(const Matrix *matrix, const Word *staged, int64_t ro
     Tile tile = {.input_stride = staged_stride(matrix), .steps = steps_of(matrix),
                  .bytes_a_step = bytes[matrix->storage] * PANEL, .output_stride = output_stride};
     // Converting takes the multipliers' time, so it is done once for many rows.
-    if (matrix->storage == FLOAT16 && rows > TILE_ROWS) tile.expanded = allocate(tile.steps * PANEL);
+    if (matrix->storage == FLOAT16 && rows > TILE_ROWS)
+        tile.expanded = allocate(tile.steps * PANEL);
     int64_t block = MAX(BLOCK_BYTES / (4 * tile.input_stride) / TILE_ROWS, 8) * TILE_ROWS;
     for (int64_t top = 0; top < rows; top += block) {
         tile.inputs = staged + top * tile.input_stride;
@@ -230,7 +234,8 @@ EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, f
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for nowait
-        for (int64_t row = 0; row < rows; row++) stage(matrix, inputs + row * matrix->inputs, staged, row);
+        for (int64_t row = 0; row < rows; row++)
+            stage(matrix, inputs + row * matrix->inputs, staged, row);
         wait_for(&team);
         multiply(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
     }

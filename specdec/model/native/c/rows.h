@@ -15,7 +15,8 @@ typedef struct {
 INLINE float dot(const float *a, const float *b, int64_t size) {
     Floats sums = {0};
     int64_t i = 0;
-    for (; i + LANES <= size; i += LANES) sums += *(const Floats *)(a + i) * *(const Floats *)(b + i);
+    for (; i + LANES <= size; i += LANES)
+        sums += *(const Floats *)(a + i) * *(const Floats *)(b + i);
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int lane = 0; lane < LANES; lane++) sum += sums[lane];

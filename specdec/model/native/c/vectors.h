@@ -39,7 +39,9 @@ INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
 typedef int16_t Quantized;
 #define WEIGHT_OFFSET 0
 #ifdef WITH_AVX512
-INLINE Ints load_bytes(const void *at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at)); }
+INLINE Ints load_bytes(const void *at) {
+    return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at));
+}
 INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
     return sums + (Ints)_mm512_madd_epi16((__m512i)weights, _mm512_set1_epi32(inputs));
 }
@@ -52,7 +54,9 @@ INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
 #endif
 
 #ifdef WITH_AVX512
-INLINE Floats load_halves(const void *at) { return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+INLINE Floats load_halves(const void *at) {
+    return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(at));
+}
 #else
 INLINE Floats load_halves(const void *at) { return (Floats)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
 #endif
