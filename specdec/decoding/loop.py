@@ -140,6 +140,7 @@ class Loop:
                 for slot, row in list(rows.items()):
                     if row.finish_reason:
                         del rows[slot]
+                        batch.cache.close(slot)
                     yield row
 
     def _admitted(

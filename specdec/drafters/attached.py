@@ -67,8 +67,8 @@ class AttachedDrafter:
 
     def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
         if state is None:
-            panel = self._native.key_panel if self._native else None
-            cache = KVCache(self._model.config.stack, torch.float32, self._device, panel)
+            library = self._native.library if self._native else None
+            cache = KVCache(self._model.config.stack, torch.float32, self._device, library)
             state = _State(cache, self._new_head())
         state.unread_sources |= {row.slot: row for row in rows}
         state.unread_states |= {row.slot: [] for row in rows}
@@ -123,7 +123,7 @@ class AttachedDrafter:
         layout = Ragged([len(tokens)], self._device)
         attended, offers = model.read_sources(self._embedding, tokens, encoded, glosses, layout)
         for layer, memory in enumerate(attended):
-            cache.store_source(layer, row.slot, memory)
+            cache.store_sources(layer, [row.slot], [len(memory)], memory)
         return offers
 
     def _look_ahead(self, state: _State, rows: Sequence[OutputRow], depth: int) -> Tensor:

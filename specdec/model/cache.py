@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from ctypes import CDLL
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.model.blocks import PassInputs
 from specdec.model.config import StackConfig
 from specdec.model.layers import Context
+from specdec.model.native.library import call
 from specdec.model.ragged import padding_bias
+from specdec.model.recycling import recycled_bytes
 
 _FIRST_CAPACITY = 64
 
@@ -24,10 +26,14 @@ class KVCache:
     """
 
     def __init__(
-        self, stack: StackConfig, dtype: torch.dtype, device: torch.device, panel: int | None = None
+        self,
+        stack: StackConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        library: CDLL | None = None,
     ) -> None:
         """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
-        self._panel = panel
+        self._library = library
         shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
         self.target = torch.zeros(shape, dtype=dtype, device=device)
         self.source = torch.zeros(shape, dtype=dtype, device=device)
@@ -35,37 +41,46 @@ class KVCache:
         self.source_lengths: dict[int, int] = {}
         # By slot: the source that it holds, and the encoder's states for it.
         self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
+        self._closed: set[int] = set()
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
         room = self._room_for(max([*source_lengths, *self.source_lengths.values()]))
         if max(slots) >= self.source.shape[1]:  # more slots need no room for sources that are gone
             self.source = self.source[:, :, :, :, :room]
-        self.source = _enlarged(self.source, max(slots) + 1, room)
-        self.target = _enlarged(self.target, max(slots) + 1, _FIRST_CAPACITY)
+        self.source = self._enlarged(self.source, max(slots) + 1, room)
+        self.target = self._enlarged(self.target, max(slots) + 1, _FIRST_CAPACITY)
         self.source_lengths.update(zip(slots, source_lengths, strict=True))
         self.lengths.update(dict.fromkeys(slots, 0))
+        self._closed -= set(slots)
+
+    def close(self, slot: int) -> None:
+        """Its output is finished. Its source stays, for others to share."""
+        self._closed.add(slot)
 
     def add_slots(self, count: int) -> None:
         self.source, self.target = (
-            _enlarged(each, count, 0) for each in (self.source, self.target)
+            self._enlarged(each, count, 0) for each in (self.source, self.target)
         )
 
     def reserve(self, length: int) -> None:
         """Make room for `length` target tokens. Doubling keeps a generous limit from costing."""
         if length > self.target.shape[4]:
-            self.target = _enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
+            self.target = self._enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
 
-    def store_source(self, layer: int, slot: int, memory: Tensor) -> None:
-        """`memory` holds cross-attention's keys and values, [tokens, 2, heads, head_width]."""
-        if self._panel is None:
-            self.source[layer, slot, :, :, : len(memory)] = memory.movedim(0, 2)
+    def store_sources(
+        self, layer: int, slots: Sequence[int], lengths: Sequence[int], memory: Tensor
+    ) -> None:
+        """Cross-attention's keys and values, end to end: [tokens, 2, heads, head_width]."""
+        store = self.source[layer]
+        if self._library is None:
+            for slot, own in zip(slots, memory.split(list(lengths)), strict=True):
+                store[slot, :, :, : len(own)] = own.movedim(0, 2)
             return
-        keys, values = self.source[layer, slot]
-        values[:, : len(memory)] = memory[:, 1].movedim(0, 1)
-        padded = F.pad(memory[:, 0], (0, 0, 0, 0, 0, -len(memory) % self._panel))
-        panels = padded.unflatten(0, (-1, self._panel)).permute(2, 0, 3, 1)
-        keys[:, : len(padded)].view(panels.shape).copy_(panels)
+        memory = memory.float().contiguous()
+        rows = np.array([np.cumsum(lengths) - lengths, lengths, slots], np.int64).T.copy()
+        given = memory.data_ptr(), rows.ctypes.data, len(rows)
+        call(self._library.store_sources, *given, store.data_ptr(), *store.shape[2:])
 
     def share_sources(self, origins: Mapping[int, int]) -> None:
         """Give each of these slots the source that its origin holds."""
@@ -105,20 +120,25 @@ class KVCache:
         self.lengths[slot] = start + len(path)
 
     def _room_for(self, length: int) -> int:
-        """The C code reads whole panels, and up to one more past the last value."""
-        return length + -length % self._panel + self._panel if self._panel else length
+        """The C code reads whole panels of keys, and of a value's floats."""
+        if self._library is None:
+            return length
+        panel = self._library.panel_width()
+        overreads = self.source.shape[5] % panel != 0
+        return length + -length % panel + panel * overreads
 
-
-def _enlarged(store: Tensor, slots: int, capacity: int) -> Tensor:
-    layers, old_slots, _, heads, old_capacity, head_width = store.shape
-    if slots <= old_slots and capacity <= old_capacity:
-        return store
-    shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
-    # Zeros, because attention multiplies even the hidden values by their weight of 0.
-    if store.is_cpu:  # NumPy asks for huge pages, which take an eighth of the time to fill
-        memory = np.zeros(math.prod(shape) * store.element_size(), np.uint8)
-        larger = torch.from_numpy(memory).view(store.dtype).view(shape)
-    else:
-        larger = store.new_zeros(shape)
-    larger[:, :old_slots, :, :, :old_capacity] = store
-    return larger
+    def _enlarged(self, store: Tensor, slots: int, capacity: int) -> Tensor:
+        layers, old_slots, _, heads, old_capacity, head_width = store.shape
+        if slots <= old_slots and capacity <= old_capacity:
+            return store
+        shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
+        if store.is_cpu:
+            larger = recycled_bytes(math.prod(shape) * store.itemsize).view(store.dtype).view(shape)
+        else:
+            larger = store.new_empty(shape)
+        if self._library is None:
+            larger.zero_()  # PyTorch's attention multiplies even hidden values by their weight of 0
+        # The last rows of a batch often outgrow it, and pages that stay untouched cost nothing.
+        for slot in set(range(old_slots)) - (self._closed if store is self.target else set()):
+            larger[:, slot, :, :, :old_capacity] = store[:, slot]
+        return larger

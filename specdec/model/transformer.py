@@ -84,8 +84,8 @@ class EncoderDecoder(nn.Module):
         return self.decoder.dtype
 
     def new_cache(self) -> KVCache:
-        panel = self.decoder.native.key_panel if self.decoder.native else None
-        return KVCache(self.config.decoder, self.dtype, self.device, panel)
+        library = self.decoder.native.library if self.decoder.native else None
+        return KVCache(self.config.decoder, self.dtype, self.device, library)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
         """The sources' encoder states, end to end: [tokens, width]."""
@@ -133,9 +133,7 @@ class EncoderDecoder(nn.Module):
         states = self.encode(sources)
         for index, layer in enumerate(self.decoder.layers):
             assert isinstance(layer, Layer)
-            projected = layer.cross_attention.project_source(states).split(lengths)
-            for slot, memory in zip(slots, projected, strict=True):
-                cache.store_source(index, slot, memory)
+            cache.store_sources(index, slots, lengths, layer.cross_attention.project_source(states))
         for slot, source, own_states in zip(slots, sources, states.split(lengths), strict=True):
             cache.encoded[slot] = source, own_states
 

@@ -115,11 +115,6 @@ class NativeLayers:
         return cls(layers, final_norm, bias)
 
     @property
-    def key_panel(self) -> int:
-        """For the `KVCache` that `decode` is given."""
-        return self.library.panel_width()
-
-    @property
     def tile_rows(self) -> int:
         """How many tokens share one reading of the weights."""
         return self.library.tile_rows()

@@ -18,6 +18,7 @@ _SIGNATURES = {
     "group_size": [],
     "linear": [Pointer, Pointer, Int, Pointer, Int],
     "run_stack": [Pointer, Pointer, Pointer, Int],
+    "store_sources": [Pointer, Pointer, Int, Pointer, Int, Int, Int, Int],
     "follow": [Pointer, Pointer, Int, Pointer],
     "guess": [Pointer, Int, Pointer, Int, Int, Pointer, Pointer, Int],
 }

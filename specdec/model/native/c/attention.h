@@ -2,6 +2,9 @@
 #pragma once
 #include "products.h"
 
+// Fewer floats than this are copied sooner than a second thread wakes.
+#define SHARED_COPY 32768
+
 typedef struct {
     int64_t width;
     float scale;
@@ -35,6 +38,25 @@ static void remember(Memory memory, Strip from, int64_t gap, int64_t width) {
         for (int64_t i = 0; i < width; i++) column[i * PANEL] = own[i];
         if (key < from.count) memcpy(memory.values + key * width, own + gap, width * sizeof(float));
     }
+}
+
+typedef struct {
+    int64_t first, length, slot;
+} Source;
+
+// Sources' [tokens, 2, heads, width], end to end, go to a layer's [slots, 2, heads, room, width].
+EXPORT int64_t store_sources(float *memory, const Source *sources, int64_t count, float *store,
+                             int64_t heads, int64_t room, int64_t width, int64_t threads) {
+    int64_t gap = heads * width;
+#pragma omp parallel for num_threads(threads) if (count * room * gap > SHARED_COPY)
+    for (int64_t task = 0; task < count * heads; task++) {
+        const Source *source = &sources[task / heads];
+        float *keys = store + (source->slot * 2 * heads + task % heads) * room * width;
+        float *own = memory + source->first * 2 * gap + task % heads * width;
+        Strip from = {own, 2 * gap, source->length};
+        remember((Memory){keys, keys + room * gap, source->length}, from, gap, width);
+    }
+    return 1;
 }
 
 static void to_weights(const Head *head, float *scores, int64_t keys, int64_t position) {

@@ -85,7 +85,9 @@ static void attend(const Work *work, int64_t layer, int to_source) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
     int64_t width = stack->head_width, gap = stack->heads * width;
-#pragma omp for schedule(static, 1) nowait
+    // Neighbouring heads go to one thread, so that it prefetches what it will read itself.
+    int64_t heads_each = MAX(stack->heads / omp_get_num_threads(), 1);
+#pragma omp for schedule(static, heads_each) nowait
     for (int64_t task = 0; task < pass->row_count * stack->heads; task++) {
         const Row *row = &pass->rows[task / stack->heads];
         int64_t index = task % stack->heads;
