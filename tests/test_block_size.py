@@ -44,6 +44,17 @@ def test_a_useless_drafter_costs_under_a_twentieth(draft_seconds):
     assert passes < spent < 1.05 * passes
 
 
+def test_wins_on_one_row_do_not_end_the_pause_of_a_batch():
+    sizes = EconomicalSizes(COSTS)
+    assert sizes.allow(range(4))[0].limit
+    sizes.record(dict.fromkeys(range(4), Outcome([0.9], kept=0)), draft_seconds=5)
+    for _ in range(100):
+        assert sizes.allow([0])[0].limit
+        sizes.record({0: Outcome([0.9] * 3, kept=3)}, draft_seconds=0.1)
+    sizes._made = sizes._made_plainly  # so that only the pause can be the reason
+    assert not sizes.allow(range(4))[0].limit
+
+
 def test_batch_tokens_bound_the_rows_and_change_no_output(scripted):
     texts, rows_seen = [ARTICLE[:900]] * 3 + SENTENCES[:1] * 6, []
     generator = scripted(lambda *_: [])

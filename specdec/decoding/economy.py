@@ -25,9 +25,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2, 64
 class Ledger:
     """Weighs what drafts save against what they cost, and pauses a drafter that loses time."""
 
-    def __init__(self, costs: PassCosts) -> None:
+    def __init__(self, costs: PassCosts, rows: int = 1) -> None:
         self._plain_seconds = costs.seconds
-        self._credit, self._pause_factor = 0.0, _FIRST_PAUSE
+        # The more rows, the less there is to win by trying again.
+        self._first_pause = min(_FIRST_PAUSE * rows, _LONGEST_PAUSE)
+        self._credit, self._pause_factor = 0.0, self._first_pause
         # In passes.
         self.pause = 0
 
@@ -39,7 +41,7 @@ class Ledger:
         self.pause = max(self.pause - 1, 0)
         self._credit = min(self._credit + gain, _MOST_CREDIT)
         if self._credit > _MOST_DEBT:
-            self._pause_factor = _FIRST_PAUSE
+            self._pause_factor = self._first_pause
         elif self._credit < -_MOST_DEBT:
             # A stalled machine looks like a dear draft, so one loss counts for only so much.
             self.pause = round(min(-self._credit, _MOST_CREDIT) * self._pause_factor)
@@ -58,7 +60,7 @@ class EconomicalSizes:
         # Running sums. The first is over the tokens that plain passes would make in the same time.
         self._made = self._made_plainly = 1.0
         self._kept = self._promised = 0.0
-        self._ledger = Ledger(costs)
+        self._ledgers: dict[int, Ledger] = {}
         self._is_drafting = False
 
     def start(self, slot: int) -> None:
@@ -68,7 +70,7 @@ class EconomicalSizes:
         rows, drafted = len(slots), _TYPICAL_DRAFT * len(slots)
         extra_cost = self._costs.of(rows + drafted) - self._costs.of(rows)
         least = max(self._tokens_a_pass(rows) * extra_cost / drafted, _LEAST_ASKED)
-        self._is_drafting = not self._ledger.pause and least < _HOPELESS
+        self._is_drafting = not self._ledger(rows).pause and least < _HOPELESS
         return [Allowance(_LONGEST_DRAFT if self._is_drafting else 0, least)] * rows
 
     def least_chance(self, chances: Sequence[Sequence[float]]) -> float:
@@ -85,12 +87,18 @@ class EconomicalSizes:
         plain = self._costs.of(rows)
         cost = self._costs.of(rows + len(chances))
         if self._is_drafting:
-            cost += self._ledger.draft_cost(draft_seconds)
+            cost += self._ledger(rows).draft_cost(draft_seconds)
         self._made = _MEMORY * self._made + 1 + kept / rows
         self._made_plainly = _MEMORY * self._made_plainly + cost / plain
         self._kept = _MEMORY * self._kept + kept
         self._promised = _MEMORY * self._promised + sum(chances)
-        self._ledger.settle(1 + kept / rows - cost / plain)
+        self._ledger(rows).settle(1 + kept / rows - cost / plain)
+
+    def _ledger(self, rows: int) -> Ledger:
+        """One for each power of two: what a batch's last rows win says nothing of a full one."""
+        if (size := 1 << rows.bit_length() - 1) not in self._ledgers:
+            self._ledgers[size] = Ledger(self._costs, size)
+        return self._ledgers[size]
 
     def _tokens_a_pass(self, rows: int) -> float:
         """What the time of a plain pass over one token is worth."""
