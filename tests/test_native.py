@@ -99,12 +99,23 @@ def test_drafters_draft_alike(kind, twins, tmp_path):
 
 
 def test_an_encoder_in_bfloat16_feeds_the_c_decoder(build, tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "has_bfloat16_arithmetic", lambda: True)
+    monkeypatch.setattr(kernels, "_is_faster_in_bfloat16", lambda: True)
     mixed, full = (specdec.load(tiny("t5"), dtype=d, device="cpu") for d in ("bfloat16", "float32"))
     model = mixed._models.verifier
     assert (model.encoder.dtype, bool(model.decoder.native)) == (torch.bfloat16, True)
     results = (each.generate(SENTENCES, max_new_tokens=1) for each in (mixed, full))
     assert all(abs(a.log_probs[0] - b.log_probs[0]) < 0.5 for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "amx", "expected"),
+    [("AMD", False, True), ("Intel", False, False), ("Intel", True, True)],
+)
+def test_which_cpus_encode_in_bfloat16(name, amx, expected, monkeypatch):
+    monkeypatch.setattr(kernels, "has_bfloat16_arithmetic", lambda: True)
+    monkeypatch.setattr(kernels, "cpu_name", lambda: name)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert kernels._is_faster_in_bfloat16.__wrapped__() == expected
 
 
 def test_int8_is_for_cpus(tiny):

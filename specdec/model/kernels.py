@@ -7,12 +7,13 @@ call. These are our C code and private operators of PyTorch, so each is tried be
 import math
 from collections.abc import Callable
 from ctypes import CDLL
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from specdec.hardware import cpu_name
 from specdec.model.int8 import Int8Linear, quantized_weights
 from specdec.model.native.library import library
 from specdec.model.native.linear import NativeLinear
@@ -97,13 +98,20 @@ def computed_in(dtype: torch.dtype, device: torch.device, for_encoder: bool = Fa
     any. An encoder waits for arithmetic, which some CPUs do faster in bfloat16.
     """
     if dtype == torch.bfloat16 and device.type == "cpu" and library():
-        return dtype if for_encoder and has_bfloat16_arithmetic() else torch.float32
+        return dtype if for_encoder and _is_faster_in_bfloat16() else torch.float32
     return torch.float32 if dtype == torch.int8 else dtype
 
 
 def has_bfloat16_arithmetic() -> bool:
     is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
     return bool(is_supported and is_supported())
+
+
+@cache
+def _is_faster_in_bfloat16() -> bool:
+    """Intel's vector units multiply it no faster than float32: only their AMX tiles do."""
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)  # private to PyTorch
+    return has_bfloat16_arithmetic() and (has_amx() or "Intel" not in cpu_name())
 
 
 def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
