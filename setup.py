@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 PTH = "specdec_fairseq_compat.pth"
-NATIVE = "specdec/model/native/c"
+CSRC = "specdec/kernels/csrc"
 AVX2 = "avx2 fma f16c"
 AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl prefer-vector-width=512"
 INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": f"{AVX512} avx512vnni"}
@@ -35,9 +35,10 @@ def native_builds() -> list[Extension]:
     flags += ["-fno-math-errno", "-fno-trapping-math", "-g0"]
     return [
         Extension(
-            f"specdec.model.native._{name}",
-            [f"{NATIVE}/{name}.c"],
-            depends=sorted(map(str, Path(NATIVE).iterdir())),
+            f"specdec.kernels._{name}",
+            [f"{CSRC}/{name}.c"],
+            include_dirs=["specdec"],
+            depends=sorted(map(str, Path("specdec").rglob("*.h"))),
             extra_compile_args=[*flags, *(f"-m{feature}" for feature in features.split())],
             extra_link_args=["-fopenmp"],
             libraries=["m"],

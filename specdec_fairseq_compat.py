@@ -52,7 +52,7 @@ def _allow_checkpoint_contents(module: Any, execute: Execute) -> None:
 
     import torch
 
-    from specdec.loaders.fairseq.pickles import plain_data_types
+    from specdec.loaders.fairseq.stored import plain_data_types
 
     execute(module)
     torch.serialization.add_safe_globals(plain_data_types(pkgutil.resolve_name))

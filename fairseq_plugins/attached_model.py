@@ -11,13 +11,12 @@ from fairseq.models import BaseFairseqModel, register_model, register_model_arch
 from torch import nn
 
 from fairseq_plugins.model import keep_the_most_tokens_per_pass
+from specdec.drafters.attached.checkpoint import describe
+from specdec.drafters.attached.model import AttachedConfig, AttachedModel
+from specdec.drafters.attached.teacher import Teacher, count_written_tokens, start_drafter
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.attached import describe
-from specdec.loaders.fairseq.spec_drafter import ATTACHED_SETTING
-from specdec.model.attached import AttachedConfig, AttachedModel
+from specdec.loaders.fairseq.stored import ATTACHED_SETTING
 from specdec.options import flag
-from specdec.training.attached.start import count_written_tokens, start_drafter
-from specdec.training.attached.teacher import Teacher
 
 ARCHITECTURE = "attached_drafter"
 _SIZES = {

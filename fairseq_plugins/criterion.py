@@ -13,13 +13,17 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_plugins.flags import described
+from specdec.drafters.attached import loss as attached
+from specdec.drafters.attached.teacher import Glossary
+from specdec.drafters.independent.loss import (
+    GlancingSchedule,
+    count_passes,
+    glancing_loss,
+    mask_blocks,
+    random_prefix_lengths,
+)
 from specdec.errors import SpecDecError
 from specdec.options import check_whole_number
-from specdec.training.attached import loss as attached
-from specdec.training.attached.teacher import Glossary
-from specdec.training.blocks import mask_blocks, random_prefix_lengths
-from specdec.training.glancing import GlancingSchedule, glancing_loss
-from specdec.training.validation import count_passes
 
 # The authors' schedule, for a run that sets no --max-update.
 _DEFAULT_UPDATES = 300_000

@@ -1,8 +1,67 @@
-"""A field of a fairseq config, which becomes a flag."""
+"""The plugin's flags, and fairseq's generation flags: each is honoured or refused."""
 
-from dataclasses import field
+from dataclasses import field, fields, replace
 from typing import Any
+
+from fairseq.dataclass.configs import GenerationConfig
+
+from specdec.errors import SpecDecError
+from specdec.options import Options, flag
 
 
 def described(default: Any, about: str, alias: str | None = None) -> Any:
     return field(default=default, metadata={"help": about, "argparse_alias": alias})
+
+
+_HONOURED = {
+    *("max_len_a", "max_len_b", "min_len", "no_repeat_ngram_size", "prefix_size", "unkpen"),
+    *("lenpen", "unnormalized", "print_step", "sampling", "no_seed_provided"),
+    # These mean the same with any generator, or nothing without beam search.
+    *("_name", "beam", "no_beamable_mm", "no_early_stop", "sacrebleu"),
+}
+_FOR_SAMPLING = {"nbest", "sampling_topk", "sampling_topp", "temperature"}
+
+
+def check_generation_flags(args: Any) -> GenerationConfig:
+    """All of them, with the defaults for any that `args` lacks."""
+    given = {f.name: getattr(args, f.name, f.default) for f in fields(GenerationConfig)}
+    for name, default in vars(GenerationConfig()).items():
+        if name in _HONOURED or given[name] == default:
+            continue
+        if name not in _FOR_SAMPLING:
+            raise SpecDecError(f"--task specdec does not support {flag(name)}")
+        if not given["sampling"]:
+            raise SpecDecError(f"without --sampling, --task specdec does not support {flag(name)}")
+    flags = GenerationConfig(**given)
+    if flags.sampling and not flags.beam == flags.nbest > 0:
+        raise SpecDecError("with --sampling, --beam and --nbest are both the number of samples")
+    if not flags.sampling and flags.beam != 1:
+        raise SpecDecError(f"--task specdec is greedy, and the beam is {flags.beam}: pass --beam 1")
+    if not flags.temperature > 0:  # fairseq's scores are divided by it
+        raise SpecDecError("--temperature must be above 0: for greedy output, leave out --sampling")
+    if flags.no_repeat_ngram_size == 1:
+        raise SpecDecError("--no-repeat-ngram-size 1 would ban EOS, which each output starts from")
+    return flags
+
+
+def with_sampling(
+    options: Options, flags: GenerationConfig, lenience: float | None, seed: int
+) -> Options:
+    if not flags.sampling:
+        if lenience is not None:
+            raise SpecDecError("--lenience needs --sampling")
+        return options
+    try:
+        return replace(
+            options,
+            sample=True,
+            temperature=flags.temperature,
+            top_k=None if flags.sampling_topk <= 0 else flags.sampling_topk,
+            top_p=None if flags.sampling_topp <= 0 else flags.sampling_topp,
+            lenience=lenience,
+            seed=None if flags.no_seed_provided else seed,
+            num_samples=flags.beam,
+        ).seeded()
+    except SpecDecError as error:
+        in_their_words = str(error).replace("--top-", "--sampling-top")
+        raise SpecDecError(in_their_words.replace("--sample", "--sampling")) from None

@@ -1,4 +1,4 @@
-"""Our decoding loop in the place of fairseq's beam search."""
+"""Our engine in the place of fairseq's beam search, on the model that fairseq has loaded."""
 
 import logging
 import weakref
@@ -8,23 +8,56 @@ from typing import Any
 
 import torch
 from fairseq.dataclass.configs import GenerationConfig
+from fairseq.models.bart import BARTModel
+from fairseq.models.transformer import TransformerModel, TransformerModelBase
 from torch import Tensor
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.rows import Row
-from specdec.engine.models import Models
+from specdec.decoding.request import Request
+from specdec.drafters.choice import choose_drafter
+from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
-from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
+from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK, Dictionary
+from specdec.loaders.fairseq.stored import StoredModel, current_weights
+from specdec.model.backend import Backend
 from specdec.options import Options
+from specdec.preprocess import decoding_settings
 
 logger = logging.getLogger(__name__)
+
+_NAME = "the model in --path"
+# Exactly these: a subclass may compute anything.
+_VERIFIERS = (TransformerModel, TransformerModelBase, BARTModel)
+_SHARED_SETTINGS = (
+    "activation_fn",
+    "cross_self_attention",
+    "max_source_positions",
+    "max_target_positions",
+    "no_scale_embedding",
+    "no_token_positional_embeddings",
+)
 
 
 class SpeculativeGenerator:
     eos = EOS
 
-    def __init__(self, models: Models, options: Options, flags: GenerationConfig) -> None:
-        self._models, self._options, self._flags = models, options, flags
+    def __init__(
+        self,
+        checkpoint: FairseqCheckpoint,
+        engine: Engine,
+        options: Options,
+        flags: GenerationConfig,
+    ) -> None:
+        engine.drafter.check(options)
+        self._checkpoint, self._engine, self._options, self._flags = (
+            checkpoint,
+            engine,
+            options,
+            flags,
+        )
+        self._settings = decoding_settings(options, checkpoint.beam_defaults)
+        self._settings.log_prob_temperature = flags.temperature
         self._totals: Counter[str] = Counter()
         self._times_seen: Counter[int] = Counter()
         # fairseq tells a generator nothing when it is done, but it does drop it.
@@ -45,21 +78,28 @@ class SpeculativeGenerator:
         shared = self._rules(padded_width=padded.shape[1])
         prefixes = [[]] * len(sources) if prefix_tokens is None else _unpadded(prefix_tokens)
         rules = [replace(shared, forced_prefix=tuple(prefix)) for prefix in prefixes]
-        options = replace(self._options, batch_size=len(sources) * self._flags.beam)
-        loop = replace(self._models.loop(options), batch_tokens=None)  # fairseq bounds its batches
-        loop.log_prob_temperature = self._flags.temperature
-        hypotheses: list[list[dict[str, Any]]] = [[] for _ in sources]
+        # fairseq has made the batch, so all of it may run at once.
+        settings = replace(self._settings, batch_size=len(sources) * self._flags.beam)
+        usual_tokens = self._engine.budget.batch_tokens(settings)
+        settings.batch_tokens = max(usual_tokens, padded.numel() * self._flags.beam)
+        by_source = [
+            [Request(source, own_rules, settings, number, n) for n in range(self._flags.beam)]
+            for source, own_rules, number in zip(
+                sources, rules, self._numbers(sample, sources), strict=True
+            )
+        ]
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
-            rows = list(loop.run(sources, rules, self._numbers(sample, sources)))
-        for row in sorted(rows, key=lambda row: row.sample):
-            self._totals.update(tokens=len(row.log_probs), passes=row.passes)
-            hypotheses[row.index].append(self._hypothesis(row))
-        return [sorted(each, key=lambda one: -one["score"]) for each in hypotheses]
+            finished = self._engine.complete([request for own in by_source for request in own])
+        for request in finished:
+            self._totals.update(tokens=len(request.log_probs), passes=request.passes)
+        return [
+            sorted(map(self._hypothesis, own), key=lambda one: -one["score"]) for own in by_source
+        ]
 
-    def _numbers(self, sample: dict[str, Any], sources: list[list[int]]) -> list[int] | None:
-        """What tells the random draws of equal sources apart, whatever their batch mates."""
+    def _numbers(self, sample: dict[str, Any], sources: list[list[int]]) -> list[int]:
+        """What tells the random draws of equal sources apart, whatever else is in the batch."""
         if not self._options.is_random:
-            return None
+            return [0] * len(sources)
         if "id" in sample:
             return sample["id"].tolist()
         numbers = []
@@ -69,7 +109,7 @@ class SpeculativeGenerator:
         return numbers
 
     def _rules(self, padded_width: int) -> LogitRules:
-        flags, positions = self._flags, self._models.verifier.config.decoder.max_positions
+        flags, positions = self._flags, self._checkpoint.config.decoder.max_positions
         assert positions
         # fairseq's lengths leave EOS out.
         longest = min(int(flags.max_len_a * padded_width + flags.max_len_b), positions - 1)
@@ -79,7 +119,7 @@ class SpeculativeGenerator:
                 "(see --max-len-a and --max-len-b)"
             )
         return replace(
-            self._models.checkpoint.rules,
+            self._checkpoint.rules,
             max_new_tokens=longest + 1,
             min_new_tokens=flags.min_len,
             no_repeat_ngram_size=max(flags.no_repeat_ngram_size, 0),
@@ -87,8 +127,8 @@ class SpeculativeGenerator:
             penalties=((UNK, flags.unkpen * flags.temperature),) if flags.unkpen else (),
         )
 
-    def _hypothesis(self, row: Row) -> dict[str, Any]:
-        tokens, scores = torch.tensor(row.tokens[1:]), torch.tensor(row.log_probs)
+    def _hypothesis(self, request: Request) -> dict[str, Any]:
+        tokens, scores = torch.tensor(request.tokens[1:]), torch.tensor(request.log_probs)
         scores[tokens == UNK] -= self._flags.unkpen
         length = 1 if self._flags.unnormalized else len(tokens) ** self._flags.lenpen
         return {
@@ -97,7 +137,7 @@ class SpeculativeGenerator:
             "positional_scores": scores,
             "attention": torch.empty(0),
             "alignment": torch.empty(0),
-            "steps": row.passes,
+            "steps": request.passes,
         }
 
 
@@ -111,3 +151,43 @@ def _log_summary(totals: Counter[str], options: Options) -> None:
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:
     return [[token for token in row if token != PAD] for row in tokens.tolist()]
+
+
+def take_over(
+    model: Any, dictionaries: tuple[Dictionary, Dictionary], drafter: str, options: Options
+) -> tuple[FairseqCheckpoint, Engine]:
+    """Move the weights into our model. fairseq's is left with none, so they are held once."""
+    stored, weight = _as_stored(model), next(model.parameters())
+    checkpoint = FairseqCheckpoint(stored, dictionaries)
+    choice = choose_drafter(drafter, checkpoint)
+    choice.check(options)
+    engine = Engine.load(checkpoint, choice, Backend.choose(weight.device, weight.dtype))
+    stored.weights.clear()
+    model.to("meta")
+    return checkpoint, engine
+
+
+def _as_stored(model: Any) -> StoredModel:
+    """From the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
+    if type(model) not in _VERIFIERS:
+        raise SpecDecError(
+            f"{_NAME} is a {type(model).__name__}; of fairseq's models, the supported ones are "
+            "the Transformers and BART"
+        )
+    settings = {name: getattr(model.cfg, name) for name in _SHARED_SETTINGS}
+    settings |= {"arch": "transformer", "activation_fn": str(settings["activation_fn"])}
+    for stack in ("encoder", "decoder"):
+        layer = getattr(model, stack).layers[0]
+        settings[f"{stack}_attention_heads"] = layer.self_attn.num_heads
+        settings[f"{stack}_normalize_before"] = layer.normalize_before
+    return StoredModel(_NAME, settings, current_weights(model.state_dict()))
+
+
+def check_sizes_on_loading(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> None:
+    """With the wrong dictionaries, fairseq itself lists every tensor of the wrong size."""
+
+    def check(module: Any, weights: dict[str, Tensor], *rest: Any) -> None:
+        check_dictionary_sizes(StoredModel(_NAME, {}, weights), dictionaries)
+
+    if type(model) in _VERIFIERS:
+        model.register_load_state_dict_pre_hook(check)

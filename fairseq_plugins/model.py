@@ -8,19 +8,33 @@ from typing import Any
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
 from torch import Tensor
 
+from specdec.drafters.independent.checkpoint import (
+    FORMAT_VERSION,
+    RELEASED_BLOCK_SIZE,
+    config_from_flags,
+)
+from specdec.drafters.independent.initialization import (
+    copy_authors_drafter,
+    copy_stacks,
+    initialize,
+)
+from specdec.drafters.independent.model import SpecDrafter
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq import spec_drafter as stored_format
 from specdec.loaders.fairseq.checkpoint import check_is_verifier
 from specdec.loaders.fairseq.dictionary import Dictionary, digest
-from specdec.loaders.fairseq.stored import StoredModel, current_weights
+from specdec.loaders.fairseq.stored import (
+    DIGEST_SETTING,
+    PREFIX,
+    VERSION_SETTING,
+    StoredModel,
+    current_weights,
+)
 from specdec.loaders.fairseq.transformer import table_sizes, transformer_config
 from specdec.model.layers import ACTIVATIONS
-from specdec.model.spec_drafter import SpecDrafter
 from specdec.options import flag
-from specdec.training.initialization import copy_authors_drafter, copy_stacks, initialize
 
 _RELEASED = {
-    "block_size": stored_format.RELEASED_BLOCK_SIZE,
+    "block_size": RELEASED_BLOCK_SIZE,
     "encoder_layers": 6,
     "decoder_layers": 6,
     "encoder_embed_dim": 512,
@@ -100,15 +114,15 @@ class FairseqSpecDrafter(BaseFairseqModel):
         if getattr(args, "share_all_embeddings", False) and source.symbols != target.symbols:
             raise SpecDecError("--share-all-embeddings needs a joined dictionary")
         with failing_as("these flags describe no drafter", ValueError):
-            config = stored_format.config_from_flags(vars(args), (len(source), len(target)))
+            config = config_from_flags(vars(args), (len(source), len(target)))
         drafter = SpecDrafter(config)
         drafter.output.weight = drafter.decoder.embedding.weight
         if source.symbols == target.symbols:
             drafter.encoder.embedding = drafter.decoder.embedding
         initialize(drafter, like_bert=args.apply_bert_init)
         # fairseq saves `args` with the weights.
-        setattr(args, stored_format.VERSION_SETTING, stored_format.FORMAT_VERSION)
-        setattr(args, stored_format.DIGEST_SETTING, digest([source, target]))
+        setattr(args, VERSION_SETTING, FORMAT_VERSION)
+        setattr(args, DIGEST_SETTING, digest([source, target]))
         return cls(drafter)
 
     def forward(self, run: Callable[[SpecDrafter], Any]) -> Any:
@@ -125,7 +139,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
 
     def upgrade_state_dict(self, weights: dict[str, Tensor]) -> None:
         """`--restore-file` may name the authors' drafter, or a checkpoint with just an encoder."""
-        if any(key.startswith(stored_format.PREFIX) for key in weights):
+        if any(key.startswith(PREFIX) for key in weights):
             return
         stored = StoredModel("--restore-file", {}, current_weights(weights))
         if "decoder.copy_attn.weight" in weights:

@@ -16,17 +16,16 @@ from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
 from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
 from fairseq_plugins.dataset import PairsWithLengths, PairsWithStates
-from fairseq_plugins.flags import described
-from fairseq_plugins.generation_flags import check_generation_flags, with_sampling
-from fairseq_plugins.generator import SpeculativeGenerator
+from fairseq_plugins.flags import check_generation_flags, described, with_sampling
+from fairseq_plugins.generator import SpeculativeGenerator, check_sizes_on_loading, take_over
 from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
-from fairseq_plugins.verifier import check_sizes_on_loading, take_over
-from specdec.engine.models import Models
+from specdec.drafters.attached.teacher import Teacher
+from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, failing_as
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.options import Options, flag
-from specdec.training.attached.data import open_teacher, stored_states
-from specdec.training.attached.teacher import Teacher
 from specdec.training.distillation.corpora import DISTILLED_VALID
+from specdec.training.distillation.finished import open_teacher, stored_states
 from specdec.training.distillation.folder import RECORD
 
 logger = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class SpecDecTask(TranslationTask):
         self.has_a_drafter = False
         # An attached drafter's verifier. Here, it stays out of the checkpoints and the optimizer.
         self.teacher: Teacher | None = None
-        self._loaded: WeakKeyDictionary[Any, Models] = WeakKeyDictionary()
+        self._loaded: WeakKeyDictionary[Any, tuple[FairseqCheckpoint, Engine]] = WeakKeyDictionary()
 
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
@@ -174,7 +173,7 @@ class SpecDecTask(TranslationTask):
         if models[0] not in self._loaded:
             drafter, dictionaries = self.cfg.drafter or "copy", task_dictionaries(self)
             self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, options)
-        return SpeculativeGenerator(self._loaded[models[0]], options, flags)
+        return SpeculativeGenerator(*self._loaded[models[0]], options, flags)
 
 
 @dataclass

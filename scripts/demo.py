@@ -2,11 +2,12 @@
 
 import sys
 import textwrap
-import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import specdec
+from specdec.timing import in_turns
 
 DATA = Path(__file__).parents[1] / "data"
 ROUNDS = 3
@@ -16,20 +17,21 @@ def compare(model: str, drafter: str, texts: list[str], prefix: str = "") -> boo
     """Whether the two agree."""
     drafters = {"Plain greedy": "none", "Speculative": drafter}
     generators = {title: specdec.load(model, drafter=name) for title, name in drafters.items()}
-    results = {}
-    seconds: dict[str, list[float]] = {title: [] for title in drafters}
-    for _ in range(ROUNDS):  # in turns, and the median leaves out the warm-up
-        for title, generator in generators.items():
-            began = time.perf_counter()
-            results[title] = generator.generate(texts, prefix=prefix, batch_size=1)
-            seconds[title].append(time.perf_counter() - began)
+    systems = {
+        title: partial(generator.generate, prefix=prefix, batch_size=1)
+        for title, generator in generators.items()
+    }
+    rounds = list(in_turns(systems, [texts] * ROUNDS))
+    results = {title: timed.result for title, timed in rounds[-1].items()}
+    # The median leaves out the warm-up.
+    seconds = {title: median(timed[title].seconds for timed in rounds) for title in systems}
 
     greedy, speculative = results.values()
     print(f"\n{textwrap.fill(' '.join(result.text for result in speculative), 90)}\n")
     for title, each in results.items():
         tokens, passes = sum(len(r.token_ids) for r in each), sum(r.passes for r in each)
         print(
-            f"{title + ':':13} {median(seconds[title]):.2f} s, {tokens} tokens in "
+            f"{title + ':':13} {seconds[title]:.2f} s, {tokens} tokens in "
             f"{passes} passes, {tokens / passes:.2f} tokens per pass"
         )
     differing = [

@@ -5,7 +5,6 @@ A pass cannot beat reading its weights, and an encoder cannot beat its arithmeti
 
 import json
 import sys
-import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -13,26 +12,22 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from specdec.engine.models import open_verifier
 from specdec.evaluation.markdown import markdown, number
+from specdec.kernels.linear import NativeLinear, pack
+from specdec.loaders.opening import open_verifier
+from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
-from specdec.model.kernels import pack, working_kernels
-from specdec.model.native.linear import NativeLinear
+from specdec.timing import in_turns
 
-CPU = torch.device("cpu")
+CPU = Backend.choose("cpu")
 
 
 def best_seconds(work: Callable[[], object], rounds: int) -> float:
-    times = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return min(timed[0].seconds for timed in in_turns({0: lambda _: work()}, range(rounds)))
 
 
 def packed(inputs: int, outputs: int, dtype: torch.dtype) -> nn.Module:
-    return pack(nn.Linear(inputs, outputs, bias=False), working_kernels(dtype, CPU))
+    return pack(nn.Linear(inputs, outputs, bias=False), CPU.kernels(dtype))
 
 
 @cache
@@ -52,7 +47,7 @@ def peak(dtype: torch.dtype) -> float:
 @cache
 def model_facts(name: str, dtype: torch.dtype) -> tuple[ModelConfig, int]:
     """Its config, and the bytes of weights that a pass reads."""
-    model = open_verifier(name).load_model(dtype, CPU)
+    model = open_verifier(name).load_model(Backend.choose("cpu", dtype))
     layers = [m for path, m in model.decoder.named_modules() if not path.endswith("key_value")]
     matrices = [m for m in (*layers, model.output) if isinstance(m, NativeLinear)]
     if not matrices:

@@ -6,8 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 import specdec
-from specdec.engine.models import load_models, open_verifier
-from specdec.text.reading import LineReader
+from specdec.drafters.choice import choose_drafter
+from specdec.engine.engine import Engine
+from specdec.io.reading import LineReader
+from specdec.loaders.opening import open_verifier
+from specdec.model.backend import Backend
 
 
 def megabytes(field: str = "RssAnon") -> int:
@@ -29,7 +32,8 @@ def main() -> None:
 
     checkpoint = open_verifier(flags.model)
     before = megabytes()
-    generator = specdec.Generator(load_models(checkpoint, flags.drafter, "cpu", flags.dtype, None))
+    drafter, backend = choose_drafter(flags.drafter, checkpoint), Backend.choose("cpu", flags.dtype)
+    generator = specdec.Generator(checkpoint, Engine.load(checkpoint, drafter, backend))
     print(f"{megabytes() - before} MB for the weights, beside {before} MB of libraries")
     if flags.input:
         with LineReader(flags.input) as reader:

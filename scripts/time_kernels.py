@@ -1,12 +1,14 @@
 """Time each linear kernel on the matrix products of one bart-large decoder pass."""
 
-import time
+from functools import partial
 from statistics import median
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from specdec.model.kernels import pack, working_kernels
+from specdec.kernels.linear import pack
+from specdec.model.backend import Backend
+from specdec.timing import in_turns
 
 # (inputs, outputs): twelve layers, then the vocabulary.
 SHAPES = [(1024, 3072), *[(1024, 1024)] * 3, (1024, 4096), (4096, 1024)] * 12 + [(1024, 50264)]
@@ -14,31 +16,27 @@ TOKEN_COUNTS = (1, 6, 12, 32, 512)
 ROUNDS = 3
 
 
-def milliseconds(layers: list[nn.Module], tokens: int) -> float:
-    inputs = {width: torch.randn(tokens, width) for width in (1024, 4096)}
-    began = time.perf_counter()
+def multiply(layers: list[nn.Module], inputs: dict[int, Tensor]) -> None:
     for layer, (width, _) in zip(layers, SHAPES, strict=True):
         layer(inputs[width])
-    return 1000 * (time.perf_counter() - began)
 
 
 @torch.inference_mode()
 def main() -> None:
     linears = [nn.Linear(*shape).half().float() for shape in SHAPES]
-    cpu = torch.device("cpu")
-    kernels = [*working_kernels(torch.float32, cpu), *working_kernels(torch.int8, cpu)[:-1]]
-    choices = [[], *([kernel] for kernel in kernels)]
-    models = [[pack(linear, kernels) for linear in linears] for kernels in choices]
-    print("ms by tokens".ljust(18), *(f"{tokens:7}" for tokens in TOKEN_COUNTS))
-    # Rounds, then kernels, then token counts.
-    times = [
-        [[milliseconds(layers, tokens) for tokens in TOKEN_COUNTS] for layers in models]
-        for _ in range(ROUNDS)
+    backend = Backend.choose("cpu")
+    systems = {"Linear": partial(multiply, list(linears))}
+    for kernel in [*backend.kernels(torch.float32), *backend.kernels(torch.int8)[:-1]]:
+        name = getattr(kernel, "func", kernel).__qualname__.split(".")[0]
+        systems[name] = partial(multiply, [pack(linear, [kernel]) for linear in linears])
+    inputs = [
+        {width: torch.randn(count, width) for width in (1024, 4096)} for count in TOKEN_COUNTS
     ]
-    names = [getattr(kernel, "func", kernel).__qualname__.split(".")[0] for kernel in kernels]
-    for name, rounds in zip(["Linear", *names], zip(*times, strict=True), strict=True):
-        medians = map(median, zip(*rounds, strict=True))
-        print(name.ljust(18), *(f"{each:7.0f}" for each in medians))
+    by_count = [list(in_turns(systems, [each] * ROUNDS)) for each in inputs]
+    print("ms by tokens".ljust(18), *(f"{count:7}" for count in TOKEN_COUNTS))
+    for name in systems:
+        medians = (median(timed[name].seconds for timed in rounds) for rounds in by_count)
+        print(name.ljust(18), *(f"{1000 * each:7.0f}" for each in medians))
 
 
 if __name__ == "__main__":

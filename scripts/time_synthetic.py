@@ -6,21 +6,27 @@ The drafts are free, so this shows what the verifier's side allows, and no real 
 import argparse
 import os
 import random
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
 
 import torch
 
-from specdec import Draft, OutputRow, SourceRow
 from specdec.decoding.acceptance import Strict
+from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.loop import Loop
-from specdec.decoding.static.loop import StaticLoop
+from specdec.decoding.request import Request, Settings
+from specdec.drafters.choice import NO_DRAFTER, DrafterChoice
+from specdec.engine.engine import Engine
 from specdec.evaluation.markdown import markdown, number
+from specdec.model.backend import Backend
+from specdec.model.blocks import Block
 from specdec.model.build import build_encoder_decoder
 from specdec.model.config import AbsolutePositions, ModelConfig, RelativePositions, StackConfig
 from specdec.model.transformer import EncoderDecoder
+from specdec.timing import in_turns
 
 BART = StackConfig(50264, 12, 16, 64, 4096, max_positions=1024)
 T5 = StackConfig(32128, 12, 12, 64, 3072, pre_norm=True, final_norm=True)
@@ -33,24 +39,29 @@ MODELS = {
     ),
 }
 BLOCK_SIZE, ROUNDS = 7, 3
+BASELINE = "greedy, graphs"
 
 
 @dataclass
-class Oracle:
-    """Knows each source's output, and drafts each token of it rightly with this chance."""
+class Oracle(Proposer):
+    """Knows each source's output, and drafts each token of it rightly with this probability."""
 
     outputs: dict[tuple[int, ...], list[int]]
     accuracy: float
+    # By slot.
+    guesses: dict[int, list[int]] = field(default_factory=dict)
 
-    def start(self, state: dict | None, rows: Sequence[SourceRow]) -> dict:
-        state, draws = state or {}, random.Random(rows[0].tokens[0])
-        for row in rows:
-            output = self.outputs.get(tuple(row.tokens), [])
-            state[row.slot] = [token ^ (draws.random() >= self.accuracy) for token in output]
-        return state
+    def start(self, requests: Sequence[Request]) -> None:
+        draws = random.Random(requests[0].source[0])
+        for request in requests:
+            output = self.outputs[tuple(request.source)]
+            self.guesses[request.slot] = [t ^ (draws.random() >= self.accuracy) for t in output]
 
-    def draft(self, state: dict, rows: Sequence[OutputRow]) -> Draft:
-        return Draft.from_lists([state[row.slot][len(row.tokens) :][: row.limit] for row in rows])
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        drafts = (self.guesses[r.slot][len(r.tokens) :][: r.draft_limit] for r in requests)
+        return [
+            Block.chain(r.slot, r.tokens[-1:] + d) for r, d in zip(requests, drafts, strict=True)
+        ]
 
 
 def random_weights(name: str, shape: torch.Size) -> torch.Tensor:
@@ -61,36 +72,33 @@ def random_weights(name: str, shape: torch.Size) -> torch.Tensor:
 def compare(
     model: EncoderDecoder, sources: list[list[int]], rules: LogitRules, accuracies: list[float]
 ) -> list[dict[str, str]]:
-    def static(loop: Loop) -> Loop:
-        return StaticLoop(**vars(loop), spares=[], keeps_drafter_state=False)
+    def system(drafter: DrafterChoice, uses_graphs: bool) -> Callable[[object], list[Request]]:
+        same_weights = copy(model)
+        same_weights.backend = replace(model.backend, uses_graphs=uses_graphs)
+        engine, tokens = Engine(same_weights, drafter), sum(map(len, sources))
+        settings = Settings(Strict(), None, None, BLOCK_SIZE, len(sources), tokens)
+        return lambda _: engine.complete([Request(source, rules, settings) for source in sources])
 
-    def decode(loop: Loop) -> dict[tuple[int, ...], list[int]]:
-        rows = list(loop.run(sources, [rules] * len(sources)))
-        yields[id(loop)] = sum(len(row.log_probs) for row in rows) / sum(r.passes for r in rows)
-        return {tuple(sources[row.index]): row.tokens for row in rows}
+    def oracle(accuracy: float) -> DrafterChoice:
+        return DrafterChoice("oracle", lambda _: LoadedDrafter(partial(Oracle, greedy, accuracy)))
 
-    yields: dict[int, float] = {}
-    eager = Loop(model, Oracle({}, 0), Strict(), len(sources), block_size=0)
-    loops = {"greedy, graphs": static(eager), "greedy, eager": eager}
-    greedy = decode(loops["greedy, graphs"])
-    for accuracy in accuracies:
-        drafting = replace(eager, drafter=Oracle(greedy, accuracy), block_size=BLOCK_SIZE)
-        loops[f"{accuracy:.0%} right, graphs"] = static(drafting)
-    outputs = {name: decode(loop) for name, loop in loops.items()}  # records the graphs too
-    seconds = dict.fromkeys(loops, 0.0)
-    for name in [*loops] * ROUNDS:
-        began = time.perf_counter()
-        decode(loops[name])
-        seconds[name] += (time.perf_counter() - began) / ROUNDS
+    def is_greedy(request: Request) -> bool:
+        return request.tokens == greedy[tuple(request.source)]
+
+    systems = {BASELINE: system(NO_DRAFTER, True), "greedy, eager": system(NO_DRAFTER, False)}
+    greedy = {tuple(request.source): request.tokens for request in systems[BASELINE](None)}
+    systems |= {f"{each:.0%} right, graphs": system(oracle(each), True) for each in accuracies}
+    first, *rounds = in_turns(systems, range(1 + ROUNDS))  # the first records the graphs
+    seconds = {name: fmean(timed[name].seconds for timed in rounds) for name in systems}
     return [
         {
             "system": name,
             "seconds": number(seconds[name], 3),
-            "per pass": number(yields[id(loop)]),
-            "= greedy": f"{sum(outputs[name][key] == greedy[key] for key in greedy)}/{len(greedy)}",
-            "speed-up": number(seconds["greedy, graphs"] / seconds[name]),
+            "per pass": number(fmean(n for each in requests for n in each.accepted_lengths)),
+            "= greedy": f"{sum(map(is_greedy, requests))}/{len(greedy)}",
+            "speed-up": number(seconds[BASELINE] / seconds[name]),
         }
-        for name, loop in loops.items()
+        for name, (requests, _) in first.items()
     ]
 
 
@@ -104,14 +112,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="in each output")
     flags = parser.parse_args()
 
-    os.environ["SPECDEC_NATIVE"] = "0"  # on a CPU, the C code would take the static pass's place
+    os.environ["SPECDEC_NATIVE"] = "0"  # on a CPU, the C code cannot run the CUDA-graph step
     torch.manual_seed(0)
     rules = LogitRules(0, (2,), max_new_tokens=flags.tokens, min_new_tokens=flags.tokens)
     where = torch.cuda.get_device_name(flags.device) if flags.device.type == "cuda" else "a CPU"
     for name in flags.models:
         config, length = MODELS[name]
         model = build_encoder_decoder(
-            config, random_weights, getattr(torch, flags.dtype), flags.device
+            config, random_weights, Backend.choose(flags.device, flags.dtype)
         )
         for size in flags.batch_sizes:
             sources = torch.randint(3, config.encoder.vocab_size, (size, length)).tolist()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specdec.api import Generator, load
-    from specdec.decoding.drafting import Draft, Drafter, OutputRow, SourceRow
-    from specdec.engine.job import Result
+    from specdec.drafters.custom import Draft, Drafter, OutputRow, SourceRow
     from specdec.errors import SpecDecError
+    from specdec.postprocess import Result
 
 __all__ = [
     "Draft",
@@ -24,12 +24,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Draft": "decoding.drafting",
-    "Drafter": "decoding.drafting",
+    "Draft": "drafters.custom",
+    "Drafter": "drafters.custom",
     "Generator": "api",
-    "OutputRow": "decoding.drafting",
-    "Result": "engine.job",
-    "SourceRow": "decoding.drafting",
+    "OutputRow": "drafters.custom",
+    "Result": "postprocess",
+    "SourceRow": "drafters.custom",
     "SpecDecError": "errors",
     "load": "api",
 }

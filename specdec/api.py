@@ -1,23 +1,29 @@
 """The Python API: `load` a model, then `generate`."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from collections.abc import Generator as Closable
-from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
-from specdec.decoding.drafting import Drafter
-from specdec.engine.job import Job, Result
-from specdec.engine.models import (
-    Models,
-    load_models,
-    open_verifier,
-    warn_of_unapplied_settings,
-)
-from specdec.engine.prepare import Preparer
-from specdec.errors import SpecDecError
+from specdec.decoding.request import Request
+from specdec.drafters.choice import choose_drafter
+from specdec.drafters.custom import Drafter
+from specdec.engine.engine import Engine
+from specdec.errors import SpecDecError, out_of_memory_advice
+from specdec.io.inputs import Input
+from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
+from specdec.model.backend import Backend
 from specdec.options import Name, Options, TextFiles
-from specdec.text.inputs import Input
+from specdec.postprocess import Result, results, settled_text
+from specdec.preprocess import Preprocessor
+
+# Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
+_BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
+_MEMORY_ADVICE = "lower --max-source-tokens, --max-new-tokens or --beam, or use a smaller --dtype"
 
 Languages = str | Iterable[str | None] | None
 
@@ -48,16 +54,17 @@ def load(
         source_dict=source_dict, target_dict=target_dict, bpe_model=bpe_model, tokenizer=tokenizer
     )
     checkpoint = open_verifier(model, text_files)
-    models = load_models(checkpoint, drafter, device, dtype, threads)
+    backend = Backend.choose(device, dtype)
+    engine = Engine.load(checkpoint, choose_drafter(drafter, checkpoint), backend, threads)
     warn_of_unapplied_settings(checkpoint)
-    return Generator(models)
+    return Generator(checkpoint, engine)
 
 
 class Generator:
-    """A loaded verifier and its drafter. `specdec.load` makes one, and threads can share it."""
+    """A loaded verifier and its drafter, from `specdec.load`. Threads share it, and its passes."""
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self, checkpoint: AnyCheckpoint, engine: Engine) -> None:
+        self._checkpoint, self._engine = checkpoint, engine
 
     def generate(
         self,
@@ -80,8 +87,9 @@ class Generator:
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,
             begin_suppress_tokens
         """
-        job, inputs = self._plan(texts, source_lang, target_lang, options)
-        return list(job.run(list(inputs)))  # a bad input fails before any work is done
+        preprocessor, inputs = self._plan(texts, source_lang, target_lang, options)
+        checked = list(inputs)  # a bad input fails before any work is done
+        return list(decode_inputs(self._engine, preprocessor, checked))
 
     def generate_iter(
         self,
@@ -92,8 +100,8 @@ class Generator:
         **options: Any,
     ) -> Iterator[Result]:
         """Like `generate`, but reads and yields as it goes, so memory stays bounded."""
-        job, inputs = self._plan(texts, source_lang, target_lang, options)
-        return job.run(inputs)
+        preprocessor, inputs = self._plan(texts, source_lang, target_lang, options)
+        return decode_inputs(self._engine, preprocessor, inputs)
 
     def stream(
         self,
@@ -105,13 +113,32 @@ class Generator:
     ) -> Closable[str, None, None]:
         """One text's output in pieces, as passes accept it. They join to `generate`'s text.
 
-        It works only while it is asked for the next piece, and `close()` frees its memory.
+        It runs passes only while it is asked for the next piece, and `close()` frees its memory.
         """
         named = {**options, "source_lang": source_lang, "target_lang": target_lang}
-        preparer = Preparer(self._models.checkpoint, Options.from_keywords(named))
-        if preparer.options.outputs_each > 1:
+        preprocessor = self._preprocessor(named)
+        if preprocessor.options.outputs_each > 1:
             raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
-        return Job(self._models, preparer).stream(Input("the text", text))
+        preprocessor.settings.streams = True
+        return self._pieces(preprocessor, Input("the text", text))
+
+    def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, None]:
+        request, sent = preprocessor.request(given), ""
+        with out_of_memory_advice(_MEMORY_ADVICE), closing(self._engine.stream(request)) as passes:
+            for _ in passes:
+                if outputs := request.outputs:
+                    text = preprocessor.tokenizer.decode(outputs[0].tokens)
+                else:
+                    text = settled_text(preprocessor.tokenizer.decode(request.tokens[1:]))
+                # A request that starts again falls behind what was sent, and then catches up.
+                if len(text) > len(sent) and text.startswith(sent):
+                    yield text[len(sent) :]
+                    sent = text
+
+    def _preprocessor(self, keywords: Mapping[str, Any]) -> Preprocessor:
+        preprocessor = Preprocessor(self._checkpoint, Options.from_keywords(keywords))
+        self._engine.drafter.check(preprocessor.options)
+        return preprocessor
 
     def _plan(
         self,
@@ -119,7 +146,7 @@ class Generator:
         source_lang: Languages,
         target_lang: Languages,
         keywords: Mapping[str, Any],
-    ) -> tuple[Job, Iterator[Input]]:
+    ) -> tuple[Preprocessor, Iterator[Input]]:
         if not _is_list_like(texts):
             raise SpecDecError(
                 f"generate takes a list of strings, not a {type(texts).__name__}; "
@@ -128,8 +155,66 @@ class Generator:
         languages = {"source_lang": source_lang, "target_lang": target_lang}
         for_each: dict[str, Any] = {k: v for k, v in languages.items() if _is_list_like(v)}
         for_all = {name: code for name, code in languages.items() if name not in for_each}
-        preparer = Preparer(self._models.checkpoint, Options.from_keywords({**keywords, **for_all}))
-        return Job(self._models, preparer), _inputs(texts, for_each, preparer)
+        preprocessor = self._preprocessor({**keywords, **for_all})
+        return preprocessor, _inputs(texts, for_each, preprocessor)
+
+
+def decode_inputs(
+    engine: Engine,
+    preprocessor: Preprocessor,
+    inputs: Iterable[Input],
+    on_finish: Callable[[Request], object] = lambda _: None,
+    on_error: Callable[[str], object] | None = None,
+) -> Iterator[Result]:
+    """The results in the order of their inputs.
+
+    `on_finish` sees each request as it finishes, which may be long before its turn. With
+    `on_error`, an input that fails is reported to that, and gets empty results.
+    """
+    samples = preprocessor.options.num_samples or 1
+    batch_size = engine.budget.batch_size(preprocessor.settings)
+    window_size = 1 if batch_size == 1 else min(batch_size * _BATCHES_A_WINDOW, _LARGEST_WINDOW)
+    remaining = iter(inputs)
+    while window := list(islice(remaining, max(window_size // samples, 1))):
+        indices: dict[Request, int] = {}
+        for given in window:
+            first = _request_or_blank(preprocessor, given, on_error)
+            for sample in range(samples):
+                indices[replace(first, sample=sample) if sample else first] = len(indices)
+        early: dict[int, list[Result]] = {}
+        turn, failed = 0, set()
+        with closing(engine.run(list(indices))) as finished:
+            for request in finished:
+                index = indices.pop(request)
+                try:
+                    with out_of_memory_advice(_MEMORY_ADVICE):
+                        request.check()
+                except SpecDecError as error:
+                    if not on_error:
+                        raise
+                    if request.number not in failed:  # its other samples may fail too
+                        on_error(f"{request.label}: {error}")
+                    failed.add(request.number)
+                    request = replace(request, source=[])
+                on_finish(request)
+                early[index] = results(request, preprocessor.tokenizer.decode)
+                while turn in early:
+                    yield from early.pop(turn)
+                    turn += 1
+
+
+def _request_or_blank(
+    preprocessor: Preprocessor, given: Input, on_error: Callable[[str], object] | None
+) -> Request:
+    try:
+        if given.problem:
+            raise SpecDecError(given.problem)
+        return preprocessor.request(given)
+    except SpecDecError as error:
+        if not on_error:
+            raise
+        on_error(str(error))
+        return preprocessor.blank_request(given)
 
 
 def _is_list_like(value: object) -> bool:
@@ -137,7 +222,7 @@ def _is_list_like(value: object) -> bool:
 
 
 def _inputs(
-    texts: Iterable[str], languages: Mapping[str, Iterable[str | None]], preparer: Preparer
+    texts: Iterable[str], languages: Mapping[str, Iterable[str | None]], preprocessor: Preprocessor
 ) -> Iterator[Input]:
     ended: Any = object()
     columns = {name: iter(codes) for name, codes in languages.items()}
@@ -146,7 +231,7 @@ def _inputs(
         if short := [name for name, code in codes.items() if code is ended]:
             raise SpecDecError(f"{short[0]} has {number - 1} languages, but there are more texts")
         given = Input(f"input {number}", text, **codes, number=number - 1)
-        preparer.check(given)
+        preprocessor.check(given)
         yield given
     if long := [name for name, column in columns.items() if next(column, ended) is not ended]:
         raise SpecDecError(f"{long[0]} has more languages than there are texts")

@@ -3,26 +3,24 @@
 import torch
 from tiny import SENTENCES
 
-from specdec.engine.models import load_models, open_verifier
-from specdec.engine.prepare import Preparer
-from specdec.loaders.attached import StoredDrafter
-from specdec.model.attached import AttachedConfig, AttachedModel
+import specdec
+from specdec.drafters.attached.checkpoint import StoredDrafter
+from specdec.drafters.attached.model import AttachedConfig, AttachedModel
+from specdec.drafters.attached.teacher import Teacher, count_written_tokens, start_drafter
+from specdec.io.inputs import Input
 from specdec.options import Options
-from specdec.text.inputs import Input
-from specdec.training.attached.start import count_written_tokens, start_drafter
-from specdec.training.attached.teacher import Teacher
+from specdec.preprocess import Preprocessor
 
 
 class Untrained:
     def __init__(self, verifier, vocabulary_size=40, texts=SENTENCES[:6], **options):
-        checkpoint = open_verifier(verifier)
-        preparer = Preparer(checkpoint, Options(max_new_tokens=14, **options))
-        self.rules = preparer.row_rules()
-        sources = [preparer.prepare(Input("", text)).source for text in texts]
-        loop = load_models(checkpoint, "none", "cpu", "float32", None).loop(preparer.options)
-        rows = sorted(loop.run(sources, [self.rules] * len(sources)), key=lambda row: row.index)
-        self.sources = [torch.tensor(source) for source in sources]
-        self.targets = [torch.tensor(row.tokens[1:]) for row in rows]
+        generator = specdec.load(verifier, drafter="none", device="cpu")
+        checkpoint = generator._checkpoint
+        preprocessor = Preprocessor(checkpoint, Options(max_new_tokens=14, **options))
+        self.rules = preprocessor.default_rules()
+        requests = generator._engine.complete([preprocessor.request(Input("", t)) for t in texts])
+        self.sources = [torch.tensor(request.source) for request in requests]
+        self.targets = [torch.tensor(request.tokens[1:]) for request in requests]
         self.teacher = teacher = Teacher(checkpoint, self.rules.start_token)
         self.batch = teacher.batch(self.sources, self.targets, None)
 

@@ -88,7 +88,9 @@ def scripted(tiny):
     def generator(guess, name="bart"):
         drafter, generator = loaded(name)
         drafter.guess = guess
-        return generator
+        # A new engine, as what the last one learned of its drafts would leak between tests.
+        engine = generator._engine
+        return specdec.Generator(generator._checkpoint, engine.with_drafter(engine.drafter))
 
     return generator
 

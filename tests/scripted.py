@@ -1,6 +1,9 @@
-"""Drafters that follow a script, written against the public API alone."""
+"""Drafters that follow a script."""
 
 import specdec
+from specdec.decoding.acceptance import Strict
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.request import Request, Settings
 
 
 class Scripted:
@@ -29,3 +32,11 @@ def following(tokens, wrong_at=None):
 
 def other_than(token):
     return 11 if token == 10 else 10
+
+
+def running_request(source, tokens, limit, threshold=0.0, rules=None, slot=0):
+    """As a built-in drafter meets it."""
+    request = Request(source, rules or LogitRules(tokens[0], (), 100), Settings(Strict()))
+    request.slot, request.tokens = slot, tokens
+    request.draft_limit, request.draft_threshold = limit, threshold
+    return request

@@ -11,18 +11,19 @@ from attached_tools import Untrained
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_greedy
+from scripted import running_request
 from tiny import SENTENCES
 
 import specdec
-from specdec import OutputRow, SourceRow
 from specdec.decoding.logit_rules import LogitRules
-from specdec.drafters.attached import AttachedDrafter
-from specdec.drafters.tree import Tree
-from specdec.model.pointer import Choices
+from specdec.drafters.attached import loss
+from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
+from specdec.drafters.attached.loss import Queries
+from specdec.drafters.attached.pointer import Choices
+from specdec.drafters.attached.teacher import Glossary
+from specdec.drafters.trees import Tree
+from specdec.model.backend import Backend
 from specdec.model.ragged import Ragged
-from specdec.training.attached import loss
-from specdec.training.attached.batches import Queries
-from specdec.training.attached.teacher import Glossary
 from specdec.training.muon import Muon
 
 
@@ -65,7 +66,7 @@ def test_strict_output_is_greedy(name, untrained, tiny, reference, tmp_path):
 @torch.no_grad()
 def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     """Rows advance unevenly, and each tree's right path must have training's probabilities."""
-    monkeypatch.setattr("specdec.drafters.attached._MOST_CHILDREN", 40)
+    monkeypatch.setattr("specdec.drafters.attached.drafter._MOST_CHILDREN", 40)
     each = untrained("t5")
     batch, prediction = each.batch, predict(each)
     queries, right = prediction.queries, probabilities(each, prediction)
@@ -73,40 +74,38 @@ def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     places = zip(queries.anchors.tolist(), queries.places.tolist(), strict=True)
     expected = dict(zip(places, right.tolist(), strict=True))
 
-    drafter = AttachedDrafter(each.model, each.teacher.embedding)
+    table = torch.nn.Embedding.from_pretrained(each.teacher.embedding)
+    backend = replace(Backend.choose("cpu"), library=None)
+    drafter = AttachedDrafter(AttachedWeights(each.model, table, backend))
     encoded = batch.encoder_states.split(batch.source_lengths)
     decoded = batch.decoder_states.split(batch.target_lengths)
     firsts = [0, *itertools.accumulate(batch.target_lengths)]
-    slots = range(3)
-    sources = [SourceRow(slot=s, tokens=each.sources[s].tolist(), states=encoded[s]) for s in slots]
-    state, depths = drafter.start(None, sources), set()
+
+    def request_at(slot, end, limit):
+        tokens = [0, *each.targets[slot][:end].tolist()]
+        request = running_request(each.sources[slot].tolist(), tokens, limit, slot=slot)
+        request.encoder_states, request.decoder_states = encoded[slot], [decoded[slot][:end]]
+        return request
+
+    slots, depths = range(3), set()
+    drafter.start([request_at(slot, 0, 0) for slot in slots])
     for step in range(5):
-        rows = [
-            OutputRow(
-                slot=slot,
-                tokens=[0, *each.targets[slot][:end].tolist()],
-                states=decoded[slot][max(end - slot - 1, 0) : end],
-                limit=0 if (step, slot) == (1, 0) else 300,
-                min_confidence=0.0,
-                rules=LogitRules(0, (), 100),
-            )
+        requests = [
+            request_at(slot, end, limit=0 if (step, slot) == (1, 0) else 300)
             for slot in slots
             if (end := step * (slot + 1)) < len(decoded[slot])
         ]
-        draft = drafter.draft(state, rows)
-        for index, row in enumerate(rows):
-            nodes = list(
-                zip(draft.parents[index].tolist(), draft.tokens[index].tolist(), strict=True)
-            )
-            nodes, parent, written = nodes[: draft.lengths[index]], -1, len(row.tokens) - 1
-            assert len(nodes) == row.limit
-            for place, token in enumerate(each.targets[row.slot][written:].tolist()):
+        for request, block in zip(requests, drafter.draft(requests), strict=True):
+            nodes = list(zip(block.parents, block.tokens, strict=True))
+            parent, written = 0, len(request.tokens) - 1
+            assert len(nodes) - 1 == request.draft_limit
+            for depth, token in enumerate(each.targets[request.slot][written:].tolist()):
                 if (parent, token) not in nodes:
                     break
-                parent = nodes.index((parent, token))
-                trained = expected[firsts[row.slot] + written, place]
-                assert draft.confidence[index, parent] == pytest.approx(trained, rel=0.02)
-                depths.add(place)
+                before, parent = block.path_probs[parent], nodes.index((parent, token))
+                trained = expected[firsts[request.slot] + written, depth]
+                assert block.path_probs[parent] / before == pytest.approx(trained, rel=0.02)
+                depths.add(depth)
     assert depths >= {0, 1}
 
 
@@ -162,20 +161,15 @@ def test_the_glosses_of_t5_are_translations():
     assert haus in glosses[each.sources[0].tolist().index(house)]
 
 
-def row(limit, min_confidence=0.0, **rules):
-    rules = LogitRules(9, (0,), 100, **rules)
-    return OutputRow(
-        slot=0, tokens=[9], states=None, limit=limit, min_confidence=min_confidence, rules=rules
-    )
+def row(limit, threshold=0.0, **rules):
+    return running_request([5], [9], limit, threshold, LogitRules(9, (0,), 100, **rules))
 
 
 def grown(tree, guess, depth):
     for _ in range(depth):
-        tree.grow([guess(tip.history[1:]) for tip in tree.tips])
-    draft, paths = Tree.as_draft([tree]), {-1: ()}
-    for index, (parent, token) in enumerate(zip(draft.parents[0], draft.tokens[0], strict=True)):
-        paths[index] = (*paths[int(parent)], int(token))
-    return set(paths.values()) - {()}
+        tree.grow([guess(node.history[1:]) for node in tree.frontier])
+    block = tree.block()
+    return {tuple(block.draft_to(index)) for index in range(1, len(block.tokens))}
 
 
 @settings(max_examples=40)

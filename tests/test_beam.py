@@ -12,8 +12,10 @@ from reference import assert_same_beams
 from tiny import DATA, SENTENCES
 
 import specdec
+from specdec.decoding.acceptance import Strict
+from specdec.decoding.request import Request, Settings
 from specdec.loaders.fairseq.data_bin import TokenFile
-from specdec.options import Options
+from specdec.options import BeamSettings
 
 TEXTS = SENTENCES[:4]
 LIMIT = {"max_new_tokens": 16}
@@ -115,15 +117,15 @@ def test_distillation(tiny, bart, command, tmp_path):
 
 
 def test_kept_states_are_those_of_the_best_output(bart):
-    models = bart._models
-    source, rules = [0, 30, 40, 2], models.checkpoint.rules
-    searching, forced = models.loop(Options(beam=3)), models.loop(Options())
-    searching.keeps_states = forced.keeps_states = True
-    [best] = searching.run([source], [rules])
-    [again] = forced.run([source], [replace(rules, forced_prefix=tuple(best.tokens[1:]))])
-    torch.testing.assert_close(
-        torch.cat(best.kept_states), torch.cat(again.kept_states), atol=1e-4, rtol=0
-    )
+    def decoded(rules, **settings):
+        settings = Settings(Strict(), keeps_states=True, **settings)
+        return bart._engine.complete([Request([0, 30, 40, 2], rules, settings)])[0].outputs[0]
+
+    rules = bart._checkpoint.rules
+    best = decoded(rules, beams=BeamSettings(size=3))
+    again = decoded(replace(rules, forced_prefix=tuple(best.tokens)))
+    assert len(best.states) == 4 + len(best.tokens)
+    torch.testing.assert_close(best.states, again.states, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,16 @@ from tiny import DATA, SENTENCES
 
 import specdec
 from specdec.cli.main import main
-from specdec.engine.prepare import Preparer
-from specdec.evaluation import benchmark
-from specdec.evaluation import plan as planning
-from specdec.evaluation.benchmark import Measurement
-from specdec.evaluation.plan import GREEDY, plan_benchmark
-from specdec.evaluation.report import compare
-from specdec.evaluation.systems import Outcome, Setup, ctranslate2_peer, ours, transformers_peer
-from specdec.loaders.checkpoint import Checkpoint
+from specdec.evaluation.bench import Outcome, Setup, ctranslate2_peer, ours, transformers_peer
+from specdec.evaluation.bench import plan as planning
+from specdec.evaluation.bench import run as benchmark
+from specdec.evaluation.bench.plan import GREEDY, plan_benchmark
+from specdec.evaluation.bench.report import compare
+from specdec.evaluation.bench.run import Measurement
+from specdec.io.inputs import Input
+from specdec.loaders.huggingface import Checkpoint
 from specdec.options import Options
-from specdec.text.inputs import Input
+from specdec.preprocess import Preprocessor
 
 SAMPLE = str(DATA / "sentences.en")
 T5 = "google-t5/t5-small"
@@ -77,7 +77,7 @@ def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
     ctranslate2_peer.convert(model, str(tmp_path))
     for rules in RULE_SETS:
         options = Options(**first, **rules)
-        tasks = [Preparer(checkpoint, options).prepare(Input("", text)) for text in SENTENCES]
+        tasks = [Preprocessor(checkpoint, options).request(Input("", text)) for text in SENTENCES]
         sources = [task.source for task in tasks]
         setup = Setup(model, "cpu", "float32", 2, options, tasks[0].rules)
         greedy = ours.Runner(setup, "none").run(sources).outputs
@@ -98,9 +98,11 @@ def test_the_peers_search_with_beams(tiny, tmp_path):
     model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
     ctranslate2_peer.convert(model, str(tmp_path))
     options = Options(beam=3, min_new_tokens=8, max_new_tokens=8, forced_eos_token_id="none")
-    preparer = Preparer(Checkpoint(model), options)
-    sources = [preparer.prepare(Input("", text)).source for text in SENTENCES]
-    setup = Setup(model, "cpu", "float32", 1, options, preparer.rules, beams=preparer.beams)
+    preprocessor = Preprocessor(Checkpoint(model), options)
+    sources = [preprocessor.request(Input("", text)).source for text in SENTENCES]
+    setup = Setup(
+        model, "cpu", "float32", 1, options, preprocessor.rules, beams=preprocessor.settings.beams
+    )
     found = ours.Runner(setup, "none").run(sources).outputs
     assert transformers_peer.Runner(setup).run(sources).outputs == found
     assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == found
@@ -112,7 +114,7 @@ def test_the_peers_sample_as_they_are_told(tiny, tmp_path):
     model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
     ctranslate2_peer.convert(model, str(tmp_path))
     rules = Options(max_new_tokens=1, forced_eos_token_id="none")
-    task = Preparer(Checkpoint(model), rules).prepare(Input("", SENTENCES[0]))
+    task = Preprocessor(Checkpoint(model), rules).request(Input("", SENTENCES[0]))
     for narrowing in ({"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.3}):
         options = Options(sample=True, seed=1, **narrowing)
         setup = Setup(model, "cpu", "float32", 1, options, task.rules)

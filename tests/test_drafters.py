@@ -1,8 +1,8 @@
 import math
 
 import pytest
-import torch
 from reference import assert_greedy
+from scripted import running_request
 from tiny import ARTICLE, SENTENCES
 
 import specdec
@@ -14,23 +14,16 @@ FILLER = list(range(100, 300))
 
 
 def copied(source, output, limit=3, min_confidence=0.0, **rules):
-    drafter, states = CopyDrafter(), torch.zeros(0, 1)
-    state = drafter.start(None, [specdec.SourceRow(slot=3, tokens=source, states=states)])
-    row = specdec.OutputRow(
-        slot=3,
-        tokens=[START, *output],
-        states=states,
-        limit=limit,
-        min_confidence=min_confidence,
-        rules=LogitRules(START, (EOS,), 100, **rules),
-    )
-    draft = drafter.draft(state, [row])
-    branch, end = [], -1
-    nodes = zip(draft.tokens[0].tolist(), draft.parents[0].tolist(), strict=True)
-    for index, (token, parent) in enumerate(nodes):  # the likeliest come first
+    rules = LogitRules(START, (EOS,), 100, **rules)
+    request = running_request(source, [START, *output], limit, min_confidence, rules, slot=3)
+    drafter = CopyDrafter()
+    drafter.start([request])
+    [block] = drafter.draft([request])
+    end = 0
+    for index, parent in enumerate(block.parents):  # the likeliest come first
         if parent == end:
-            branch, end = [*branch, token], index
-    return branch
+            end = index
+    return block.draft_to(end)
 
 
 def test_copy_continues_the_longest_match():

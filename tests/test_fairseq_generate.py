@@ -216,7 +216,7 @@ def test_mistakes(model, flags, message):
 
 
 def test_no_generation_option_is_ignored():
-    from fairseq_plugins.generation_flags import check_generation_flags
+    from fairseq_plugins.flags import check_generation_flags
 
     compared_with_stock = {"max_len_a", "max_len_b", "min_len", "lenpen", "unnormalized", "unkpen"}
     compared_with_stock |= {"prefix_size", "no_repeat_ngram_size", "print_step", "beam", "sampling"}

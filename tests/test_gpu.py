@@ -9,7 +9,7 @@ from reference import assert_greedy, assert_same_beams
 from tiny import DATA, SENTENCES
 
 import specdec
-from specdec.decoding.static.loop import StaticLoop
+from specdec.decoding.graph import GraphStep
 
 PAIR = DATA.parent / "checkpoints" / "multi30k.en-de"
 
@@ -60,19 +60,20 @@ def test_graphs_are_used_and_a_pass_waits_once(kind, dtype, tmp_path, caplog, mo
         first = generator.generate(SENTENCES, **options)
     assert "without CUDA graphs" not in caplog.text
 
-    waits, advance = [], StaticLoop._advance
+    waits, advance = [], GraphStep.run
 
-    def watched(loop, work):
+    def watched(*arguments):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                advance(loop, work)
+                report = advance(*arguments)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
+        return report
 
-    monkeypatch.setattr(StaticLoop, "_advance", watched)
+    monkeypatch.setattr(GraphStep, "run", watched)
     assert generator.generate(SENTENCES, **options) == first
     assert set(waits) == {1}
 

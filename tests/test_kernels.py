@@ -4,10 +4,10 @@ from reference import assert_greedy
 from tiny import SENTENCES
 
 import specdec
-from specdec.model import kernels
-from specdec.model.native.linear import NativeLinear
+from specdec.kernels import linear as kernels
+from specdec.kernels.linear import NativeLinear
+from specdec.model.backend import Backend
 
-CPU = torch.device("cpu")
 HALF, ONEDNN = kernels.HalfStoredLinear, kernels.OneDnnLinear
 
 
@@ -29,7 +29,7 @@ def random_weight(trained_in, dtype=torch.float32):
 def test_each_kernel_of_this_machine_equals_the_plain_product(dtype, trained_in, bias):
     layer = linear_with(random_weight(trained_in, dtype), bias)
     tolerance = 1e-4 if dtype == torch.float32 else 0.13
-    for kernel in kernels.working_kernels(dtype, CPU):
+    for kernel in Backend.choose("cpu").kernels(dtype):
         for rows in (1, 7, 40):
             inputs = torch.randn(rows, 140).to(dtype)[:, ::2]
             packed = kernels.pack(layer, [kernel])
@@ -42,8 +42,8 @@ def test_each_kernel_of_this_machine_equals_the_plain_product(dtype, trained_in,
 )
 def test_packing_changes_no_weight(trained_in, kind, either_kernels):
     layer = linear_with(random_weight(trained_in), bias=False)
-    packed = kernels.pack(layer, kernels.working_kernels(torch.float32, CPU))
-    assert isinstance(packed, NativeLinear if kernels.library() else kind)
+    packed = kernels.pack(layer, Backend.choose("cpu").kernels(torch.float32))
+    assert isinstance(packed, NativeLinear if Backend.choose("cpu").library else kind)
     assert torch.equal(packed(torch.eye(70)), layer.weight.T)
 
 
@@ -58,6 +58,6 @@ def test_decoding_works_where_the_fast_operators_are_missing(tiny, reference, mo
     monkeypatch.setenv("SPECDEC_NATIVE", "0")
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.setattr(torch.ops, "quantized", object())
-    assert kernels.working_kernels(torch.float32, CPU) == []
+    assert Backend.choose("cpu").kernels(torch.float32) == []
     [result] = specdec.load(tiny("bart"), device="cpu").generate(SENTENCES[:1], max_new_tokens=20)
     assert_greedy(result, reference("bart").greedy(SENTENCES[0], max_new_tokens=20))

@@ -14,11 +14,11 @@ from fairseq_tools import CAPTIONS, VERIFIER
 from tiny import DATA
 from torchrun import in_two_processes
 
-from specdec.engine import job
-from specdec.engine.long_jobs import output
-from specdec.engine.long_jobs.parts import claimed
-from specdec.engine.long_jobs.shard import Shard
+from specdec import api
+from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
+from specdec.io import output
+from specdec.io.parts import Shard, claimed
 
 TEXT = DATA / "captions.en"
 SAMPLED = ["--sample", "--num-samples", 2]
@@ -41,7 +41,7 @@ def interrupt(generate, monkeypatch):
     monkeypatch.setattr(output, "_LARGEST_PART", 4)
 
     def run(results, *flags):
-        allowed, result = iter(range(results)), job.Job._result
+        allowed, result = iter(range(results)), api.results
 
         def counted(*arguments):
             if next(allowed, None) is None:
@@ -49,7 +49,7 @@ def interrupt(generate, monkeypatch):
             return result(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(job.Job, "_result", counted)
+            patch.setattr(api, "results", counted)
             code, _, err = generate("--batch-size", 1, *flags)
         assert (code, "go on with --resume" in err) == (130, True)
 
@@ -208,14 +208,14 @@ def test_bad_lines_are_named_and_keep_their_places(generate, tmp_path):
 
 
 def test_a_line_that_fails_in_the_model_spoils_no_other(generate, monkeypatch):
-    whole, result = generate(out="whole")[1].split(b"\n"), job.Job._result
+    whole, extend = generate(out="whole")[1].split(b"\n"), Request.extend
 
-    def fails_once_written(self, row, truncated):
-        if (made := result(self, row, truncated)).text.encode() == whole[3]:
+    def fails_on_line_4(request, *arguments):
+        if request.number == 3:
             raise SpecDecError("the model's scores are not numbers")
-        return made
+        extend(request, *arguments)
 
-    monkeypatch.setattr(job.Job, "_result", fails_once_written)
+    monkeypatch.setattr(Request, "extend", fails_on_line_4)
     _, out, err = generate("--on-error", "empty")
     assert out.split(b"\n") == [*whole[:3], b"", *whole[4:]]
     assert "line 4: the model's scores" in err

@@ -1,6 +1,9 @@
-"""The C code against its PyTorch twins, in each build that this CPU runs."""
+"""The C code against PyTorch, in each build that this CPU runs."""
 
+import platform
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,19 +13,51 @@ from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
 
 import specdec
-from specdec.model import kernels
+from specdec.drafters.attached.drafter import AttachedDrafter
+from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.kernels import library
+from specdec.kernels import linear as kernels
+from specdec.kernels.linear import Int8Linear
+from specdec.model import backend
 from specdec.model.blocks import Block
-from specdec.model.int8 import Int8Linear
-from specdec.model.native import library
+from specdec.model.runners import NativeRunner
+
+# The CPU flags that each build needs.
+BUILDS = {
+    "avx2": {"avx2", "fma", "f16c"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+}
 
 
-@pytest.fixture(params=["avx2", "avx512", "avx512_vnni"])
+def is_native(stack):
+    return isinstance(stack.runner, NativeRunner)
+
+
+@pytest.fixture(params=BUILDS)
 def build(request, monkeypatch):
-    found = find_spec(f"specdec.model.native._{request.param}")
-    if not (found and (opened := library.open_build(found.origin)).runs_here()):
-        pytest.skip(f"needs {request.param}")
-    monkeypatch.setattr(library, "_best_build", lambda: opened)
+    """Installing goes on if the C code does not compile, so this is what notices that."""
+    cpu_info = Path("/proc/cpuinfo")
+    if not (cpu_info.exists() and BUILDS[request.param] <= set(cpu_info.read_text().split())):
+        pytest.skip(f"needs a CPU with {request.param}")
+    opened = open_built(request.param)
+    assert opened.runs_here()
+    monkeypatch.setattr(backend, "find_library", lambda: opened)
     return opened
+
+
+def open_built(name):
+    found = find_spec(f"specdec.kernels._{name}")
+    assert found, f"the {name} kernels were not built: see the output of pip install --verbose"
+    opened = library.open_build(found.origin)
+    assert opened, f"the {name} kernels do not load"
+    return opened
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 Linux")
+@pytest.mark.parametrize("name", BUILDS)
+def test_each_build_compiles_even_where_it_cannot_run(name):
+    assert open_built(name).runs_here() in (0, 1)
 
 
 @pytest.fixture
@@ -32,8 +67,8 @@ def twins(build, monkeypatch):
         with monkeypatch.context() as without:
             without.setenv("SPECDEC_NATIVE", "0")
             plain = specdec.load(model, device="cpu", **settings)
-        assert native._models.verifier.decoder.native
-        assert not plain._models.verifier.decoder.native
+        assert is_native(native._engine.model.decoder)
+        assert not is_native(plain._engine.model.decoder)
         return native, plain
 
     return loaded
@@ -68,7 +103,7 @@ def test_no_score_depends_on_its_block_or_batch(dtype, build, tiny):
         specdec.load(tiny("t5"), drafter=drafter, dtype=dtype, device="cpu")
         for drafter in ("none", tiny("t5"))
     )
-    if not plain._models.verifier.encoder.native:
+    if not is_native(plain._engine.model.encoder):
         pytest.skip("this CPU's encoder computes in bfloat16")
     alone = plain.generate(SENTENCES, batch_size=1, max_new_tokens=12)
     assert drafted.generate(SENTENCES, batch_size=7, block_size=5, max_new_tokens=12) == alone
@@ -83,26 +118,32 @@ def test_int8_is_close_to_float32_and_to_its_twin(twins):
 
 
 @pytest.mark.parametrize("kind", ["attached", "independent"])
-def test_drafters_draft_alike(kind, twins, tmp_path):
+def test_drafters_draft_alike(kind, twins, tmp_path, monkeypatch):
     drafter = DRAFTER
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
-    drafts = []
+    proposer = AttachedDrafter if kind == "attached" else IndependentDrafter
+    drafts, draft = [], proposer.draft
+
+    def recorded(*arguments):
+        drafts[-1] += (blocks := draft(*arguments))
+        return blocks
+
+    monkeypatch.setattr(proposer, "draft", recorded)
     for generator in twins(VERIFIER, drafter=drafter):
-        own, made = generator._models.drafter, []
-        own.draft = lambda *a, draft=own.draft, made=made: made.append(draft(*a)) or made[-1]
+        drafts.append([])
         generator.generate(CAPTIONS[:3], block_size=4, batch_size=2)
-        drafts.append(made)
+    assert drafts[0]
     for native, plain in zip(*drafts, strict=True):
-        assert torch.equal(native.tokens, plain.tokens)
-        torch.testing.assert_close(native.confidence, plain.confidence, atol=1e-3, rtol=0)
+        assert native.tokens == plain.tokens
+        assert native.path_probs == pytest.approx(plain.path_probs, abs=1e-3)
 
 
 def test_an_encoder_in_bfloat16_feeds_the_c_decoder(build, tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "_is_faster_in_bfloat16", lambda: True)
+    monkeypatch.setattr(backend, "is_faster_in_bfloat16", lambda: True)
     mixed, full = (specdec.load(tiny("t5"), dtype=d, device="cpu") for d in ("bfloat16", "float32"))
-    model = mixed._models.verifier
-    assert (model.encoder.dtype, bool(model.decoder.native)) == (torch.bfloat16, True)
+    model = mixed._engine.model
+    assert (model.encoder.dtype, is_native(model.decoder)) == (torch.bfloat16, True)
     results = (each.generate(SENTENCES, max_new_tokens=1) for each in (mixed, full))
     assert all(abs(a.log_probs[0] - b.log_probs[0]) < 0.5 for a, b in zip(*results, strict=True))
 
@@ -115,7 +156,7 @@ def test_which_cpus_encode_in_bfloat16(name, amx, expected, monkeypatch):
     monkeypatch.setattr(kernels, "has_bfloat16_arithmetic", lambda: True)
     monkeypatch.setattr(kernels, "cpu_name", lambda: name)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    assert kernels._is_faster_in_bfloat16.__wrapped__() == expected
+    assert kernels.is_faster_in_bfloat16.__wrapped__() == expected
 
 
 def test_int8_is_for_cpus(tiny):
@@ -125,7 +166,7 @@ def test_int8_is_for_cpus(tiny):
 
 def test_the_number_of_threads_changes_no_score(build, tiny):
     generator, before = specdec.load(tiny("bart"), device="cpu"), torch.get_num_threads()
-    model, source = generator._models.verifier, list(range(4, 40))
+    model, source = generator._engine.model, list(range(4, 40))
 
     def logits(threads):
         torch.set_num_threads(threads)

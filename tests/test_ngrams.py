@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from tiny import DATA, RECIPES, SENTENCES
 
 import specdec
-from specdec.engine.models import open_verifier
-from specdec.loaders.ngrams import StoredNgrams
-from specdec.model.ngrams import Ngrams
+from specdec.drafters.ngram import Ngrams, StoredNgrams
+from specdec.loaders.opening import open_verifier
 
 TOKENS = st.lists(st.integers(0, 3), max_size=7)
 # Written by `specdec ngram` in format 1, from captions.de with --order 3.

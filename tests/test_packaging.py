@@ -7,7 +7,7 @@ import zipfile
 
 from tiny import DATA
 
-from specdec.loaders.attached import shipped_drafters
+from specdec.drafters.attached.checkpoint import shipped_drafters
 
 
 def test_what_ships_is_small():
@@ -34,8 +34,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert drafters == {
         f"specdec/checkpoints/{name}/model.safetensors" for name in shipped_drafters()
     }
-    assert "page/template.html" in others
-    assert "native/_avx2." in others or platform.machine() != "x86_64"
+    assert "bench/template.html" in others
+    assert "kernels/_avx2." in others or platform.machine() != "x86_64"
     packages = [source / "specdec", source / "fairseq_plugins"]
     modules = {str(p.relative_to(source)) for each in packages for p in each.rglob("*.py")}
     assert packed == modules | {"specdec_fairseq_compat.py", "specdec_fairseq_compat.pth"}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specdec.errors import SpecDecError
-from specdec.text import reading
-from specdec.text.reading import MAX_LINE_BYTES, LineReader
+from specdec.io import reading
+from specdec.io.reading import MAX_LINE_BYTES, LineReader
 
 LINES = ["Grüße", "", "  ", "a\tb\u2028c\x85d\x0ce", "末"]
 TEXT = "\n".join(LINES) + "\n"

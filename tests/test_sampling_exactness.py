@@ -1,7 +1,7 @@
 """Samples follow the verifier's distribution, whatever drafts them."""
 
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,12 +10,13 @@ from exact import SIGNIFICANCE, enumerate_outputs, p_value
 from scripted import Scripted
 
 import specdec
-from specdec.decoding import sampling
-from specdec.drafters.independent import IndependentDrafter
-from specdec.drafters.ngram import NgramDrafter
-from specdec.engine.models import open_verifier
-from specdec.model.ngrams import Ngrams
-from specdec.model.spec_drafter import SpecDrafter, SpecDrafterConfig
+from specdec.decoding import acceptance
+from specdec.decoding.drafting import LoadedDrafter
+from specdec.drafters.choice import DrafterChoice
+from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.drafters.independent.model import SpecDrafter, SpecDrafterConfig
+from specdec.drafters.ngram import NgramDrafter, Ngrams
+from specdec.loaders.opening import open_verifier
 
 TEXT = "to a of the to"
 SAMPLES = 600
@@ -69,7 +70,11 @@ class World:
     def load(self, drafter):
         if isinstance(drafter, str) and drafter not in ("none", "copy"):
             drafter = getattr(self, drafter)()
-        return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
+        if not isinstance(drafter, partial):
+            return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
+        plain = self.generator("none")
+        choice = DrafterChoice("built in", lambda _: LoadedDrafter(drafter), samples=True)
+        return specdec.Generator(plain._checkpoint, plain._engine.with_drafter(choice))
 
     def sample(self, drafter, count=SAMPLES, **options):
         options = self.rules | {"sample": True, "seed": 1, "batch_size": 150} | options
@@ -85,7 +90,9 @@ class World:
 
     def ngram(self):
         eos, a, b, c, d = self.allowed
-        return NgramDrafter(Ngrams.count([[a, b, eos], [b, d, a], [d, c, c, a, eos]], 2, self.size))
+        return partial(
+            NgramDrafter, Ngrams.count([[a, b, eos], [b, d, a], [d, c, c, a, eos]], 2, self.size)
+        )
 
     def attached(self):
         return Untrained(self.tiny("bart"), texts=[TEXT]).save(self.folder)
@@ -94,7 +101,7 @@ class World:
         torch.manual_seed(0)
         model = SpecDrafter(SpecDrafterConfig(self.config, block_size=3, copies_source=True))
         model.output.weight.data[self.rules["suppress_tokens"]] = 0
-        return IndependentDrafter(model.eval())
+        return partial(IndependentDrafter, model.eval())
 
     def liar(self):
         """It draws from the top two tokens, cold, and states all five, in bfloat16."""
@@ -147,7 +154,7 @@ def test_the_test_notices_a_draw_from_p_in_the_place_of_the_residual(
     options = {"block_size": 3, "lenience": 1 - 1e-9, **SHAPINGS[shaping]}
     exact = world.exact(**SHAPINGS[shaping])
     assert p_value(outputs(world.sample(drafter, **options)), exact) > SIGNIFICANCE
-    monkeypatch.setattr(sampling, "residual", lambda p, q: p)
+    monkeypatch.setattr(acceptance, "residual", lambda p, q: p)
     assert p_value(outputs(world.sample(drafter, **options)), exact) < 1e-6
 
 

@@ -15,7 +15,7 @@ from tiny import SENTENCES
 
 import specdec
 from specdec import hardware
-from specdec.model import threads
+from specdec.kernels import threads
 
 OPTIONS = [
     {},
@@ -66,7 +66,7 @@ def test_it_is_usable_after_an_exception(kind, options, scripted):
 def test_running_out_of_memory_halves_the_batch(options, tiny, caplog):
     generator = specdec.load(tiny("bart"), device="cpu")
     expected = generator.generate(SENTENCES, max_new_tokens=12, **options)
-    model, passes = generator._models.verifier, []
+    model, passes = generator._engine.model, []
     decode = model.decode
 
     def within_memory(cache, blocks):
@@ -99,7 +99,7 @@ def watch(event, arguments):
 
 before, touched, logged = settings(), [], []
 import specdec
-from specdec.loaders import checkpoint  # its libraries may look for a temporary folder
+from specdec.loaders import huggingface  # its libraries may look for a temporary folder
 handler = logging.Handler()
 handler.emit = lambda record: logged.append(record.getMessage())
 logging.getLogger("specdec").addHandler(handler)

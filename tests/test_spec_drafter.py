@@ -23,20 +23,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import specdec
-from specdec.loaders.fairseq.spec_drafter import SpecDrafterCheckpoint
+from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
+from specdec.drafters.independent.loss import (
+    GlancingSchedule,
+    count_passes,
+    glancing_loss,
+    mask_blocks,
+    random_prefix_lengths,
+)
+from specdec.drafters.independent.model import EncodedSources, SpecDrafter
 from specdec.loaders.fairseq.stored import StoredModel
-from specdec.model.spec_drafter import EncodedSources, SpecDrafter
-from specdec.training.blocks import mask_blocks, random_prefix_lengths
-from specdec.training.glancing import GlancingSchedule, glancing_loss
-from specdec.training.validation import count_passes
+from specdec.model.backend import Backend
 
 # Tiny random weights, and the logits that the SpecDec authors' model gives with them.
 AUTHORS = json.loads((Path(__file__).parent / "data" / "block-drafter.json").read_text())
-CPU = torch.device("cpu")
 
 
 def load(path):
-    return SpecDrafterCheckpoint(StoredModel.read(path)).load_model(torch.float32, CPU)
+    return SpecDrafterCheckpoint(StoredModel.read(path)).load_model(Backend.choose("cpu"))
 
 
 def flat(rows):
@@ -189,7 +193,7 @@ def test_a_row_depends_on_no_other_row_and_no_masked_token(shipped, rows):
 def test_validation_counts_the_passes_of_real_decoding():
     generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
     results = generator.generate(CAPTIONS, block_size=8, batch_size=5)
-    tokenizer = generator._models.checkpoint.tokenizer
+    tokenizer = generator._checkpoint.tokenizer
     model = load(DRAFTER)
     sources = encode(model, [tokenizer.encode(text, 99)[0] for text in CAPTIONS])
     outputs = [torch.tensor(result.token_ids) for result in results]

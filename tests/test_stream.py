@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tiny import SENTENCES
 
 import specdec
-from specdec.engine.streaming import settled_text
 from specdec.loaders.fairseq.tokenizer import Moses
+from specdec.postprocess import settled_text
 
 
 @pytest.mark.parametrize("name", ["bart", "t5", "marian"])  # a random BART cuts characters up

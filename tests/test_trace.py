@@ -9,8 +9,8 @@ import pytest
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from tiny import DATA
 
-from specdec.cli.trace import show_trace
-from specdec.evaluation.page.render import render_page
+from specdec.cli.console import show_trace
+from specdec.evaluation.bench.page import render_page
 
 TEXT = DATA / "captions.en"
 HOSTILE = "<script>alert('&amp;')</script> $\\frac$"

@@ -21,13 +21,13 @@ from torchrun import in_two_processes
 import specdec
 from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
 from specdec import SpecDecError
-from specdec.engine.models import load_models, open_verifier
-from specdec.engine.prepare import Preparer
+from specdec.io.reading import LineReader
+from specdec.loaders.opening import open_verifier
 from specdec.options import Options
-from specdec.text.reading import LineReader
-from specdec.training.attached.data import open_teacher, stored_states
-from specdec.training.pipeline.distilled import Distilled
+from specdec.preprocess import Preprocessor
+from specdec.training.distillation.finished import open_teacher, stored_states
 from specdec.training.pipeline.plan import Text, make_plan, write_sample
+from specdec.training.pipeline.trainer import Distilled
 
 ATTACHED = [*PLUGIN, "--arch", "attached_drafter", "--criterion", "anchored"]
 LINES = [*SENTENCES, *(sentence[:60] for sentence in ARTICLE.split(". "))]
@@ -184,11 +184,11 @@ def test_the_schedule_ends_with_the_time_across_a_restart(monkeypatch):
 def test_the_plan_fits_the_time_and_samples_the_whole_file(tiny, tmp_path):
     (tmp_path / "long").write_text("".join(f"line {n}\n\n" for n in range(20_000)))
     checkpoint, options = open_verifier(tiny("t5")), Options(max_new_tokens=8)
-    preparer = Preparer(checkpoint, options)
-    loop = load_models(checkpoint, "none", "cpu", "float32", None).loop(options)
+    preprocessor = Preprocessor(checkpoint, options)
+    engine = specdec.load(tiny("t5"), drafter="none", device="cpu")._engine
     with LineReader(str(tmp_path / "long")) as reader:
-        text = Text(reader, preparer)
-        plan = make_plan(text, preparer, loop, seconds=1, processes=1)
+        text = Text(reader, preprocessor)
+        plan = make_plan(text, preprocessor, engine, seconds=1, processes=1)
         assert plan.lines == max(int(0.6 / plan.seconds_a_line), 4) < text.count == 20_000
         write_sample(text, None, 100, tmp_path / "train", tmp_path / "valid")
     train, valid = ((tmp_path / name).read_text().splitlines() for name in ("train", "valid"))

@@ -9,9 +9,12 @@ from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from tiny import DATA, SENTENCES
 
 import specdec
-from specdec.drafters.independent import IndependentDrafter
+from specdec import timing
+from specdec.decoding import step
+from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.engine import engine
 from specdec.evaluation.metrics import score
-from specdec.evaluation.tuning import probe, trials
+from specdec.evaluation.tuning import probe
 from specdec.evaluation.tuning.probe import Costs, Profile
 from specdec.model.transformer import EncoderDecoder
 
@@ -41,7 +44,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(EncoderDecoder, "decode", timed_decode)
     monkeypatch.setattr(IndependentDrafter, "draft", timed_draft)
-    for module in (probe, trials, specdec.decoding.loop):
+    for module in (probe, timing, engine, step):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -62,10 +65,10 @@ def tune(command, model, *flags):
 def test_the_formulas():
     costs = Costs(encoder=50, passes=100, one_pass={0: 2.0, 3: 3.0})
     profile = Profile(alpha=0.5, start=10, draft={1: 0.2, 3: 0.75})
-    assert profile.expected_yield(3) == (1 - 0.5**4) / (1 - 0.5)
+    assert profile.expected_tokens(3) == (1 - 0.5**4) / (1 - 0.5)
     assert profile.ideal_speed_up(3, costs) == pytest.approx(1.875 / (3 * 0.1 + 1))
     assert profile.expected_speed_up(3, costs) == pytest.approx(250 / (60 + 100 / 1.875 * 3.75))
-    assert Profile(1.0, 0, {}).expected_yield(3) == 4
+    assert Profile(1.0, 0, {}).expected_tokens(3) == 4
 
 
 def test_it_measures_the_costs_and_ends_with_flags_that_work(clock, command):

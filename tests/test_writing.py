@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from specdec.errors import SpecDecError
-from specdec.text.writing import LineWriter, on_one_line
+from specdec.io.writing import LineWriter, on_one_line
 
 
 def write(path, *lines, input_path=__file__, then=lambda: None):

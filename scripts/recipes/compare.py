@@ -9,7 +9,6 @@ import argparse
 import json
 import shlex
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -18,7 +17,8 @@ from tabulate import tabulate
 
 import specdec
 from specdec.evaluation.metrics import score
-from specdec.text.reading import LineReader
+from specdec.io.reading import LineReader
+from specdec.timing import in_turns
 
 # An output, and its tokens and passes if it has any.
 Output = tuple[str, int, int]
@@ -102,12 +102,10 @@ def main() -> None:
 
     for system in systems:  # warm-up
         system.decode(sources[0])
-    for turn, source in enumerate(sources):
-        first = turn % len(systems)
-        for system in systems[first:] + systems[:first]:
-            began = time.perf_counter()
-            system.outputs.append(system.decode(source))
-            system.seconds += time.perf_counter() - began
+    for timed in in_turns(dict(enumerate(system.decode for system in systems)), sources):
+        for system, (output, seconds) in zip(systems, timed.values(), strict=True):
+            system.outputs.append(output)
+            system.seconds += seconds
     rows = [system.row(systems[0], references, flags.metric) for system in systems]
     print(f"{len(sources)} lines\n\n{tabulate(rows, 'keys', 'pipe', floatfmt='.2f')}")
 

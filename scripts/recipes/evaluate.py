@@ -12,6 +12,7 @@ import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from tabulate import tabulate
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import read_log
 from specdec.evaluation.metrics import score
-from specdec.text.writing import replacing
+from specdec.io.writing import replacing
+from specdec.timing import in_turns
 
 BEAM, GREEDY, OUR_GREEDY = "fairseq, beam 5", "fairseq, greedy", "specdec, no drafter"
 # Where nothing is timed.
@@ -117,15 +119,19 @@ class Experiment:
             name: _parse([*shared, "--batch-size", batch_size, *system])
             for name, system in systems.items()
         }
-        for shard, (name, config) in product(range(rounds), configs.items()):
+
+        def decode_shard(name: str, shard: int) -> None:
             path = self._log_folder(split, name) / f"{shard}.log"
             if not path.exists():
                 print(f"{split}: {name}, part {shard + 1} of {rounds}", file=sys.stderr)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                config.distributed_training.distributed_rank = shard
-                log = _generate(config)
+                configs[name].distributed_training.distributed_rank = shard
+                log = _generate(configs[name])
                 with replacing(path) as file:
                     file.write(log.encode())
+
+        # The times are read from the logs, as fairseq's own clock leaves out loading.
+        list(in_turns({name: partial(decode_shard, name) for name in systems}, range(rounds)))
 
     def _log_folder(self, split: str, name: str) -> Path:
         return self.flags.work / "logs" / split / re.sub(r"[^\w.]+", "-", name)

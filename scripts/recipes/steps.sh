@@ -163,25 +163,11 @@ train() {
         hardware+=(--cpu --distributed-world-size "$processes" --distributed-backend gloo)
         hardware+=(--ddp-backend legacy_ddp)
     fi
-    mend_checkpoints "$work/$name"
+    if [[ -d $work/$name ]]; then python -m specdec.training.checkpoints "$work/$name"; fi
     "${launch[@]}" fairseq-train "$@" -s "$source" -t "$target" --optimizer adam "${hardware[@]}" \
         --save-dir "$work/$name" --keep-best-checkpoints "$averaged" --no-epoch-checkpoints \
         --skip-invalid-size-inputs-valid-test --log-format simple 2>&1 | tee -a "$work/$name.log"
     specdec average "$work/$name"/checkpoint.best_*.pt -o "$work/$name.pt" --dtype "$stored_dtype"
-}
-
-# fairseq saves one file safely and then copies it, so a kill can leave a copy cut short.
-mend_checkpoints() {
-    local file newest=''
-    for file in "$1"/*.pt; do
-        [[ -e $file ]] || return 0
-        if ! python -m zipfile --list "$file" &>/dev/null; then
-            rm "$file"
-        elif [[ ! $newest || $file -nt $newest ]]; then
-            newest=$file
-        fi
-    done
-    [[ ! $newest || -e $1/checkpoint_last.pt ]] || cp "$newest" "$1/checkpoint_last.pt"
 }
 
 evaluate() {

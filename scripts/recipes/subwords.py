@@ -9,9 +9,9 @@ from pathlib import Path
 import sentencepiece
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.io.reading import LineReader
+from specdec.io.writing import LineWriter
 from specdec.loaders.fairseq.subwords import read_subwords
-from specdec.text.reading import LineReader
-from specdec.text.writing import LineWriter
 
 SPLITS = ("train", "valid", "test")
 MOST_LINES_TO_LEARN_FROM = 4_000_000

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from specdec.errors import SpecDecError
+from specdec.io.writing import replacing
 from specdec.options import FLOATS
-from specdec.text.writing import replacing
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(flags: Namespace) -> None:
 
     import torch
 
-    from specdec.training.averaging import average_checkpoints
+    from specdec.training.checkpoints import average_checkpoints
 
     with replacing(flags.output) as file:
         torch.save(average_checkpoints(flags.checkpoints, getattr(torch, flags.dtype)), file)

@@ -17,12 +17,12 @@ from specdec.cli.flags import (
 )
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
+from specdec.evaluation.bench import ASSISTED, PEERS
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
-from specdec.evaluation.systems import ASSISTED, PEERS
+from specdec.io.inputs import Input, parse_line
+from specdec.io.reading import LineReader
+from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
-from specdec.text.inputs import Input, parse_line
-from specdec.text.reading import LineReader
-from specdec.text.writing import LineWriter
 
 _USUAL_SWEEP = (1, 4, 16)
 _TRACED_INPUTS = 3
@@ -62,10 +62,10 @@ def run(flags: Namespace) -> None:
             if path is not None
         }
 
-        from specdec.evaluation.benchmark import measure
-        from specdec.evaluation.plan import plan_benchmark
-        from specdec.evaluation.report import make_report
-        from specdec.evaluation.table import format_table
+        from specdec.evaluation.bench.plan import plan_benchmark
+        from specdec.evaluation.bench.report import make_report
+        from specdec.evaluation.bench.run import measure
+        from specdec.evaluation.bench.table import format_table
 
         plan = plan_benchmark(
             flags.model,
@@ -90,7 +90,7 @@ def run(flags: Namespace) -> None:
         if flags.json is not None:
             writers[flags.json].write(json.dumps(report, indent=2))
         if flags.report is not None:
-            from specdec.evaluation.page.render import render_page
+            from specdec.evaluation.bench.page import render_page
 
             writers[flags.report].write(render_page(report))
 

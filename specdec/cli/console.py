@@ -1,13 +1,18 @@
-"""What the commands show on stderr."""
+"""What the commands show on stderr: warnings, progress bars and traces."""
+
+from __future__ import annotations
 
 import logging
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from specdec.text.writing import on_one_line
+from specdec.io.writing import on_one_line
 
 
 class _OneLineHandler(logging.Handler):
@@ -29,3 +34,34 @@ def log_to_stderr() -> Iterator[None]:
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:
     """Draws on a terminal only."""
     return tqdm(total=total, unit=unit, disable=hidden or None, leave=False, smoothing=0)
+
+
+if TYPE_CHECKING:
+    from specdec.postprocess import Trace
+
+# By the part of a pass: its marks, and its colour.
+_LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
+# Text must not move the cursor or change its direction.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def show_trace(label: str, trace: Trace) -> None:
+    has_colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    has_colour &= os.environ.get("TERM") != "dumb"
+
+    def marked(**parts: str) -> str:
+        pieces = []
+        for part, text in parts.items():
+            opening, closing, colour = _LOOKS[part]
+            piece = opening + _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text) + closing
+            if text:
+                pieces.append(f"\x1b[{colour}m{piece}\x1b[0m" if has_colour else piece)
+        return "".join(pieces)
+
+    legend = marked(kept="accepted ", rejected="rejected", own="correction or bonus token")
+    lines = [f"{label}: pass, tokens accepted/drafted, {legend}"]
+    for number, each in enumerate(trace, start=1):
+        counts = f"{each['kept_count']:2}/{each['drafted_count']:<2}"
+        text = marked(kept=each["kept"], rejected=each["rejected"], own=each["own"])
+        lines.append(f"{number:4}  {counts}  {text}".rstrip())
+    tqdm.write("\n".join(lines), file=sys.stderr)

@@ -19,8 +19,8 @@ from specdec.cli.flags import (
     text_files,
 )
 from specdec.errors import SpecDecError
+from specdec.io.reading import LineReader
 from specdec.options import Options, check_whole_number
-from specdec.text.reading import LineReader
 
 if TYPE_CHECKING:
     from specdec.loaders.opening import AnyCheckpoint
@@ -61,7 +61,7 @@ def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpu
     train = files.enter_context(LineReader(flags.input, flags.encoding))
     valid = files.enter_context(LineReader(flags.valid, flags.encoding)) if flags.valid else None
 
-    from specdec.engine.models import open_verifier
+    from specdec.loaders.opening import open_verifier
     from specdec.training.distillation.corpora import text_corpus
 
     checkpoint = open_verifier(flags.model, text_files(flags))
@@ -77,18 +77,22 @@ def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
 
 
 def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
-    from specdec.engine.drafters import choose_drafter
-    from specdec.engine.long_jobs.parts import claimed
-    from specdec.engine.long_jobs.shard import Shard
-    from specdec.engine.models import load_models, warn_of_unapplied_settings
-    from specdec.engine.prepare import Preparer
+    from specdec.drafters.choice import choose_drafter
+    from specdec.engine.engine import Engine
+    from specdec.io.parts import Shard, claimed
+    from specdec.loaders.opening import warn_of_unapplied_settings
+    from specdec.model.backend import Backend, choose_device
+    from specdec.preprocess import Preprocessor
     from specdec.training.distillation.run import describe_run, distill_parts, open_folder
 
     shard = Shard.from_environment()
-    device = shard.device(flags.device, flags.dtype)
+    backend = Backend.choose(
+        choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
+    )
     # Before the folder is tied to these options.
-    preparer = Preparer(checkpoint, options)
-    choose_drafter(flags.drafter, checkpoint).check(options)
+    preprocessor = Preprocessor(checkpoint, options)
+    drafter = choose_drafter(flags.drafter, checkpoint)
+    drafter.check(options)
     settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}
     described = describe_run(checkpoint, corpus, options, flags.drafter, **settings)
     with claimed(flags.output, shard, flags.output):
@@ -96,10 +100,10 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
         parts = folder.share(shard)
         lines = sum(len(part.examples) for part in parts)
         if parts:
-            models = load_models(checkpoint, flags.drafter, device, flags.dtype, flags.threads)
+            engine = Engine.load(checkpoint, drafter, backend, flags.threads)
             warn_of_unapplied_settings(checkpoint, options)
             with progress_bar(lines, "line", hidden=shard.local_rank > 0) as bar:
-                distill_parts(parts, corpus, folder, preparer, models.loop(options), bar.update)
+                distill_parts(parts, corpus, folder, preprocessor, engine, bar.update)
         state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
     total = sum(map(len, corpus.splits.values()))
     lossy = ", with relaxed acceptance (lossy)" if options.beta > 1 else ""

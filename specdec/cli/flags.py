@@ -71,8 +71,13 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--begin-suppress-tokens", type=int, nargs="*", metavar="ID", help="banned at the start")
 
     add = parser.add_argument_group("hardware").add_argument
-    add("--batch-size", type=int, metavar="N", help=f"rows at once (default: {batch_default})")
-    add("--batch-tokens", type=int, metavar="N", help="most rows times source length at once")
+    add("--batch-size", type=int, metavar="N", help=f"requests at once (default: {batch_default})")
+    add(
+        "--batch-tokens",
+        type=int,
+        metavar="N",
+        help="most source tokens at once; sets the memory budget",
+    )
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--dtype", choices=DTYPES, default="float32", help="default: float32")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")

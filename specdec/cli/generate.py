@@ -14,8 +14,8 @@ from specdec.cli.flags import (
     checked_options,
 )
 from specdec.errors import SpecDecError
-from specdec.text.reading import LineReader
-from specdec.text.writing import is_regular_output
+from specdec.io.reading import LineReader
+from specdec.io.writing import is_regular_output
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
-    add("--trace", action="store_true", help="show what each pass drafted, kept and rejected")
+    add("--trace", action="store_true", help="show what each pass drafted, accepted and rejected")
     add("--resume", action="store_true", help="go on from what a stopped run wrote for -o")
     add(
         "--on-error",

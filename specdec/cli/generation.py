@@ -6,42 +6,90 @@ import logging
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from specdec.cli.console import progress_bar
+from specdec.api import decode_inputs
+from specdec.cli.console import progress_bar, show_trace
 from specdec.cli.flags import text_files
-from specdec.cli.summary import Summary
-from specdec.cli.trace import show_trace
-from specdec.engine.drafters import choose_drafter
-from specdec.engine.job import Job, Result
-from specdec.engine.long_jobs.output import (
+from specdec.decoding.request import Request
+from specdec.drafters.choice import choose_drafter
+from specdec.engine.engine import Engine
+from specdec.errors import SpecDecError, unlogged
+from specdec.io.inputs import Input, parse_line
+from specdec.io.output import (
     OutputFolder,
     folder_for,
     has_lines,
-    is_finished,
+    record_to_resume,
     start_afresh,
 )
-from specdec.engine.long_jobs.parts import claimed
-from specdec.engine.long_jobs.records import describe_decoding, file_digest
-from specdec.engine.long_jobs.shard import Shard
-from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
-from specdec.engine.prepare import Preparer
-from specdec.errors import SpecDecError, unlogged
+from specdec.io.parts import Shard, claimed
+from specdec.io.reading import LineReader
+from specdec.io.records import check_same_run, file_digest, sampled_digest
+from specdec.io.writing import LineWriter, on_one_line
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.identity import describe_decoding
+from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
+from specdec.model.backend import Backend, choose_device
 from specdec.options import Options
-from specdec.text.inputs import Input, parse_line
-from specdec.text.reading import LineReader
-from specdec.text.writing import LineWriter, on_one_line
+from specdec.postprocess import Result, spelled_trace
+from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
 
 Lines = Iterable[tuple[int, str]]
+
+
+@dataclass
+class Summary:
+    """The closing line of the command."""
+
+    options: Options
+    lines: int = 0
+    tokens: int = 0
+    passes: int = 0
+    at_limit: int = 0
+    truncated: int = 0
+    failed: int = 0
+    seconds: float = 0.0
+    # Inputs whose output an earlier run had written.
+    resumed: int = 0
+    waits: bool = False
+
+    def add(self, result: Result) -> None:
+        self.lines += 1
+        self.tokens += len(result.token_ids)
+        self.passes += result.passes
+        self.at_limit += result.finish_reason == "length"
+        self.truncated += result.source_truncated
+
+    def __str__(self) -> str:
+        unit = "sample" if (self.options.num_samples or 1) > 1 else "line"
+        parts = [f"{self.lines} {unit}{'' if self.lines == 1 else 's'}", f"{self.tokens} tokens"]
+        if self.passes:
+            parts.append(f"{self.tokens / self.passes:.2f} tokens per pass")
+            parts.append(f"{self.tokens / self.seconds:.1f} tokens per second")
+        counts = {
+            "hit the length limit (see --max-new-tokens)": self.at_limit,
+            "had a truncated source": self.truncated,
+            "failed and got empty output": self.failed,
+            "done by an earlier run": self.resumed,
+        }
+        parts += [f"{count} {what}" for what, count in counts.items() if count]
+        if self.options.is_random:
+            parts.append(f"sampled with --seed {self.options.seed}")
+        if self.options.lossy_rule:
+            parts.append(f"{self.options.lossy_rule} (lossy)")
+        if self.waits:
+            parts.append("the output waits for torchrun's other processes")
+        return ", ".join(parts)
 
 
 class Generation:
@@ -51,15 +99,19 @@ class Generation:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
         self._is_lenient, self._shard = flags.on_error == "empty", Shard.from_torchrun()
         self._checkpoint = open_verifier(flags.model, text_files(flags))
-        shares = self._shard.world_size > 1
-        self._device = self._shard.device(flags.device, flags.dtype) if shares else flags.device
+        own_gpu = self._shard.local_rank if self._shard.world_size > 1 else None
+        self._backend = Backend.choose(
+            choose_device(flags.device, flags.dtype, own_gpu), flags.dtype
+        )
+        self._drafter = choose_drafter(flags.drafter, self._checkpoint)
+        self._drafter.check(options)
         with unlogged():
-            preparer = Preparer(self._checkpoint, options)
+            preprocessor = Preprocessor(self._checkpoint, options)
         # Reading a file through first finds a bad last line now, and not after hours of work.
         self._count, self._digest = 0, hashlib.sha256()
         for given in self._parsed(reader) if reader.is_regular else ():
             if not self._is_lenient:
-                preparer.check(given)
+                preprocessor.check(given)
             self._count += 1
             self._digest.update(ascii([given.text, given.source_lang, given.target_lang]).encode())
 
@@ -82,7 +134,7 @@ class Generation:
 
     def _run_as_stream(self) -> None:
         reader, each = self._reader, self._summary.options.outputs_each
-        job = self._load_job()
+        decode = self._load()
         # A pipe's lines are answered as they come; a file's fill whole windows.
         groups = [reader] if reader.is_regular else reader.arrivals()
         total = self._count * each if reader.is_regular else None
@@ -91,17 +143,25 @@ class Generation:
             progress_bar(total, "line", hidden=writer.is_terminal) as bar,
         ):
             for lines in groups:
-                self._decode(job, lines, writer.write, bar)
+                decode(lines, writer.write, bar)
 
     def _run_in_parts(self) -> None:
-        flags, path, run = self._flags, folder_for(self._flags.output), self._described()
-        if flags.resume and not (path / OutputFolder.RECORD).exists():
-            if is_finished(flags.output, run):
+        flags, path = self._flags, folder_for(self._flags.output)
+        # Processes cannot tell an earlier run's lines from each other's, so they always resume.
+        resumes = self._shard.world_size > 1 or (flags.resume and has_lines(path))
+        is_unfinished = (path / OutputFolder.RECORD).exists()
+        may_be_finished = flags.resume and not is_unfinished
+        earlier = (
+            record_to_resume(flags.output) if (resumes and is_unfinished) or may_be_finished else {}
+        )
+        run = self._described(file_digest if earlier.get("format_version") == 1 else sampled_digest)
+        if may_be_finished:
+            if earlier:
+                check_same_run(Path(flags.output), earlier["run"], run, "leave out --resume")
                 self._summary.resumed = self._count
                 return
             logger.warning("there is no %s to resume, so this starts from the first line", path)
-        # Processes cannot tell an earlier run's lines from each other's, so they always go on.
-        if self._shard.world_size == 1 and not (flags.resume and has_lines(path)):
+        if not resumes:
             start_afresh(flags.output)
         options, processes = self._summary.options, self._shard.world_size
         folder = OutputFolder(
@@ -118,16 +178,15 @@ class Generation:
                 folder.discard()
             raise
 
-    def _described(self) -> dict[str, Any]:
+    def _described(self, digest_files: Callable[[Iterable[Path]], str]) -> dict[str, Any]:
         """All that decides the output. A seed that was not given is the first run's."""
         flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
-        choose_drafter(flags.drafter, checkpoint).check(options)
         settings = {name: vars(flags)[name] for name in ("dtype", "tokenizer", "format", "seed")}
-        run = describe_decoding(checkpoint, options, flags.drafter, **settings)
+        run = describe_decoding(checkpoint, options, flags.drafter, digest_files, **settings)
         if isinstance(checkpoint, FairseqCheckpoint):
             run["dictionary"] = digest(checkpoint.dictionaries())
         if "--drafter" in run and (weights := sorted(Path(flags.drafter).glob("*.safetensors"))):
-            run["--drafter"] = file_digest(weights)
+            run["--drafter"] = digest_files(weights)
         return run | {"input": self._digest.hexdigest()}
 
     def _decode_parts(self, folder: OutputFolder) -> None:
@@ -138,30 +197,38 @@ class Generation:
         )
         if not left:
             return
-        job, lines, read = self._load_job(), iter(self._reader), 0
+        decode, lines, read = self._load(), iter(self._reader), 0
         total = count * self._summary.options.outputs_each
         with progress_bar(total, "line", hidden=self._shard.local_rank > 0) as bar:
             for part, wanted in left.items():
                 with folder.appending(part) as write:
-                    self._decode(
-                        job, islice(lines, wanted.start - read, wanted.stop - read), write, bar
-                    )
+                    decode(islice(lines, wanted.start - read, wanted.stop - read), write, bar)
                 read = wanted.stop
 
-    def _load_job(self) -> Job:
+    def _load(self) -> Callable[[Lines, Callable[[str], None], tqdm], None]:
+        """Load the weights. Returns a function that decodes lines, and writes and counts them."""
         flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
-        models = load_models(
-            checkpoint, flags.drafter, self._device, flags.dtype, flags.threads, options
-        )
+        engine = Engine.load(checkpoint, self._drafter, self._backend, flags.threads)
         warn_of_unapplied_settings(checkpoint, options)
-        on_error = self._note_failure if self._is_lenient else None
-        return Job(
-            models, Preparer(checkpoint, options), on_error, show_trace if flags.trace else None
-        )
+        preprocessor = Preprocessor(checkpoint, options)
+        preprocessor.settings.traces = flags.trace
+        return partial(self._decode, engine, preprocessor)
 
-    def _decode(self, job: Job, lines: Lines, write: Callable[[str], None], bar: tqdm) -> None:
-        began = time.perf_counter()
-        for result in job.run(self._parsed(lines), on_finish=bar.update):
+    def _decode(
+        self,
+        engine: Engine,
+        preprocessor: Preprocessor,
+        lines: Lines,
+        write: Callable[[str], None],
+        bar: tqdm,
+    ) -> None:
+        def on_finish(request: Request) -> None:
+            bar.update(len(request.outputs))
+            if request.trace:
+                show_trace(request.label, spelled_trace(request, preprocessor.tokenizer.decode))
+
+        began, on_error = time.perf_counter(), self._note_failure if self._is_lenient else None
+        for result in decode_inputs(engine, preprocessor, self._parsed(lines), on_finish, on_error):
             write(_format(result, self._flags.format))
             self._summary.add(result)
         self._summary.seconds += time.perf_counter() - began

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags, text_files
 from specdec.errors import SpecDecError
+from specdec.io.reading import LineReader
+from specdec.io.writing import replacing
 from specdec.options import check_whole_number
-from specdec.text.reading import LineReader
-from specdec.text.writing import replacing
 
 if TYPE_CHECKING:
     from specdec.loaders.opening import AnyCheckpoint
@@ -42,9 +42,8 @@ def run(flags: Namespace) -> None:
         _check_output(flags, reader)
         file = files.enter_context(replacing(flags.output))
 
+        from specdec.drafters.ngram import Ngrams, serialized
         from specdec.loaders.fairseq.dictionary import digest
-        from specdec.loaders.ngrams import serialized
-        from specdec.model.ngrams import Ngrams
 
         checkpoint, outputs = _open(flags, reader)
         target = checkpoint.dictionaries()[1]
@@ -66,10 +65,13 @@ def _check_output(flags: Namespace, reader: LineReader | None) -> None:
 
 
 def _open(flags: Namespace, reader: LineReader | None) -> tuple[AnyCheckpoint, Iterator[list[int]]]:
-    from specdec.engine.models import open_verifier
-    from specdec.training.attached.data import open_for_data
-    from specdec.training.distillation.finished import FinishedFolder
-    from specdec.training.ngrams import distilled_outputs, outputs_in_text
+    from specdec.loaders.opening import open_verifier
+    from specdec.training.distillation.finished import (
+        FinishedFolder,
+        distilled_outputs,
+        open_for_data,
+        outputs_in_text,
+    )
 
     if reader:
         checkpoint = open_verifier(flags.model, text_files(flags))

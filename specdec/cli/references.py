@@ -6,8 +6,8 @@ from contextlib import suppress
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import is_log
 from specdec.evaluation.metrics import TOKENIZERS
-from specdec.text.inputs import parse_line
-from specdec.text.reading import LineReader
+from specdec.io.inputs import parse_line
+from specdec.io.reading import LineReader
 
 
 def add_reference_flags(parser: ArgumentParser, about: str) -> None:

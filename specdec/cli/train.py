@@ -21,8 +21,8 @@ from specdec.cli.console import progress_bar
 from specdec.cli.flags import add_input_flags, add_model_flags, checked_options, text_files
 from specdec.errors import SpecDecError, failing_as
 from specdec.extras import missing_fairseq
+from specdec.io.reading import LineReader
 from specdec.options import BATCHING, Options, TextFiles, flag
-from specdec.text.reading import LineReader
 
 _FOR_TEXT = ["input", "valid", "encoding", "keep_states"]
 _FOR_TEXT += [field.name for kind in (Options, TextFiles) for field in fields(kind)]
@@ -71,16 +71,19 @@ def _train(
     readers: list[LineReader],
     began: float,
 ) -> None:
-    from specdec.engine.long_jobs.records import file_digest
-    from specdec.engine.long_jobs.shard import Shard
-    from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
-    from specdec.engine.prepare import Preparer
+    from specdec.drafters.choice import NO_DRAFTER
+    from specdec.engine.engine import Engine
+    from specdec.io.parts import Shard
+    from specdec.io.records import file_digest
     from specdec.loaders.identity import portable_name
-    from specdec.training.attached.data import open_for_data, warn_of_another_maker
+    from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
+    from specdec.model.backend import Backend, choose_device
+    from specdec.preprocess import Preprocessor
+    from specdec.training.distillation.finished import open_for_data, warn_of_another_maker
     from specdec.training.pipeline.card import Provenance
-    from specdec.training.pipeline.distilled import Distilled
     from specdec.training.pipeline.plan import Text
     from specdec.training.pipeline.run import Training
+    from specdec.training.pipeline.trainer import Distilled
     from specdec.training.pipeline.workspace import Workspace
 
     shard, work = Shard.from_environment(), Workspace(flags.output)
@@ -89,9 +92,11 @@ def _train(
         warn_of_another_maker(data.path, checkpoint)
     else:
         checkpoint = open_verifier(flags.model, text_files(flags))
-    texts = [Text(reader, Preparer(checkpoint, options)) for reader in readers]
-    device = shard.device(flags.device, flags.dtype)
-    models = load_models(checkpoint, "none", device, flags.dtype, flags.threads)
+    texts = [Text(reader, Preprocessor(checkpoint, options)) for reader in readers]
+    backend = Backend.choose(
+        choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
+    )
+    engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
     warn_of_unapplied_settings(checkpoint)
 
     def tell(message: str) -> None:
@@ -100,14 +105,17 @@ def _train(
 
     deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - set(BATCHING)]
     this_run = {flag(name): vars(flags).get(name) for name in deciding}
-    this_run["model"] = file_digest(checkpoint.files())
+    this_run["model"] = model_digest = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]
     with work.claimed(shard, this_run):
         progress = partial(progress_bar, hidden=shard.local_rank > 0)
-        training = Training(models, work, shard, 60 * flags.minutes, began, tell, progress)
+        training = Training(
+            checkpoint, engine, work, shard, 60 * flags.minutes, began, tell, progress
+        )
         if not data:
             settings = {"dtype": flags.dtype, "keep_states": flags.keep_states is not False or None}
-            data = training.distill(texts[0], texts[1] if flags.valid else None, options, settings)
+            dev = texts[1] if flags.valid else None
+            data = training.distill(texts[0], dev, options, settings, model_digest)
         used_flags = training.train(data, more_flags)
         if shard.rank > 0:
             return

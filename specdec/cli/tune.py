@@ -19,10 +19,10 @@ from specdec.cli.flags import (
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
+from specdec.io.inputs import Input, parse_line
+from specdec.io.reading import LineReader
+from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
-from specdec.text.inputs import Input, parse_line
-from specdec.text.reading import LineReader
-from specdec.text.writing import LineWriter
 
 if TYPE_CHECKING:
     from specdec.evaluation.tuning.run import Tuning
@@ -93,11 +93,13 @@ def _load(
     timed_lines: int,
     references: list[list[str]],
 ) -> Tuning:
-    from specdec.engine.drafters import choose_drafter
-    from specdec.engine.models import load_models, open_verifier, warn_of_unapplied_settings
-    from specdec.engine.prepare import Preparer
-    from specdec.evaluation.tuning.quality import Budget
+    from specdec.drafters.choice import NO_DRAFTER, choose_drafter
+    from specdec.engine.engine import Engine
     from specdec.evaluation.tuning.run import Tuning
+    from specdec.evaluation.tuning.trials import Budget
+    from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
+    from specdec.model.backend import Backend
+    from specdec.preprocess import Preprocessor
 
     checkpoint = open_verifier(flags.model, text_files(flags))
     names = [name for name in dict.fromkeys(flags.drafter or ["copy"]) if name != "none"]
@@ -105,18 +107,20 @@ def _load(
     for choice in choices:
         for size in flags.block_sizes or []:
             choice.check(replace(options, block_size=size))
-    tasks = list(map(Preparer(checkpoint, options).prepare, inputs))
-    if not any(tasks):
+    requests = list(map(Preprocessor(checkpoint, options).request, inputs))
+    if not any(request.source for request in requests):
         raise SpecDecError("the input has no text to time")
     budget = Budget(Yardstick(references, flags.metric or "bleu", flags.tokenize), flags.max_drop)
-    models = load_models(checkpoint, "none", flags.device, flags.dtype, flags.threads)
+    backend = Backend.choose(flags.device, flags.dtype)
+    engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
     warn_of_unapplied_settings(checkpoint)
     return Tuning(
-        models=models,
+        checkpoint=checkpoint,
+        engine=engine,
         choices=choices,
         options=options,
         block_sizes=flags.block_sizes,
-        tasks=tasks,
+        requests=requests,
         timed_lines=timed_lines,
         budget=budget if references else None,
         progress=progress_bar,

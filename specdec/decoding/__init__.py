@@ -1,1 +1,1 @@
-"""The draft-and-verify loop and the rules it applies, all on token ids."""
+"""One round of draft, verify, accept and commit, and the rules that it applies to token ids."""

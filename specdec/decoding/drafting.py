@@ -1,109 +1,109 @@
-"""The `Drafter` protocol: what a drafter is shown, and what it returns."""
+"""What the steps ask of a drafter, and how a draft is cut down to what is worth verifying."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.sampler import Sampler
-from specdec.model.ragged import Ragged
-
-State = TypeVar("State")
+from specdec.decoding.request import Request
+from specdec.model.blocks import Block
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceRow:
-    """An input that has just taken a slot of the batch."""
+class Proposer(ABC):
+    """A drafter at work on one batch. It may keep state by slot."""
 
-    slot: int
-    tokens: list[int]
-    # [source length, width]: the verifier's encoder output.
-    states: Tensor
+    # Whether it calls `Request.last_states`. If not, those states are not kept.
+    reads_states = False
+
+    def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """These requests have taken their slots. Costly work should wait for the first draft."""
+
+    @abstractmethod
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        """A block for each request, in order. It is called before every pass.
+
+        A request's `draft_limit` may be 0. Tokens past it, or below `draft_threshold`, are dropped.
+        """
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputRow:
-    """An unfinished output."""
+class NoDrafter(Proposer):
+    """Plain decoding is speculative decoding with empty drafts."""
 
-    slot: int
-    # The start token, then the output so far.
-    tokens: list[int]
-    # [n, width]: the verifier's decoder output for the n tokens before the newest, which has
-    # none yet. Each state is shown once after a slot starts.
-    states: Tensor
-    # The most draft tokens that will be verified. It can be 0.
-    limit: int
-    # A token is dropped unverified if the product of the confidences up to it is below this.
-    min_confidence: float
-    rules: LogitRules
-    # Under sampling: `sampler.sample(scores, tokens)` draws a draft token.
-    sampler: Sampler | None = None
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        return [request.empty_block() for request in requests]
+
+
+class PaddedDraft(NamedTuple):
+    """The draft tokens of a batch's blocks, padded into [requests, k] tensors on the device."""
+
+    tokens: Tensor
+    # As in a `Block`, where index 0 is the root.
+    parents: Tensor
+    # Padding has a negative one.
+    path_probs: Tensor
+
+    @classmethod
+    def chains(cls, tokens: Tensor, confidence: Tensor) -> "PaddedDraft":
+        """From [requests, k] tokens, and each one's probability given those before it."""
+        parents = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        return cls(tokens, parents, confidence.cumprod(dim=1))
+
+
+class GraphProposer(Protocol):
+    """A `Proposer` that drafts in a CUDA graph, and never waits for the device."""
+
+    reads_states: bool
+
+    def start(self, requests: Sequence[Request]) -> None: ...
+
+    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
+        """None if there is nothing to draft."""
 
 
 @dataclass(frozen=True)
-class Draft:
-    """Guesses for the rows that `Drafter.draft` was given, in their order."""
+class LoadedDrafter:
+    """A drafter's weights, ready to serve any number of batches."""
 
-    # [rows, k], padded with anything.
-    tokens: Tensor
-    # [rows]: how many of each row's tokens count.
-    lengths: Tensor
-    # [rows, k]: for a tree, the index of an earlier token, or -1 to follow the output so far.
-    parents: Tensor | None = None
-    # [rows, k, vocabulary]: for a chain, the distributions that `OutputRow.sampler` drew its
-    # tokens from. A token that was drawn must be in the draft, however unlikely it is.
-    probabilities: Tensor | None = None
-    # [rows, k]: the chance that each token is kept if those before it are.
-    confidence: Tensor | None = None
+    new_proposer: Callable[[], Proposer]
+    # Without this, the CUDA-graph step drafts on the host.
+    new_graph_proposer: Callable[[], GraphProposer] | None = None
+    # What it caches for each token of a request, in bytes.
+    token_bytes: int = 0
 
-    @classmethod
-    def from_lists(
-        cls,
-        tokens: Sequence[Sequence[int]],
-        confidence: Sequence[Sequence[float]] | None = None,
-        *,
-        probabilities: Sequence[Sequence[Tensor]] | None = None,
-        device: torch.device | str = "cpu",
-    ) -> "Draft":
-        """A draft from one list of tokens a row; the lists may differ in length."""
-        longest = max(map(len, tokens))
 
-        def tensor(values: list, dtype: type) -> Tensor:
-            return torch.from_numpy(np.array(values, dtype)).to(device)
-
-        def padded(rows: Sequence[Sequence[float]], dtype: type) -> Tensor:
-            return tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype)
-
-        return cls(
-            padded(tokens, np.int64),
-            tensor([len(row) for row in tokens], np.int64),
-            probabilities=_stacked(probabilities or [], device),
-            confidence=None if confidence is None else padded(confidence, np.float32),
+def trimmed(block: Block, request: Request, vocab_size: int) -> Block:
+    """Without tokens that are unlikely, out of range, past an EOS or over the request's limit."""
+    if len(block.tokens) == 1:
+        return block
+    kept, eos_tokens = request.empty_block(), request.rules.eos_tokens
+    # For each token that can have children: its index in `kept`, by its index in `block`.
+    new_index = {0: 0}
+    for index in range(1, len(block.tokens)):
+        token, parent, path_prob = (
+            block.tokens[index],
+            block.parents[index],
+            block.path_probs[index],
         )
+        if len(kept.tokens) > request.draft_limit:
+            break
+        if parent in new_index and 0 <= token < vocab_size and path_prob >= request.draft_threshold:
+            added = kept.add(token, new_index[parent], path_prob)
+            if token not in eos_tokens:
+                new_index[index] = added
+    # A draw counts even if its token is dropped. Otherwise the samples would be biased.
+    kept.distributions = {i: q for i, q in block.distributions.items() if i < len(kept.tokens)}
+    return kept
 
 
-def _stacked(rows: Sequence[Sequence[Tensor]], device: torch.device | str) -> Tensor | None:
-    """Lists of [vocabulary] tensors as [rows, longest, vocabulary], or None if all are empty."""
-    if not (flat := [each for row in rows for each in row]):
-        return None
-    return Ragged([len(row) for row in rows], torch.device(device)).pad(
-        torch.stack(flat).to(device)
-    )
-
-
-@runtime_checkable
-class Drafter(Protocol[State]):
-    """Guesses how outputs go on. A wrong guess costs time, and under strict acceptance no more.
-
-    One drafter serves many calls, so what it learns about a call's rows goes in the state.
-    """
-
-    def start(self, state: State | None, rows: Sequence[SourceRow]) -> State:
-        """Start or refill slots. `state` is None at first, then what this method last returned."""
-
-    def draft(self, state: State, rows: Sequence[OutputRow]) -> Draft:
-        """Guess what follows in each row. Called before every pass, with every unfinished row."""
+def with_forced_prefix(block: Block, request: Request) -> Block:
+    """While a request has a forced prefix to write, the rest of that prefix is its draft."""
+    rules = request.rules
+    rest = rules.forced_prefix[len(request.tokens) - 1 : rules.max_new_tokens - 1]
+    if len(rest) < 2:
+        return block
+    # fairseq's prefixes may hold an EOS, and nothing can follow that.
+    end = next((i + 1 for i, token in enumerate(rest) if token in rules.eos_tokens), len(rest))
+    return Block.chain(block.slot, [request.tokens[-1], *rest[:end]])

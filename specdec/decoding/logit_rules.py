@@ -1,11 +1,11 @@
-"""What may come next in one row: forced, banned and penalised tokens, and the length limits."""
+"""What may come next in one output: forced, banned and penalised tokens, and the length limits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:  # the benchmark sends these rules to a process that must not load torch
     from numpy import ndarray
@@ -33,8 +33,17 @@ class LogitRules:
     penalties: tuple[tuple[int, float], ...] = ()
 
     @property
-    def first_free_place(self) -> int:
+    def first_free_position(self) -> int:
         return 1 if self.forced_first_token is None else 2
+
+    def finish_reason(self, history: Sequence[int]) -> Literal["eos", "length"] | None:
+        """Why the output ends here, if it does. The history must be past the start token."""
+        at_limit = len(history) > self.max_new_tokens
+        if at_limit and self.forced_last_token is not None:
+            return "length"
+        if history[-1] in self.eos_tokens:
+            return "eos"
+        return "length" if at_limit else None
 
     def forced(self, history: Sequence[int]) -> int | None:
         """The token that must come next, if any. It outranks every ban."""
@@ -49,7 +58,7 @@ class LogitRules:
         banned = [*self.suppress_tokens, *self._ngram_completions(history)]
         if len(history) <= self.min_new_tokens:
             banned += self.eos_tokens
-        if len(history) == self.first_free_place:
+        if len(history) == self.first_free_position:
             banned += self.begin_suppress_tokens
         for word in self.bad_words_ids:
             if len(word) == 1 or tuple(history[1 - len(word) :]) == word[:-1]:
@@ -87,3 +96,15 @@ class LogitRules:
             for end in range(size - 1, len(history))
             if history[end - 1] == last and history[end + 1 - size : end] == stem
         ]
+
+
+def apply_rules(logits: Tensor, contexts: Iterable[tuple[LogitRules, Sequence[int]]]) -> None:
+    """Turn [tokens, vocabulary] logits into scores, in place, by each one's rules and history."""
+    table = logits.numpy() if logits.is_cpu else logits  # NumPy indexes ten times as fast
+    rows: list[int] = []
+    tokens: list[int] = []
+    for index, (rules, history) in enumerate(contexts):
+        tokens += (banned := rules.apply_all_but_bans(table[index], history))
+        rows += [index] * len(banned)
+    if tokens:  # all at once, as each assignment waits for a GPU
+        table[rows, tokens] = -math.inf

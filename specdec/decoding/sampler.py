@@ -1,4 +1,4 @@
-"""From scores to a distribution, and a row's own random draws from it."""
+"""From scores to a distribution, and a request's own random draws from it."""
 
 import hashlib
 import math
@@ -50,7 +50,7 @@ class SamplingSettings:
 
 @dataclass(frozen=True)
 class Sampler:
-    """One row's randomness. It keeps no state: a draw goes by its place in the output alone."""
+    """One request's randomness. It keeps no state: a draw depends on its position in the output."""
 
     settings: SamplingSettings
     key: int
@@ -65,7 +65,8 @@ class Sampler:
         return token, distribution
 
     def drafting_stream(self, position: int) -> np.random.Generator:
-        # New in each pass, as discarded draws have had a say in how much is drafted next.
+        # A new stream for each pass: rejected draws affect the next draft's length, so using
+        # them again would bias the samples.
         return np.random.default_rng([self.key, _DRAFTING, position, self.passes])
 
     def verifying_stream(self, position: int) -> np.random.Generator:
@@ -76,7 +77,10 @@ def sample_drafts(
     samplers: Sequence[Sampler], scores: Tensor, histories: Sequence[Sequence[int]]
 ) -> tuple[list[int], Tensor]:
     """`Sampler.sample` for [rows, vocabulary] scores."""
-    distributions = samplers[0].settings.distribution(scores)
+    distributions = torch.empty_like(scores, dtype=torch.float32)
+    for settings in {sampler.settings for sampler in samplers}:
+        rows = [row for row, sampler in enumerate(samplers) if sampler.settings == settings]
+        distributions[rows] = settings.distribution(scores[rows])
     streams = [s.drafting_stream(len(h)) for s, h in zip(samplers, histories, strict=True)]
     return draw(distributions, streams).tolist(), distributions
 
@@ -90,9 +94,9 @@ def draw(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     count, size = weights.shape
     buckets = F.pad(weights, (0, -size % _BUCKET)).view(count, -1, _BUCKET)
     variates = [stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams]
-    luck = torch.from_numpy(1 / np.array(variates)).to(weights)
-    bucket = (buckets.sum(dim=2) * luck[:, _BUCKET:]).argmax(dim=1)
-    within = (buckets[range(count), bucket] * luck[:, :_BUCKET]).argmax(dim=1)
+    inverses = torch.from_numpy(1 / np.array(variates)).to(weights)
+    bucket = (buckets.sum(dim=2) * inverses[:, _BUCKET:]).argmax(dim=1)
+    within = (buckets[range(count), bucket] * inverses[:, :_BUCKET]).argmax(dim=1)
     return bucket * _BUCKET + within
 
 

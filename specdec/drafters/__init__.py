@@ -1,1 +1,1 @@
-"""The built-in drafters, one to a file."""
+"""The drafters, each in one file or folder. `choice.py` turns `--drafter` into one of them."""

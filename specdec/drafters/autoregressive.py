@@ -2,84 +2,135 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.decoding.drafting import Draft, OutputRow, SourceRow
-from specdec.drafters.chain import Chain
+from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
+from specdec.decoding.request import Request, shared_length
+from specdec.drafters.trees import Chain
 from specdec.model.blocks import Block
-from specdec.model.cache import KVCache
+from specdec.model.graphs import Graphs, bucket, to_device
+from specdec.model.static import Extent, StaticCache, StaticPass, every_slot
 from specdec.model.transformer import EncoderDecoder
 
-
-@dataclass
-class _State:
-    cache: KVCache
-    # By slot: the tokens whose keys and values are in the cache.
-    cached_tokens: dict[int, list[int]] = field(default_factory=dict)
-    # Sources wait here until their rows are drafted for.
-    unread: dict[int, list[int]] = field(default_factory=dict)
+# A graph cannot stop at a doubtful token, so where the draft length adapts, a chain is this long.
+_GRAPH_CHAIN_LENGTH = 3
 
 
-class AutoregressiveDrafter:
+def autoregressive_drafter(model: EncoderDecoder, verifier_vocab_size: int) -> LoadedDrafter:
+    return LoadedDrafter(
+        partial(AutoregressiveDrafter, model, verifier_vocab_size),
+        partial(AutoregressiveGraphDrafter, model),
+        model.token_bytes,
+    )
+
+
+class AutoregressiveDrafter(Proposer):
     def __init__(self, model: EncoderDecoder, verifier_vocab_size: int) -> None:
-        self.model = model
-        self.verifier_vocab_size = verifier_vocab_size
+        self._model, self._verifier_vocab_size = model, verifier_vocab_size
+        self._cache = model.new_cache()
+        # By slot: the tokens that are in the cache. A slot is missing until its source is encoded.
+        self._cached: dict[int, list[int]] = {}
 
-    def start(self, state: _State | None, rows: Sequence[SourceRow]) -> _State:
-        state = state or _State(self.model.new_cache())
-        encoder = self.model.config.encoder
-        for row in rows:
-            state.unread[row.slot] = _within(
-                row.tokens[: encoder.max_positions], encoder.vocab_size
-            )
-            state.cached_tokens[row.slot] = []
-        return state
+    def start(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._cached.pop(request.slot, None)
 
-    def draft(self, state: _State, rows: Sequence[OutputRow]) -> Draft:
-        asked = [row for row in rows if row.limit]
-        if slots := [row.slot for row in asked if row.slot in state.unread]:
-            self.model.start(state.cache, slots, [state.unread.pop(slot) for slot in slots])
-        for row in asked:
-            _forget_rejected_tokens(state, row)
-        chains = [Chain(row) for row in rows]
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        asked = [request for request in requests if request.draft_limit]
+        if new := [request for request in asked if request.slot not in self._cached]:
+            self._model.start(self._cache, [r.slot for r in new], _sources(self._model, new))
+        for request in asked:
+            # Rejected tokens are forgotten. The newest is always fed again, for its logits.
+            length = shared_length([self._cached.get(request.slot, []), request.tokens[:-1]])
+            self._cached[request.slot] = request.tokens[:length]
+            self._cache.lengths[request.slot] = length
+        chains = [Chain(request) for request in requests]
         while growing := [chain for chain in chains if self._can_grow(chain)]:
-            Chain.grow(growing, self._next_scores(state, growing))
-        return Chain.as_draft(chains, self.model.device)
+            Chain.grow(growing, self._next_scores(growing))
+        return [chain.block for chain in chains]
 
     def _can_grow(self, chain: Chain) -> bool:
-        positions = self.model.config.decoder.max_positions
-        # Another token costs a pass of this model too, so the bar is higher.
-        is_open = chain.is_open(math.sqrt(chain.row.min_confidence))
-        return is_open and (positions is None or len(chain.history) <= positions)
+        positions = self._model.config.decoder.max_positions
+        # Another token costs a pass of this model too, so the threshold is higher.
+        is_likely = chain.can_grow(math.sqrt(chain.request.draft_threshold))
+        return is_likely and (positions is None or len(chain.history) <= positions)
 
-    def _next_scores(self, state: _State, chains: list[Chain]) -> Tensor:
+    def _next_scores(self, chains: list[Chain]) -> Tensor:
         """One pass of the small model: [chains, the verifier's vocabulary]."""
-        vocab_size = self.model.config.decoder.vocab_size
+        vocab_size = self._model.config.decoder.vocab_size
         blocks = []
         for chain in chains:
-            unseen = chain.history[len(state.cached_tokens[chain.row.slot]) :]
-            blocks.append(Block.chain(chain.row.slot, _within(unseen, vocab_size)))
+            unseen = chain.history[len(self._cached[chain.request.slot]) :]
+            blocks.append(Block.chain(chain.request.slot, _within(unseen, vocab_size)))
         ends = [end - 1 for end in accumulate(len(block.tokens) for block in blocks)]
-        logits = self.model.logits(self.model.decode(state.cache, blocks)[ends])
-        scores = F.pad(logits, (0, self.verifier_vocab_size - vocab_size), value=-math.inf)
-        for chain, block, row_scores in zip(chains, blocks, scores, strict=True):
-            state.cache.keep(block.slot, block.paths[-1])
-            state.cached_tokens[block.slot] = list(chain.history)
-            chain.row.rules.apply(row_scores, chain.history)
+        logits = self._model.logits(self._model.decode(self._cache, blocks)[ends])
+        scores = F.pad(logits, (0, self._verifier_vocab_size - vocab_size), value=-math.inf)
+        for chain, block, own_scores in zip(chains, blocks, scores, strict=True):
+            self._cache.keep(block.slot, block.paths[-1])
+            self._cached[block.slot] = list(chain.history)
+            chain.request.rules.apply(own_scores, chain.history)
         return scores
 
 
-def _forget_rejected_tokens(state: _State, row: OutputRow) -> None:
-    # The newest token is always fed again, as its logits are needed.
-    cached, kept = state.cached_tokens[row.slot], row.tokens[:-1]
-    pairs = enumerate(zip(cached, kept, strict=False))
-    length = next((i for i, (old, new) in pairs if old != new), min(len(cached), len(kept)))
-    state.cached_tokens[row.slot] = cached[:length]
-    state.cache.lengths[row.slot] = length
+class AutoregressiveGraphDrafter:
+    """A greedy chain in one graph. It ignores the logit rules, which the verifier applies."""
+
+    reads_states = False
+
+    def __init__(self, model: EncoderDecoder) -> None:
+        self._model, self._graphs = model, Graphs(model.device)
+        self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._model.start(self.cache, [r.slot for r in requests], _sources(self._model, requests))
+
+    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
+        count = max(request.draft_limit for request in requests)
+        if requests[0].settings.block_size is None:
+            count = min(count, _GRAPH_CHAIN_LENGTH)
+        if not count:
+            return None
+        # The host never sees the drafts, so the accepted tokens are read again.
+        cache, device, slots = self.cache, self._model.device, [r.slot for r in requests]
+        unread = {r.slot: r.tokens[cache.lengths[r.slot] :] for r in requests}
+        window = bucket(max(map(len, unread.values())))
+        extent = cache.extent(slots, window + count)
+        described = {
+            slot: [cache.lengths[slot], cache.source_lengths[slot], len(tokens), *tokens]
+            + [0] * (window - len(tokens))
+            for slot, tokens in unread.items()
+        }
+        inputs = [to_device(every_slot(described), device)]
+        tokens, confidence = self._graphs.run(self._chains, (extent, count), inputs, cache.stores)
+        cache.lengths |= {request.slot: len(request.tokens) for request in requests}
+        wanted = to_device(slots, device)
+        return PaddedDraft.chains(tokens[wanted], confidence[wanted])
+
+    def _chains(self, extent: Extent, count: int, described: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens and confidence, [slots, count] each."""
+        model, cache = self._model, self.cache
+        starts, source_lengths, unread = described[:, :3].unbind(1)
+        tokens = described[:, 3:].clamp(max=model.config.decoder.vocab_size - 1)
+        slots = torch.arange(len(tokens), device=tokens.device)
+        drafted, confidence = [], []
+        for _ in range(count):
+            step = StaticPass.chain(extent, starts, source_lengths, tokens.shape[1])
+            states = step.decode(model, cache, tokens)[slots, unread - 1]
+            probability, token = model.logits(states).softmax(dim=1).max(dim=1)
+            drafted.append(token)
+            confidence.append(probability)
+            tokens, starts, unread = token[:, None], starts + unread, torch.ones_like(unread)
+        return torch.stack(drafted, dim=1), torch.stack(confidence, dim=1)
+
+
+def _sources(model: EncoderDecoder, requests: Sequence[Request]) -> list[list[int]]:
+    encoder = model.config.encoder
+    return [_within(r.source[: encoder.max_positions], encoder.vocab_size) for r in requests]
 
 
 def _within(tokens: list[int], vocab_size: int) -> list[int]:

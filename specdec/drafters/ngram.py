@@ -1,36 +1,138 @@
 """Draft from n-gram counts (Leviathan et al. 2023). It is seldom right, but almost free."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specdec.decoding.drafting import Draft, OutputRow, SourceRow
-from specdec.drafters.chain import Chain
-from specdec.model.ngrams import Ngrams
+from specdec.decoding.drafting import Proposer
+from specdec.decoding.request import Request
+from specdec.drafters.trees import Chain
+from specdec.errors import SpecDecError, failing_as
+from specdec.model.blocks import Block
 
 
-class NgramDrafter:
+@dataclass(frozen=True)
+class Ngrams:
+    """Level n holds the (n + 1)-grams, sorted by key.
+
+    A key is `prefix * (vocab_size + 1) + last token`, where `prefix` is the index of the n-gram
+    before that token in the level above, or 0. The token `vocab_size` stands for a line's start.
+    """
+
+    vocab_size: int
+    keys: Sequence[np.ndarray]
+    counts: Sequence[np.ndarray]
+
+    @classmethod
+    def count(cls, lines: Iterable[Sequence[int]], order: int, vocab_size: int) -> "Ngrams":
+        tokens = np.fromiter((t for line in lines for t in (vocab_size, *line)), np.int32)
+        # Where each occurrence of an n-gram ends, and the index of all but its last token.
+        ends, prefixes = np.arange(len(tokens)), np.zeros(len(tokens), np.int64)
+        keys, counts = [], []
+        for _ in range(order):
+            occurrences = prefixes * (vocab_size + 1) + tokens[ends]
+            level, indices, times = np.unique(occurrences, return_inverse=True, return_counts=True)
+            keys.append(level)
+            counts.append(times)
+            goes_on = np.append(tokens[1:], vocab_size)[ends] != vocab_size
+            ends, prefixes = ends[goes_on] + 1, indices[goes_on]
+        return cls(vocab_size, keys, counts)
+
+    @property
+    def lines(self) -> int:
+        return int(self.counts[0][self.keys[0] == self.vocab_size].sum())
+
+    def followers(self, output: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Tokens and counts for each ending of `output` that was seen, from the longest to none."""
+        line = [self.vocab_size, *output[-len(self.keys) :]]
+        for length in reversed(range(min(len(line) + 1, len(self.keys)))):
+            if (prefix := self._index(line[len(line) - length :])) is None:
+                continue
+            lowest = prefix * (self.vocab_size + 1)
+            found = slice(*self.keys[length].searchsorted([lowest, lowest + self.vocab_size]))
+            yield self.keys[length][found] - lowest, self.counts[length][found]
+
+    def _index(self, ngram: Sequence[int]) -> int | None:
+        index = 0
+        for level, token in zip(self.keys, ngram, strict=False):
+            key = index * (self.vocab_size + 1) + token
+            index = int(level.searchsorted(key))
+            if index == len(level) or level[index] != key:
+                return None
+        return index
+
+
+FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
+# The header is JSON, and comes first.
+_HEADER_BYTES = 4096
+
+
+def serialized(ngrams: Ngrams, vocabulary: str) -> bytes:
+    """`vocabulary` is the digest of the target's dictionary."""
+    arrays = {f"keys.{level}": keys for level, keys in enumerate(ngrams.keys)}
+    arrays |= {f"counts.{level}": counts for level, counts in enumerate(ngrams.counts)}
+    header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "vocabulary": vocabulary}
+    return safetensors.numpy.save(arrays, header)
+
+
+@dataclass(frozen=True)
+class StoredNgrams:
+    name: str
+    vocabulary: str
+
+    @classmethod
+    def find(cls, path: Path) -> "StoredNgrams | None":
+        """None for any other kind of file."""
+        with failing_as(f"cannot read {path}", OSError), path.open("rb") as file:
+            if f'"format":"{FORMAT}"'.encode() not in file.read(_HEADER_BYTES):
+                return None
+        with failing_as(f"{path} is damaged", SafetensorError), safe_open(path, "np") as opened:
+            header = opened.metadata()
+        if (version := header.get("format_version")) != str(FORMAT_VERSION):
+            raise SpecDecError(
+                f"{path} has n-gram format {version}, and this specdec reads format "
+                f"{FORMAT_VERSION}: upgrade specdec"
+            )
+        return cls(str(path), header.get("vocabulary", ""))
+
+    def load(self, vocab_size: int) -> Ngrams:
+        with failing_as(f"{self.name} is damaged", SafetensorError, OSError, KeyError, ValueError):
+            arrays = safetensors.numpy.load(Path(self.name).read_bytes())
+            levels = range(max(len(arrays) // 2, 1))
+            keys, counts = ([arrays[f"{kind}.{n}"] for n in levels] for kind in ("keys", "counts"))
+            if not all(map(_is_sound, keys, counts)):
+                raise ValueError("its n-grams are out of order, or lack counts")
+        return Ngrams(vocab_size, keys, counts)
+
+
+def _is_sound(keys: np.ndarray, counts: np.ndarray) -> bool:
+    alike = keys.ndim == 1 and keys.shape == counts.shape and keys.dtype == np.int64
+    return alike and bool((np.diff(keys, prepend=-1) > 0).all() and (counts > 0).all())
+
+
+class NgramDrafter(Proposer):
     def __init__(self, ngrams: Ngrams) -> None:
         self._ngrams = ngrams
 
-    def start(self, state: None, rows: Sequence[SourceRow]) -> None:
-        return None
-
-    def draft(self, state: None, rows: Sequence[OutputRow]) -> Draft:
-        chains = [Chain(row) for row in rows]
-        while growing := [chain for chain in chains if chain.is_open(chain.row.min_confidence)]:
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        chains = [Chain(request) for request in requests]
+        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
             Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
-        return Chain.as_draft(chains)
+        return [chain.block for chain in chains]
 
     def _next_scores(self, chain: Chain) -> Tensor:
         """[vocabulary] log-probabilities, by the longest context that allows any token."""
         scores = torch.full([self._ngrams.vocab_size], -math.inf)
         for tokens, counts in self._ngrams.followers(chain.history[1:]):
             scores.numpy()[tokens] = np.log(counts / counts.sum())
-            chain.row.rules.apply(scores, chain.history)
+            chain.request.rules.apply(scores, chain.history)
             if scores.amax() > -math.inf:
                 return scores
         return scores.zero_()

@@ -1,1 +1,1 @@
-"""From text to results: what the API and the commands share."""
+"""The long-lived engine: it schedules requests, decides how much to draft, and runs steps."""

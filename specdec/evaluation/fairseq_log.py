@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 from specdec.errors import SpecDecError
-from specdec.text.reading import bare_line
+from specdec.io.reading import bare_line
 
 # Source, target, hypothesis, detokenized hypothesis, token scores, steps.
 # Editors strip trailing tabs, so the tab before an empty field is optional.

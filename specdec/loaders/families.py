@@ -1,5 +1,6 @@
 """The Hugging Face model families: for each, a table of settings and weight names."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from specdec.model.config import AbsolutePositions, ModelConfig, RelativePositions, StackConfig
-from specdec.model.positions import fairseq_sinusoids, marian_sinusoids
+from specdec.model.layers import fairseq_sinusoids, marian_sinusoids
+
+# Splits one of our parameter names into its stack, layer, module and kind.
+IN_STACK = re.compile(r"(encoder|decoder)\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 
 
 @dataclass(frozen=True)

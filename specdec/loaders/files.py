@@ -1,6 +1,5 @@
 """Find a Hugging Face checkpoint's files, and read its tensors one at a time."""
 
-import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as, first_line
+from specdec.io.records import read_json
 
 # The "format" in a drafter folder's config.json.
 DRAFTER_FORMAT = "specdec-drafter"
@@ -49,23 +49,6 @@ def fetch(name: str, patterns: list[str]) -> Path:
             f"supply it ({first_line(error)})"
         ) from error
     return Path(folder)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with failing_as(f"cannot read {path}", OSError, ValueError):
-        content = json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise SpecDecError(f"cannot read {path}: it is not a JSON object")
-    return content
-
-
-def is_whole_zip(path: Path) -> bool:
-    """Whether it is there and fits its checksums. PyTorch and NumPy save zip files."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except Exception:  # damage shows in many ways
-        return False
 
 
 class WeightFiles:

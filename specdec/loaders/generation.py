@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError
-from specdec.loaders.files import read_json
+from specdec.io.records import read_json
 from specdec.model.config import ModelConfig
 from specdec.options import BeamSettings, Options, flag, is_whole_number
 

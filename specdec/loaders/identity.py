@@ -1,7 +1,7 @@
 """What tells a verifier from others, whatever its name, its folder and the type of its weights."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from specdec.errors import SpecDecError
+from specdec.io.records import file_digest
 from specdec.loaders.fairseq.dictionary import digest
-from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.opening import AnyCheckpoint, fairseq_file
+from specdec.options import BATCHING, Options, flag
 
 logger = logging.getLogger(__name__)
 
@@ -99,3 +101,21 @@ def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
             matrix = read(f"{name}.layers.{layer}.self_attention.qkv.weight", shape).flatten()
             places = torch.arange(_SAMPLES_A_MATRIX) * (len(matrix) - 1) // (_SAMPLES_A_MATRIX - 1)
             yield from (float(f"{value:.4g}") for value in matrix[places].tolist())
+
+
+def describe_decoding(
+    checkpoint: AnyCheckpoint,
+    options: Options,
+    drafter: str,
+    digest_files: Callable[[Iterable[Path]], str] = file_digest,
+    **settings: Any,
+) -> dict[str, Any]:
+    """All but the input that decides a run's outputs, under the names that an error would use."""
+    named = {name: value for name, value in vars(options).items() if name not in BATCHING}
+    if options.beta == 1 and not options.is_random:  # drafts change nothing but the time
+        del named["block_size"]
+    else:
+        file = fairseq_file(drafter)
+        named["drafter"] = digest_files([file]) if file else drafter
+    flags = {flag(name): value for name, value in (named | settings).items() if value is not None}
+    return {"model": digest_files(checkpoint.files()), **flags}

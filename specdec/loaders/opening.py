@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.options import TextFiles, flag
+from specdec.loaders.fairseq.dictionary import UNK
+from specdec.options import Name, Options, TextFiles, flag
 
 if TYPE_CHECKING:
-    from specdec.loaders.checkpoint import Checkpoint
+    from specdec.loaders.huggingface import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 AnyCheckpoint: TypeAlias = "Checkpoint | FairseqCheckpoint"
 
@@ -24,7 +28,10 @@ def fairseq_file(name: str) -> Path | None:
     return path if os.path.isfile(path) else None
 
 
-def open_checkpoint(name: str, text_files: TextFiles) -> AnyCheckpoint:
+def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpoint:
+    if not isinstance(name, str | os.PathLike):
+        raise SpecDecError(f"the model must be a hub name or a path, not {type(name).__name__}")
+    name, text_files = os.fspath(name), text_files or TextFiles()
     if path := fairseq_file(name):
         return FairseqCheckpoint.open(path, text_files)
     if named := list(text_files.named()):
@@ -33,6 +40,26 @@ def open_checkpoint(name: str, text_files: TextFiles) -> AnyCheckpoint:
 
 
 def open_hugging_face(name: str) -> Checkpoint:
-    from specdec.loaders.checkpoint import Checkpoint  # transformers takes seconds to import
+    from specdec.loaders.huggingface import Checkpoint  # transformers takes seconds to import
 
     return Checkpoint(name)
+
+
+def target_ids(verifier: AnyCheckpoint) -> list[int] | None:
+    """For a model with two dictionaries: each source symbol's id in the target's."""
+    if not (isinstance(verifier, FairseqCheckpoint) or verifier.tokenizer.has_target_vocabulary):
+        return None
+    source, target = verifier.dictionaries()
+    if source.symbols == target.symbols:
+        return None
+    return [target.ids.get(symbol, UNK) for symbol in source.symbols]
+
+
+def warn_of_unapplied_settings(checkpoint: AnyCheckpoint, options: Options | None = None) -> None:
+    settings = checkpoint.unapplied_settings
+    if options and options.beam:
+        settings = [each for each in settings if not each.startswith("num_beams=")]
+    if settings:
+        only_beams = all(each.startswith("num_beams=") for each in settings)
+        advice = "unless --beam is given, " if only_beams else ""
+        logger.warning("%sdecoding goes without the checkpoint's %s", advice, ", ".join(settings))

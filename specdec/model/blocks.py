@@ -1,37 +1,66 @@
-"""The new tokens of a pass, and the positions and mask that follow from them."""
+"""The one format of a draft, from the drafter to the cache, and the mask that follows from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specdec.model.ragged import Ragged
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
-    """One slot's new tokens. A draft's are a tree whose root, at index 0, follows the cache."""
+    """The tokens that one pass reads for one request: its newest token, then its draft.
+
+    They form a tree, stored flat with each parent before its children. Say that the output ends in
+    "Das", and the drafter guesses "Haus ist" or "Heim":
+
+        index         0      1       2          3
+        tokens        Das    Haus    ist        Heim
+        parents       -1     0       1          0
+        path_probs    1      0.7     0.6        0.2
+        paths         [0]    [0, 1]  [0, 1, 2]  [0, 3]
+
+    A pass lays its blocks end to end. Each token attends to its request's cache and to the tokens
+    on its own path (tree attention).
+    """
 
     slot: int
     tokens: list[int]
-    # For each token, the cells past the slot's length that lead to it, its own last. A draft's
-    # token has the cell of its index. Beam search picks cells, and leaves tokens in them.
+    parents: list[int]
+    # The drafter's estimate that the token is accepted, with all before it on its path.
+    path_probs: list[float]
+    # The cache cells of the token's ancestors and its own, counted from the slot's length. In a
+    # draft, a token's cell is its index. Beam search assigns cells itself, and has no other fields.
     paths: list[list[int]]
+    # Under sampling, by index: the [vocabulary] distribution that the next token was drawn from.
+    distributions: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def root(cls, slot: int, token: int) -> "Block":
+        """A block with no draft."""
+        return cls(slot, [token], [-1], [1.0], [[0]])
 
     @classmethod
     def chain(cls, slot: int, tokens: Sequence[int]) -> "Block":
-        return cls(slot, list(tokens), [list(range(end + 1)) for end in range(len(tokens))])
+        """Tokens that are known to follow one another."""
+        count = len(tokens)
+        paths = [list(range(end + 1)) for end in range(count)]
+        return cls(slot, list(tokens), list(range(-1, count - 1)), [1.0] * count, paths)
 
-    def add(self, token: int, parent: int) -> int:
-        """Hang a token under the one at index `parent`, and return its index."""
+    def add(self, token: int, parent: int, path_prob: float) -> int:
+        """Add a token under the one at index `parent`, and return its index."""
         index = len(self.tokens)
         self.tokens.append(token)
+        self.parents.append(parent)
+        self.path_probs.append(path_prob)
         self.paths.append([*self.paths[parent], index])
         return index
 
-    def tokens_after_root(self, index: int) -> list[int]:
-        """The tokens on the way from the root to the one at `index`, the root left out."""
+    def draft_to(self, index: int) -> list[int]:
+        """The draft tokens on the path to the one at `index`, itself included."""
         return [self.tokens[step] for step in self.paths[index][1:]]
 
 
@@ -40,12 +69,13 @@ def cells_needed(blocks: Sequence[Block], cached: Mapping[int, int]) -> int:
 
 
 def tokens_and_positions(
-    blocks: Sequence[Block], cached: Mapping[int, int]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """[tokens] each, on the CPU."""
+    blocks: Sequence[Block], cached: Mapping[int, int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """[tokens] each."""
     tokens = [token for block in blocks for token in block.tokens]
     positions = [cached[block.slot] + len(path) - 1 for block in blocks for path in block.paths]
-    return torch.from_numpy(np.array(tokens)), torch.from_numpy(np.array(positions))
+    both = torch.from_numpy(np.array([tokens, positions])).to(device)
+    return both[0], both[1]
 
 
 class PassInputs:
@@ -69,14 +99,14 @@ class PassInputs:
             row, start = block.slot - self.slots.start, cached[block.slot]
             visible[row, : len(block.tokens), 0] = False
             visible[row, :, :start] = True
-            for index, (token, path) in enumerate(zip(block.tokens, block.paths, strict=True)):
+            for index, path in enumerate(block.paths):
                 position = start + len(path) - 1
                 visible[row, index, start:][path] = True
                 key_positions[row, start:][path] = range(start, position + 1)
-                flat.append((token, position, start + path[-1]))
+                flat.append((position, start + path[-1]))
 
         # [tokens] each. In a tree, a token's position differs from its cell in the cache.
-        self.tokens, self.positions, self.cells = torch.tensor(flat, device=device).unbind(1)
+        self.positions, self.cells = torch.tensor(flat, device=device).unbind(1)
         # [rows, keys] and [rows, longest, keys]
         self.key_positions = torch.from_numpy(key_positions).to(device)
         self.visible = torch.from_numpy(visible).to(device)

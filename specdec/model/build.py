@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from specdec.hardware import release_freed_memory
+from specdec.kernels.linear import Int8Embedding, pack
+from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
-from specdec.model.int8 import Int8Embedding
-from specdec.model.kernels import computed_in, pack, working_kernels
-from specdec.model.native.layers import NativeLayers
 from specdec.model.transformer import EncoderDecoder, Stack
 
 # Gives the tensor for one of a model's parameter names, in the shape asked for.
@@ -42,12 +41,9 @@ class _Widened(nn.Module):
         return self.layer(inputs.float()).to(self.gives)
 
 
-def build_model(
-    make: Callable[[], Model], read: WeightReader, dtype: torch.dtype, device: torch.device
-) -> Model:
+def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend) -> Model:
     """A frozen model with packed linear layers."""
-    model = _without_weights(make)
-    kernels_for = cache(lambda computed: working_kernels(computed, device))
+    model, dtype, device = _without_weights(make), backend.precision, backend.device
     is_verifier = isinstance(model, EncoderDecoder)
     # T5's feed-forward outputs overflow float16, and so does the sum that its norms read.
     overflows = dtype == torch.float16 and any(isinstance(m, nn.RMSNorm) for m in model.modules())
@@ -56,7 +52,7 @@ def build_model(
         module = model.get_submodule(module_name)
         is_wide = overflows and (isinstance(module, nn.RMSNorm) or module_name.endswith(".down"))
         stored = torch.float32 if is_wide or dtype == torch.int8 else dtype
-        computed = computed_in(stored, device, is_verifier and module_name.startswith("encoder"))
+        computed = backend.compute_dtype(stored, is_verifier and module_name.startswith("encoder"))
         for name, empty in list(module.named_parameters(recurse=False)):
             tensor = read(f"{module_name}.{name}", empty.shape).to(device, stored)
             parameter = nn.Parameter(tensor.to(computed).contiguous(), requires_grad=False)
@@ -64,39 +60,38 @@ def build_model(
                 parameter = _tied(parameter, vocabulary_tables)
             setattr(module, name, parameter)
         if isinstance(module, nn.Linear):
-            packed = pack(module, kernels_for(dtype if dtype == torch.int8 else computed))
+            packed = pack(module, backend.kernels(dtype if dtype == torch.int8 else computed))
             model.set_submodule(module_name, _Widened(packed, stored) if is_wide else packed)
         elif is_wide:
             model.set_submodule(module_name, _Widened(module, dtype))
     if dtype == torch.int8:
         _quantize_embeddings(model)
+    model.to(device).eval()
     for stack in model.children():
         if isinstance(stack, Stack):
             bias = stack.relative_bias.by_offset() if stack.relative_bias else None
-            stack.native = NativeLayers.of(stack.layers, stack.final_norm, bias)
-    return model.to(device).eval()
+            stack.runner = backend.runner(list(stack.layers), stack.final_norm, bias)
+    return model
 
 
 def build_encoder_decoder(
-    config: ModelConfig, read: WeightReader, dtype: torch.dtype, device: torch.device
+    config: ModelConfig, read: WeightReader, backend: Backend
 ) -> EncoderDecoder:
-    model = build_model(lambda: EncoderDecoder(config), read, dtype, device)
-    model.precision = dtype
+    model = build_model(lambda: EncoderDecoder(config, backend), read, backend)
     release_freed_memory()
     return model
 
 
 def build_small_model(
-    make: Callable[[], Model], tensors: Mapping[str, Tensor], device: torch.device
+    make: Callable[[], Model], tensors: Mapping[str, Tensor], backend: Backend
 ) -> Model:
     """A frozen float32 model with packed linear layers, from its whole state dict."""
     model = _without_weights(make)
     model.load_state_dict(tensors, assign=True)
-    model.requires_grad_(False).to(device, torch.float32).eval()
-    kernels = working_kernels(torch.float32, device)
+    model.requires_grad_(False).to(backend.device, torch.float32).eval()
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
-            model.set_submodule(name, pack(module, kernels))
+            model.set_submodule(name, pack(module, backend.kernels(torch.float32)))
     return model
 
 

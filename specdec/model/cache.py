@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.kernels.library import call
 from specdec.model.blocks import PassInputs
 from specdec.model.config import StackConfig
 from specdec.model.layers import Context
-from specdec.model.native.library import call
 from specdec.model.ragged import padding_bias
 from specdec.model.recycling import recycled_bytes
 
-_FIRST_CAPACITY = 64
+FIRST_CAPACITY = 64
 
 
 class KVCache:
-    """Preallocated keys and values, with one length for each row slot.
+    """Preallocated keys and values, with one length for each slot of the batch.
 
     `target` and `source` are [layers, slots, 2, heads, capacity, head_width]. A pass writes its
     tokens just past a slot's length and `keep` then claims some of them, so rejecting is free.
@@ -45,11 +45,17 @@ class KVCache:
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
-        room = self._room_for(max([*source_lengths, *self.source_lengths.values()]))
-        if max(slots) >= self.source.shape[1]:  # more slots need no room for sources that are gone
+        in_use = self.source_lengths.keys() - self._closed - set(slots)
+        room = self._room_for(max([*source_lengths, *map(self.source_lengths.__getitem__, in_use)]))
+        if max(slots) >= self.source.shape[1]:  # new slots need no room for finished sources
             self.source = self.source[:, :, :, :, :room]
+            self.encoded = {
+                slot: held
+                for slot, held in self.encoded.items()
+                if self._room_for(len(held[0])) <= room
+            }
         self.source = self._enlarged(self.source, max(slots) + 1, room)
-        self.target = self._enlarged(self.target, max(slots) + 1, _FIRST_CAPACITY)
+        self.target = self._enlarged(self.target, max(slots) + 1, FIRST_CAPACITY)
         self.source_lengths.update(zip(slots, source_lengths, strict=True))
         self.lengths.update(dict.fromkeys(slots, 0))
         self._closed -= set(slots)
@@ -57,6 +63,10 @@ class KVCache:
     def close(self, slot: int) -> None:
         """Its output is finished. Its source stays, for others to share."""
         self._closed.add(slot)
+
+    def forget_sources(self) -> None:
+        """Free the encoder's states of a cache that is kept while no request uses it."""
+        self.encoded = {}
 
     def add_slots(self, count: int) -> None:
         self.source, self.target = (

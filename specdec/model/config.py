@@ -24,6 +24,11 @@ class StackConfig:
         if min(sizes) < 1 or (self.max_positions is not None and self.max_positions < 1):
             raise ValueError(f"sizes must be positive: {self}")
 
+    @property
+    def cached_values(self) -> int:
+        """How many numbers a KV cache holds for one token."""
+        return 2 * self.layers * self.heads * self.head_width
+
 
 @dataclass(frozen=True)
 class RelativePositions:

@@ -1,6 +1,7 @@
-"""Transformer layers: ordinary trainable modules over flat [tokens, width] states."""
+"""Transformer layers and position signals: trainable modules over flat [tokens, width] states."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.model.config import ModelConfig, StackConfig
+from specdec.model.config import ModelConfig, RelativePositions, StackConfig
 from specdec.model.ragged import Ragged
 
 # In place: a long source's second copy would be handed back to the system after every layer.
@@ -149,3 +150,70 @@ class Layer(nn.Module):
         change = sublayer(norm(states) if self.pre_norm else states, *rest)
         states = states + (F.dropout(change, self.dropout) if self.training else change)
         return states if self.pre_norm else norm(states)
+
+
+def run_layers(
+    layers: Iterable[nn.Module], states: Tensor, context: Context, positions: Tensor | None = None
+) -> Tensor:
+    """[tokens, width] in and out. `positions` are added again before each layer after the first."""
+    for index, layer in enumerate(layers):
+        if index and positions is not None:
+            states = states + positions
+        states = layer(states, context, index)
+    return states
+
+
+def offset_bias(table: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """[heads, 2 * reach + 1], [rows, queries] and [rows, keys] -> [rows, heads, queries, keys].
+
+    A key that is out of reach gets the bias at the nearer end of the table.
+    """
+    reach = table.shape[1] // 2
+    offsets = key_positions[:, None, :] - query_positions[:, :, None]
+    return table[:, offsets.clamp(-reach, reach) + reach].movedim(0, 1)
+
+
+def marian_sinusoids(count: int, width: int) -> Tensor:
+    """[count, width]: sines, then cosines, with the frequencies of Vaswani et al. 2017."""
+    frequencies = 10000 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    angles = torch.arange(count)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles[:, : width // 2].cos()], dim=1).float()
+
+
+def fairseq_sinusoids(count: int, width: int) -> Tensor:
+    """[count, width]: the same, but the last frequency is exactly 1/10000."""
+    half = width // 2
+    frequencies = torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1)))
+    angles = torch.arange(count)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
+
+
+class RelativeBias(nn.Module):
+    """A learned attention bias for each head and each bucket of distances."""
+
+    buckets: Tensor
+
+    def __init__(self, config: RelativePositions, heads: int, causal: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(config.buckets, heads))
+        self.register_buffer("buckets", _bucket_of_each_offset(config, causal), persistent=False)
+
+    def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """[rows, queries] and [rows, keys] -> [rows, heads, queries, keys]."""
+        return offset_bias(self.by_offset(), query_positions, key_positions)
+
+    def by_offset(self) -> Tensor:
+        """[heads, 2 * reach + 1]"""
+        return self.weight[self.buckets].T
+
+
+def _bucket_of_each_offset(config: RelativePositions, causal: bool) -> Tensor:
+    """[2 * max_distance + 1]: near distances get a bucket each, far ones share by logarithm."""
+    offsets = torch.arange(-config.max_distance, config.max_distance + 1, device="cpu")
+    per_side = config.buckets if causal else config.buckets // 2
+    near = per_side // 2
+    distances = offsets.abs()
+    farness = torch.log(distances.clamp(min=near) / near) / math.log(config.max_distance / near)
+    far_buckets = (near + (farness * (per_side - near)).long()).clamp(max=per_side - 1)
+    buckets = torch.where(distances < near, distances, far_buckets)
+    return buckets if causal else buckets + per_side * (offsets > 0)

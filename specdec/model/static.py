@@ -40,9 +40,6 @@ class StaticCache(KVCache):
         super().open(slots, source_lengths)
         self.add_slots(bucket(max(slots) + 1))
 
-    def clear(self) -> None:
-        self.lengths, self.source_lengths, self.encoded = {}, {}, {}
-
     def extent(self, slots: Iterable[int], new_tokens: int) -> Extent:
         """Makes room for that many more tokens in each of these slots."""
         lengths = [(self.lengths[slot], self.source_lengths[slot]) for slot in slots]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specdec.model.blocks import Block, PassInputs, tokens_and_positions
+from specdec.model.backend import Backend
+from specdec.model.blocks import Block, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
-from specdec.model.layers import Context, Layer, make_norm
-from specdec.model.native.layers import NativeLayers
-from specdec.model.positions import RelativeBias
-from specdec.model.ragged import Ragged, hide_unless, padding_bias
+from specdec.model.layers import Context, Layer, RelativeBias, make_norm, run_layers
+from specdec.model.ragged import Ragged
+from specdec.model.runners import LayerRunner, TorchRunner
 
 # A CPU is at full speed with this many tokens. More only add padding and page faults.
 _CPU_ENCODER_TOKENS = 1024
@@ -37,8 +37,8 @@ class Stack(nn.Module):
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.layers = nn.ModuleList(Layer(config, size, is_decoder) for _ in range(size.layers))
         self.final_norm = make_norm(config) if size.final_norm else nn.Identity()
-        # The layers and the final norm in C, where loading can provide that.
-        self.native: NativeLayers | None = None
+        # Loading replaces it with the backend's. This one serves training.
+        self.runner: LayerRunner = TorchRunner(self.layers, self.final_norm, None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,10 +48,7 @@ class Stack(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
         """[tokens] ids at [tokens] positions -> [tokens, width]."""
-        states = self.embed(tokens, positions)
-        for index, layer in enumerate(self.layers):
-            states = layer(states, context, index)
-        return self.final_norm(states)
+        return self.final_norm(run_layers(self.layers, self.embed(tokens, positions), context))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         states = self.embedding(tokens) * self.embedding_scale
@@ -64,16 +61,14 @@ class Stack(nn.Module):
 
 
 class EncoderDecoder(nn.Module):
-    """Holds weights only. All that belongs to a call is in the `KVCache` that the caller owns."""
+    """Holds weights only. The state of decoding is in a `KVCache`, which the caller owns."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.backend = config, backend
         self.encoder = Stack(config, is_decoder=False)
         self.decoder = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.width, config.decoder.vocab_size, config.output_bias)
-        # What it was loaded as: its `dtype`, or a smaller type that its weights were rounded to.
-        self.precision = torch.float32
 
     @property
     def device(self) -> torch.device:
@@ -83,9 +78,13 @@ class EncoderDecoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.decoder.dtype
 
+    @property
+    def token_bytes(self) -> int:
+        """What its cache holds for each token of a source or an output."""
+        return self.config.decoder.cached_values * self.dtype.itemsize
+
     def new_cache(self) -> KVCache:
-        library = self.decoder.native.library if self.decoder.native else None
-        return KVCache(self.config.decoder, self.dtype, self.device, library)
+        return self.decoder.runner.new_cache(self.config.decoder, self.dtype, self.device)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
         """The sources' encoder states, end to end: [tokens, width]."""
@@ -96,14 +95,8 @@ class EncoderDecoder(nn.Module):
         if self.encoder.unpositioned_token is not None:
             counted = layout.pad(tokens != self.encoder.unpositioned_token).cumsum(1)
             positions = (layout.unpad(counted) - 1).clamp(min=0)
-        if self.encoder.native:
-            return self.encoder.native.whole(self.encoder.embed(tokens, positions), lengths)
-        bias = padding_bias(lengths, like=tokens.new_empty(0, dtype=self.encoder.dtype))
-        if self.encoder.relative_bias is not None:
-            steps = torch.arange(layout.shape[1], device=self.device)[None]
-            relative = self.encoder.relative_bias(steps, steps)
-            bias = relative if bias is None else bias + relative
-        return self.encoder(tokens, positions, Context(layout, bias)).to(self.dtype)
+        states = self.encoder.embed(tokens, positions)
+        return self.encoder.runner.bidirectional(states, lengths).to(self.dtype)
 
     def start(
         self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
@@ -142,15 +135,8 @@ class EncoderDecoder(nn.Module):
 
         The new keys and values count only once `cache.keep` has claimed them.
         """
-        if self.decoder.native:
-            states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths))
-            return self.decoder.native.decode(states, cache, blocks)
-        inputs = PassInputs(blocks, cache.lengths, self.device)
-        bias = hide_unless(inputs.visible, self.dtype)[:, None]
-        if self.decoder.relative_bias is not None:
-            query_positions = inputs.layout.pad(inputs.positions)
-            bias = bias + self.decoder.relative_bias(query_positions, inputs.key_positions)
-        return self.decoder(inputs.tokens, inputs.positions, cache.context(inputs, bias))
+        states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
+        return self.decoder.runner.decode(states, cache, blocks)
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""

@@ -4,21 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from itertools import count
 from statistics import fmean, median
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.acceptance import Strict
-from specdec.decoding.drafting import Draft, OutputRow, SourceRow
-from specdec.decoding.loop import Loop
-from specdec.decoding.proposals import Proposal, proposals_from
-from specdec.decoding.sampling import Sampling
-from specdec.engine.models import Models
+from specdec.decoding.acceptance import Drafts, Sampling, Strict
+from specdec.decoding.drafting import LoadedDrafter, Proposer, trimmed
+from specdec.decoding.request import Request
+from specdec.drafters.choice import DrafterChoice
+from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError
-from specdec.evaluation.tuning.trials import Batch, decode
+from specdec.evaluation.tuning.trials import Candidate, decode
+from specdec.model.blocks import Block
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Costs:
 class Profile:
     """A drafter's."""
 
-    # The mean chance that its first token is kept.
+    # The acceptance rate: the mean probability that its first token is accepted.
     alpha: float
     # Seconds: for all the sources, and for one draft by block size.
     start: float
@@ -45,17 +44,17 @@ class Profile:
     def cost_ratio(self, costs: Costs) -> float:
         return self.draft[1] / costs.one_pass[0]
 
-    def expected_yield(self, block_size: int) -> float:
+    def expected_tokens(self, block_size: int) -> float:
         """(1 - alpha^(block size + 1)) / (1 - alpha), which this sum gives at alpha = 1 too."""
         return sum(self.alpha**kept for kept in range(block_size + 1))
 
     def ideal_speed_up(self, block_size: int, costs: Costs) -> float:
         """Leviathan et al.'s formula, for which sources and a pass's extra tokens are free."""
-        return self.expected_yield(block_size) / (block_size * self.cost_ratio(costs) + 1)
+        return self.expected_tokens(block_size) / (block_size * self.cost_ratio(costs) + 1)
 
     def expected_speed_up(self, block_size: int, costs: Costs) -> float:
         """With every cost as it was measured."""
-        passes = costs.passes / self.expected_yield(block_size)
+        passes = costs.passes / self.expected_tokens(block_size)
         decoding = passes * (self.draft[block_size] + costs.one_pass[block_size])
         plain = costs.encoder + costs.passes * costs.one_pass[0]
         return plain / (costs.encoder + self.start + decoding)
@@ -63,73 +62,78 @@ class Profile:
 
 @dataclass
 class _Watched:
-    models: Models
-    state: Any = None
-    proposals: list[Proposal] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)
+    """A drafter, and what has been measured of it."""
+
+    drafter: LoadedDrafter
+    blocks: list[Block] = field(default_factory=list)
+    overlaps: list[float] = field(default_factory=list)
     start_seconds: float = 0.0
     draft_seconds: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
-class _Probe:
-    """The loop's drafter and its acceptance rule in one.
+class _Probe(Proposer):
+    """The engine's drafter and its acceptance rule in one.
 
     Before each pass it asks every drafter for a draft, and gives the verifier as many filler
-    tokens, of which none is kept. So the output is plain decoding's, and each of its tokens is
-    a trial for alpha. The block sizes take turns.
+    tokens, of which none is accepted. So the output is that of plain decoding, and each of its
+    tokens is a trial for alpha. The block sizes take turns.
     """
 
-    draft_affects_output = False
+    reads_states, is_lossy = True, False
 
-    def __init__(self, drafters: Sequence[Models], sizes: Sequence[int], lenience: float) -> None:
-        self.watched = [_Watched(models) for models in drafters]
+    def __init__(self, drafters: Sequence[Engine], sizes: Sequence[int], lenience: float) -> None:
+        self.watched = [_Watched(engine.loaded_drafter) for engine in drafters]
         self.pass_seconds: dict[int, list[float]] = defaultdict(list)
         self.passes = 0
-        self._verifier, self._sizes, self._lenience = drafters[0].verifier, sizes, lenience
+        self._verifier, self._sizes, self._lenience = drafters[0].model, sizes, lenience
 
-    def start(self, state: bool | None, rows: Sequence[SourceRow]) -> bool:
-        for each in self.watched:
+    def for_new_batch(self) -> "_Probe":
+        self._proposers = [each.drafter.new_proposer() for each in self.watched]
+        return self
+
+    def start(self, requests: Sequence[Request]) -> None:
+        for each, proposer in zip(self.watched, self._proposers, strict=True):
             began = self._now()
-            each.state = each.models.drafter.start(each.state if state else None, rows)
+            proposer.start(requests)
             each.start_seconds += self._now() - began
-        self._has_new_rows = True
-        return True
+        self._has_new_requests = True
 
-    def draft(self, state: bool, rows: Sequence[OutputRow]) -> Draft:
-        room, vocab_size = max(row.limit for row in rows), self._verifier.config.decoder.vocab_size
-        fitting = [size for size in self._sizes if size <= room and not self._has_new_rows]
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        room = max(request.draft_limit for request in requests)
+        fitting = [size for size in self._sizes if size <= room and not self._has_new_requests]
         size = min(fitting or [0], key=lambda size: (len(self.pass_seconds[size]), -size))
-        asked = [replace(row, limit=min(row.limit, max(size, 1))) for row in rows]
-        for each in self.watched:
+        for request in requests:
+            request.draft_limit = min(request.draft_limit, max(size, 1))
+        vocab_sizes = [self._verifier.config.decoder.vocab_size] * len(requests)
+        for each, proposer in zip(self.watched, self._proposers, strict=True):
             began = self._now()
-            draft = each.models.drafter.draft(each.state, asked)
-            each.proposals = proposals_from(draft, asked, vocab_size)
-            if self._has_new_rows:  # a drafter may read its sources only now
+            each.blocks = list(map(trimmed, proposer.draft(requests), requests, vocab_sizes))
+            if self._has_new_requests:  # a drafter reads its sources at its first draft
                 each.start_seconds += self._now() - began
             elif room:
                 each.draft_seconds[max(size, 1)].append(self._now() - began)
-        self._has_new_rows = False
-        filler = next(token for token in count() if token not in rows[0].rules.eos_tokens)
+        self._has_new_requests = False
+        filler = next(token for token in count() if token not in requests[0].rules.eos_tokens)
         self._pass_began = self._now()
-        return Draft.from_lists([[filler] * size for _ in rows])
+        return [Block.chain(each.slot, [each.tokens[-1], *[filler] * size]) for each in requests]
 
     def judge(
-        self, scores: Tensor, drafted: Tensor, parents: Tensor, proposals: Sequence[Proposal] = ()
+        self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
     ) -> tuple[Tensor, Tensor]:
-        rule = Sampling() if proposals[0].row.sampler else Strict()
-        acceptable, own_tokens = rule.judge(scores, drafted, parents, proposals)
-        size = max(len(proposal.block.tokens) for proposal in proposals) - 1
+        rule = Sampling() if drafts[0][0].sampler else Strict()
+        acceptable, next_tokens = rule.judge(scores, drafted, parents, drafts)
+        size = max(len(block.tokens) for _, block in drafts) - 1
         self.pass_seconds[size].append(self._now() - self._pass_began)
         self.passes += 1
 
         root = 0
-        for index, proposal in enumerate(proposals):
-            if proposal.row.limit:
-                p = _verifiers_distribution(proposal.row, scores[root])
+        for index, (request, block) in enumerate(drafts):
+            if request.draft_limit:
+                p = _verifiers_distribution(request, scores[root])
                 for each in self.watched:
-                    each.chances.append(_chance_kept(p / self._lenience, each.proposals[index]))
-            root += len(proposal.block.tokens)
-        return torch.zeros_like(acceptable), own_tokens
+                    each.overlaps.append(_overlap(p / self._lenience, each.blocks[index]))
+            root += len(block.tokens)
+        return torch.zeros_like(acceptable), next_tokens
 
     def _now(self) -> float:
         if self._verifier.device.type == "cuda":
@@ -138,9 +142,9 @@ class _Probe:
 
 
 def probe(
-    plain: Loop,
-    drafters: Sequence[Models],
-    batches: Sequence[Batch],
+    plain: Candidate,
+    drafters: Sequence[Engine],
+    batches: Sequence[Sequence[Request]],
     block_sizes: Sequence[int],
     lenience: float,
     on_batch: Callable[[], object],
@@ -148,20 +152,26 @@ def probe(
     """A block size that no output had room for is left out of the costs."""
     sizes = sorted({0, 1, *block_sizes})
 
-    def new_loop() -> tuple[Loop, _Probe]:
+    def watch(
+        batches: Sequence[Sequence[Request]], on_batch: Callable[[], object]
+    ) -> tuple[_Probe, float]:
         watcher = _Probe(drafters, sizes, lenience)
-        return replace(plain, drafter=watcher, acceptance=watcher, block_size=sizes[-1]), watcher
+        token_bytes = sum(each.drafter.token_bytes for each in watcher.watched)
+        loaded = LoadedDrafter(watcher.for_new_batch, token_bytes=token_bytes)
+        engine = plain.engine.with_drafter(DrafterChoice("probe", lambda _: loaded))
+        settings = replace(plain.settings(), acceptance=watcher, block_size=sizes[-1])
+        for batch in batches:
+            decode(engine, settings, batch)
+            on_batch()
+        return watcher, engine.encoder_seconds
 
-    decode(new_loop()[0], dict(islice(batches[0].items(), plain.batch_size)))  # warm-up
-    loop, watcher = new_loop()
-    for batch in batches:
-        decode(loop, batch)
-        on_batch()
-    costs = Costs(loop.encoder_seconds, watcher.passes, _by_size(median, watcher.pass_seconds))
+    watch([batches[0][: plain.options.batch_size]], lambda: None)  # warm-up
+    watcher, encoder_seconds = watch(batches, on_batch)
+    costs = Costs(encoder_seconds, watcher.passes, _by_size(median, watcher.pass_seconds))
     require_timed(costs, [1])
     return costs, [
         # The mean, as drafts that end early are part of the cost.
-        Profile(fmean(each.chances), each.start_seconds, _by_size(fmean, each.draft_seconds))
+        Profile(fmean(each.overlaps), each.start_seconds, _by_size(fmean, each.draft_seconds))
         for each in watcher.watched
     ]
 
@@ -180,15 +190,14 @@ def _by_size(
     return {size: average(seconds[size]) for size in sorted(seconds) if seconds[size]}
 
 
-def _verifiers_distribution(row: OutputRow, scores: Tensor) -> Tensor:
-    if row.sampler:
-        return row.sampler.settings.distribution(scores[None])[0]
+def _verifiers_distribution(request: Request, scores: Tensor) -> Tensor:
+    if sampling := request.settings.sampling:
+        return sampling.distribution(scores[None])[0]
     return torch.zeros_like(scores).index_fill_(0, scores.argmax(), 1)
 
 
-def _chance_kept(p: Tensor, proposal: Proposal) -> float:
+def _overlap(p: Tensor, block: Block) -> float:
     """The sum of min(p, q) for the draft's first token. With no q stated, it is a point mass."""
-    if (q := proposal.distributions.get(0)) is not None:
+    if (q := block.distributions.get(0)) is not None:
         return p.minimum(q.to(p)).sum().item()
-    tokens = proposal.block.tokens
-    return min(p[tokens[1]].item(), 1) if len(tokens) > 1 else 0.0
+    return min(p[block.tokens[1]].item(), 1) if len(block.tokens) > 1 else 0.0

@@ -6,13 +6,20 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from specdec.engine.drafters import DrafterChoice
-from specdec.engine.models import Models
-from specdec.engine.prepare import Prepared
+from specdec.decoding.request import Request
+from specdec.drafters.choice import DrafterChoice
+from specdec.engine.engine import Engine
 from specdec.evaluation.tuning import tables
 from specdec.evaluation.tuning.probe import probe, require_timed
-from specdec.evaluation.tuning.quality import LADDER, Budget, climb
-from specdec.evaluation.tuning.trials import Batch, Candidate, Trial, run_trials
+from specdec.evaluation.tuning.trials import (
+    LADDER,
+    Budget,
+    Candidate,
+    Trial,
+    climb,
+    run_trials,
+)
+from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 
 # None is the default, which adapts. 5 and 11 fill a CPU kernel's tiles.
@@ -23,35 +30,37 @@ _WORTHWHILE = 1.05
 
 @dataclass(frozen=True)
 class Tuning:
+    checkpoint: AnyCheckpoint
     # With no drafter.
-    models: Models
+    engine: Engine
     choices: Sequence[DrafterChoice]
     options: Options
     block_sizes: Sequence[int] | None
-    # One for each line; None for a blank one.
-    tasks: Sequence[Prepared | None]
+    # One for each line.
+    requests: Sequence[Request]
     timed_lines: int
     budget: Budget | None
     progress: Callable[[int, str], tqdm]
 
     def run(self) -> Iterator[str]:
         """The report, a paragraph at a time. The last is the flags to use."""
-        plain = Candidate(self.models, self.options.without_drafts())
-        drafters = [self.models.with_drafter(choice) for choice in self.choices]
+        plain = Candidate(self.engine, self.options.without_drafts())
+        drafters = [self.engine.with_drafter(choice) for choice in self.choices]
         candidates = [
-            Candidate(models, replace(self.options, block_size=size))
-            for models in drafters
-            for size in self._sizes_for(models.choice)
+            Candidate(engine, replace(self.options, block_size=size))
+            for engine in drafters
+            for size in self._sizes_for(engine.drafter)
         ]
         sizes = [each.options.block_size for each in candidates if each.options.block_size]
         batches, lenience = self._batches(), self.options.lenience or 1
         with self.progress(len(batches), "batch") as bar:
-            loop = self.models.general_loop(plain.options)
-            costs, profiles = probe(loop, drafters, batches, sizes, lenience, bar.update)
+            costs, profiles = probe(plain, drafters, batches, sizes, lenience, bar.update)
         require_timed(costs, self.block_sizes or [])
         candidates = [c for c in candidates if (c.options.block_size or 0) in costs.one_pass]
         by_name = dict(zip((choice.name for choice in self.choices), profiles, strict=True))
-        yield tables.signature(self.models, self.options, sum(map(len, batches)))
+        yield tables.signature(
+            self.checkpoint.name, self.engine, self.options, sum(map(len, batches))
+        )
         yield tables.pass_costs(costs)
         yield tables.drafters(by_name, costs)
 
@@ -59,28 +68,30 @@ class Tuning:
         yield tables.speed_ups(trials, by_name, costs)
         best = fastest(trials)
         if self.budget:
-            own = [t for t in trials if t.candidate.models is best.candidate.models]
+            own = [t for t in trials if t.candidate.engine is best.candidate.engine]
             fixed = fastest([trial for trial in own if trial.candidate.options.block_size])
+            spell = self.checkpoint.tokenizer.decode
             with self.progress(len(LADDER) + 1, "setting") as bar:
-                rungs = list(climb(plain, fixed.candidate, self.tasks, self.budget, bar.update))
+                rungs = list(
+                    climb(plain, fixed.candidate, self.requests, self.budget, spell, bar.update)
+                )
             allowed = [rung.candidate for rung in rungs[1:] if rung.within_budget]
             if allowed:
                 best, *trials = self._time(plain, [best.candidate, *allowed])
-            yield tables.quality(rungs, trials if allowed else [], len(self.tasks))
+            yield tables.quality(rungs, trials if allowed else [], len(self.requests))
             best = _worth_the_loss(best, trials) if allowed else best
         yield advice(best, plain)
 
     def _sizes_for(self, choice: DrafterChoice) -> list[int | None]:
         if self.block_sizes:
             return [*sorted(set(self.block_sizes))]
-        most = choice.most_tokens or sys.maxsize
+        most = choice.max_block_size or sys.maxsize
         return list(dict.fromkeys(size and min(size, most) for size in _USUAL_BLOCK_SIZES))
 
-    def _batches(self) -> list[Batch]:
-        timed = [pair for pair in enumerate(self.tasks) if pair[1]][: self.timed_lines]
+    def _batches(self) -> list[list[Request]]:
+        timed = [request for request in self.requests if request.source][: self.timed_lines]
         size = lines_a_turn(self.options.batch_size or 1)
-        groups = (timed[start : start + size] for start in range(0, len(timed), size))
-        return [{number: task for number, task in group if task} for group in groups]
+        return [timed[start : start + size] for start in range(0, len(timed), size)]
 
     def _time(self, plain: Candidate, candidates: Sequence[Candidate]) -> list[Trial]:
         batches = self._batches()

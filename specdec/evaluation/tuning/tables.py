@@ -5,21 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from specdec.engine.models import Models
+from specdec.engine.engine import Engine
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.tuning.probe import Costs, Profile
-from specdec.evaluation.tuning.quality import Rung
-from specdec.evaluation.tuning.trials import Candidate, Trial
+from specdec.evaluation.tuning.trials import Candidate, Rung, Trial
 from specdec.hardware import cpu_name
 from specdec.options import Options
 
 
-def signature(models: Models, options: Options, lines: int) -> str:
-    device, dtype = models.verifier.device, str(models.verifier.precision).removeprefix("torch.")
+def signature(model: str, engine: Engine, options: Options, lines: int) -> str:
+    device, dtype = engine.model.device, str(engine.model.backend.precision).removeprefix("torch.")
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-    settings = [hardware, dtype, f"{models.threads} threads"]
+    settings = [hardware, dtype, f"{engine.threads} threads"]
     settings += settings_given(vars(options))
-    return f"{models.checkpoint.name}, timed on {lines} lines\n{', '.join(settings)}"
+    return f"{model}, timed on {lines} lines\n{', '.join(settings)}"
 
 
 def pass_costs(costs: Costs) -> str:
@@ -48,12 +47,12 @@ def drafters(profiles: Mapping[str, Profile], costs: Costs) -> str:
 
 def speed_ups(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: Costs) -> str:
     def row(trial: Trial) -> dict[str, str]:
-        name, size = trial.candidate.models.choice.name, trial.candidate.options.block_size
+        name, size = trial.candidate.engine.drafter.name, trial.candidate.options.block_size
         profile = profiles[name]
         return {
             "drafter": name,
             "block size": str(size or "default"),
-            "expected per pass": number(size and profile.expected_yield(size)),
+            "expected per pass": number(size and profile.expected_tokens(size)),
             "per pass": number(trial.tokens_per_pass),
             "ideal speed-up": _ratio(size and profile.ideal_speed_up(size, costs)),
             "expected": _ratio(size and profile.expected_speed_up(size, costs)),
@@ -81,7 +80,7 @@ def quality(rungs: Sequence[Rung], trials: Sequence[Trial], lines: int) -> str:
     drafted = relaxed[0].candidate
     return (
         f"On {lines} lines, greedy decoding scores {greedy.score:.2f}. With "
-        f"{drafted.models.choice.name} and blocks of {drafted.options.block_size}:\n\n"
+        f"{drafted.engine.drafter.name} and blocks of {drafted.options.block_size}:\n\n"
         + markdown(rows)
     )
 

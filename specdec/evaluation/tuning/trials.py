@@ -1,29 +1,40 @@
-"""Time ways of decoding that take turns on the same batches."""
+"""Try candidate settings on the text: their speed, and the quality of relaxed acceptance."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from specdec.decoding.loop import Loop
-from specdec.decoding.rows import Row
-from specdec.engine.models import Models
-from specdec.engine.prepare import Prepared
-from specdec.errors import out_of_memory_advice
-from specdec.options import Options
+import numpy as np
 
-# Inputs by their numbers, which their random draws go by.
-Batch = dict[int, Prepared]
+from specdec.decoding.request import Request, Settings
+from specdec.engine.engine import Engine
+from specdec.errors import out_of_memory_advice, unlogged
+from specdec.evaluation.metrics import Yardstick
+from specdec.options import BeamSettings, Options
+from specdec.preprocess import decoding_settings
+from specdec.timing import in_turns
+
+logger = logging.getLogger(__name__)
+
+# Beta and tau, each pair laxer than the one before.
+LADDER = ((2, 0.25), (2, 0.5), (3, 1.0), (3, 2.0), (5, 3.0), (5, 5.0))
+# With fewer, chance alone moves BLEU by well over the usual budgets.
+_ENOUGH_LINES = 300
 
 
 @dataclass(frozen=True)
 class Candidate:
-    models: Models
+    engine: Engine
     options: Options
+
+    def settings(self) -> Settings:
+        return decoding_settings(self.options, BeamSettings())
 
     @property
     def flags(self) -> list[str]:
         """Those that tuning chooses."""
-        options, flags = self.options, ["--drafter", self.models.choice.name]
+        options, flags = self.options, ["--drafter", self.engine.drafter.name]
         if options.block_size:
             flags += ["--block-size", str(options.block_size)]
         if options.beta > 1:
@@ -39,48 +50,92 @@ class Trial:
     speed_up: float
 
 
-@dataclass
-class _Clocked:
-    loop: Loop
-    seconds: float = 0.0
-    tokens: int = 0
-    passes: int = 0
-
-    def run(self, batch: Batch) -> None:
-        began = time.perf_counter()
-        rows = decode(self.loop, batch)
-        self.seconds += time.perf_counter() - began
-        self.tokens += sum(len(row.log_probs) for row in rows)
-        self.passes += sum(row.passes for row in rows)
-
-    def seconds_for(self, tokens: int) -> float:
-        """Under sampling or relaxed acceptance, a shorter output must not pass for speed."""
-        encoder = self.loop.encoder_seconds
-        return encoder + (self.seconds - encoder) * tokens / self.tokens
-
-
-def decode(loop: Loop, batch: Batch) -> list[Row]:
-    """The rows, in the batch's order."""
-    sources, rules = [t.source for t in batch.values()], [t.rules for t in batch.values()]
+def decode(engine: Engine, settings: Settings, requests: Sequence[Request]) -> list[Request]:
+    """Finished copies of the requests, decoded with these settings."""
     with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-        return sorted(loop.run(sources, rules, list(batch)), key=lambda row: row.index)
+        return engine.complete([replace(request, settings=settings) for request in requests])
 
 
 def run_trials(
     plain: Candidate,
     candidates: Sequence[Candidate],
-    batches: Sequence[Batch],
+    batches: Sequence[Sequence[Request]],
     on_batch: Callable[[], object],
 ) -> list[Trial]:
-    clocks = [_Clocked(each.models.loop(each.options)) for each in (plain, *candidates)]
-    baseline, *others = clocks
-    for turn, batch in enumerate(batches):
-        # A machine's speed drifts, so they take turns, and turns at going first.
-        first = turn % len(clocks)
-        for clock in clocks[first:] + clocks[:first]:
-            clock.run(batch)
+    def run(engine: Engine, settings: Settings, batch: Sequence[Request]) -> list[float]:
+        """The tokens, the passes and the encoder's seconds."""
+        engine.encoder_seconds = 0
+        lengths = [n for each in decode(engine, settings, batch) for n in each.accepted_lengths]
+        return [sum(lengths), len(lengths), engine.encoder_seconds]
+
+    everyone = [plain, *candidates]
+    systems = {i: partial(run, each.engine, each.settings()) for i, each in enumerate(everyone)}
+    totals = np.zeros((len(everyone), 4))
+    for timed in in_turns(systems, batches):
+        totals += [[*result, seconds] for result, seconds in timed.values()]
         on_batch()
-    return [
-        Trial(each, c.tokens / c.passes, baseline.seconds / c.seconds_for(baseline.tokens))
-        for each, c in zip(candidates, others, strict=True)
-    ]
+    (plain_tokens, _, _, plain_seconds), *others = totals.tolist()
+    trials = []
+    for candidate, (tokens, passes, encoder, seconds) in zip(candidates, others, strict=True):
+        # Under sampling or relaxed acceptance, a shorter output must not count as speed.
+        scaled_seconds = encoder + (seconds - encoder) * plain_tokens / tokens
+        trials.append(Trial(candidate, tokens / passes, plain_seconds / scaled_seconds))
+    return trials
+
+
+@dataclass(frozen=True)
+class Budget:
+    yardstick: Yardstick
+    # In the metric's points, out of 100.
+    max_drop: float
+
+
+@dataclass(frozen=True)
+class Rung:
+    candidate: Candidate
+    metric_name: str
+    score: float
+    within_budget: bool
+
+
+def climb(
+    plain: Candidate,
+    drafted: Candidate,
+    requests: Sequence[Request],
+    budget: Budget,
+    spell: Callable[[list[int]], str],
+    on_rung: Callable[[], object],
+) -> Iterator[Rung]:
+    """Greedy decoding's score, then the ladder's up to the first that is over the budget.
+
+    A laxer one that came back within it would do so by luck.
+    """
+    if len(requests) < _ENOUGH_LINES:
+        logger.warning(
+            "scores on %d lines are mostly chance: give %d or more", len(requests), _ENOUGH_LINES
+        )
+    name, greedy = _score(plain, requests, budget, spell)
+    on_rung()
+    yield Rung(plain, name, greedy, True)
+    for beta, tau in LADDER:
+        candidate = replace(drafted, options=replace(drafted.options, beta=beta, tau=tau))
+        with unlogged():  # the text's oddities have been named once
+            _, relaxed = _score(candidate, requests, budget, spell)
+        on_rung()
+        within = greedy - relaxed <= budget.max_drop
+        yield Rung(candidate, name, relaxed, within)
+        if not within:
+            return
+
+
+def _score(
+    candidate: Candidate,
+    requests: Sequence[Request],
+    budget: Budget,
+    spell: Callable[[list[int]], str],
+) -> tuple[str, float]:
+    # Nothing is timed here, and the text does not depend on the batch.
+    settings = candidate.settings()
+    settings.batch_size = None if settings.batch_size == 1 else settings.batch_size
+    finished = decode(candidate.engine, settings, requests)
+    return budget.yardstick.of([spell(request.outputs[0].tokens) for request in finished])

@@ -6,17 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from specdec.decoding.logit_rules import LogitRules
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.loaders.fairseq.dictionary import BOS, EOS, PAD, Dictionary
-from specdec.loaders.fairseq.spec_drafter import is_spec_drafter
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.fairseq.subwords import Gpt2, Spaces, SubwordNmt
 from specdec.loaders.fairseq.text_files import TextFileFinder
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer, Moses
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
+from specdec.model.backend import Backend
 from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import BeamSettings, TextFiles
@@ -86,10 +84,10 @@ class FairseqCheckpoint:
     def weights(self) -> WeightReader:
         return TransformerWeights(self._stored, self.config)
 
-    def load_model(self, dtype: torch.dtype, device: torch.device) -> EncoderDecoder:
+    def load_model(self, backend: Backend) -> EncoderDecoder:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; 16-bit weights halve it"):
-            return build_encoder_decoder(self.config, weights, dtype, device)
+            return build_encoder_decoder(self.config, weights, backend)
 
 
 def cannot_verify(drafter: str) -> SpecDecError:
@@ -100,7 +98,7 @@ def cannot_verify(drafter: str) -> SpecDecError:
 
 
 def check_is_verifier(stored: StoredModel) -> None:
-    if is_spec_drafter(stored):
+    if stored.is_spec_drafter:
         raise cannot_verify(stored.name)
     if not re.match("transformer(?!_lm)|m?bart", stored.arch):
         raise SpecDecError(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from specdec.errors import SpecDecError, failing_as
-from specdec.text.writing import replacing
+from specdec.io.writing import replacing
 
 _MAGIC = b"MMIDIDX\0\0"
 # Magic, version, the code of the ids' type, the number of examples.

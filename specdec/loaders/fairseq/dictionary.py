@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from specdec.errors import SpecDecError, failing_as
-from specdec.text.writing import LineWriter
+from specdec.io.writing import LineWriter
 
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
 BOS, PAD, EOS, UNK = range(len(SPECIAL_SYMBOLS))

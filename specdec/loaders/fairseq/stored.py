@@ -1,16 +1,29 @@
-"""The settings and tensors of a fairseq model, whichever release of fairseq saved them."""
+"""Read a fairseq checkpoint of any release, without running code that it may hold."""
 
+import argparse
+import collections
+import pickle
 import re
+import threading
+import zipfile
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from specdec.errors import SpecDecError
-from specdec.loaders.fairseq.pickles import not_a_checkpoint, read_pickle
+from specdec.errors import SpecDecError, failing_as
+
+# Settings that fairseq-train stores for our independent drafter.
+VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
+# An attached drafter stores this one instead: its config.json, as a string.
+ATTACHED_SETTING = "attached_drafter"
+# The names of either drafter's tensors start with this.
+PREFIX = "drafter."
 
 # Bookkeeping, second copies of weights, and parts that generation never runs.
 _UNUSED = re.compile(
@@ -44,6 +57,12 @@ class StoredModel:
     @property
     def arch(self) -> str:
         return str(self.settings.get("arch") or self.settings.get("_name"))
+
+    @property
+    def is_spec_drafter(self) -> bool:
+        """Whether it is one of our drafters, or the SpecDec authors' `block` model."""
+        is_ours = VERSION_SETTING in self.settings or ATTACHED_SETTING in self.settings
+        return is_ours or self.arch == "block"
 
     def detached(self, tensor: Tensor) -> Tensor:
         """One of its tensors to keep, so that a model never depends on a file that may change."""
@@ -107,3 +126,77 @@ def current_weights(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         else:
             weights[key.replace("decoder.embed_out", "decoder.output_projection.weight")] = tensor
     return weights
+
+
+# Classes that older checkpoints hold instances of: training meters, and the settings' containers.
+_RECORD_CLASSES = [
+    *(
+        f"{module}.{kind}Meter"
+        for module in ("fairseq.meters", "fairseq.logging.meters")
+        for kind in ("Average", "Stopwatch", "Sum", "Time")
+    ),
+    *(f"omegaconf.nodes.{kind}Node" for kind in ("Any", "Boolean", "Float", "Integer", "String")),
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+]
+# PyTorch keeps one list of allowed types for the whole process.
+_ALLOWED_TYPES_LOCK = threading.Lock()
+
+
+def plain_data_types(record_class: Callable[[str], Any]) -> list[Any]:
+    """What checkpoints hold beside tensors, in the form of `torch.serialization.safe_globals`.
+
+    `record_class` gives the class to use for one of fairseq's or omegaconf's dotted names.
+    """
+    builders = [np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
+    return [
+        *(argparse.Namespace, collections.defaultdict, Any, bool, dict, float, int, list, str),
+        *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}),
+        *(
+            (builder, f"numpy.{core}.multiarray.{name}")
+            for builder, name in zip(builders, ("_reconstruct", "scalar"), strict=True)
+            for core in ("core", "_core")
+        ),
+        *((record_class(name), name) for name in _RECORD_CLASSES),
+    ]
+
+
+def read_pickle(path: Path) -> Any:
+    """The file's content. Meters become None, and omegaconf's containers plain ones."""
+    with _ALLOWED_TYPES_LOCK, failing_as(f"cannot read the checkpoint {path}", Exception):
+        # Leaving the block forgets its types, so it takes none that were allowed before.
+        allowed = torch.serialization.get_safe_globals()
+        extra = [kind for kind in plain_data_types(lambda name: _Record) if kind not in allowed]
+        try:
+            with torch.serialization.safe_globals(extra):
+                content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError as error:
+            if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
+                raise SpecDecError(
+                    f"{path} is refused: loading it would run {found[1]}, which is not plain data"
+                ) from None
+            raise not_a_checkpoint(path) from error
+        return _plain(content)
+
+
+def not_a_checkpoint(path: Path) -> SpecDecError:
+    return SpecDecError(
+        f"{path} is a file, but not a fairseq checkpoint, or a damaged one; "
+        "for a Hugging Face checkpoint, give its folder or its hub name"
+    )
+
+
+class _Record:
+    """Takes an object's attributes, and has none of its methods."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Record) or type(value).__module__.startswith(("omegaconf", "fairseq")):
+        return _plain(vars(value).get("_content", vars(value).get("_val")))
+    if isinstance(value, argparse.Namespace):
+        return argparse.Namespace(**_plain(vars(value)))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value

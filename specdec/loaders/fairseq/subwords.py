@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from specdec.errors import SpecDecError, failing_as
-from specdec.text.reading import LineReader
+from specdec.io.reading import LineReader
 
 
 class Subwords(Protocol):

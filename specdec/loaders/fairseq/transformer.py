@@ -9,11 +9,9 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.stored import StoredModel
-from specdec.loaders.families import bart_names
-from specdec.loaders.weights import IN_STACK
+from specdec.loaders.families import IN_STACK, bart_names
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
-from specdec.model.layers import ACTIVATIONS
-from specdec.model.positions import fairseq_sinusoids
+from specdec.model.layers import ACTIVATIONS, fairseq_sinusoids
 
 # Position 0 is this row of a table, as fairseq counts on from its pad token.
 _FIRST_POSITION_ROW = 2

@@ -8,16 +8,17 @@ from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Protocol
 
-from specdec.engine.long_jobs.records import file_digest
-from specdec.engine.prepare import Prepared, Preparer
+from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
+from specdec.io.inputs import Input
+from specdec.io.reading import LineReader
+from specdec.io.records import file_digest
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import TokenFile, language_pairs
 from specdec.loaders.fairseq.dictionary import Dictionary
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
-from specdec.text.inputs import Input
-from specdec.text.reading import LineReader
+from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +34,10 @@ class Split(Protocol):
 
     def __len__(self) -> int: ...
 
-    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
-        """The examples in each of these rising ranges. A blank one is None."""
+    def requests(
+        self, preprocessor: Preprocessor, wanted: Iterable[range]
+    ) -> Iterator[list[Request]]:
+        """The examples in each of these rising ranges."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,15 @@ class Lines:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
+    def requests(
+        self, preprocessor: Preprocessor, wanted: Iterable[range]
+    ) -> Iterator[list[Request]]:
         remaining, read = iter(self.reader), 0
         for part in wanted:
             first = self.lines[part.start]
             numbered = islice(remaining, first - read, first - read + len(part))
             inputs = (Input(f"line {n} of {self.reader.name}", text) for n, text in numbered)
-            yield [preparer.prepare(given) for given in inputs]
+            yield [preprocessor.request(given) for given in inputs]
             read = first + len(part)
 
 
@@ -104,19 +109,23 @@ class _Sources:
     def __len__(self) -> int:
         return len(self._examples)
 
-    def tasks(self, preparer: Preparer, wanted: Iterable[range]) -> Iterator[list[Prepared | None]]:
+    def requests(
+        self, preprocessor: Preprocessor, wanted: Iterable[range]
+    ) -> Iterator[list[Request]]:
         for part in wanted:
-            yield [self._task(index, preparer) for index in part]
+            yield [self._request(index, preprocessor) for index in part]
 
-    def _task(self, index: int, preparer: Preparer) -> Prepared:
+    def _request(self, index: int, preprocessor: Preprocessor) -> Request:
         source, label = self._examples[index], f"example {index + 1} of {self._name}"
         if not source or not 0 <= min(source) <= max(source) < self._vocab_size:
             raise SpecDecError(f"{label} is damaged, or was made with another dictionary")
-        limit = preparer.source_limit
+        limit = preprocessor.source_limit
         if truncated := len(source) > limit:
             logger.warning("%s has %d tokens and is truncated to %d", label, len(source), limit)
             source = source[: limit - 1] + source[-1:]
-        return Prepared(source, preparer.rules, truncated)
+        return Request(
+            source, preprocessor.rules, preprocessor.settings, source_truncated=truncated
+        )
 
 
 class _DataBin:

@@ -1,12 +1,21 @@
-"""Read a finished folder of `specdec distill`."""
+"""Read a finished folder of `specdec distill`: its outputs, its states and its verifier."""
 
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
+from specdec.drafters.attached.teacher import Teacher
 from specdec.errors import SpecDecError, failing_as
+from specdec.io.reading import LineReader
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import TokenFile
-from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.dictionary import Dictionary, digest
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.loaders.identity import VerifierIdentity
+from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD, read_record
+from specdec.training.distillation.states import STATES_FOLDER, StoredStates
 
 
 class FinishedFolder:
@@ -31,3 +40,76 @@ class FinishedFolder:
         stem = f"{split}.{'-'.join(self.languages)}"
         sources, targets = (TokenFile(self.path / f"{stem}.{side}") for side in self.languages)
         return sources, targets
+
+
+logger = logging.getLogger(__name__)
+
+
+def open_for_data(
+    name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]
+) -> AnyCheckpoint:
+    """A verifier for the data in `folder`, which has these dictionaries."""
+    if path := fairseq_file(name):
+        return FairseqCheckpoint(StoredModel.read(path), dictionaries)
+    checkpoint = open_hugging_face(name)
+    if digest(checkpoint.dictionaries()) != digest(dictionaries):
+        raise SpecDecError(f"{folder} has another vocabulary than {name}: distill it with that")
+    return checkpoint
+
+
+def open_teacher(name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]) -> Teacher:
+    checkpoint = open_for_data(name, folder, dictionaries)
+    return Teacher(checkpoint, read_record(folder).get("start_token", checkpoint.rules.start_token))
+
+
+def warn_of_another_maker(folder: Path, verifier: AnyCheckpoint) -> None:
+    if (maker := _maker(folder)) and not maker.is_same(VerifierIdentity.of(verifier)):
+        logger.warning(
+            "%s holds the outputs of another model (%s): a drafter learns best from its verifier's",
+            folder,
+            maker.name,
+        )
+
+
+def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> StoredStates | None:
+    """None unless the teacher's own states are there, for just these examples."""
+    record = read_record(folder)
+    with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
+        if (
+            (folder / STATES_FOLDER).is_dir()
+            and record["run"]["input"].get(split, [None])[0] == examples
+            and (maker := _maker(folder))
+            and maker.is_same(teacher.identity)
+        ):
+            return StoredStates(folder, split, record["part_size"], teacher.embedding.shape[1])
+    logger.info("the verifier's states for %s are not stored, so each batch computes them", split)
+    return None
+
+
+def _maker(folder: Path) -> VerifierIdentity | None:
+    with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
+        stored = read_record(folder).get("verifier")
+        return VerifierIdentity.from_json(stored) if stored else None
+
+
+def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[list[int]]:
+    """Each line that is not blank, as if the model had written it."""
+    rules, size = checkpoint.rules, checkpoint.config.decoder.vocab_size
+    opening = [] if rules.forced_first_token is None else [rules.forced_first_token]
+    for lines in reader.arrivals():
+        texts = [line for _, line in lines if line.strip()]
+        for tokens in checkpoint.tokenizer.encode_outputs(texts) if texts else []:
+            # A tokenizer can know tokens that its model lacks.
+            yield [*opening, *(token for token in tokens if token < size), rules.eos_tokens[0]]
+
+
+def distilled_outputs(checkpoint: AnyCheckpoint, folder: FinishedFolder) -> Iterator[list[int]]:
+    """Those of the training splits."""
+    size = checkpoint.config.decoder.vocab_size
+    for _, outputs in folder.train:
+        for index in range(len(outputs)):
+            tokens = outputs[index]
+            if not all(0 <= token < size for token in tokens):
+                raise SpecDecError(f"output {index + 1} in {folder.path} is damaged")
+            if len(tokens) > 1:  # a blank line is stored as a bare EOS
+                yield tokens

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from specdec.engine.long_jobs.parts import Part, PartsFolder
+from specdec.io.parts import Part, PartsFolder
+from specdec.io.records import is_whole_zip, read_json
+from specdec.io.writing import replacing
 from specdec.loaders.fairseq.data_bin import write_token_file
-from specdec.loaders.files import is_whole_zip, read_json
-from specdec.text.writing import replacing
 from specdec.training.distillation.corpora import Corpus
 from specdec.training.distillation.states import STATES_FOLDER, state_file, writing_states
 

@@ -1,23 +1,23 @@
 """Decode a corpus part by part, in one process or as one of several under torchrun."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from specdec.decoding.loop import Loop
-from specdec.engine.long_jobs.parts import Part
-from specdec.engine.long_jobs.records import describe_decoding
-from specdec.engine.prepare import Prepared, Preparer
+from specdec.decoding.request import Request
+from specdec.engine.engine import Engine
 from specdec.errors import out_of_memory_advice, unlogged
+from specdec.io.parts import Part
 from specdec.loaders.fairseq.dictionary import digest
-from specdec.loaders.identity import VerifierIdentity
+from specdec.loaders.identity import VerifierIdentity, describe_decoding
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
+from specdec.preprocess import Preprocessor
 from specdec.training.distillation.corpora import Corpus
 from specdec.training.distillation.folder import KEEPS_STATES, DistillationFolder
 from specdec.training.distillation.states import check_room_for_states
@@ -44,18 +44,18 @@ def open_folder(
     part_size: int,
 ) -> DistillationFolder:
     """Checks first that the states will fit, if they are to be kept."""
-    preparer, train = Preparer(checkpoint, options), corpus.splits["train"]
+    preprocessor, train = Preprocessor(checkpoint, options), corpus.splits["train"]
     if KEEPS_STATES in run:
         with unlogged():  # these lines give their warnings when they are decoded
-            [tasks] = train.tasks(preparer, [range(min(len(train), _ESTIMATED_FROM))])
+            [requests] = train.requests(preprocessor, [range(min(len(train), _ESTIMATED_FROM))])
         # An output is taken to be as long as its source.
-        lengths = [len(task.source) for task in tasks if task]
-        tokens = sum(length + min(length, preparer.rules.max_new_tokens) for length in lengths)
+        lengths = [len(request.source) for request in requests]
+        tokens = sum(length + min(length, preprocessor.rules.max_new_tokens) for length in lengths)
         lines = sum(map(len, corpus.splits.values()))
-        check_room_for_states(path, tokens * lines // len(tasks), checkpoint.config.width)
+        check_room_for_states(path, tokens * lines // len(requests), checkpoint.config.width)
     maker = {
         "verifier": asdict(VerifierIdentity.of(checkpoint)),
-        "start_token": preparer.row_rules().start_token,
+        "start_token": preprocessor.default_rules().start_token,
     }
     return DistillationFolder(path, corpus, run, part_size, maker)
 
@@ -64,38 +64,38 @@ def distill_parts(
     parts: Sequence[Part],
     corpus: Corpus,
     folder: DistillationFolder,
-    preparer: Preparer,
-    loop: Loop,
+    preprocessor: Preprocessor,
+    engine: Engine,
     on_example: Callable[[], object],
 ) -> None:
-    loop.keeps_states = folder.keeps_states
+    preprocessor.settings.keeps_states = folder.keeps_states
+    eos = [preprocessor.rules.eos_tokens[0]]
     for split, group in groupby(parts, key=lambda part: part.split):
         split_parts = list(group)
-        tasks = corpus.splits[split].tasks(preparer, [part.examples for part in split_parts])
-        for part, part_tasks in zip(split_parts, tasks, strict=True):
+        by_part = corpus.splits[split].requests(preprocessor, [p.examples for p in split_parts])
+        for part, requests in zip(split_parts, by_part, strict=True):
             with folder.states_writer(part) as write_states:
-                pairs = _pairs(part_tasks, loop, preparer, write_states, on_example)
+                _decode(engine, requests, write_states, on_example)
+            # A blank line stays in the data, as two bare EOS tokens.
+            pairs = [(r.source or eos, each.tokens or eos) for r in requests for each in r.outputs]
             folder.save(part, pairs)
 
 
-def _pairs(
-    tasks: list[Prepared | None],
-    loop: Loop,
-    preparer: Preparer,
+def _decode(
+    engine: Engine,
+    requests: list[Request],
     write_states: Callable[[int, Tensor], None] | None,
     on_example: Callable[[], object],
-) -> list[tuple[list[int], list[int]]]:
-    """Each source and output. A blank line keeps its place, as two bare EOS tokens."""
-    eos, each = preparer.rules.eos_tokens[0], preparer.options.outputs_each
-    pairs = [([eos], [eos])] * (len(tasks) * each)
-    filled = [(place, task) for place, task in enumerate(tasks) if task]
-    sources, rules = [task.source for _, task in filled], [task.rules for _, task in filled]
-    with out_of_memory_advice("lower --max-source-tokens"):
-        for row in loop.run(sources, rules):
-            place = filled[row.index][0]
-            pairs[place * each + row.sample] = (sources[row.index], row.tokens[1:])
-            if write_states:
-                write_states(place, torch.cat(row.kept_states))
-            if not row.sample:
-                on_example()
-    return pairs
+) -> None:
+    indices = {request: index for index, request in enumerate(requests)}
+    with (
+        out_of_memory_advice("lower --max-source-tokens"),
+        closing(engine.run(requests)) as finished,
+    ):
+        for request in finished:
+            request.check()
+            if write_states and (states := request.outputs[0].states) is not None:
+                write_states(indices[request], states)
+                # A whole part's states may not fit in memory.
+                request.outputs = [request.outputs[0]._replace(states=None)]
+            on_example()

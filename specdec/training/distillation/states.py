@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
-from specdec.text.writing import replacing
+from specdec.io.writing import replacing
 
 STATES_FOLDER = "states"
 _DTYPE = torch.bfloat16

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from specdec.loaders.attached import StoredDrafter
+from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.options import flag
-from specdec.training.pipeline.distilled import Distilled
+from specdec.training.pipeline.trainer import Distilled
 
 # What a user must pass again, for the drafter to meet the task that it learnt.
 _TASK_OPTIONS = ("prefix", "source_lang", "target_lang")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specdec.decoding.loop import Loop
-from specdec.engine.prepare import Preparer
+from specdec.decoding.request import Request
+from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice, unlogged
-from specdec.text.inputs import Input
-from specdec.text.reading import LineReader
-from specdec.text.writing import LineWriter
+from specdec.io.inputs import Input
+from specdec.io.reading import LineReader
+from specdec.io.writing import LineWriter
+from specdec.preprocess import Preprocessor
 from specdec.training.distillation.corpora import Lines, held_out_count
 
 _DISTILLING_SHARE = 0.6
@@ -37,8 +38,8 @@ class Plan:
 class Text:
     """The lines of a file that are not blank. Only one is in memory at a time."""
 
-    def __init__(self, reader: LineReader, preparer: Preparer) -> None:
-        self._reader, self._preparer = reader, preparer
+    def __init__(self, reader: LineReader, preprocessor: Preprocessor) -> None:
+        self._reader, self._preprocessor = reader, preprocessor
         self.name, self.digest = reader.name, Lines.of(reader).digest
         self.count = sum(1 for _ in self._lines())
         if not self.count:
@@ -51,29 +52,32 @@ class Text:
                 yield line
 
     def _lines(self) -> Iterator[str]:
-        return (line for _, line in self._reader if not self._preparer.is_blank(line))
+        return (line for _, line in self._reader if not self._preprocessor.is_blank(line))
 
 
-def make_plan(text: Text, preparer: Preparer, loop: Loop, seconds: float, processes: int) -> Plan:
+def make_plan(
+    text: Text, preprocessor: Preprocessor, engine: Engine, seconds: float, processes: int
+) -> Plan:
     """From probes of more and more lines, until the batch is full or the next is too long."""
     with unlogged():
         lines = text.evenly(4 * _LARGEST_BATCH)
-        tasks = [task for line in lines if (task := preparer.prepare(Input("", line)))]
-    mean_length = sum(len(task.source) for task in tasks) / len(tasks)
+        requests = [preprocessor.request(Input("", line)) for line in lines]
+    mean_length = sum(len(each.source) for each in requests) / len(requests)
     fitting = min(max(int(_BATCH_SOURCE_TOKENS / mean_length), 1), _LARGEST_BATCH)
-    loop = replace(loop, batch_size=preparer.options.batch_size or fitting)
+    batch_size = preprocessor.options.batch_size or fitting
+    settings = replace(preprocessor.settings, batch_size=batch_size)
 
-    limit = _output_limit(preparer, max(len(task.source) for task in tasks))
-    rules = replace(preparer.row_rules(), max_new_tokens=limit)
+    limit = _output_limit(preprocessor, max(len(each.source) for each in requests))
+    rules = replace(preprocessor.default_rules(), max_new_tokens=limit)
 
     count = _FIRST_PROBE_LINES
     while True:
-        tried = tasks[:: max(len(tasks) // count, 1)][:count]
+        tried = requests[:: max(len(requests) // count, 1)][:count]
         began = time.monotonic()
         with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-            list(loop.run([task.source for task in tried], [rules] * len(tried)))
+            engine.complete([Request(each.source, rules, settings) for each in tried])
         taken = time.monotonic() - began
-        if len(tried) == len(tasks) or 4 * taken > _PROBE_SHARE * seconds:
+        if len(tried) == len(requests) or 4 * taken > _PROBE_SHARE * seconds:
             break
         count *= 4
 
@@ -81,14 +85,15 @@ def make_plan(text: Text, preparer: Preparer, loop: Loop, seconds: float, proces
     affordable = max(int(_DISTILLING_SHARE * seconds / seconds_a_line), _FIRST_PROBE_LINES)
     total = min(affordable, text.count)
     part = min(_PART_SECONDS / (seconds_a_line * processes), total / processes, _LARGEST_PART)
-    return Plan(total, seconds_a_line, loop.batch_size, max(int(part), loop.batch_size), limit)
+    batch_size = engine.budget.batch_size(settings)  # lower, if memory ran out
+    return Plan(total, seconds_a_line, batch_size, max(int(part), batch_size), limit)
 
 
-def _output_limit(preparer: Preparer, longest_source: int) -> int:
+def _output_limit(preprocessor: Preprocessor, longest_source: int) -> int:
     """An output that repeats itself to the model's own limit would slow its whole batch."""
-    rules = preparer.rules
+    rules = preprocessor.rules
     ample = max(2 * longest_source, rules.min_new_tokens + 1, _LEAST_OUTPUT_LIMIT)
-    return preparer.options.max_new_tokens or min(ample, rules.max_new_tokens)
+    return preprocessor.options.max_new_tokens or min(ample, rules.max_new_tokens)
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:

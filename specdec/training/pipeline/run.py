@@ -4,29 +4,37 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from specdec.engine.drafters import load_attached
-from specdec.engine.long_jobs.shard import Shard
-from specdec.engine.models import Models
-from specdec.engine.prepare import Preparer
+from specdec.decoding.acceptance import Strict
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.request import Request, Settings
+from specdec.drafters.attached.checkpoint import StoredDrafter
+from specdec.drafters.choice import attached_choice
+from specdec.engine.engine import Engine
 from specdec.hardware import cpu_name
-from specdec.loaders.attached import StoredDrafter
+from specdec.io.parts import Shard
+from specdec.io.reading import LineReader
+from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 from specdec.loaders.identity import portable_name
+from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
-from specdec.text.reading import LineReader
+from specdec.preprocess import Preprocessor
+from specdec.timing import in_turns
+from specdec.training.checkpoints import LAST_CHECKPOINT, repair_checkpoints
 from specdec.training.distillation.corpora import text_corpus
 from specdec.training.distillation.run import describe_run, distill_parts, open_folder
 from specdec.training.pipeline import trainer
 from specdec.training.pipeline.card import Provenance, model_card
-from specdec.training.pipeline.distilled import Distilled
 from specdec.training.pipeline.plan import Plan, Text, make_plan, write_sample
-from specdec.training.pipeline.trial import Trial, try_drafter
+from specdec.training.pipeline.trainer import Distilled
 from specdec.training.pipeline.workspace import Workspace
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 120
@@ -36,9 +44,26 @@ _UNCOUNTED_SECONDS = 40
 _LEAST_TRAINING_SHARE = 0.1
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A new drafter beside plain greedy decoding, on held-out lines."""
+
+    lines: int
+    tokens_per_pass: float
+    speed_up: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens_per_pass:.2f} tokens per pass and {self.speed_up:.2f}x the speed of "
+            f"--drafter none, on {self.lines} held-out lines (strict acceptance, batch size 1)"
+        )
+
+
 @dataclass
 class Training:
-    models: Models
+    checkpoint: AnyCheckpoint
+    # With no drafter.
+    engine: Engine
     work: Workspace
     shard: Shard
     seconds: float
@@ -49,14 +74,19 @@ class Training:
     progress: Callable[[int, str], AbstractContextManager[tqdm]]
 
     def distill(
-        self, text: Text, dev: Text | None, options: Options, settings: dict[str, Any]
+        self,
+        text: Text,
+        dev: Text | None,
+        options: Options,
+        settings: dict[str, Any],
+        model_digest: str,
     ) -> Distilled:
         """`settings` are the flags, beside the options, that decide what is stored."""
-        checkpoint, work = self.models.checkpoint, self.work
+        checkpoint, work = self.checkpoint, self.work
 
         def planned() -> dict[str, Any]:
-            preparer, loop = Preparer(checkpoint, options), self.models.loop(options)
-            plan = make_plan(text, preparer, loop, self.seconds, self.shard.world_size)
+            preprocessor = Preprocessor(checkpoint, options)
+            plan = make_plan(text, preprocessor, self.engine, self.seconds, self.shard.world_size)
             write_sample(text, dev, plan.lines, work.train_text, work.valid_text)
             return asdict(plan)
 
@@ -65,16 +95,18 @@ class Training:
         options = replace(options, batch_size=batch_size, max_new_tokens=plan.max_new_tokens)
         with LineReader(str(work.train_text)) as train, LineReader(str(work.valid_text)) as valid:
             corpus = text_corpus(checkpoint, train, valid)
-            run = describe_run(checkpoint, corpus, options, "none", **settings)
+            run = describe_run(
+                checkpoint, corpus, options, "none", digest_files=lambda _: model_digest, **settings
+            )
             folder = open_folder(work.distilled, checkpoint, corpus, options, run, plan.part_size)
             done = sum(len(part.examples) for part in folder.parts if part not in folder.missing)
             self.began -= done * plan.seconds_a_line
             parts = folder.share(self.shard)
             if folder.missing:
                 self.tell(f"distilling {plan.lines:,} of the {text.count:,} lines of {text.name}")
-            preparer, loop = Preparer(checkpoint, options), self.models.loop(options)
+            preprocessor = Preprocessor(checkpoint, options)
             with self.progress(sum(len(part.examples) for part in parts), "line") as bar:
-                distill_parts(parts, corpus, folder, preparer, loop, bar.update)
+                distill_parts(parts, corpus, folder, preprocessor, self.engine, bar.update)
             while not folder.finish():  # the other processes are still at it
                 time.sleep(1)
         return Distilled(work.distilled)
@@ -87,12 +119,12 @@ class Training:
             return max(self.seconds - kept_back, _LEAST_TRAINING_SHARE * self.seconds)
 
         seconds, work = self.work.settled("training_seconds", time_left), self.work
-        device = self.models.verifier.device
+        device = self.engine.model.device
         flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
-        arguments = [*map(str, paths), f"--verifier={self.models.checkpoint.name}", *flags]
+        arguments = [*map(str, paths), f"--verifier={self.checkpoint.name}", *flags]
         if self.shard.rank == 0:
-            trainer.mend_checkpoints(work.checkpoints)
+            repair_checkpoints(work.checkpoints)
         self.tell(f"training for up to {seconds / 60:.1f} minutes")
         with self.progress(round(seconds), "s") as bar:
 
@@ -104,24 +136,21 @@ class Training:
                     self.tell(f"update {updates}: {chained} tokens per pass with a chain of drafts")
 
             log = work.path / f"train{self.shard.rank}.log"
-            trainer.run_fairseq(arguments, self.models.threads, log, show)
+            trainer.run_fairseq(arguments, self.engine.threads, log, show)
         return flags
 
     def finish(self, data: Distilled, provenance: Provenance) -> Trial:
         """Try the drafter as it will be stored, and write its folder."""
-        checkpoint, verifier = self.models.checkpoint, self.models.verifier
-        last = self.work.checkpoints / trainer.LAST_CHECKPOINT
+        checkpoint = self.checkpoint
+        last = self.work.checkpoints / LAST_CHECKPOINT
         stored = StoredDrafter.from_fairseq(StoredModel.read(last))
-        trial = try_drafter(
-            verifier,
-            load_attached(stored, checkpoint, verifier),
-            data.held_out_sources,
-            Preparer(checkpoint, data.options).row_rules(),
-            self._trial_seconds,
-            self.models.most_threads,
+        drafted = self.engine.with_drafter(attached_choice(stored, checkpoint))
+        rules = Preprocessor(checkpoint, data.options).default_rules()
+        trial = _try_drafter(
+            drafted, self.engine, data.held_out_sources, rules, self._trial_seconds
         )
         name, updates = portable_name(str(self.work.output)), _updates(last)
-        figures = f"{trial}; {_hardware(verifier.device, verifier.precision, self.models.threads)}"
+        figures = f"{trial}; {_hardware(self.engine)}"
         card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
         return trial
@@ -135,9 +164,34 @@ def _updates(checkpoint: Path) -> int:
     return read_checkpoint(checkpoint)["optimizer_history"][-1]["num_updates"]
 
 
-def _hardware(device: torch.device, dtype: torch.dtype, threads: int) -> str:
-    precision = str(dtype).removeprefix("torch.")
+def _hardware(engine: Engine) -> str:
+    device, precision = (
+        engine.model.device,
+        str(engine.model.backend.precision).removeprefix("torch."),
+    )
     if device.type == "cuda":
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{precision} on {cpu_name()} ({instructions}), --threads {threads}"
+    return f"{precision} on {cpu_name()} ({instructions}), --threads {engine.threads}"
+
+
+def _try_drafter(
+    drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
+) -> Trial:
+    """On as many lines as there is time for, and at least one."""
+
+    def decode(engine: Engine, line: int) -> Request:
+        return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
+
+    systems = {engine: partial(decode, engine) for engine in (drafted, plain)}
+    list(in_turns(systems, [0]))  # warm-up
+    requests: list[Request] = []
+    drafted_seconds = plain_seconds = 0.0
+    for timed in in_turns(systems, range(len(sources))):
+        requests.append(timed[drafted].result)
+        drafted_seconds += timed[drafted].seconds
+        plain_seconds += timed[plain].seconds
+        if drafted_seconds + plain_seconds > seconds:
+            break
+    tokens_per_pass = fmean(count for each in requests for count in each.accepted_lengths)
+    return Trial(len(requests), tokens_per_pass, plain_seconds / drafted_seconds)

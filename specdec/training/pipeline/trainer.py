@@ -3,23 +3,54 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from specdec.engine.long_jobs.shard import Shard
 from specdec.errors import SpecDecError
-from specdec.loaders.files import is_whole_zip
-from specdec.model.kernels import has_bfloat16_arithmetic
-from specdec.training.pipeline.distilled import Distilled
+from specdec.io.parts import Shard
+from specdec.kernels.linear import has_bfloat16_arithmetic
+from specdec.options import Options, flag
+from specdec.training.distillation.finished import FinishedFolder
+from specdec.training.distillation.states import STATES_FOLDER
 
-LAST_CHECKPOINT = "checkpoint_last.pt"
+_NOT_GREEDY = ("beta", "tau", "block_size", "beam", "nbest", "length_penalty", "early_stopping")
+
+
+class Distilled(FinishedFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not self.dev_splits:
+            raise SpecDecError(f"{path} has no dev split to measure the drafter on")
+        self.has_states = (path / STATES_FOLDER).is_dir()
+        self.held_out_sources, outputs = self.sides(min(self.dev_splits))
+        self.longest_held_out = max(self.held_out_sources.longest, outputs.longest)
+
+    @property
+    def options(self) -> Options:
+        """Those that it was distilled with, but for plain greedy decoding."""
+        names = (field.name for field in fields(Options) if field.name not in _NOT_GREEDY)
+        return Options.from_keywords({name: self.run.get(flag(name)) for name in names})
+
+    @property
+    def lines(self) -> int:
+        return sum(len(sources) for sources, _ in self.train)
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """In the sources to train on, and in their outputs."""
+        sources, targets = (
+            sum(file.tokens for file in side) for side in zip(*self.train, strict=True)
+        )
+        return sources, targets
+
+
 _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
     --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
     --lr-scheduler timed --warmup-updates 20
@@ -97,15 +128,3 @@ def run_fairseq(
     if child.returncode:
         cause = last_words if child.returncode > 0 else f"signal {-child.returncode} ended it"
         raise SpecDecError(f"fairseq-train failed: {cause} (its log is {log})")
-
-
-def mend_checkpoints(folder: Path) -> None:
-    """fairseq saves one file safely and then copies it, so a kill can leave a copy cut short."""
-    for path in folder.glob("checkpoint*.pt"):
-        if not is_whole_zip(path):
-            path.unlink()
-    newest = max(
-        folder.glob("checkpoint*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None
-    )
-    if newest and not (folder / LAST_CHECKPOINT).exists():
-        shutil.copyfile(newest, folder / LAST_CHECKPOINT)

@@ -9,12 +9,10 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
-from specdec.engine.long_jobs.parts import LOCK, claimed
-from specdec.engine.long_jobs.records import check_same_run, write_json
-from specdec.engine.long_jobs.shard import Shard
+from specdec.drafters.attached.checkpoint import CARD, CONFIG, WEIGHTS, WORK
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.attached import CARD, CONFIG, WEIGHTS, WORK
-from specdec.loaders.files import read_json
+from specdec.io.parts import LOCK, Shard, claimed
+from specdec.io.records import check_same_run, read_json, write_json
 
 _FORMAT_VERSION = 1
 

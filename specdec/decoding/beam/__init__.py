@@ -1,1 +1,0 @@
-"""Beam search, with drafts that save passes and change no result."""

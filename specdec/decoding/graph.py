@@ -1,0 +1,133 @@
+"""The CUDA-graph step: drafting and verifying are a graph each, and the host waits once a pass."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specdec.decoding.acceptance import overflow_error
+from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer, trimmed
+from specdec.decoding.graph_pass import DeviceRules, Inputs, forced_after, shared_part, verify
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.request import Request
+from specdec.decoding.step import PassReport, Prune
+from specdec.model.graphs import Graphs, bucket, to_device
+from specdec.model.static import StaticCache, every_slot
+from specdec.model.transformer import EncoderDecoder
+
+_MOST_RULE_SETS = 32
+
+
+class GraphStep:
+    """For strict and relaxed acceptance. Padding is almost free on a GPU, so it prunes nothing."""
+
+    # A graph takes far longer to record than a line to decode.
+    is_reusable: ClassVar[bool] = True
+
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
+        self.model, self._graphs = model, Graphs(model.device)
+        self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
+        in_graph = drafter.new_graph_proposer
+        self.proposer = in_graph() if in_graph else _OnHost(drafter.new_proposer(), model)
+        self._rules: dict[LogitRules, DeviceRules] = {}
+
+    @staticmethod
+    def batch_key(request: Request) -> Hashable:
+        settings = request.settings
+        return settings.acceptance, settings.block_size, shared_part(request.rules)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.proposer.start(requests)
+
+    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+        draft = self.proposer.draft(requests)
+        longest = min(draft.tokens.shape[1], max(r.draft_limit for r in requests)) if draft else 0
+        size = bucket(1 + longest)
+        extent = self.cache.extent([request.slot for request in requests], size)
+        inputs = self._inputs(requests, draft, size, extent.keys)
+        constants = self._device_rules(requests[0].rules), requests[0].settings.acceptance, extent
+        function = partial(verify, self.model, self.cache)
+        summary, states = self._graphs.run(function, constants, inputs, self.cache.stores)
+
+        by_slot = summary.tolist()  # the one wait for the device
+        drafted, accepted = [], []
+        for request in requests:
+            is_step, following, log_probs, path_probs = by_slot[request.slot]
+            steps = int(sum(is_step))
+            tokens = [int(token) for token in following[:steps]]
+            if steps > 1 and tokens[-2] in request.rules.eos_tokens:
+                tokens.pop()
+            self.cache.lengths[request.slot] += steps
+            drafted.append([path_prob for path_prob in path_probs[1:] if path_prob >= 0])
+            accepted.append(steps - 1)
+            if error := overflow_error(log_probs := log_probs[: len(tokens)]):
+                request.error = error
+                continue
+            needs_states = self.proposer.reads_states or request.settings.keeps_states
+            own_states = states[request.slot, : len(tokens)] if needs_states else None
+            request.extend(tokens, log_probs, own_states)
+        return PassReport(drafted, accepted, len(requests) + sum(map(len, drafted)), 0.0)
+
+    def _inputs(
+        self, requests: Sequence[Request], draft: PaddedDraft | None, size: int, keys: int
+    ) -> Inputs:
+        """A row for every slot, with `size` tokens in its block."""
+        device = self.model.device
+        order = every_slot({request.slot: index for index, request in enumerate(requests)})
+        rows, indices = [requests[index] for index in order], to_device(order, device)
+        histories = np.zeros((len(rows), keys), np.int64)
+        for history, row in zip(histories, rows, strict=True):
+            history[: len(row.tokens)] = row.tokens
+        forced = [[forced_after(r.rules, len(r.tokens) + d) for d in range(size)] for r in rows]
+
+        def by_slot(part: int, dtype: torch.dtype) -> Tensor:
+            if draft is None:
+                return torch.zeros(len(rows), 0, dtype=dtype, device=device)
+            chosen = draft[part][indices, : size - 1].to(dtype)
+            return F.pad(chosen, (0, size - 1 - chosen.shape[1]), value=-1)
+
+        return Inputs(
+            to_device(torch.from_numpy(histories), device),
+            to_device([(len(r.tokens), len(r.source), r.draft_limit) for r in rows], device),
+            to_device([row.draft_threshold for row in rows], device, np.float32),
+            to_device(forced, device),
+            *map(by_slot, range(3), (torch.long, torch.long, torch.float32)),
+        )
+
+    def _device_rules(self, rules: LogitRules) -> DeviceRules:
+        if (shared := shared_part(rules)) not in self._rules:
+            if len(self._rules) >= _MOST_RULE_SETS:
+                self._rules.clear()
+            vocab_size = self.model.config.decoder.vocab_size
+            self._rules[shared] = DeviceRules(shared, vocab_size, self.model.device)
+        return self._rules[shared]
+
+
+class _OnHost:
+    """A `GraphProposer` from a drafter that has none: its blocks are padded and sent over."""
+
+    def __init__(self, proposer: Proposer, model: EncoderDecoder) -> None:
+        self._proposer, self._model, self.reads_states = proposer, model, proposer.reads_states
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._proposer.start(requests)
+
+    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
+        vocab_sizes = [self._model.config.decoder.vocab_size] * len(requests)
+        blocks = list(map(trimmed, self._proposer.draft(requests), requests, vocab_sizes))
+        if (size := max(len(block.tokens) for block in blocks)) == 1:
+            return None
+
+        def padded(rows: list[list], dtype: type) -> Tensor:
+            values = [row[1:] + [-1] * (size - len(row)) for row in rows]
+            return to_device(values, self._model.device, dtype)
+
+        return PaddedDraft(
+            padded([block.tokens for block in blocks], np.int64),
+            padded([block.parents for block in blocks], np.int64),
+            padded([block.path_probs for block in blocks], np.float32),
+        )

@@ -1,0 +1,171 @@
+"""A request: one source on its way to an output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.sampler import Sampler, SamplingSettings
+from specdec.model.blocks import Block
+from specdec.options import BeamSettings
+
+if TYPE_CHECKING:
+    from specdec.decoding.acceptance import AcceptanceRule
+
+FinishReason = Literal["eos", "length"]
+_NO_STATES = torch.empty(0, 0)
+
+
+@dataclass(eq=False)
+class Settings:
+    """How to decode. The requests of one call share one of these."""
+
+    acceptance: AcceptanceRule
+    sampling: SamplingSettings | None = None
+    beams: BeamSettings | None = None
+    # None leaves each of these to the engine. It lowers `batch_size` if memory runs out.
+    block_size: int | None = None
+    batch_size: int | None = None
+    batch_tokens: int | None = None
+    # Whether outputs come with the verifier's states, which an attached drafter trains on.
+    keeps_states: bool = False
+    traces: bool = False
+    # Whether the caller reads the output after every pass.
+    streams: bool = False
+    # fairseq reports the log-probabilities after its temperature.
+    log_prob_temperature: float = 1.0
+
+
+class Output(NamedTuple):
+    # Without the start token.
+    tokens: list[int]
+    log_probs: list[float]
+    finish_reason: FinishReason
+    # With `keeps_states`, [source + output tokens, width]: the encoder's, then the decoder's.
+    states: Tensor | None = None
+
+
+class TracedPass(NamedTuple):
+    accepted: list[int]
+    # How the draft went on from there; in a tree, by its likeliest branch.
+    rejected: list[int]
+    # The verifier's correction or bonus token. It is empty if an accepted EOS ended the output.
+    correction: list[int]
+    # How many draft tokens were verified.
+    drafted: int
+
+
+@dataclass(eq=False)
+class Request:
+    """`dataclasses.replace` gives a copy that has not started."""
+
+    # A request with no source is finished from the start, with an empty output.
+    source: list[int]
+    rules: LogitRules
+    settings: Settings
+    # Its input's index, and its own among that input's samples. They seed its random draws.
+    number: int = 0
+    sample: int = 0
+    source_truncated: bool = False
+    # How messages name it: "line 3".
+    label: str = ""
+
+    # Once it is finished, it has one of these: its n-best list, or what went wrong.
+    outputs: list[Output] = field(default_factory=list, init=False)
+    error: Exception | None = field(default=None, init=False)
+    is_aborted: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        sampling, beams = self.settings.sampling, self.settings.beams
+        self.sampler = sampling.sampler(self.number, self.sample, self.source) if sampling else None
+        self.restart()
+        if not self.source:
+            self.outputs = [Output([], [], "eos")] * (beams.outputs if beams else 1)
+
+    def restart(self) -> None:
+        """Forget all progress. Decoding again gives the same tokens."""
+        # The start token, then the output. In beam search, the tokens that all beams agree on.
+        self.tokens = [self.rules.start_token]
+        self.log_probs: list[float] = []
+        # How many tokens each pass added.
+        self.accepted_lengths: list[int] = []
+        self.trace: list[TracedPass] = []
+
+        # Its slot in the KV cache, and how many cells of that slot it fills.
+        self.slot, self.cells = -1, 0
+        # [source length, width], while it runs.
+        self.encoder_states = _NO_STATES
+        # [tokens, width] for each pass: the states that chose the tokens, if anything reads them.
+        self.decoder_states: list[Tensor] = []
+
+        # The draft policy sets these before each pass: the most tokens to draft, and the least
+        # path probability that a draft token needs.
+        self.draft_limit, self.draft_threshold = 0, 0.0
+        # How many drafts in a row were rejected whole, and how many passes to go without one.
+        self.draft_misses = self.draft_pause = 0
+
+    @property
+    def passes(self) -> int:
+        return len(self.accepted_lengths)
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.outputs) or self.error is not None or self.is_aborted
+
+    @property
+    def draft_sampler(self) -> Sampler | None:
+        """Under sampling, what a drafter draws its tokens with in this pass."""
+        return self.sampler and replace(self.sampler, passes=self.passes)
+
+    def check(self) -> None:
+        """Raise its error, if it has failed."""
+        if self.error:
+            raise self.error
+
+    def empty_block(self) -> Block:
+        """The next pass's block, for a drafter to add to."""
+        return Block.root(self.slot, self.tokens[-1])
+
+    def last_states(self, count: int) -> Tensor:
+        """[count, width]: the decoder states that chose the last `count` tokens."""
+        parts: list[Tensor] = []
+        for states in reversed(self.decoder_states):
+            if count <= 0:
+                break
+            parts.append(states[-count:])
+            count -= len(states)
+        return torch.cat(parts[::-1]) if parts else self.encoder_states[:0]
+
+    def extend(self, tokens: list[int], log_probs: list[float], states: Tensor | None) -> None:
+        """Commit one pass's tokens, and finish if they end the output."""
+        self.tokens += tokens
+        self.log_probs += log_probs
+        self.cells = len(self.tokens)
+        self.accepted_lengths.append(len(tokens))
+        if states is not None:
+            self.decoder_states.append(states)
+        if reason := self.rules.finish_reason(self.tokens):
+            self.finish([self.output(self.tokens, self.log_probs, reason, self.decoder_states)])
+
+    def output(
+        self, tokens: list[int], log_probs: list[float], reason: FinishReason, states: list[Tensor]
+    ) -> Output:
+        """From tokens that begin with the start token, and the decoder states that chose them."""
+        kept = torch.cat([self.encoder_states, *states]) if self.settings.keeps_states else None
+        return Output(tokens[1:], log_probs, reason, kept)
+
+    def finish(self, outputs: list[Output]) -> None:
+        self.encoder_states, self.decoder_states = _NO_STATES, []
+        self.outputs = outputs  # last, as another thread may be watching for it
+
+
+def shared_length(sequences: Sequence[Sequence]) -> int:
+    """The length of their longest common prefix."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, columns))

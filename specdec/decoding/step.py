@@ -1,0 +1,98 @@
+"""The interface of a step, and the eager step, which the others are tested against."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import ClassVar, NamedTuple, Protocol
+
+from specdec.decoding.acceptance import accept, overflow_error, select_rows
+from specdec.decoding.drafting import LoadedDrafter, trimmed, with_forced_prefix
+from specdec.decoding.request import Request
+from specdec.model.blocks import Block
+from specdec.model.cache import KVCache
+from specdec.model.transformer import EncoderDecoder
+
+# The draft policy's say between drafting and verifying. It is given each request's path
+# probabilities and the number of tokens that the pass reads anyway. It may raise the requests'
+# `draft_threshold`, and returns whether it did.
+Prune = Callable[[Sequence[Request], Sequence[Sequence[float]], int], bool]
+
+
+class PassReport(NamedTuple):
+    """What the draft policy learns from."""
+
+    # For each request: the path probabilities of its verified draft, and how much was accepted.
+    path_probs: list[list[float]]
+    accepted: list[int]
+    # All the tokens that the verifier read.
+    tokens: int
+    draft_seconds: float
+
+
+class Step(Protocol):
+    """Runs whole rounds for one batch: draft, verify, accept, commit.
+
+    It owns the batch's KV cache and drafter state, so it may run a round in any way that it likes.
+    """
+
+    # Whether it is worth keeping for the next batch once its own is empty.
+    is_reusable: ClassVar[bool]
+
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None: ...
+
+    @property
+    def cache(self) -> KVCache: ...
+
+    @staticmethod
+    def batch_key(request: Request) -> Hashable:
+        """Requests can share a pass only if this is equal."""
+
+    def start(self, requests: Sequence[Request]) -> None:
+        """These requests have taken their slots, and their sources are in the cache."""
+
+    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+        """One round for all the batch's requests, in rising order of slot."""
+
+
+class EagerStep:
+    """Takes any drafter and any mix of acceptance rules, on any backend."""
+
+    is_reusable: ClassVar[bool] = False
+
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
+        self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
+
+    @staticmethod
+    def batch_key(request: Request) -> Hashable:
+        return None
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self.proposer.start(requests)
+
+    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+        began = time.perf_counter()
+        blocks = self._draft(requests, prune)
+        draft_seconds = time.perf_counter() - began
+
+        states = self.model.decode(self.cache, blocks)
+        drafts = list(zip(requests, blocks, strict=True))
+        results = accept(self.model.logits(states), drafts)
+
+        for (request, block), accepted in zip(drafts, results, strict=True):
+            self.cache.keep(request.slot, accepted.path)
+            if request.settings.traces:
+                request.trace.append(accepted.traced(block))
+            if error := overflow_error(accepted.log_probs):
+                request.error = error
+                continue
+            needs_states = self.proposer.reads_states or request.settings.keeps_states
+            own_states = select_rows(states, accepted.rows) if needs_states else None
+            request.extend(accepted.tokens, accepted.log_probs, own_states)
+        counts = [len(accepted.path) - 1 for accepted in results]
+        return PassReport([b.path_probs[1:] for b in blocks], counts, len(states), draft_seconds)
+
+    def _draft(self, requests: Sequence[Request], prune: Prune) -> list[Block]:
+        vocab_sizes = [self.model.config.decoder.vocab_size] * len(requests)
+        blocks = list(map(trimmed, self.proposer.draft(requests), requests, vocab_sizes))
+        if prune(requests, [block.path_probs[1:] for block in blocks], len(requests)):
+            blocks = list(map(trimmed, blocks, requests, vocab_sizes))
+        return list(map(with_forced_prefix, blocks, requests))

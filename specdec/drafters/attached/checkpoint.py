@@ -1,0 +1,130 @@
+"""A stored attached drafter: a drafter folder, or a checkpoint of fairseq-train's."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from specdec.decoding.drafting import LoadedDrafter
+from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
+from specdec.drafters.attached.graph import AttachedGraphDrafter
+from specdec.drafters.attached.model import AttachedConfig, AttachedModel
+from specdec.errors import SpecDecError, failing_as
+from specdec.io.records import read_json
+from specdec.io.writing import replacing
+from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
+from specdec.loaders.files import DRAFTER_FORMAT, fetch
+from specdec.loaders.identity import VerifierIdentity
+from specdec.model.backend import Backend
+from specdec.model.build import build_small_model
+from specdec.model.transformer import EncoderDecoder
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
+# Where `specdec train` keeps its files until the drafter is finished.
+WORK = "work"
+# In an installed wheel, and in a checkout.
+_SHIPPED = [folder / "checkpoints" for folder in Path(__file__).parents[2:4]]
+
+
+def describe(config: AttachedConfig, verifier: VerifierIdentity) -> dict[str, Any]:
+    """The content of a drafter's config.json."""
+    return {
+        "format": DRAFTER_FORMAT,
+        "format_version": FORMAT_VERSION,
+        "model": asdict(config),
+        "verifier": asdict(verifier),
+    }
+
+
+def shipped_drafters() -> dict[str, Path]:
+    folder = next((folder for folder in _SHIPPED if folder.is_dir()), _SHIPPED[0])
+    return {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{CONFIG}"))}
+
+
+@dataclass(frozen=True)
+class StoredDrafter:
+    name: str
+    config: AttachedConfig
+    verifier: VerifierIdentity
+    read_tensors: Callable[[], dict[str, Tensor]]
+
+    @classmethod
+    def find(cls, name: str) -> "StoredDrafter | None":
+        """By a folder, a shipped drafter's name or a hub name. None if it is some other model."""
+        place = name if Path(name).exists() else str(shipped_drafters().get(name, name))
+        folder = fetch(place, [CONFIG])
+        if not (folder / CONFIG).exists():
+            if (folder / WORK).is_dir():
+                raise SpecDecError(f"{name} is unfinished: run its `specdec train` command again")
+            return None
+        if (record := read_json(folder / CONFIG)).get("format") != DRAFTER_FORMAT:
+            return None
+        # From bytes, so that the model never depends on a file that may change.
+        return cls._described(
+            name,
+            record,
+            lambda: safetensors.torch.load((fetch(place, [WEIGHTS]) / WEIGHTS).read_bytes()),
+        )
+
+    @classmethod
+    def from_fairseq(cls, stored: StoredModel) -> "StoredDrafter":
+        def read_tensors() -> dict[str, Tensor]:
+            own = {key: t for key, t in stored.weights.items() if key.startswith(PREFIX)}
+            return {key.removeprefix(PREFIX): _compact(tensor) for key, tensor in own.items()}
+
+        with failing_as(f"the settings of {stored.name} are damaged", TypeError, ValueError):
+            record = dict(json.loads(stored.settings[ATTACHED_SETTING]))
+        return cls._described(stored.name, record, read_tensors)
+
+    @classmethod
+    def _described(
+        cls, name: str, record: Mapping[str, Any], read_tensors: Callable[[], dict[str, Tensor]]
+    ) -> "StoredDrafter":
+        if (version := record.get("format_version")) != FORMAT_VERSION:
+            raise SpecDecError(
+                f"{name} has drafter format {version}, and this specdec reads format "
+                f"{FORMAT_VERSION}: upgrade specdec"
+            )
+        with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
+            config = AttachedConfig(**record["model"])
+            return cls(name, config, VerifierIdentity.from_json(record["verifier"]), read_tensors)
+
+    def load(self, verifier: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
+        model = self._load_model(verifier.config.decoder.vocab_size, verifier.backend)
+        weights = AttachedWeights(model, verifier.decoder.embedding, verifier.backend, target_ids)
+        eager, in_graph = partial(AttachedDrafter, weights), partial(AttachedGraphDrafter, weights)
+        return LoadedDrafter(eager, in_graph, weights.token_bytes)
+
+    def _load_model(self, vocab_size: int, backend: Backend) -> AttachedModel:
+        with failing_as(f"the weights of {self.name} are damaged or missing", Exception):
+            tensors = self.read_tensors()
+            tokens = tensors["vocabulary"]
+            if not (tokens[0] >= 0 and tokens.diff().gt(0).all() and tokens[-1] < vocab_size):
+                raise ValueError("its vocabulary is not the verifier's")
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise ValueError("some are not numbers")
+            return build_small_model(lambda: AttachedModel(self.config), tensors, backend)
+
+    def write_folder(self, folder: Path, card: str) -> None:
+        """The config comes last: until it is there, nothing takes the folder for a drafter."""
+        record = json.dumps(describe(self.config, self.verifier), indent=2) + "\n"
+        weights = safetensors.torch.save(self.read_tensors())
+        for name, content in {
+            WEIGHTS: weights,
+            CARD: card.encode(),
+            CONFIG: record.encode(),
+        }.items():
+            with replacing(folder / name) as file:
+                file.write(content)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A copy. Matrices go to 16 bits, which halves the file and the time to read them in a pass."""
+    return tensor.to(torch.float16 if tensor.dim() == 2 else tensor.dtype, copy=True)

@@ -1,0 +1,154 @@
+"""Draft a tree with the attached drafter, from the verifier's own states."""
+
+from collections.abc import Sequence
+from itertools import accumulate, islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.decoding.drafting import Proposer
+from specdec.decoding.request import Request
+from specdec.drafters.attached.head import Tips, head_type
+from specdec.drafters.attached.model import AttachedModel, recent_tokens
+from specdec.drafters.attached.pointer import NO_TOKEN, Offers
+from specdec.drafters.trees import Tree
+from specdec.model.backend import Backend
+from specdec.model.blocks import Block, tokens_and_positions
+from specdec.model.cache import KVCache
+from specdec.model.ragged import Ragged
+
+_MOST_CHILDREN = 6
+
+
+class AttachedWeights:
+    """The network with the verifier's table, packed for drafting. It computes in float32."""
+
+    def __init__(
+        self,
+        model: AttachedModel,
+        embedding: nn.Module,
+        backend: Backend,
+        target_ids: Sequence[int] | None = None,
+    ) -> None:
+        """`embedding` is the verifier's. `target_ids` gives each source token's id in it."""
+        table = embedding.weight
+        assert isinstance(table, Tensor)
+        self.model, self.embedding, self.device = model, table, backend.device
+        self._target_ids = target_ids
+        glosses = model.gloss_table(table)
+        # An int8 table has a scale for each row. Elsewhere rows are normalised, so it drops out.
+        if (scales := getattr(embedding, "scales", None)) is not None:
+            glosses *= scales[model.vocabulary, None]
+        self._gloss_logits = backend.rounded_linear(glosses)
+        self.vocabulary_logits = backend.rounded_linear(
+            model.output_vectors(table, model.vocabulary), model.vocabulary_bias
+        )
+        self.runner = backend.runner(list(model.layers), nn.Identity(), model.bias_by_offset())
+        self.head_type = head_type(backend, table)
+
+    @property
+    def token_bytes(self) -> int:
+        config = self.model.config
+        return 4 * (config.stack.cached_values + (3 + config.glosses) * config.width)
+
+    def read_source(self, cache: KVCache, request: Request) -> Offers:
+        """Store a source's keys and values in its slot, and return its offers."""
+        model, ids = self.model, self._target_ids
+        source = request.source if ids is None else [ids[token] for token in request.source]
+        tokens, encoded = torch.tensor(source, device=self.device), request.encoder_states.float()
+        glosses = model.glosses(self._gloss_logits, encoded)
+        layout = Ragged([len(tokens)], self.device)
+        attended, offers = model.read_sources(self.embedding, tokens, encoded, glosses, layout)
+        for layer, memory in enumerate(attended):
+            cache.store_sources(layer, [request.slot], [len(memory)], memory)
+        return offers
+
+
+class AttachedDrafter(Proposer):
+    reads_states = True
+
+    def __init__(self, weights: AttachedWeights) -> None:
+        self._weights, self._model = weights, weights.model
+        stack = weights.model.config.stack
+        self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
+        self._head = weights.head_type(weights.model, weights.embedding, weights.vocabulary_logits)
+        # A source is read only once it is drafted from, so a pause in drafting costs nothing.
+        self._unread_slots: set[int] = set()
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._unread_slots.update(request.slot for request in requests)
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        trees = {request: Tree(request) for request in requests}
+        if asked := [request for request in requests if request.draft_limit]:
+            self._read_sources([request for request in asked if request.slot in self._unread_slots])
+            self._grow(asked, [trees[request] for request in asked])
+        return [tree.block() for tree in trees.values()]
+
+    def _read_sources(self, requests: list[Request]) -> None:
+        if requests:
+            self._cache.open([r.slot for r in requests], [len(r.source) for r in requests])
+        for request in requests:
+            self._head.start(request.slot, self._weights.read_source(self._cache, request))
+            self._unread_slots.remove(request.slot)
+
+    def _grow(self, requests: list[Request], trees: list[Tree]) -> None:
+        deepest = min(self._model.config.block_size, max(r.draft_limit for r in requests))
+        for request in requests:
+            unread = request.tokens[max(self._cache.lengths[request.slot], 1) :]
+            self._head.follow(request.slot, unread)
+        ahead = self._look_ahead(requests, deepest)
+        slots, parents = [request.slot for request in requests], None
+        for depth in range(deepest):
+            recent = [recent_tokens(node.history) for tree in trees for node in tree.frontier]
+            if not recent:
+                break
+            counts = [len(tree.frontier) for tree in trees]
+            frontier = Tips(slots, counts, recent, parents)
+            probabilities, tokens = self._head.guess(frontier, ahead[:, depth], _MOST_CHILDREN)
+            guesses = map(_guess, tokens.tolist(), probabilities.tolist())
+            parents = [
+                first + parent
+                for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
+                for parent in tree.grow(list(islice(guesses, count)))
+            ]
+
+    def _look_ahead(self, requests: list[Request], deepest: int) -> Tensor:
+        """Cache the new tokens, and run the newest one's queries: [requests, deepest, width]."""
+        model, cache, device = self._model, self._cache, self._weights.device
+        new, chosen_by = zip(
+            *(unread_anchors(r, cache.lengths[r.slot]) for r in requests), strict=True
+        )
+        # To the layers, a request is a causal chain: its new tokens, then the newest at each depth.
+        blocks, anchors, depths = [], [], []
+        wanted: list[int] = []
+        for request, tokens, end in zip(requests, new, accumulate(map(len, new)), strict=True):
+            blocks.append(Block.chain(request.slot, tokens + tokens[-1:] * (deepest - 1)))
+            anchors += [*range(end - len(tokens), end - 1), *[end - 1] * deepest]
+            depths += [*[0] * (len(tokens) - 1), *range(deepest)]
+            wanted += range(len(depths) - deepest, len(depths))
+
+        ids, positions = tokens_and_positions(blocks, cache.lengths, device)
+        embedded = model.embed(self._weights.embedding, ids)
+        anchored = model.anchors(torch.cat(chosen_by)[anchors].float(), embedded, ids != NO_TOKEN)
+        queries = model.queries(anchored, torch.tensor(depths, device=device), positions)
+        states = self._weights.runner.decode(queries, cache, blocks)
+        for request, tokens in zip(requests, new, strict=True):
+            cache.keep(request.slot, range(len(tokens)))
+        return states[wanted].unflatten(0, (len(requests), deepest))
+
+
+def unread_anchors(request: Request, cached: int) -> tuple[list[int], Tensor]:
+    """The request's tokens past the `cached` ones, and the [tokens, width] states that chose them.
+
+    No state chose the start token, so it stands as `NO_TOKEN`, with zeros.
+    """
+    tokens, is_first = request.tokens[max(cached, 1) :], not cached
+    states = F.pad(request.last_states(len(tokens)), (0, 0, is_first, 0))
+    return [NO_TOKEN] * is_first + tokens, states
+
+
+def _guess(tokens: list[int], probabilities: list[float]) -> dict[int, float]:
+    # A column that repeats a token has probability 0.
+    return {token: p for token, p in zip(tokens, probabilities, strict=True) if p > 0}

@@ -1,0 +1,172 @@
+"""What training takes from the frozen verifier: its states, and a new drafter's first weights."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.drafters.attached.loss import Batch, Example
+from specdec.drafters.attached.model import AttachedModel, Projection, token_vectors
+from specdec.loaders.identity import VerifierIdentity
+from specdec.loaders.opening import AnyCheckpoint, target_ids
+from specdec.model.backend import Backend
+from specdec.model.blocks import Block
+from specdec.model.transformer import EncoderDecoder
+
+# Glosses never change, and cost a fifth of an update. This many tokens' take about 200 MB.
+_MOST_REMEMBERED_TOKENS = 2_000_000
+
+
+class Teacher:
+    def __init__(self, checkpoint: AnyCheckpoint, start_token: int) -> None:
+        self.checkpoint, self._start_token = checkpoint, start_token
+        self.identity = VerifierIdentity.of(checkpoint)
+        shape = torch.Size([checkpoint.config.decoder.vocab_size, checkpoint.config.width])
+        self.embedding = checkpoint.weights()("decoder.embedding.weight", shape).float()
+        ids = target_ids(checkpoint)
+        self._target_ids = None if ids is None else torch.tensor(ids)
+        # Loaded only if some states are not stored.
+        self._verifier: EncoderDecoder | None = None
+
+    def in_output_ids(self, source: Tensor) -> Tensor:
+        return source if self._target_ids is None else self._target_ids.to(source.device)[source]
+
+    def batch(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor], states: Sequence[Tensor] | None
+    ) -> Batch:
+        """`states` holds each example's [source and target tokens, width], if they are stored."""
+        self.embedding = self.embedding.to(sources[0].device)
+        examples = zip(sources, targets, states or self._computed(sources, targets), strict=True)
+        return Batch.of(
+            [
+                Example(self.in_output_ids(source), own[: len(source)], target, own[len(source) :])
+                for source, target, own in examples
+            ]
+        )
+
+    @torch.no_grad()
+    def _computed(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+        device = sources[0].device
+        if self._verifier is None or self._verifier.device != device:
+            self._verifier = self.checkpoint.load_model(Backend.choose(device))
+        cache, slots = self._verifier.new_cache(), range(len(sources))
+        blocks = [
+            Block.chain(slot, [self._start_token, *target[:-1].tolist()])
+            for slot, target in enumerate(targets)
+        ]
+        with torch.autocast(device.type, enabled=False):
+            encoded = self._verifier.start(cache, slots, [source.tolist() for source in sources])
+            decoded = self._verifier.decode(cache, blocks).split([len(t) for t in targets])
+        return [torch.cat(states) for states in zip(encoded, decoded, strict=True)]
+
+
+class Glossary:
+    """A drafter's glosses for batches, remembered for as many as fit."""
+
+    def __init__(self) -> None:
+        self._table: Tensor | None = None
+        self._known: dict[bytes, tuple[Tensor, Tensor]] = {}
+        self._tokens = 0
+
+    @torch.no_grad()
+    def glosses(
+        self, model: AttachedModel, embedding: Tensor, sources: Sequence[Tensor], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        device, key = embedding.device, torch.cat([*sources]).cpu().int().numpy().tobytes()
+        if key in self._known:
+            scores, tokens = self._known[key]
+            return scores.to(device), tokens.to(device)
+        with torch.autocast(device.type, enabled=False):
+            if self._table is None:
+                self._table = model.gloss_table(embedding)
+            times_table = partial(F.linear, weight=self._table)
+            scores, tokens = model.glosses(times_table, batch.encoder_states)
+        if self._tokens < _MOST_REMEMBERED_TOKENS:
+            self._known[key] = scores.cpu(), tokens.cpu()
+            self._tokens += len(tokens)
+        return scores, tokens
+
+
+# The offers start out as likely as the whole vocabulary, with glosses in the order of their scores.
+_FIRST_OFFER_BIAS, _FIRST_SCORE_WEIGHT = 5.0, 0.5
+
+
+def count_written_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> Tensor:
+    """[size]: how often each token is in an output, and could not be copied from its source."""
+    counts = torch.zeros(size, dtype=torch.long)
+    for source, target in pairs:
+        written = target[~torch.isin(target, source)]
+        counts.index_add_(0, written, torch.ones_like(written))
+    return counts
+
+
+@torch.no_grad()
+def start_drafter(
+    model: AttachedModel, verifier: AnyCheckpoint, embedding: Tensor, counts: Tensor, sample: Batch
+) -> None:
+    """`counts` is from `count_written_tokens`. `sample` is typical of the data."""
+    _draw_weights(model)
+    frequent = counts.argsort(descending=True, stable=True)[: model.config.vocabulary_size]
+    model.vocabulary.copy_(frequent.sort().values)
+    model.vocabulary_bias.copy_(counts[model.vocabulary].log1p() / 2 - 1)
+
+    tokens = token_vectors(embedding, torch.cat([model.vocabulary, sample.target]))
+    _standardize(model.encoder_input, sample.encoder_states)
+    _standardize(model.decoder_input, sample.decoder_states)
+    _standardize(model.token_input, tokens)
+    model.token_output.load_state_dict(model.token_input.state_dict())
+
+    model.lens.copy_(_lens(verifier, embedding, model.vocabulary))
+    centred = sample.encoder_states[:1000] - model.encoder_input.mean
+    model.lens /= (centred @ model.gloss_table(embedding).T).std().clamp(min=1e-12)
+
+
+def _lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) -> Tensor:
+    """Embeddings times this, times an encoder state, say which tokens that state stands for.
+
+    A cross-attention layer that looked at one position only would add its state, through the value
+    and output matrices, to the decoder's. This is the sum over the layers, up to the logits.
+    """
+    config, read = verifier.config, verifier.weights()
+    width, stack = config.width, config.decoder
+    inner = stack.heads * stack.head_width
+
+    def weight(name: str, *shape: int) -> Tensor:
+        return read(f"{name}.weight", torch.Size(shape)).float()
+
+    lens = torch.zeros(width, width)
+    for layer in range(stack.layers):
+        name = f"decoder.layers.{layer}.cross_attention"
+        values = weight(f"{name}.key_value", 2 * inner, width)[inner:]
+        lens += weight(f"{name}.out", width, inner) @ values
+    last_norm = f"layers.{stack.layers - 1}.feed_forward_norm"
+    lens *= weight(f"decoder.{'final_norm' if stack.final_norm else last_norm}", width)[:, None]
+
+    inputs = embedding[vocabulary].float()
+    outputs = weight("output", stack.vocab_size, width)[vocabulary]
+    if torch.equal(inputs, outputs):
+        return lens
+    # Decoding has only the input table at hand, so a separate output table is fitted to it.
+    gram = inputs.T @ inputs
+    ridge = 0.01 * gram.diagonal().mean() * torch.eye(width)
+    return torch.linalg.solve(gram + ridge, inputs.T @ outputs) @ lens
+
+
+def _standardize(projection: Projection, vectors: Tensor) -> None:
+    deviation = vectors.std(dim=0, correction=0)
+    projection.mean.copy_(vectors.mean(dim=0))
+    projection.deviation.copy_(deviation.clamp(min=0.01 * float(deviation.mean()) + 1e-6))
+
+
+def _draw_weights(model: AttachedModel) -> None:
+    for name, weight in model.named_parameters():
+        if name.endswith("linear.weight"):
+            nn.init.normal_(weight, std=0.7 * weight.shape[1] ** -0.5)
+        elif name.endswith(("out.weight", "down.weight", "trail_weights.weight")):
+            weight.mul_(0.3)
+    nn.init.normal_(model.places.weight, std=0.5)
+    bias, score_weight = model.pointer.rank_weights.bias.chunk(2)
+    bias.fill_(_FIRST_OFFER_BIAS)
+    score_weight.fill_(_FIRST_SCORE_WEIGHT)

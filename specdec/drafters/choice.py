@@ -1,0 +1,159 @@
+"""From what the user gives as a drafter to one that is known to fit the verifier."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specdec.decoding.drafting import LoadedDrafter, NoDrafter
+from specdec.drafters.attached.checkpoint import StoredDrafter, shipped_drafters
+from specdec.drafters.autoregressive import autoregressive_drafter
+from specdec.drafters.copy import CopyDrafter
+from specdec.drafters.custom import CustomDrafter, Drafter
+from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
+from specdec.drafters.independent.drafter import independent_drafter
+from specdec.drafters.ngram import NgramDrafter, StoredNgrams
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.stored import ATTACHED_SETTING, DIGEST_SETTING, StoredModel
+from specdec.loaders.fairseq.text_files import dictionaries_in
+from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face, target_ids
+from specdec.model.config import ModelConfig
+from specdec.model.transformer import EncoderDecoder
+from specdec.options import Options
+
+if TYPE_CHECKING:
+    from specdec.loaders.huggingface import Checkpoint
+
+
+@dataclass(frozen=True)
+class DrafterChoice:
+    """A drafter whose weights, if it has any, are still to be loaded."""
+
+    name: str
+    # From the loaded verifier.
+    load: Callable[[EncoderDecoder], LoadedDrafter]
+    # The longest block that it can draft, if there is a limit.
+    max_block_size: int | None = None
+    # Whether it may draw its tokens at random, under sampling.
+    samples: bool = False
+    is_hugging_face_model: bool = False
+
+    def check(self, options: Options) -> None:
+        if self.max_block_size == 0 and (options.block_size or options.lossy_rule):
+            raise SpecDecError(
+                "--block-size, --beta and --lenience act on drafts, and --drafter none makes none"
+            )
+        if self.max_block_size and (options.block_size or 0) > self.max_block_size:
+            raise SpecDecError(
+                f"--block-size {options.block_size} is more than the {self.max_block_size} tokens "
+                f"that {self.name} was trained to draft"
+            )
+
+
+NO_DRAFTER = DrafterChoice("none", lambda _: LoadedDrafter(NoDrafter), max_block_size=0)
+
+
+def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
+    if isinstance(drafter, Drafter) and not isinstance(drafter, type):
+        adapter = partial(CustomDrafter, drafter, verifier.config.decoder.vocab_size)
+        return DrafterChoice(type(drafter).__name__, lambda _: LoadedDrafter(adapter), samples=True)
+    if not isinstance(drafter, str | os.PathLike):
+        raise SpecDecError(
+            "the drafter must be 'copy', 'none', a model, or an object with the methods "
+            f"start and draft, not {drafter!r}"
+        )
+    if drafter == "copy":
+        return DrafterChoice(
+            "copy", lambda _: LoadedDrafter(partial(CopyDrafter, target_ids(verifier)))
+        )
+    if drafter == "none":
+        return NO_DRAFTER
+    opened = _open(os.fspath(drafter))
+    if isinstance(opened, StoredNgrams):
+        return _ngrams(opened, verifier)
+    if isinstance(opened, StoredDrafter):
+        return attached_choice(opened, verifier)
+    if isinstance(opened, StoredModel):
+        return _from_fairseq(opened, verifier)
+    if isinstance(verifier, FairseqCheckpoint):  # the two formats spell their symbols differently
+        _check_sizes(opened.name, opened.config, verifier, spare_rows=1)
+    elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
+        raise _another_vocabulary(opened.name, verifier)
+    return _smaller_model(opened)
+
+
+def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":
+    try:
+        if path := fairseq_file(name):
+            if ngrams := StoredNgrams.find(path):
+                return ngrams
+            stored = StoredModel.read(path)
+            is_attached = ATTACHED_SETTING in stored.settings
+            return StoredDrafter.from_fairseq(stored) if is_attached else stored
+        return StoredDrafter.find(name) or open_hugging_face(name)
+    except SpecDecError as error:
+        names = ", ".join(["copy", "none", *shipped_drafters()])
+        raise SpecDecError(f"--drafter takes {names} or a model, but {error}") from error
+
+
+def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:
+    target = verifier.dictionaries()[1]
+    if stored.vocabulary != digest([target]):
+        raise _another_vocabulary(stored.name, verifier)
+
+    def load(_: EncoderDecoder) -> LoadedDrafter:
+        return LoadedDrafter(partial(NgramDrafter, stored.load(len(target))))
+
+    return DrafterChoice(stored.name, load, samples=True)
+
+
+def attached_choice(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
+    stored.verifier.check(verifier, stored.name)
+    return DrafterChoice(stored.name, lambda model: stored.load(model, target_ids(verifier)))
+
+
+def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
+    trained_with = stored.settings.get(DIGEST_SETTING)
+    if trained_with is None and isinstance(verifier, FairseqCheckpoint):
+        beside = dictionaries_in(Path(stored.name).parent, stored.settings)
+        trained_with = beside and digest(beside)
+    if trained_with and trained_with != digest(verifier.dictionaries()):
+        raise _another_vocabulary(stored.name, verifier)
+    if not stored.is_spec_drafter:
+        return _smaller_model(FairseqCheckpoint(stored, verifier.dictionaries()))
+
+    checkpoint = SpecDrafterCheckpoint(stored)
+    _check_sizes(stored.name, checkpoint.config.model, verifier)
+    return DrafterChoice(
+        stored.name,
+        lambda model: independent_drafter(checkpoint.load_model(model.backend)),
+        checkpoint.config.block_size,
+    )
+
+
+def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
+    def load(verifier: EncoderDecoder) -> LoadedDrafter:
+        model = checkpoint.load_model(verifier.backend)
+        return autoregressive_drafter(model, verifier.config.decoder.vocab_size)
+
+    is_hugging_face = not isinstance(checkpoint, FairseqCheckpoint)
+    return DrafterChoice(checkpoint.name, load, samples=True, is_hugging_face_model=is_hugging_face)
+
+
+def _check_sizes(
+    name: str, config: ModelConfig, verifier: AnyCheckpoint, spare_rows: int = 0
+) -> None:
+    stacks = ((config.encoder, verifier.config.encoder), (config.decoder, verifier.config.decoder))
+    if any(not 0 <= own.vocab_size - other.vocab_size <= spare_rows for own, other in stacks):
+        raise _another_vocabulary(name, verifier)
+
+
+def _another_vocabulary(name: str, verifier: AnyCheckpoint) -> SpecDecError:
+    return SpecDecError(
+        f"the drafter {name} has another vocabulary than {verifier.name}; "
+        "a drafter must share its verifier's tokenizer and dictionaries"
+    )

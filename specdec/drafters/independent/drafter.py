@@ -1,0 +1,147 @@
+"""Draft a whole block in one pass of the independent drafter."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
+from specdec.decoding.request import Request
+from specdec.drafters.independent.model import EncodedSources, SpecDrafter
+from specdec.model.blocks import Block
+from specdec.model.graphs import Graphs, bucket, to_device
+
+_MASK = -1
+_SHORTEST_GRAPH_INPUT = 32
+
+
+def independent_drafter(model: SpecDrafter) -> LoadedDrafter:
+    config = model.config.model
+    # Each source is held twice: by itself, and joined with the others of its batch.
+    values = 2 * (config.decoder.cached_values + 2 * config.width)
+    return LoadedDrafter(
+        partial(IndependentDrafter, model),
+        partial(IndependentGraphDrafter, model),
+        values * model.decoder.dtype.itemsize,
+    )
+
+
+class IndependentDrafter(Proposer):
+    def __init__(self, model: SpecDrafter) -> None:
+        self._model, self._sources = model, _Sources(model)
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        model, blocks = self._model, [request.empty_block() for request in requests]
+        counts = {r: n for r in requests if (n := min(r.draft_limit, _mask_count(model, r)))}
+        if not counts:
+            return blocks
+
+        # However few tokens are wanted, it is shown all the masks that it was trained with.
+        inputs = [request.tokens[1:] + [_MASK] * _mask_count(model, request) for request in counts]
+        lengths = [len(own) for own in inputs]
+        wanted = [
+            start + len(request.tokens) - 1 + depth
+            for (request, count), start in zip(
+                counts.items(), accumulate([0, *lengths]), strict=False
+            )
+            for depth in range(count)
+        ]
+        tokens = _joined(inputs, model.device)
+        states = model.decode(self._sources.of(list(counts), requests), tokens, tokens < 0, lengths)
+        confidence, guesses = model.output(states[wanted]).float().softmax(dim=-1).max(dim=-1)
+        drafted = zip(guesses.tolist(), confidence.tolist(), strict=True)
+        for request, block in zip(requests, blocks, strict=True):
+            for parent, (token, probability) in enumerate(islice(drafted, counts.get(request, 0))):
+                block.add(token, parent, block.path_probs[parent] * probability)
+        return blocks
+
+
+class IndependentGraphDrafter:
+    """The same over padded rows."""
+
+    reads_states = False
+
+    def __init__(self, model: SpecDrafter) -> None:
+        self._model, self._sources, self._graphs = model, _Sources(model), Graphs(model.device)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._sources.encode(requests)  # here, as it makes the host wait for the device
+
+    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
+        model = self._model
+        if not any(request.draft_limit and _mask_count(model, request) for request in requests):
+            return None
+        rows = [*requests, *[requests[0]] * (bucket(len(requests)) - len(requests))]
+        masks = [_mask_count(model, request) for request in rows]
+        # A request with no room for a mask gets one, whose guess does not count.
+        inputs = [
+            r.tokens[1:] + [_MASK] * n if n else [_MASK] for r, n in zip(rows, masks, strict=True)
+        ]
+        width = min(bucket(max(map(len, inputs)), _SHORTEST_GRAPH_INPUT), model.max_positions)
+        sources = self._sources.of(rows, requests)
+        described = [
+            [source_length, len(tokens), tokens.index(_MASK), count, *tokens]
+            + [0] * (width - len(tokens))
+            for source_length, tokens, count in zip(sources.lengths, inputs, masks, strict=True)
+        ]
+        longest = max(sources.lengths)
+        padding = (0, 0, 0, bucket(longest, _SHORTEST_GRAPH_INPUT) - longest)
+        tensors = [F.pad(sources.attended, padding), F.pad(sources.copied, padding)]
+        tensors.append(to_device(described, model.device))
+        draft = self._graphs.run(self._blocks, (), tensors)
+        return PaddedDraft(*(part[: len(requests)] for part in draft))
+
+    def _blocks(self, attended: Tensor, copied: Tensor, described: Tensor) -> tuple[Tensor, ...]:
+        """The parts of a `PaddedDraft`, [rows, block size] each."""
+        model, tokens = self._model, described[:, 4:]
+        source_lengths, lengths, first_masks, counts = described[:, :4].unbind(1)
+        states = model.decode_padded(attended, copied, source_lengths, tokens, lengths)
+        depths = torch.arange(model.config.block_size, device=tokens.device)
+        positions = (first_masks[:, None] + depths).clamp(max=tokens.shape[1] - 1)
+        logits = model.output(states.take_along_dim(positions[..., None], dim=1))
+        confidence, guesses = logits.float().softmax(dim=2).max(dim=2)
+        guesses, parents, path_probs = PaddedDraft.chains(guesses, confidence)
+        return guesses, parents, path_probs.masked_fill(depths >= counts[:, None], -1)
+
+
+class _Sources:
+    """A batch's sources, as the drafter's own encoder leaves them. Equal ones are encoded once."""
+
+    def __init__(self, model: SpecDrafter) -> None:
+        self._model = model
+        self._encoded: dict[tuple[int, ...], EncodedSources] = {}
+        # Those of the last pass, joined. The next pass is likely to need the same.
+        self._last: tuple[list[list[int]], EncodedSources] | None = None
+
+    def encode(self, requests: Sequence[Request]) -> None:
+        keys = dict.fromkeys(map(self._key, requests))
+        if new := [source for source in keys if source not in self._encoded]:
+            tokens = _joined(new, self._model.device)
+            encoded = self._model.encode(tokens, [len(source) for source in new])
+            self._encoded |= {source: encoded.select([row]) for row, source in enumerate(new)}
+
+    def of(self, requests: Sequence[Request], batch: Sequence[Request]) -> EncodedSources:
+        """Those of some requests of the batch. Sources that have left the batch are forgotten."""
+        sources = [request.source for request in requests]
+        if self._last is None or self._last[0] != sources:
+            self.encode(requests)
+            in_use = self._encoded.keys() & map(self._key, batch)
+            self._encoded = {source: self._encoded[source] for source in in_use}
+            own = [self._encoded[self._key(request)] for request in requests]
+            self._last = sources, EncodedSources.join(own)
+        return self._last[1]
+
+    def _key(self, request: Request) -> tuple[int, ...]:
+        return tuple(request.source[: self._model.config.model.encoder.max_positions])
+
+
+def _mask_count(model: SpecDrafter, request: Request) -> int:
+    room = model.max_positions - (len(request.tokens) - 1)
+    return max(min(model.config.block_size, room), 0)
+
+
+def _joined(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return torch.tensor([value for row in rows for value in row], device=device)

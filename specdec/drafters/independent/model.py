@@ -1,0 +1,171 @@
+"""The independent Spec-Drafter (Xia et al. 2023): a non-autoregressive encoder-decoder.
+
+The decoder reads the accepted tokens and then one mask for each token to draft. Every mask is a
+query of its own, and attention runs both ways, so nothing can be cached between passes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.model.config import ModelConfig
+from specdec.model.layers import Context, Layer, run_layers
+from specdec.model.ragged import Ragged, bias_past, padding_bias
+from specdec.model.transformer import Stack
+
+# fairseq's `<unk>`. Its embedding is a mask's input in a drafter that has no other.
+MASK_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class SpecDrafterConfig:
+    model: ModelConfig
+    # How many masks it is trained to fill.
+    block_size: int
+    # Whether a mask's input is a soft copy of the source's embeddings.
+    copies_source: bool
+    # Whether it also holds the nearest token before it, and how far back that is.
+    anchors_masks: bool = False
+
+
+@dataclass(frozen=True)
+class EncodedSources:
+    """All that the decoder reads of its sources, one a row, padded."""
+
+    lengths: list[int]
+    # [layers, rows, 2, heads, longest, head_width]: cross-attention's keys and values.
+    attended: Tensor
+    # [rows, 2, longest, width]: the soft copy's keys and values.
+    copied: Tensor
+
+    def select(self, rows: Sequence[int]) -> "EncodedSources":
+        lengths = [self.lengths[row] for row in rows]
+        index = torch.tensor(rows, device=self.copied.device)
+        return EncodedSources(
+            lengths,
+            self.attended[..., : max(lengths), :].index_select(1, index),
+            self.copied[..., : max(lengths), :].index_select(0, index),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["EncodedSources"]) -> "EncodedSources":
+        if len(parts) == 1:
+            return parts[0]
+        lengths = [length for part in parts for length in part.lengths]
+
+        def padded(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[-2]))
+
+        return cls(
+            lengths,
+            torch.cat([padded(part.attended) for part in parts], dim=1),
+            torch.cat([padded(part.copied) for part in parts]),
+        )
+
+
+class SpecDrafter(nn.Module):
+    def __init__(self, config: SpecDrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.model.width
+        self.encoder = Stack(config.model, is_decoder=False)
+        self.decoder = Stack(config.model, is_decoder=True)
+        self.copy_query = nn.Linear(width, width, bias=False) if config.copies_source else None
+        self.distances = nn.Embedding(config.block_size, width) if config.anchors_masks else None
+        self.output = nn.Linear(width, config.model.decoder.vocab_size, bias=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.embedding.weight.device
+
+    @property
+    def max_positions(self) -> int:
+        """The most that a prefix and its masks can number together."""
+        assert self.config.model.decoder.max_positions
+        return self.config.model.decoder.max_positions
+
+    def encode(self, tokens: Tensor, lengths: list[int]) -> EncodedSources:
+        """`tokens` holds the sources end to end, [sum(lengths)]."""
+        assert self.encoder.positions is not None
+        layout = Ragged(lengths, self.device)
+        embeddings = self.encoder.embedding(tokens) * self.encoder.embedding_scale
+        placed = embeddings + self.encoder.positions(layout.columns)
+        # The runner may overwrite its input.
+        states = self.encoder.runner.bidirectional(self._dropped(placed.clone()), lengths)
+        attended = []
+        for layer in self.decoder.layers:
+            assert isinstance(layer, Layer)
+            attended.append(layout.pad(layer.cross_attention.project_source(states)).movedim(1, 3))
+        copied = layout.pad(torch.stack([placed, embeddings], dim=1)).transpose(1, 2)
+        return EncodedSources(lengths, torch.stack(attended), copied)
+
+    def decode(
+        self, sources: EncodedSources, tokens: Tensor, masked: Tensor, lengths: list[int]
+    ) -> Tensor:
+        """Each row's accepted tokens and masks, end to end -> their states, [sum(lengths), width].
+
+        tokens, masked: [sum(lengths)]. A masked token's id is not looked at.
+        """
+        layout = Ragged(lengths, self.device)
+        source_bias = padding_bias(sources.lengths, like=sources.copied)
+        inputs, positions = self._embed(layout, sources.copied, source_bias, tokens, masked)
+        source = sources.attended, sources.lengths
+        return self.decoder.runner.bidirectional(self._dropped(inputs), lengths, source, positions)
+
+    def decode_padded(
+        self,
+        attended: Tensor,
+        copied: Tensor,
+        source_lengths: Tensor,
+        tokens: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """In static shapes: [rows, longest] tokens, -1 for a mask -> [rows, longest, width].
+
+        `attended` and `copied` are those of `EncodedSources`, and the lengths are [rows].
+        """
+        layout, flat = Ragged([tokens.shape[1]] * len(tokens), self.device), tokens.flatten()
+        source_bias = bias_past(source_lengths, copied.shape[2], copied.dtype)
+        inputs, positions = self._embed(layout, copied, source_bias, flat, flat < 0)
+        bias = bias_past(lengths, tokens.shape[1], copied.dtype)
+        context = Context(layout, bias, source=attended, source_bias=source_bias)
+        states = run_layers(self.decoder.layers, inputs, context, positions)
+        return layout.pad(self.decoder.final_norm(states))
+
+    def _embed(
+        self,
+        layout: Ragged,
+        copied: Tensor,
+        source_bias: Tensor | None,
+        tokens: Tensor,
+        masked: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The first layer's inputs, and the positions that are in them: [tokens, width] each."""
+        assert self.decoder.positions is not None
+        positions = self.decoder.positions(layout.columns)
+        embeddings = self.decoder.embedding(tokens.masked_fill(masked, MASK_TOKEN))
+        masks = embeddings = embeddings * self.decoder.embedding_scale
+        if self.copy_query is not None:
+            queries = layout.pad(self.copy_query(positions))[:, None]
+            keys, values = copied.split(1, dim=1)
+            copies = F.scaled_dot_product_attention(queries, keys, values, source_bias, scale=1.0)
+            masks = layout.unpad(copies[:, 0])
+        if self.distances is not None:
+            anchors = self._anchors(embeddings, masked, layout.columns)
+            masks = anchors if self.copy_query is None else masks + anchors
+        return masks.where(masked[:, None], embeddings) + positions, positions
+
+    def _anchors(self, embeddings: Tensor, masked: Tensor, columns: Tensor) -> Tensor:
+        """For each of [tokens]: the last unmasked embedding of its row, plus its distance's."""
+        assert self.distances is not None
+        indices = torch.arange(len(masked), device=self.device)
+        last = indices.masked_fill(masked, -1).cummax(dim=0).values
+        distance = (indices - last).minimum(columns + 1)
+        anchors = embeddings[last] * (distance <= columns)[:, None]
+        return anchors + self.distances((distance - 1).clamp(min=0)) * self.decoder.embedding_scale
+
+    def _dropped(self, states: Tensor) -> Tensor:
+        return F.dropout(states, self.config.model.dropout, self.training)

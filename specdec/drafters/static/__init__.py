@@ -1,1 +1,0 @@
-"""Drafters for a GPU: each drafts in one graph, and never waits for the device."""

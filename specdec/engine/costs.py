@@ -1,0 +1,73 @@
+"""What a pass costs on this machine, by the number of tokens in it."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from specdec.model.blocks import Block
+from specdec.model.transformer import EncoderDecoder
+from specdec.timing import in_turns
+
+# Below this many weights in a pass, Python takes most of its time, which is too uneven to measure.
+_WORTH_TIMING = 16_000_000
+_SOURCE_LENGTH, _ROUNDS = 32, 2
+
+
+@dataclass(frozen=True)
+class PassCosts:
+    """The cost in plain passes at some rising numbers of tokens, and a line through those."""
+
+    tokens: tuple[int, ...]
+    costs: tuple[float, ...]
+    # How long a plain pass takes, if the costs were timed.
+    seconds: float | None = None
+
+    def of(self, tokens: int) -> float:
+        end = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
+        slope = (self.costs[end] - self.costs[end - 1]) / (self.tokens[end] - self.tokens[end - 1])
+        return self.costs[end] + slope * (tokens - self.tokens[end])
+
+    def worth_adding(self, tokens: int, gains: Sequence[float], price: float) -> int:
+        """How many more tokens to verify, given each one's gain and the `price` of a plain pass."""
+        totals = enumerate(accumulate(gains, initial=0.0))
+        profits = [gain - price * self.of(tokens + count) for count, gain in totals]
+        return profits.index(max(profits))
+
+
+_ASSUMED = {
+    "cpu": PassCosts((1, 6, 12, 24), (1.0, 1.3, 1.8, 3.0)),
+    "cuda": PassCosts((1, 128, 512), (1.0, 1.2, 2.5)),
+}
+
+
+def pass_costs(model: EncoderDecoder) -> PassCosts:
+    """Timed only where the size of a block cannot change a score, and otherwise assumed.
+
+    PyTorch's kernels round differently for each shape, so there timing would make outputs vary.
+    """
+    config, tile = model.config, model.decoder.runner.tile_rows
+    per_layer = 6 * config.width + 2 * config.decoder.feed_forward_width
+    weights = config.width * (config.decoder.layers * per_layer + config.decoder.vocab_size)
+    if tile is None or weights < _WORTH_TIMING:
+        return _ASSUMED[model.device.type]
+    cache = model.new_cache()
+    cache.open([0], [_SOURCE_LENGTH])
+
+    def run(count: int, _: int) -> None:
+        block = Block.root(0, 0)
+        for _ in range(count - 1):
+            block.add(0, 0, 1.0)
+        model.logits(model.decode(cache, [block]))
+
+    # The kernel reads the weights once for each tile of tokens, so the cost jumps after a tile.
+    counts = (1, tile // 2, tile, tile + 1, 2 * tile, 4 * tile)
+    rounds = in_turns({count: partial(run, count) for count in counts}, range(_ROUNDS))
+    best = np.min([[each.seconds for each in timed.values()] for timed in rounds], axis=0)
+    # Noise only makes a timing too long, and no token costs more than a whole pass.
+    best = np.minimum.accumulate(best[::-1])[::-1]
+    costs = np.minimum(best / best[0], counts)
+    return PassCosts(counts, tuple(costs.tolist()), float(best[0]))

@@ -1,0 +1,206 @@
+"""One engine for a loaded model. Every caller adds requests to it, so all can share its passes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+
+import torch
+
+from specdec.decoding.acceptance import Relaxed, Strict
+from specdec.decoding.beam import BeamStep
+from specdec.decoding.graph import GraphStep
+from specdec.decoding.request import Request
+from specdec.decoding.step import EagerStep, Step
+from specdec.drafters.choice import DrafterChoice
+from specdec.engine.memory import MemoryBudget
+from specdec.engine.policy import DraftPolicy
+from specdec.engine.scheduler import Batch, Scheduler
+from specdec.errors import SpecDecError
+from specdec.kernels.threads import at_most_threads, thread_limit, threads_under
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.model.backend import Backend
+from specdec.model.transformer import EncoderDecoder
+from specdec.options import check_threads
+
+
+class Engine:
+    """It works on token ids. `add`, `abort` and `step` are its core, and any thread may call them.
+
+    It has no thread of its own. Of the callers that wait in `run` or `stream`, one steps for all.
+    """
+
+    def __init__(
+        self, model: EncoderDecoder, drafter: DrafterChoice, max_threads: int | None = None
+    ) -> None:
+        self.model, self.drafter, self.max_threads = model, drafter, max_threads
+        with at_most_threads(max_threads):
+            self.loaded_drafter = loaded = drafter.load(model)
+        self.budget = MemoryBudget(model, loaded)
+        self._scheduler = Scheduler(self.budget, self._step_type, lambda kind: kind(model, loaded))
+        self._policy = DraftPolicy(model, drafter)
+        # The time spent on sources so far: the encoder, and cross-attention's keys and values.
+        self.encoder_seconds = 0.0
+
+        # Held for a whole step, so requests arrive through a queue and need not wait for it.
+        self._stepping = threading.Lock()
+        self._arrivals: deque[Request] = deque()
+        # The thread that steps for the waiting callers, and how it wakes them.
+        self._driver: int | None = None
+        self._news = threading.Condition()
+
+    @classmethod
+    def load(
+        cls,
+        verifier: AnyCheckpoint,
+        drafter: DrafterChoice,
+        backend: Backend,
+        threads: int | None = None,
+    ) -> "Engine":
+        """`threads` sets PyTorch's count. Without it, steps keep to the CPUs that may be used."""
+        check_threads(threads)
+        if threads:
+            torch.set_num_threads(threads)
+        max_threads = None if threads else thread_limit()
+        with at_most_threads(max_threads):
+            return cls(verifier.load_model(backend), drafter, max_threads)
+
+    def with_drafter(self, drafter: DrafterChoice) -> "Engine":
+        """Another engine on the same weights."""
+        return Engine(self.model, drafter, self.max_threads)
+
+    @property
+    def threads(self) -> int:
+        return threads_under(self.max_threads)
+
+    def add(self, request: Request) -> None:
+        self._arrivals.append(request)
+
+    def abort(self, *requests: Request) -> None:
+        """Stop those that are unfinished. It never waits, as a finalizer may call it."""
+        for request in requests:
+            request.is_aborted = not request.outputs
+        # Otherwise the next step frees their memory.
+        if self._stepping.acquire(blocking=False):
+            try:
+                self._take_arrivals()
+                self._scheduler.drop_finished()
+            finally:
+                self._stepping.release()
+
+    def step(self) -> list[Request]:
+        """Run one pass for the batch whose turn it is, and return that batch's requests.
+
+        A request that fails gets an `error`. Only an interrupt is raised, and it loses no request.
+        """
+        with self._stepping, torch.inference_mode(), at_most_threads(self.max_threads):
+            try:
+                self._take_arrivals()
+                batch = self._scheduler.schedule()
+                requests = self._run_pass(batch) if batch else []
+            except BaseException:
+                self._scheduler.restart_all()
+                raise
+        if any(request.is_finished or request.settings.streams for request in requests):
+            with self._news:
+                self._news.notify_all()
+        return requests
+
+    def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
+        """Yield each request as it finishes or fails. Closing the iterator aborts the rest.
+
+        Only one batch of them is in the engine at a time, so other callers get their turns.
+        """
+        # Longest first: the requests of a batch are alike, and the cache seldom grows.
+        ahead = deque(sorted(requests, key=lambda request: -len(request.source)))
+        added: list[Request] = []
+        try:
+            while ahead or added:
+                while ahead and len(added) < self.budget.batch_capacity(ahead[0]):
+                    added.append(ahead.popleft())
+                    self.add(added[-1])
+                self._wait_until(lambda: any(request.is_finished for request in added))
+                finished = dict.fromkeys(request for request in added if request.is_finished)
+                added[:] = [request for request in added if request not in finished]
+                yield from finished
+        finally:
+            self.abort(*added)
+
+    def complete(self, requests: list[Request]) -> list[Request]:
+        """Decode them all and return them, or raise the first error."""
+        with closing(self.run(requests)) as finished:
+            for request in finished:
+                request.check()
+        return requests
+
+    def stream(self, request: Request) -> Generator[None, None, None]:
+        """Yield whenever the request has advanced. It is finished by the last time."""
+        passes, is_finished = 0, False
+
+        def has_advanced() -> bool:
+            return request.is_finished or request.passes != passes
+
+        try:
+            self.add(request)
+            while not is_finished:
+                self._wait_until(has_advanced)
+                passes, is_finished = request.passes, request.is_finished
+                request.check()
+                yield
+        finally:
+            self.abort(request)
+
+    def _run_pass(self, batch: Batch) -> list[Request]:
+        step, requests = batch.step, batch.requests()
+        try:
+            if new := [request for request in requests if not request.passes]:
+                self._encode(step, new)
+                step.start(new)
+            plan = self._policy.plan(requests, type(step))
+            plan.record(step.run(requests, plan.prune))
+        except Exception as error:
+            self._scheduler.recover(batch, error)
+        return requests
+
+    def _encode(self, step: Step, requests: list[Request]) -> None:
+        began = time.perf_counter()
+        slots, sources = [r.slot for r in requests], [r.source for r in requests]
+        encoded = self.model.start(step.cache, slots, sources)
+        for request, states in zip(requests, encoded, strict=True):
+            request.encoder_states = states
+        if self.model.device.type == "cuda":
+            # Not the whole device, on which another engine may be recording a graph.
+            torch.cuda.current_stream(self.model.device).synchronize()
+        self.encoder_seconds += time.perf_counter() - began
+
+    def _step_type(self, request: Request) -> type[Step]:
+        settings = request.settings
+        if settings.beams:
+            return BeamStep
+        fits_a_graph = isinstance(settings.acceptance, Strict | Relaxed) and not settings.traces
+        return GraphStep if self.model.backend.uses_graphs and fits_a_graph else EagerStep
+
+    def _take_arrivals(self) -> None:
+        while self._arrivals:
+            self._scheduler.add(self._arrivals[0])
+            self._arrivals.popleft()  # only now, so that an interrupt cannot lose it
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Step until it is, or sleep while another thread steps."""
+        thread = threading.get_ident()
+        if self._driver == thread:
+            raise SpecDecError("a drafter cannot decode with the Generator that it drafts for")
+        try:
+            with self._news:
+                self._news.wait_for(lambda: self._driver is None or is_ready())
+                if self._driver is not None:
+                    return
+                self._driver = thread
+            while not is_ready():
+                self.step()
+        finally:
+            if self._driver == thread:
+                with self._news:
+                    self._driver = None
+                    self._news.notify_all()

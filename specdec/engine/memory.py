@@ -1,0 +1,123 @@
+"""What a batch costs in memory, and how much of that the engine allows."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
+from specdec.decoding.drafting import LoadedDrafter
+from specdec.decoding.request import Request, Settings
+from specdec.engine.policy import LONGEST_DRAFT, MOST_ADAPTIVE_TOKENS
+from specdec.model.cache import FIRST_CAPACITY
+from specdec.model.graphs import bucket
+from specdec.model.transformer import EncoderDecoder
+
+_DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
+_DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
+# The budget is a KV cache of `batch_tokens` tokens, and this much more.
+_CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
+# How many copies of its logits a pass holds at once.
+_LOGIT_COPIES, _LOGIT_COPIES_SAMPLING = 3, 8
+# Python's objects for one candidate of one beam, and the cells that a beam is expected to fill.
+_CANDIDATE_BYTES, _CELLS_A_BEAM = 300, 8
+
+
+class Footprint(NamedTuple):
+    """The size of a batch's KV cache. Every slot has room for the longest source and output."""
+
+    slots: int = 0
+    source_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Load(NamedTuple):
+    """What a batch's requests need in each pass, beside the cache."""
+
+    # Rows of logits for requests whose draft length is their own, and how many others there are.
+    logit_rows: int = 0
+    adaptive_requests: int = 0
+    beams: int = 0
+
+    def plus(self, request: Request) -> "Load":
+        settings, rules = request.settings, request.rules
+        if settings.beams:
+            return self._replace(beams=settings.beams.size)
+        is_own_length = settings.sampling or settings.acceptance.is_lossy
+        if settings.block_size is None and not (is_own_length or rules.forced_prefix):
+            return self._replace(adaptive_requests=self.adaptive_requests + 1)
+        longest = max(settings.block_size or LONGEST_DRAFT, len(rules.forced_prefix))
+        copies = _LOGIT_COPIES_SAMPLING if settings.sampling else _LOGIT_COPIES
+        rows = (1 + min(longest, rules.max_new_tokens)) * copies
+        return self._replace(logit_rows=self.logit_rows + rows)
+
+    @classmethod
+    def of(cls, requests: Iterable[Request]) -> "Load":
+        load = cls()
+        for request in requests:
+            load = load.plus(request)
+        return load
+
+
+class MemoryBudget:
+    """Counts both caches, the drafter's, the beams and the logits. The weights are not in it."""
+
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
+        self._device_type, config = model.device.type, model.config
+        self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter.token_bytes
+        self._state_bytes = config.width * model.dtype.itemsize
+        self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
+        self._rounds_up = model.backend.uses_graphs
+        self._allowance = _CPU_ALLOWANCE
+        if self._device_type == "cuda":
+            total = torch.cuda.get_device_properties(model.device).total_memory
+            self._allowance = int(_GPU_ALLOWANCE_SHARE * total)
+
+    def batch_size(self, settings: Settings) -> int:
+        return settings.batch_size or _DEFAULT_BATCH_SIZES[self._device_type]
+
+    def batch_tokens(self, settings: Settings) -> int:
+        return settings.batch_tokens or _DEFAULT_BATCH_TOKENS[self._device_type]
+
+    def limit(self, settings: Settings) -> int:
+        """In bytes: the most that all batches may hold once a request with these has joined."""
+        return self.batch_tokens(settings) * self._token_bytes + self._allowance
+
+    def cost(self, footprint: Footprint, load: Load) -> int:
+        """In bytes."""
+        slots, source, output = map(bucket, footprint) if self._rounds_up else footprint
+        drafter_slots = DRAFTER_SLOTS_A_BEAM * load.beams or 1
+        token_bytes = self._token_bytes + self._state_bytes
+        caches = slots * (source + output) * token_bytes
+        drafted_output = output // (load.beams or 1)
+        caches += slots * drafter_slots * (source + drafted_output) * self._drafter_token_bytes
+
+        adaptive = load.adaptive_requests
+        rows = min((1 + LONGEST_DRAFT) * adaptive, max(2 * adaptive, MOST_ADAPTIVE_TOKENS))
+        rows += min((1 + LONGEST_DRAFT) * slots * load.beams, NODES_AT_ONCE)
+        logits = (load.logit_rows + _LOGIT_COPIES * rows) * self._logit_bytes
+        return caches + logits + slots * load.beams**2 * _CANDIDATE_BYTES
+
+    def batch_capacity(self, request: Request) -> int:
+        """About how many requests like this one fit in a batch."""
+        settings, length = request.settings, max(len(request.source), 1)
+        count = max(min(self.batch_size(settings), self.batch_tokens(settings) // length), 1)
+        slot_bytes = (length + expected_cells(request)) * self._token_bytes
+        return max(min(count, self.limit(settings) // slot_bytes), 1)
+
+
+def expected_cells(request: Request) -> int:
+    """How much of the output cache to set aside when a request starts.
+
+    An output is taken to be as long as its source. Its limit would waste most of the budget.
+    """
+    beams = request.settings.beams
+    length = min(len(request.source), request.rules.max_new_tokens)
+    return bucket(length + (_CELLS_A_BEAM * beams.size if beams else 0), FIRST_CAPACITY)
+
+
+def needed_cells(request: Request) -> int:
+    """How much of the output cache a running request may touch in its next pass."""
+    settings, room = request.settings, request.rules.max_new_tokens - len(request.tokens)
+    draft = min(settings.block_size or LONGEST_DRAFT, room)
+    return request.cells + draft + (settings.beams.size if settings.beams else 0)

@@ -1,0 +1,92 @@
+"""One system in a process of its own, with its own thread pool and its own peak memory."""
+
+import logging
+import multiprocessing
+import re
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from specdec.errors import SpecDecError, first_line
+from specdec.evaluation.bench import Outcome, System
+
+Answer = TypeVar("Answer")
+
+# Set in the child process only.
+_system: System
+
+
+class Worker:
+    """`module` is one of `specdec.evaluation.bench`; only the child imports it."""
+
+    def __init__(self, name: str, module: str) -> None:
+        self.name = name
+        self._module = f"specdec.evaluation.bench.{module}"
+        context = multiprocessing.get_context("spawn")
+        self._process = ProcessPoolExecutor(1, context, initializer=_leave_the_terminal_alone)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.shutdown(cancel_futures=True)
+
+    def call(self, function: str, *arguments: object) -> None:
+        self._ask(_call, self._module, function, *arguments)
+
+    def load(self, *arguments: object) -> None:
+        self._ask(_load, self._module, *arguments)
+
+    def run(self, sources: list[list[int]]) -> tuple[Outcome, float]:
+        """The outcome, and the seconds it took inside the child."""
+        return self._ask(_timed_run, sources)
+
+    def trace(self, source: list[int]) -> Any:
+        return self._ask(_trace, source)
+
+    def peak_memory(self) -> int:
+        """The most resident memory so far, loading included, in bytes."""
+        return self._ask(_peak_memory)
+
+    def _ask(self, function: Callable[..., Answer], *arguments: object) -> Answer:
+        try:
+            return self._process.submit(function, *arguments).result()
+        except Exception as error:  # a peer can fail in any way, or be killed
+            raise SpecDecError(f"{self.name} failed: {first_line(error)}") from error
+
+
+def _leave_the_terminal_alone() -> None:
+    """The parent gives the warnings, and handles Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.disable(logging.WARNING)
+
+
+def _call(module: str, function: str, *arguments: object) -> Any:
+    return getattr(import_module(module), function)(*arguments)
+
+
+def _load(module: str, *arguments: object) -> None:
+    global _system
+    _system = _call(module, "Runner", *arguments)
+
+
+def _timed_run(sources: list[list[int]]) -> tuple[Outcome, float]:
+    began = time.perf_counter()
+    outcome = _system.run(sources)
+    return outcome, time.perf_counter() - began
+
+
+def _trace(source: list[int]) -> Any:
+    return cast(Any, _system).trace(source)
+
+
+def _peak_memory() -> int:
+    if sys.platform == "linux":  # where getrusage would start from the parent's size
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

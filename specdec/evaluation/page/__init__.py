@@ -1,1 +1,0 @@
-"""A benchmark report as one HTML page."""

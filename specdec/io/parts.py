@@ -1,0 +1,160 @@
+"""A folder that gathers a run's parts. Whichever process ends last puts them together."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from filelock import FileLock, Timeout
+
+from specdec.errors import SpecDecError, failing_as
+from specdec.io.records import check_same_run, read_json, write_json
+
+# The names of all lock files start with this.
+LOCK = ".lock"
+# This run's other processes may be trying the same lock.
+_PROBE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Part:
+    """The examples that are saved together. They do not depend on how many processes there are."""
+
+    split: str
+    examples: range
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process among those of torchrun. They meet in the file system only."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+
+    @classmethod
+    def from_environment(cls) -> "Shard":
+        defaults = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        values = [os.environ.get(name) or default for name, default in defaults.items()]
+        if not all(map(str.isdecimal, values)) or int(values[0]) >= int(values[1]):
+            stated = ", ".join(map("=".join, zip(defaults, values, strict=True)))
+            raise SpecDecError(f"the environment is not one that torchrun sets: {stated}")
+        return cls(*map(int, values))
+
+    @classmethod
+    def from_torchrun(cls) -> "Shard":
+        """Other launchers set those variables too, for processes that each have their own work."""
+        return cls.from_environment() if "TORCHELASTIC_RUN_ID" in os.environ else cls(0, 1, 0)
+
+    def share(self, parts: Sequence[Part]) -> Sequence[Part]:
+        return parts[self.rank :: self.world_size]
+
+
+@contextmanager
+def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
+    """Refuses a second run on `output`. The system lifts the claim of a process that is killed."""
+    peers, is_new = f"of{shard.world_size}", not folder.exists()
+    own = FileLock(folder / f"{LOCK}{shard.rank}{peers}", timeout=0)
+    with failing_as(f"cannot write to {folder}", OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            own.acquire()
+            # A run with another number of processes shares the parts out differently.
+            for other in folder.glob(f"{LOCK}*of*"):
+                if not other.name.endswith(peers):
+                    with FileLock(other, timeout=_PROBE_SECONDS):
+                        pass
+        except Timeout:
+            own.release()
+            raise SpecDecError(f"another run is writing to {output}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(own.lock_file).unlink()
+            if shard.world_size == 1 and (is_new or folder != output):
+                folder.rmdir()  # only if it is empty
+        own.release()
+
+
+class PartsFolder(ABC):
+    RECORD: ClassVar[str]
+    FORMAT: ClassVar[dict[str, Any]]
+    WAY_OUT: ClassVar[str] = "give a new folder"
+
+    def __init__(
+        self,
+        path: Path,
+        sizes: Mapping[str, int],
+        run: Mapping[str, Any],
+        part_size: int,
+        details: Mapping[str, Any],
+    ) -> None:
+        """Start a run here, or go on with it.
+
+        `sizes` are the splits', and `run` is all that decides the outputs. `part_size` and
+        `details` go in a new record, and an old one keeps its own.
+        """
+        self.path, self._record_file = path, path / self.RECORD
+        with failing_as(f"cannot write to {path}", OSError):
+            path.mkdir(parents=True, exist_ok=True)
+            self._check_is_ours()
+            # Under the lock, as a process that finishes the run deletes the parts.
+            with FileLock(path / LOCK):
+                if not self._record_file.exists():
+                    new = {"finished": False, "part_size": part_size, "run": run, **details}
+                    write_json(self._record_file, self.FORMAT | new)
+                self.record = self._checked_record(run)
+                size = self.record["part_size"]
+                self.parts = [
+                    Part(split, range(start, min(start + size, count)))
+                    for split, count in sizes.items()
+                    for start in range(0, count, size)
+                ]
+                self.missing = set() if self.record["finished"] else self._missing()
+
+    def share(self, shard: Shard) -> list[Part]:
+        """What is left for this process to do."""
+        return [part for part in shard.share(self.parts) if part in self.missing]
+
+    def finish(self) -> bool:
+        """False if other processes have parts still to do."""
+        with failing_as(f"cannot write to {self.path}", OSError), FileLock(self.path / LOCK):
+            if self._record_file.exists():
+                record = read_json(self._record_file)
+                if not record["finished"]:
+                    if self._missing():
+                        return False
+                    self._join()
+                    write_json(self._record_file, record | {"finished": True})
+            self._clean_up()
+        return True
+
+    @abstractmethod
+    def _is_whole(self, part: Part) -> bool:
+        """A damaged part counts as missing, and is done again."""
+
+    @abstractmethod
+    def _join(self) -> None: ...
+
+    @abstractmethod
+    def _clean_up(self) -> None: ...
+
+    def _missing(self) -> set[Part]:
+        return {part for part in self.parts if not self._is_whole(part)}
+
+    def _check_is_ours(self) -> None:
+        names = {path.name for path in self.path.iterdir()}
+        # Another process of this run may be writing the record just now.
+        if self.RECORD not in names and any(not n.startswith((LOCK, self.RECORD)) for n in names):
+            raise SpecDecError(f"{self.path} holds other files: {self.WAY_OUT}")
+
+    def _checked_record(self, run: Mapping[str, Any]) -> dict[str, Any]:
+        record = read_json(self._record_file)
+        if record.get("format_version") not in range(1, self.FORMAT["format_version"] + 1):
+            raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
+        check_same_run(self.path, record["run"], run, self.WAY_OUT)
+        return record

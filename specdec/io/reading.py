@@ -1,0 +1,128 @@
+"""Read lines from a file or a pipe, whatever its compression, encoding and line ends."""
+
+import codecs
+import gzip
+import io
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+
+from specdec.errors import SpecDecError, failing_as
+
+MAX_LINE_BYTES = 2**20
+_CHUNK_BYTES = 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
+# UTF-32 comes first, as its little-endian BOM starts with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_ADVICE = "name the file's encoding with --encoding"
+
+# Bad bytes are decoded to this, so that an error can name their line. No valid text holds it.
+_BAD_BYTES = "\ud800"
+codecs.register_error("specdec.mark", lambda error: (_BAD_BYTES, error.end))
+
+
+class BadLine(str):
+    """Stands in for a line that cannot be read, and says what is wrong with it."""
+
+
+class LineReader:
+    """The lines of a path, or of standard input for "-"."""
+
+    def __init__(self, path: str, encoding: str | None = None, lenient: bool = False) -> None:
+        """If `lenient`, a line that cannot be read is a `BadLine`, and no error."""
+        self.name = "standard input" if path == "-" else path
+        self._encoding, self._is_lenient = encoding, lenient
+        try:
+            "".encode("utf-8" if encoding is None else encoding)
+        except (LookupError, ValueError):
+            raise SpecDecError(f"--encoding {encoding!r} is not a text encoding") from None
+        with failing_as(f"cannot read {self.name}", OSError):
+            self._file = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
+        self.stat = os.fstat(self._file.fileno())
+        # Only a regular file can be read twice.
+        self.is_regular = stat.S_ISREG(self.stat.st_mode)
+        self._start = self._file.tell() if self.is_regular else 0
+
+    def __enter__(self) -> "LineReader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        return chain.from_iterable(self.arrivals())
+
+    def arrivals(self) -> Iterator[list[tuple[int, str]]]:
+        """Numbered lines without their ends, in groups: as many as a pipe has delivered so far.
+
+        `io.TextIOWrapper` cannot say whether its next line would block, so lines are split here.
+        """
+        count, unfinished, line_end = 0, "", None
+        with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
+            encoding, texts = self._decoded()
+            for text in texts:
+                if line_end is None:
+                    line_end = (
+                        "\r" if self.is_regular and "\r" in text and "\n" not in text else "\n"
+                    )
+                *lines, unfinished = (unfinished + text).split(line_end)
+                if lines:
+                    yield [
+                        self._checked(n, line, encoding) for n, line in enumerate(lines, count + 1)
+                    ]
+                count += len(lines)
+                if not self._is_lenient:  # a pipe may never end this line
+                    self._checked(count + 1, unfinished, encoding)
+                unfinished = unfinished[: MAX_LINE_BYTES + 2]  # enough to tell that it is too long
+        if unfinished.strip("\ufeff"):
+            yield [self._checked(count + 1, unfinished, encoding)]
+
+    def _decoded(self) -> tuple[str, Iterator[str]]:
+        if self.is_regular:
+            self._file.seek(self._start)
+        file: io.BufferedIOBase = self._file
+        if (head := self._file.peek()).startswith(_GZIP_MAGIC):
+            file = unzipped = gzip.GzipFile(fileobj=self._file)
+            head = unzipped.peek(4)
+        marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
+        encoding = self._encoding or marked or "utf-8"
+        if marked and not codecs.lookup(encoding).name.startswith(marked):
+            raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {encoding} is wrong")
+        chunks = iter(partial(file.read if self.is_regular else file.read1, _CHUNK_BYTES), b"")
+        # A terminal reports its end only once, and `peek` may have taken that.
+        return encoding, codecs.iterdecode(chunks if head else [], encoding, "specdec.mark")
+
+    def _checked(self, number: int, line: str, encoding: str) -> tuple[int, str]:
+        line, label = bare_line(line), f"line {number} of {self.name}"
+        try:
+            if _BAD_BYTES in line:
+                raise SpecDecError(f"{label} is not valid {encoding}: {_ADVICE}")
+            check_size(label, line)
+            if "\0" in line:
+                raise SpecDecError(
+                    f"{label} holds a NUL, so it is not text or is UTF-16 with no BOM: {_ADVICE}"
+                )
+        except SpecDecError as error:
+            if not self._is_lenient:
+                raise
+            return number, BadLine(error)
+        return number, line
+
+
+def bare_line(line: str) -> str:
+    """Without its end or a BOM, which files joined with `cat` have past the first line too."""
+    return line.rstrip("\r\n").lstrip("\ufeff")
+
+
+def check_size(label: str, text: str) -> None:
+    if len(text) > MAX_LINE_BYTES // 4 and len(text.encode(errors="replace")) > MAX_LINE_BYTES:
+        raise SpecDecError(f"{label} is over 1 MB long; give one example a line")

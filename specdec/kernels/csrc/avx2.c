@@ -1,0 +1,2 @@
+#include "drafters/attached/head.h"
+#include "layers.h"

@@ -1,0 +1,222 @@
+"""Linear layers whose weights are laid out once for the fastest matrix product a CPU has.
+
+A pass over a few rows spends its time reading weights, and `F.linear` rearranges them on every
+call. These are our C code and private operators of PyTorch, so each is tried before it is trusted.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable
+from ctypes import CDLL
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.hardware import cpu_name
+from specdec.kernels.library import Int, Pointer, call, fields
+
+# A kernel gives the layer for a [outputs, inputs] weight and its bias, or None if it cannot.
+Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
+
+
+class HalfStoredLinear(nn.Module):
+    """float32 arithmetic on weights that are stored in 16 bits without loss (FBGEMM).
+
+    BART and T5 were trained in 16 bits and published in 32, so half of their bytes are zeros.
+    Leaving those unread halves the time of a pass and changes no weight.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scale: float) -> None:
+        super().__init__()
+        self.undo_scale = None if scale == 1 else torch.tensor(1 / scale, dtype=torch.float32)
+        self.packed = torch.ops.quantized.linear_prepack_fp16(
+            weight.float() * scale, None if bias is None else bias.float() * scale
+        )
+
+    @classmethod
+    def if_exact(cls, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
+        scale = _exact_half_scale(weight)
+        return None if scale is None else cls(weight, bias, scale)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype != torch.float32:
+            return self.forward(inputs.float()).to(inputs.dtype)
+        outputs = torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+        return outputs if self.undo_scale is None else outputs.mul_(self.undo_scale)
+
+
+class OneDnnLinear(nn.Module):
+    """float32 or bfloat16 weights in oneDNN's blocked layout."""
+
+    # oneDNN picks a layout for a number of rows. This one is also the best for 512; 1 is not.
+    _TYPICAL_ROWS = 16
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, self._TYPICAL_ROWS)
+        self.bias = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        product = torch.ops.mkldnn._linear_pointwise
+        return product(inputs, self.packed, self.bias, "none", [], "")
+
+
+def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    """Our C kernel. Like FBGEMM's, it stores weights in 16 bits where that changes none."""
+    if (scale := _exact_half_scale(weight)) is not None:
+        weight = (weight if scale == 1 else weight * scale).half()
+    return NativeLinear(build, weight, torch.full([len(weight)], 1 / (scale or 1)), bias)
+
+
+def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    return NativeLinear(build, *quantized_weights(weight), bias)
+
+
+def cpu_kernels(dtype: torch.dtype, library: CDLL | None) -> list[Kernel]:
+    """The kernels that work on this CPU, the fastest first."""
+    kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
+    if dtype == torch.int8:
+        kernels = [Int8Linear]
+    elif dtype != torch.float32:
+        kernels.reverse()  # oneDNN takes 16 bits only where the CPU computes in them
+    probed_in = torch.float32 if dtype == torch.int8 else dtype
+    native = {torch.float32: native_float32, torch.int8: native_int8}.get(dtype)
+    if native and library:
+        kernels.insert(0, partial(native, library))
+    return [kernel for kernel in kernels if _works(kernel, probed_in)]
+
+
+def has_bfloat16_arithmetic() -> bool:
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
+    return bool(is_supported and is_supported())
+
+
+@cache
+def is_faster_in_bfloat16() -> bool:
+    """Intel's vector units multiply it no faster than float32: only their AMX tiles do."""
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)  # private to PyTorch
+    return has_bfloat16_arithmetic() and (has_amx() or "Intel" not in cpu_name())
+
+
+def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
+    """An inference-only stand-in from the first kernel that takes the layer, else the layer."""
+    for kernel in kernels:
+        if (packed := kernel(linear.weight, linear.bias)) is not None:
+            return packed
+    return linear
+
+
+def _exact_half_scale(weight: Tensor) -> float | None:
+    """A power of two times which the weights fit float16 exactly, if there is one."""
+    low, high = weight.aminmax()
+    largest = max(-low.item(), high.item())
+    # bfloat16's small values underflow in float16 unless they are lifted first.
+    scales = (1.0, 2.0 ** min(15 - math.frexp(largest)[1], 24)) if math.isfinite(largest) else ()
+    return next((scale for scale in scales if _fits_float16(weight, scale)), None)
+
+
+def _fits_float16(weight: Tensor, scale: float) -> bool:
+    # In slices, so that most misfits show at once and the copies stay in the CPU's cache.
+    slices = (part.float() * scale for part in weight.split(128))
+    return all(torch.equal(part.half().float(), part) for part in slices)
+
+
+def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
+    weight = (torch.arange(32 * 16).view(32, 16) % 5 - 2).to(dtype)
+    inputs, bias = weight[:27].clone(), weight[:, 0].clone()
+    # With these, int8 holds both exactly. They never meet, so the sums fit bfloat16.
+    weight[:, 0], weight[:, 1], inputs[:, 0], inputs[:, 1] = 127, 0, 0, -127
+    try:
+        layer = kernel(weight, bias)
+        return layer is not None and torch.equal(layer(inputs), F.linear(inputs, weight, bias))
+    except (AttributeError, RuntimeError):
+        return False
+
+
+_STORAGES = (torch.float32, torch.float16, torch.int8)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = fields((Pointer, "panels scales biases"), (Int, "storage inputs outputs"))
+
+
+class NativeLinear(nn.Module):
+    """float32 in and out. An output is `scales * (stored @ inputs) + bias`."""
+
+    def __init__(self, library: CDLL, stored: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+        """`stored` is [outputs, inputs] in float32, float16 or int8, and `scales` is [outputs]."""
+        super().__init__()
+        self.library = library
+        outputs, inputs = stored.shape
+        panel = library.panel_width()
+        group = library.group_size() if stored.dtype == torch.int8 else 1
+        spare = -outputs % panel
+        if spare or inputs % group:
+            stored = F.pad(stored, (0, -inputs % group, 0, spare))
+        panels = stored.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
+        # `matrix` points into these.
+        self._kept = [
+            panels.clone(memory_format=torch.contiguous_format),
+            F.pad(scales.float(), (0, spare)),
+            torch.zeros(outputs + spare) if bias is None else F.pad(bias.float(), (0, spare)),
+        ]
+        addresses = (tensor.data_ptr() for tensor in self._kept)
+        self.matrix = Matrix(*addresses, _STORAGES.index(stored.dtype), inputs, outputs)
+        self._padded_width, self.weight_bytes = outputs + spare, panels.nbytes
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        matrix = self.matrix
+        if inputs.shape[-1] != matrix.inputs:
+            raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {matrix.inputs}")
+        inputs = inputs.cpu().float().contiguous()
+        outputs = inputs.new_empty(*inputs.shape[:-1], self._padded_width)
+        rows = inputs.numel() // matrix.inputs
+        call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
+        return outputs if self._padded_width == matrix.outputs else outputs[..., : matrix.outputs]
+
+
+# Converted this many outputs at a time, the weights stay in the CPU's cache.
+_SLICE = 128
+
+
+def quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """[n, width] -> whole numbers from -127 to 127, in float32, and each row's scale, [n]."""
+    rows = rows.float()
+    scales = rows.abs().amax(dim=1).clamp(min=1e-30) / 127
+    return (rows / scales[:, None]).round_(), scales
+
+
+class Int8Linear(nn.Module):
+    """For any CPU. It saves memory and no time: the products are those of float32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.levels, self.scales = quantized_weights(weight)
+        self.bias = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        levels, scales = quantized(inputs.flatten(end_dim=-2))
+        sums = torch.cat([F.linear(levels, part.float()) for part in self.levels.split(_SLICE)], 1)
+        outputs = (sums * scales[:, None] * self.scales).unflatten(0, inputs.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias
+
+
+def quantized_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] int8, and [outputs] scales."""
+    stored, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
+    for start in range(0, len(weight), _SLICE):
+        part = slice(start, start + _SLICE)
+        stored[part], scales[part] = quantized(weight[part])
+    return stored, scales
+
+
+class Int8Embedding(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.weight, self.scales = quantized_weights(table)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        ids = tokens.numpy()  # NumPy takes a fifth of the time over a few tokens
+        return torch.from_numpy(self.weight.numpy()[ids] * self.scales.numpy()[ids, None])

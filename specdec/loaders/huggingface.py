@@ -1,0 +1,187 @@
+"""Open a Hugging Face checkpoint: its settings at once, its weights when asked."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
+from specdec.io.records import read_json
+from specdec.loaders.fairseq.checkpoint import cannot_verify
+from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.families import FAMILIES, IN_STACK, Family
+from specdec.loaders.files import DRAFTER_FORMAT, SMALL_FILES, WeightFiles, fetch, weight_paths
+from specdec.loaders.generation import (
+    beam_defaults,
+    checkpoint_rules,
+    read_settings,
+    sampling_settings,
+    unapplied_settings,
+)
+from specdec.loaders.tokenizer import Tokenizer
+from specdec.model.backend import Backend
+from specdec.model.build import WeightReader, build_encoder_decoder
+from specdec.model.config import ModelConfig
+from specdec.model.layers import ACTIVATIONS
+from specdec.model.transformer import EncoderDecoder
+
+# T5's positions never end, but it was trained on sources of this length.
+_RELATIVE_SOURCE_LIMIT = 512
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+
+
+class Checkpoint:
+    # Its tokenizer takes languages by their codes.
+    languages: tuple[str, str] | None = None
+
+    def __init__(self, name: str) -> None:
+        """`name` is a folder or a hub name."""
+        self.name = name
+        self._folder = folder = fetch(name, SMALL_FILES)
+        stored_config = _stored_config(name, folder)
+        self._family = _family(name, stored_config)
+        self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
+        with failing_as(f"the config.json of {name} is damaged", Exception):
+            their_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.config = self._family.configure(their_config)
+        if self.config.activation not in ACTIVATIONS:
+            raise SpecDecError(
+                f"{name} uses the activation {self.config.activation!r}; "
+                f"the supported ones are {', '.join(ACTIVATIONS)}"
+            )
+
+        special = {key: getattr(their_config, key, None) for key in _SPECIAL_TOKENS}
+        settings = {key: token for key, token in special.items() if token is not None}
+        settings |= read_settings(folder)
+        try:
+            self.rules = checkpoint_rules(settings, self.config)
+            self.beam_defaults = beam_defaults(settings)
+        except (SpecDecError, TypeError, ValueError) as error:
+            # The checks are the flags', but here the user must look for a key in a file.
+            cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
+            raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
+        self.unapplied_settings = unapplied_settings(settings)
+        self.sampling_settings = sampling_settings(settings)
+        self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
+        self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
+
+    def dictionaries(self) -> tuple[Dictionary, Dictionary]:
+        source, target = self.tokenizer.vocabularies()
+        return (
+            Dictionary.with_ids(source, self.config.encoder.vocab_size),
+            Dictionary.with_ids(target or source, self.config.decoder.vocab_size),
+        )
+
+    def files(self) -> list[Path]:
+        small = {path for pattern in SMALL_FILES for path in self._folder.glob(pattern)}
+        return [*weight_paths(self.name), *sorted(small)]
+
+    def weights(self) -> WeightReader:
+        return CheckpointWeights(
+            self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
+        )
+
+    def load_model(self, backend: Backend) -> EncoderDecoder:
+        weights = self.weights()
+        with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
+            return build_encoder_decoder(self.config, weights, backend)
+
+
+def _stored_config(name: str, folder: Path) -> dict:
+    if not (folder / "config.json").exists():
+        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("format") == DRAFTER_FORMAT:
+        raise cannot_verify(name)
+    if config.get("quantization_config"):
+        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
+    return config
+
+
+def _family(name: str, config: dict) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(family.title for family in FAMILIES.values())
+        raise SpecDecError(
+            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
+        )
+    return FAMILIES[model_type]
+
+
+# Tied tables are saved once, under any of these names.
+_TIED_TABLES = [
+    "shared.weight",
+    "decoder.embed_tokens.weight",
+    "encoder.embed_tokens.weight",
+    "lm_head.weight",
+]
+
+
+@dataclass
+class CheckpointWeights:
+    """A `WeightReader`."""
+
+    name: str
+    files: WeightFiles
+    family: Family
+    config: ModelConfig
+    has_own_output_table: bool
+
+    def __post_init__(self) -> None:
+        for stack, size in (("encoder", self.config.encoder), ("decoder", self.config.decoder)):
+            [norm] = self.family.names(self.config, stack)["self_attention_norm"]
+            if self._find(f"{norm.format(layer=size.layers)}.weight"):
+                raise SpecDecError(
+                    f"the weights of {self.name} do not fit its config.json: "
+                    f"they have more than {size.layers} {stack} layers"
+                )
+
+    def __call__(self, parameter: str, shape: torch.Size) -> Tensor:
+        tensor = self._lookup(parameter, shape)
+        if tensor.shape != shape or not tensor.is_floating_point():
+            raise SpecDecError(
+                f"the weights of {self.name} do not fit its config.json: {parameter} is "
+                f"{tensor.dtype} {list(tensor.shape)}, where floats of {list(shape)} are needed"
+            )
+        return tensor
+
+    def _lookup(self, parameter: str, shape: torch.Size) -> Tensor:
+        if parameter == "output.weight":
+            return self._read(
+                "lm_head.weight", *([] if self.has_own_output_table else _TIED_TABLES)
+            )
+        if parameter == "output.bias":
+            stored = self._find("final_logits_bias")
+            return self.files.read(stored).flatten() if stored else torch.zeros(shape)
+        match = IN_STACK.fullmatch(parameter)
+        assert match
+        stack, layer, module, kind = match.groups()
+        if module == "embedding":
+            return self._read(f"{stack}.embed_tokens.weight", *_TIED_TABLES)
+        templates = self.family.names(self.config, stack)[module]
+        keys = [f"{template.format(layer=layer)}.{kind}" for template in templates]
+        if module == "positions":
+            return self._positions(keys[0], shape)
+        parts = [self._read(key) for key in keys]
+        if any(part.shape != parts[0].shape for part in parts):
+            raise SpecDecError(f"the weights of {self.name} are damaged near {keys[0]}")
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _positions(self, key: str, shape: torch.Size) -> Tensor:
+        offset, sinusoids = self.family.position_offset, self.family.sinusoids
+        if sinusoids and not self._find(key):
+            return sinusoids(shape[0] + offset, shape[1])[offset:]
+        return self._read(key)[offset:]
+
+    def _find(self, *keys: str) -> str | None:
+        """The first of these keys that is stored. A bare BartModel saves no `model.` prefix."""
+        spellings = (prefix + key for key in keys for prefix in ("model.", ""))
+        return next((key for key in spellings if key in self.files), None)
+
+    def _read(self, *keys: str) -> Tensor:
+        if (key := self._find(*keys)) is None:
+            raise SpecDecError(f"the weights of {self.name} are incomplete: {keys[0]} is missing")
+        return self.files.read(key)

@@ -1,0 +1,110 @@
+"""The one choice, made at load, of where and how a model computes: PyTorch or the C code."""
+
+import os
+from collections.abc import Callable, Sequence
+from ctypes import CDLL
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.errors import SpecDecError
+from specdec.kernels.library import find_library
+from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
+from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
+from specdec.options import DTYPES
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A verifier and its drafter are both built on one of these."""
+
+    device: torch.device
+    # The type that the weights are rounded to.
+    precision: torch.dtype
+    # The C code, if it is in use.
+    library: CDLL | None
+    # Whether greedy decoding takes the CUDA-graph step.
+    uses_graphs: bool
+    _kernels: dict[torch.dtype, list[Kernel]] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def choose(
+        cls, device: str | torch.device | None = None, dtype: str | torch.dtype = "float32"
+    ) -> "Backend":
+        if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
+            raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        device = choose_device(device, dtype)
+        wants_c = device.type == "cpu" and os.environ.get("SPECDEC_NATIVE") != "0"
+        # The C code has no float16 arithmetic, but an attached drafter can use it even then.
+        library = find_library() if wants_c else None
+        wants_graphs = os.environ.get("SPECDEC_STATIC", str(int(device.type == "cuda"))) == "1"
+        uses_graphs = wants_graphs and (library is None or dtype == "float16")
+        return cls(device, getattr(torch, dtype), library, uses_graphs)
+
+    @property
+    def name(self) -> Literal["c", "torch"]:
+        """A drafter with C code of its own looks up its implementation by this."""
+        return "c" if self.library else "torch"
+
+    def kernels(self, dtype: torch.dtype) -> list[Kernel]:
+        """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
+        if dtype not in self._kernels:
+            on_cpu = self.device.type == "cpu"
+            self._kernels[dtype] = cpu_kernels(dtype, self.library) if on_cpu else []
+        return self._kernels[dtype]
+
+    def compute_dtype(self, stored: torch.dtype, for_encoder: bool = False) -> torch.dtype:
+        """The type of a model's states, if its weights are rounded to `stored`.
+
+        A pass is bound by memory, and the C code stores bfloat16 weights in 16 bits anyway. An
+        encoder is bound by arithmetic, which some CPUs do faster in bfloat16.
+        """
+        if stored == torch.bfloat16 and self.library:
+            return stored if for_encoder and is_faster_in_bfloat16() else torch.float32
+        return torch.float32 if stored == torch.int8 else stored
+
+    def runner(
+        self, layers: Sequence[Any], final_norm: nn.Module, bias: Tensor | None
+    ) -> LayerRunner:
+        """For layers that were packed with `kernels`."""
+        is_packed_for_c = isinstance(layers[0].feed_forward.up, NativeLinear)
+        return (NativeRunner if is_packed_for_c else TorchRunner)(layers, final_norm, bias)
+
+    def rounded_linear(
+        self, weight: Tensor, bias: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """A packed float32 layer with weights rounded to 16 bits, which a drafter can afford."""
+        weight = weight.half().float()
+        for kernel in self.kernels(torch.float32):
+            if (packed := kernel(weight, bias)) is not None:
+                return packed
+        return partial(F.linear, weight=weight, bias=bias)
+
+
+def choose_device(
+    name: str | torch.device | None, dtype: str = "float32", default_gpu: int | None = None
+) -> torch.device:
+    """`default_gpu` is the index to use if the name gives none: under torchrun, the local rank."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() and dtype != "int8" else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise SpecDecError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cpu":
+        return device
+    if dtype == "int8":
+        raise SpecDecError("--dtype int8 is for CPUs: on a GPU, use float16 or bfloat16")
+    if device.index is None and default_gpu is not None:
+        device = torch.device("cuda", default_gpu)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise SpecDecError(
+            f"--device {device}: PyTorch finds {torch.cuda.device_count()} GPUs here"
+        )
+    return device

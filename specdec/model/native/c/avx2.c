@@ -1,2 +1,0 @@
-#include "head.h"
-#include "layers.h"

@@ -1,1 +1,0 @@
-"""Text in and out, as people really save it."""

@@ -1,1 +1,0 @@
-"""Training the attached Spec-Drafter, in plain PyTorch."""

@@ -1,0 +1,252 @@
+"""The GPU's path on a CPU: the same tokens, from passes that are traced once and then replayed."""
+
+import random
+import shutil
+from dataclasses import replace
+from typing import ClassVar
+
+import pytest
+import torch
+from attached_tools import Untrained
+from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import assert_greedy
+from safetensors.torch import load_file, save_file
+from scripted import Scripted
+from tiny import ARTICLE, POSITIONS, SENTENCES
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import specdec
+from specdec.decoding import acceptance
+from specdec.decoding.graph import GraphStep
+from specdec.decoding.graph_pass import DeviceRules, forced_after, shared_part
+from specdec.decoding.logit_rules import LogitRules
+from specdec.model import backend, graphs
+
+# A CUDA graph can hold none of these: they copy from the host, or wait for the device.
+UNRECORDABLE = ("lift_fresh", "_local_scalar_dense", "nonzero", "unique", "masked_select")
+
+
+class Tracer:
+    """Stands in for CUDA's recorder. Like a graph, a trace keeps no Python, only operators."""
+
+    traced: ClassVar[list] = []
+
+    def record(self, function, inputs):
+        trace = make_fx(lambda *tensors: function(*tensors))(*inputs)
+        operators = {str(node.target) for node in trace.graph.nodes}
+        assert not [name for name in operators if any(bad in name for bad in UNRECORDABLE)]
+        self.traced.append(function.func)
+        return lambda: trace(*inputs)
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """As for a GPU: plain layers, and the CUDA-graph step unless `static` is false."""
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
+    monkeypatch.setattr(backend, "cpu_kernels", lambda *_: [])
+
+    def loaded(model, drafter="copy", static=True, **settings):
+        monkeypatch.setenv("SPECDEC_STATIC", str(int(static)))
+        return specdec.load(model, drafter=drafter, device="cpu", **settings)
+
+    return loaded
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: Tracer())
+    monkeypatch.setattr(acceptance, "top_tokens", lambda scores: scores.argmax(dim=-1))
+    monkeypatch.setattr(Tracer, "traced", [])
+    return Tracer.traced
+
+
+def spare_step(generator):
+    return generator._engine._scheduler._spare.step
+
+
+def drafter_named(kind, name, tiny, folder):
+    if kind == "attached":
+        return Untrained(tiny(name)).save(folder)
+    return tiny(name) if kind == "model" else kind
+
+
+@pytest.mark.parametrize("kind", ["none", "copy", "model", "attached"])
+@pytest.mark.parametrize("name", ["bart", "t5-gated"])
+def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
+    texts = [*SENTENCES[:4], ARTICLE[:400]]
+    rules = {"max_new_tokens": 20, "no_repeat_ngram_size": 3}
+    generator = load(tiny(name), drafter_named(kind, name, tiny, tmp_path))
+    for batch_size in (3, 1):
+        for text, result in zip(
+            texts, generator.generate(texts, batch_size=batch_size, **rules), strict=True
+        ):
+            assert_greedy(result, reference(name).greedy(text, **rules))
+    assert isinstance(spare_step(generator), GraphStep)
+
+
+def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
+    generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
+    generator.generate(SENTENCES, **options)
+    generator.generate([ARTICLE], **options)
+    step = spare_step(generator)
+    assert step.cache.source.shape[1] == step.proposer.cache.source.shape[1] == 1
+
+
+def test_a_single_line_that_runs_out_of_memory_gets_a_fresh_cache(load, tiny, monkeypatch):
+    generator = load(tiny("t5"))
+    expected = generator.generate(SENTENCES, max_new_tokens=3)[0]
+
+    def no_room(length):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(spare_step(generator).cache, "reserve", no_room)
+    assert generator.generate(SENTENCES[:1], max_new_tokens=3)[0].token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_outputs_up_to_the_last_position_and_past_the_first_cache(name, load, tiny, reference):
+    count = POSITIONS if name == "bart" else 80
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    [result] = load(tiny(name), tiny(name)).generate(SENTENCES[:1], block_size=6, **lengths)
+    assert_greedy(result, reference(name).greedy(SENTENCES[0], **lengths))
+    assert result.passes < count / 4
+
+
+class Wild(Scripted):
+    """Trees of likely tokens, with parents and confidence that need not make sense."""
+
+    def draft(self, state, rows):
+        draws = [random.Random(repr(row.tokens)) for row in rows]
+        tokens = [each.choices([2, 10, 11, 12, 13, -1, 10**6], k=6) for each in draws]
+        parents = [[each.randint(-2, index) for index in range(6)] for each in draws]
+        confidence = [each.choices([0.05, 0.9, 1, 7], k=6) for each in draws]
+        lengths = torch.tensor([each.randint(-1, 9) for each in draws])
+        return specdec.Draft(
+            torch.tensor(tokens),
+            lengths,
+            torch.tensor(parents),
+            confidence=torch.tensor(confidence).float(),
+        )
+
+
+@pytest.mark.parametrize("size", [{}, {"block_size": 6}])
+def test_relaxed_acceptance_of_any_tree_is_the_eager_steps(size, load, tiny):
+    options = {"beta": 300, "tau": 6, "max_new_tokens": 20, "batch_size": 3, **size}
+    static, general = (
+        load(tiny("bart"), Wild(), on).generate(SENTENCES[:7], **options) for on in (1, 0)
+    )
+    assert [(r.token_ids, r.passes) for r in static] == [(r.token_ids, r.passes) for r in general]
+    assert any(result.passes < len(result.token_ids) for result in static)
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter", "texts"),
+    [
+        (VERIFIER, DRAFTER, CAPTIONS[:5]),
+        ("google-t5/t5-small", "t5-small.en-de", [f"translate English to German: {CAPTIONS[0]}"]),
+    ],
+    ids=["independent", "attached"],
+)
+def test_trained_drafters_draft_as_well_as_in_the_eager_step(model, drafter, texts, load):
+    static, general = (
+        load(model, drafter, on).generate(texts, block_size=7, batch_size=3) for on in (1, 0)
+    )
+    assert [each.token_ids for each in static] == [each.token_ids for each in general]
+    assert sum(each.passes for each in static) <= sum(each.passes for each in general) + 1
+
+
+@pytest.mark.parametrize("kind", ["copy", "model", "attached", "independent"])
+def test_draft_and_verify_are_one_graph_each_and_one_read(
+    kind, load, traced, tiny, tmp_path, monkeypatch
+):
+    model, drafter = VERIFIER, DRAFTER
+    if kind != "independent":
+        model, drafter = tiny("t5"), drafter_named(kind, "t5", tiny, tmp_path)
+    options = {"max_new_tokens": 9, "min_new_tokens": 8, "block_size": 1, "no_repeat_ngram_size": 2}
+    options |= {"repetition_penalty": 1.2, "bad_words_ids": [[5, 6]], "batch_size": 1}
+    expected = load(model, drafter, static=False).generate(CAPTIONS[:2], **options)
+    generator = load(model, drafter)
+    generator.generate(CAPTIONS[:2], **options)
+    assert len({getattr(each, "func", each).__name__ for each in traced}) == 1 + (kind != "copy")
+
+    reads, recorded, advance, tolist = [], len(traced), GraphStep.run, torch.Tensor.tolist
+
+    def counting(*arguments):
+        with monkeypatch.context() as during:
+            during.setattr(torch.Tensor, "tolist", lambda t: reads.append(1) or tolist(t))
+            for name in ("item", "cpu", "numpy", "__bool__", "__int__", "__index__"):
+                during.setattr(torch.Tensor, name, None)
+            return advance(*arguments)
+
+    monkeypatch.setattr(GraphStep, "run", counting)
+    results = generator.generate(CAPTIONS[:2], **options)
+    assert [each.token_ids for each in results] == [each.token_ids for each in expected]
+    assert len(reads) == sum(each.passes for each in results)
+    assert len(traced) == recorded
+
+
+@pytest.mark.parametrize("fault", ["replay", "recording"])
+def test_a_faulty_graph_is_given_up_with_a_warning(
+    fault, load, tiny, reference, monkeypatch, caplog
+):
+    class Faulty:
+        def record(self, function, inputs):
+            if fault == "recording":
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return lambda: [output + 1 for output in function(*inputs)]
+
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: Faulty())
+    [result] = load(tiny("bart")).generate(SENTENCES[:1], max_new_tokens=9)
+    assert_greedy(result, reference("bart").greedy(SENTENCES[0], max_new_tokens=9))
+    [warning] = caplog.messages
+    assert "without CUDA graphs" in warning
+
+
+def test_t5s_feed_forward_outputs_stay_in_float32(load, tiny, tmp_path):
+    folder = shutil.copytree(tiny("t5"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    huge = {name: w * 1e5 for name, w in weights.items() if name.endswith("wo.weight")}
+    save_file(weights | huge, folder / "model.safetensors")
+    full, half = (
+        load(folder, dtype=d).generate(SENTENCES, max_new_tokens=1) for d in ("float32", "float16")
+    )
+    for one, other in zip(full, half, strict=True):
+        assert other.log_probs == pytest.approx(one.log_probs, abs=0.1)
+
+
+TOKENS = st.integers(0, 5)
+
+
+@given(
+    st.lists(st.lists(TOKENS, min_size=1, max_size=7), min_size=1, max_size=3),
+    st.builds(
+        LogitRules,
+        start_token=st.just(0),
+        eos_tokens=st.just((2,)),
+        max_new_tokens=st.integers(5, 9),
+        min_new_tokens=st.integers(0, 4),
+        forced_first_token=st.none() | TOKENS,
+        forced_last_token=st.none() | TOKENS,
+        no_repeat_ngram_size=st.sampled_from([0, 1, 2, 3, 20]),
+        repetition_penalty=st.sampled_from([1.0, 0.5, 2.0]),
+        bad_words_ids=st.lists(st.lists(TOKENS, min_size=1, max_size=3).map(tuple), max_size=3).map(
+            tuple
+        ),
+        suppress_tokens=st.lists(TOKENS, max_size=2).map(tuple),
+        begin_suppress_tokens=st.lists(TOKENS, max_size=2).map(tuple),
+        penalties=st.just(((3, 0.5),)),
+    ),
+)
+def test_the_rules_on_the_device_are_those_on_the_host(histories, rules):
+    logits = torch.randn(len(histories), 6, generator=torch.Generator().manual_seed(0))
+    rows = [replace(rules, forced_prefix=(4,) * index) for index in range(len(histories))]
+    padded = torch.tensor([history + [1] * (8 - len(history)) for history in histories])
+    lengths = list(map(len, histories))
+    forced = torch.tensor(list(map(forced_after, rows, lengths)))
+    on_device = DeviceRules(shared_part(rules), 6, torch.device("cpu"))
+    scores = on_device.scores(logits, padded, torch.tensor(lengths), forced)
+    for own, row, history in zip(rows, logits, histories, strict=True):
+        own.apply(row, history)
+    torch.testing.assert_close(scores, logits)
