@@ -1,6 +1,7 @@
 """`specdec generate` from file to file: killed, resumed, shared out, and given bad lines."""
 
 import gzip
+import hashlib
 import json
 import os
 import random
@@ -10,7 +11,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from fairseq_tools import CAPTIONS, VERIFIER
+from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from tiny import DATA
 from torchrun import in_two_processes
 
@@ -19,6 +20,8 @@ from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
 from specdec.io import output
 from specdec.io.parts import Shard, claimed
+from specdec.io.records import sampled_digest
+from specdec.loaders.fairseq.stored import StoredModel
 
 TEXT = DATA / "captions.en"
 SAMPLED = ["--sample", "--num-samples", 2]
@@ -219,3 +222,23 @@ def test_a_line_that_fails_in_the_model_spoils_no_other(generate, monkeypatch):
     _, out, err = generate("--on-error", "empty")
     assert out.split(b"\n") == [*whole[:3], b"", *whole[4:]]
     assert "line 4: the model's scores" in err
+
+
+def test_a_file_run_opens_its_drafter_once_and_hashes_no_whole_file(generate, monkeypatch):
+    opened, read = [], StoredModel.read.__func__
+    monkeypatch.setattr(
+        StoredModel, "read", classmethod(lambda cls, path: opened.append(path) or read(cls, path))
+    )
+    monkeypatch.setattr(hashlib, "file_digest", None)
+    assert generate("--drafter", DRAFTER, "--beta", 2)[0] == 0
+    assert opened == [VERIFIER, DRAFTER]
+
+
+def test_a_sampled_digest_tells_large_files_apart(tmp_path):
+    weights, digests = bytearray(40 << 20), set()
+    for start in (None, 0, 20_000_000, len(weights) - 30_000):
+        if start is not None:  # about as much as one small matrix
+            weights[start : start + 30_000] = b"\1" * 30_000
+        (tmp_path / "weights").write_bytes(weights)
+        digests.add(sampled_digest([tmp_path / "weights"]))
+    assert len(digests) == 4

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 
 import torch
 
@@ -25,6 +26,14 @@ from specdec.model.transformer import EncoderDecoder
 from specdec.options import check_threads
 
 
+def step_type(backend: Backend, request: Request) -> type[Step]:
+    settings = request.settings
+    if settings.beams:
+        return BeamStep
+    fits_a_graph = isinstance(settings.acceptance, Strict | Relaxed) and not settings.traces
+    return GraphStep if backend.uses_graphs and fits_a_graph else EagerStep
+
+
 class Engine:
     """It works on token ids. `add`, `abort` and `step` are its core, and any thread may call them.
 
@@ -38,7 +47,9 @@ class Engine:
         with at_most_threads(max_threads):
             self.loaded_drafter = loaded = drafter.load(model)
         self.budget = MemoryBudget(model, loaded)
-        self._scheduler = Scheduler(self.budget, self._step_type, lambda kind: kind(model, loaded))
+        self._scheduler = Scheduler(
+            self.budget, partial(step_type, model.backend), lambda kind: kind(model, loaded)
+        )
         self._policy = DraftPolicy(model, drafter)
         # The time spent on sources so far: the encoder, and cross-attention's keys and values.
         self.encoder_seconds = 0.0
@@ -173,13 +184,6 @@ class Engine:
             # Not the whole device, on which another engine may be recording a graph.
             torch.cuda.current_stream(self.model.device).synchronize()
         self.encoder_seconds += time.perf_counter() - began
-
-    def _step_type(self, request: Request) -> type[Step]:
-        settings = request.settings
-        if settings.beams:
-            return BeamStep
-        fits_a_graph = isinstance(settings.acceptance, Strict | Relaxed) and not settings.traces
-        return GraphStep if self.model.backend.uses_graphs and fits_a_graph else EagerStep
 
     def _take_arrivals(self) -> None:
         while self._arrivals:

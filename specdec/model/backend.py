@@ -50,6 +50,10 @@ class Backend:
         """A drafter with C code of its own looks up its implementation by this."""
         return "c" if self.library else "torch"
 
+    @property
+    def precision_name(self) -> str:
+        return str(self.precision).removeprefix("torch.")
+
     def kernels(self, dtype: torch.dtype) -> list[Kernel]:
         """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
         if dtype not in self._kernels:

@@ -14,7 +14,7 @@ from specdec.options import Options
 
 
 def signature(model: str, engine: Engine, options: Options, lines: int) -> str:
-    device, dtype = engine.model.device, str(engine.model.backend.precision).removeprefix("torch.")
+    device, dtype = engine.model.device, engine.model.backend.precision_name
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
     settings = [hardware, dtype, f"{engine.threads} threads"]
     settings += settings_given(vars(options))

@@ -165,10 +165,7 @@ def _updates(checkpoint: Path) -> int:
 
 
 def _hardware(engine: Engine) -> str:
-    device, precision = (
-        engine.model.device,
-        str(engine.model.backend.precision).removeprefix("torch."),
-    )
+    device, precision = engine.model.device, engine.model.backend.precision_name
     if device.type == "cuda":
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()

@@ -1,0 +1,317 @@
+"""The engine and its scheduler: shared passes, fair turns, failures and the memory budget."""
+
+import gc
+import math
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripted import Scripted
+from tiny import SENTENCES
+
+import specdec
+from specdec.engine import memory
+from specdec.io.inputs import Input
+from specdec.options import Options
+from specdec.preprocess import Preprocessor
+
+SHORT = {"min_new_tokens": 10, "max_new_tokens": 10}
+# These four can share a pass. The others need a batch each.
+SHARING = [
+    {},
+    {"sample": True, "seed": 1, "top_k": 3},
+    {"sample": True, "seed": 2, "temperature": 2.0, "block_size": 2},
+    {"beta": 50, "tau": 4, "no_repeat_ngram_size": 2},
+]
+APART = [{"beam": 2}, {"beam": 3, "block_size": 2}, {"batch_size": 1}]
+
+
+def request_for(generator, text=SENTENCES[0], **options):
+    preprocessor = Preprocessor(generator._checkpoint, Options(**SHORT | options))
+    return preprocessor.request(Input("", text))
+
+
+def solo(generator, text=SENTENCES[0], **options):
+    return generator.generate([text], **SHORT | options)[0].token_ids
+
+
+def drain(engine):
+    """Each step's requests."""
+    return list(iter(engine.step, []))
+
+
+def watch_passes(generator, monkeypatch, before=lambda blocks: None):
+    """A list that gets the number of requests in each pass of the verifier."""
+    sizes, model = [], generator._engine.model
+    decode = model.decode
+
+    def watched(cache, blocks):
+        sizes.append(len(blocks))
+        before(blocks)
+        return decode(cache, blocks)
+
+    monkeypatch.setattr(model, "decode", watched, raising=False)
+    return sizes
+
+
+@pytest.fixture(scope="module")
+def drafted(tiny):
+    return specdec.load(tiny("bart"), drafter=tiny("bart", seed=1), device="cpu")
+
+
+def test_requests_with_different_options_share_a_pass(drafted):
+    requests = [request_for(drafted, **options) for options in SHARING]
+    for request in requests:
+        drafted._engine.add(request)
+    assert drain(drafted._engine)[0] == requests
+    assert [r.outputs[0].tokens for r in requests] == [solo(drafted, **each) for each in SHARING]
+
+
+def test_batches_that_cannot_share_take_turns(scripted):
+    generator = scripted(lambda *_: [])
+    requests = [request_for(generator, **options) for options in [{}, *APART]]
+    for request in requests:
+        generator._engine.add(request)
+    assert drain(generator._engine)[:8] == [[request] for request in requests] * 2
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(SENTENCES[:4]),
+            st.sampled_from(SHARING + APART),
+            st.integers(0, 3),
+            st.booleans(),
+        ),
+        max_size=12,
+    )
+)
+def test_no_output_depends_on_what_joins_or_leaves(drafted, arrivals):
+    engine, kept = drafted._engine, []
+    for text, options, steps, aborts in arrivals:
+        engine.add(request := request_for(drafted, text, **options))
+        for _ in range(steps):
+            engine.step()
+        if aborts:
+            engine.abort(request)
+        else:
+            kept.append((request, text, options))
+    drain(engine)
+    for request, text, options in kept:
+        assert request.outputs[0].tokens == solo(drafted, text, **options)
+    assert not engine._scheduler._tickets
+    assert not engine._scheduler._batches
+
+
+def test_calls_from_several_threads_share_passes(tiny, monkeypatch):
+    generator = specdec.load(tiny("bart"), drafter="none", device="cpu")
+    expected, engine = generator.generate(SENTENCES[:8], **SHORT), generator._engine
+    all_added, added, add = threading.Event(), [], engine.add
+
+    def counted(request):
+        add(request)
+        added.append(request)
+        if len(added) == 8:
+            all_added.set()
+
+    monkeypatch.setattr(engine, "add", counted)
+    sizes = watch_passes(generator, monkeypatch, lambda _: all_added.wait(60))
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda text: generator.generate([text], **SHORT)[0], SENTENCES[:8]))
+    assert [each.token_ids for each in results] == [each.token_ids for each in expected]
+    assert max(sizes) == 8
+    assert len(sizes) <= 11  # apart, they would take 80
+
+
+def test_a_short_call_does_not_wait_for_a_long_one(scripted, monkeypatch):
+    generator = scripted(lambda *_: [])
+    long_call = generator.generate_iter(SENTENCES * 8, **SHORT)
+    next(long_call)
+    sizes = watch_passes(generator, monkeypatch)
+    generator.generate(["a"], **SHORT)
+    assert len(sizes) <= 20  # a batch of the other call at most, then its own
+    assert len(list(long_call)) == len(SENTENCES) * 8 - 1
+
+
+def test_an_abandoned_stream_leaves_nothing_behind(scripted, monkeypatch):
+    generator = scripted(lambda *_: [], "t5")
+    stream = generator.stream(SENTENCES[0], min_new_tokens=200, max_new_tokens=200)
+    next(stream)
+    assert generator._engine._scheduler._batches
+    del stream
+    assert not generator._engine._scheduler._batches
+    sizes = watch_passes(generator, monkeypatch)
+    generator.generate(["a"], **SHORT)
+    assert set(sizes) == {1}
+
+
+def test_a_paused_stream_goes_on_after_another_call(bart):
+    options = {"min_new_tokens": 30, "max_new_tokens": 30}
+    stream = bart.stream(SENTENCES[0], **options)
+    first = next(stream)
+    [result, _] = bart.generate(SENTENCES[:2], **options)
+    assert first + "".join(stream) == result.text
+
+
+def test_a_request_that_raises_harms_no_other(scripted, caplog):
+    generator = scripted(lambda *_: [10])
+    good = [request_for(generator, text) for text in SENTENCES[:3]]
+    bad = request_for(generator, SENTENCES[3])
+    expected = [solo(generator, text) for text in SENTENCES[:3]]
+
+    def guess(source, output, limit):
+        if source == bad.source and len(output) > 3:
+            raise ValueError("a bug in the drafter")
+        return [10]
+
+    list(scripted(guess)._engine.run([bad, *good]))
+    assert isinstance(bad.error, ValueError)
+    assert [request.outputs[0].tokens for request in good] == expected
+    assert "a bug in the drafter" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"beam": 2}])
+def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypatch):
+    generator = specdec.load(tiny("bart"), drafter="none", device="cpu")
+    expected, model = solo(generator, **options), generator._engine.model
+    good, bad = request_for(generator, **options), request_for(generator, "a", **options)
+    encode = model.encode
+
+    def overflows(sources):
+        states = encode(sources)
+        states[len(good.source) :] = math.nan
+        return states
+
+    monkeypatch.setattr(model, "encode", overflows)
+    sizes = watch_passes(generator, monkeypatch)
+    list(generator._engine.run([good, bad]))
+    assert "not numbers" in str(bad.error)
+    assert (good.outputs[0].tokens, len(sizes)) == (expected, good.passes)
+
+
+def test_an_interrupt_loses_no_other_callers_request(scripted):
+    interrupts = [KeyboardInterrupt]
+
+    def guess(source, output, limit):
+        if len(output) > 3 and interrupts:
+            raise interrupts.pop()
+        return [10]
+
+    generator = scripted(guess)
+    generator._engine.add(other := request_for(generator, SENTENCES[1]))
+    with pytest.raises(KeyboardInterrupt):
+        solo(generator)
+    assert {request for step in drain(generator._engine) for request in step} == {other}
+    assert other.outputs[0].tokens == solo(generator, SENTENCES[1])
+
+
+def test_a_users_drafter_meets_each_call_apart(tiny):
+    class Watcher(Scripted):
+        def draft(self, state, rows):
+            seen.append((len(state), len(rows)))
+            return super().draft(state, rows)
+
+    seen = []
+    generator = specdec.load(tiny("bart"), drafter=Watcher(lambda *_: []), device="cpu")
+    for options in SHARING:
+        generator._engine.add(request_for(generator, **options))
+    assert len(drain(generator._engine)[0]) == len(SHARING)
+    assert set(seen) == {(1, 1)}
+
+
+def test_a_drafter_that_calls_its_own_generator_is_refused(scripted):
+    generator = scripted(lambda *_: generator.generate(["a"]))
+    with pytest.raises(specdec.SpecDecError, match="cannot decode with the Generator"):
+        generator.generate(["a"])
+
+
+@pytest.fixture
+def within(tiny, monkeypatch):
+    """A generator whose budget is about this many bytes, given `batch_tokens=1000`."""
+
+    def loaded(budget):
+        generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
+        allowance = budget - 1000 * generator._engine.model.token_bytes
+        monkeypatch.setattr(generator._engine.budget, "_allowance", allowance)
+        return generator
+
+    return loaded
+
+
+@pytest.mark.parametrize("options", [{}, {"beam": 4}])
+def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny, monkeypatch):
+    options = {"min_new_tokens": 150, "max_new_tokens": 150, "batch_tokens": 1000, **options}
+    texts, generator, held = list("abcdefghijkl"), within(1 << 20), []
+    model, decode = generator._engine.model, generator._engine.model.decode
+
+    def watched(cache, blocks):
+        states = decode(cache, blocks)
+        held.append((len(blocks), cache.source.nbytes + cache.target.nbytes))
+        return states
+
+    monkeypatch.setattr(model, "decode", watched, raising=False)
+    results = generator.generate(texts, batch_size=100, **options)
+    assert max(count for count, _ in held) > 1
+    assert max(size for _, size in held) <= 1 << 20
+    expected = specdec.load(tiny("t5"), drafter="none").generate(texts, **options)
+    assert [each.token_ids for each in results] == [each.token_ids for each in expected]
+
+
+def test_a_request_over_the_budget_runs_alone_and_is_not_starved(within):
+    generator = within(1 << 19)
+    small = [request_for(generator, "a", batch_tokens=1000) for _ in range(6)]
+    large = request_for(generator, "a", batch_tokens=1000, beam=100)
+    steps = []
+    for request in (small[0], large, *small[1:]):  # the small ones overlap in time
+        generator._engine.add(request)
+        steps.append(generator._engine.step())
+    steps += drain(generator._engine)
+    order = [request for request, _ in groupby(r for step in steps for r in step)]
+    assert order[:3] == [small[0], large, small[1]]
+    assert all(request.outputs for request in (large, *small))
+
+
+PEAK = """
+import re, sys, specdec
+
+def resident(field):
+    return 1024 * int(re.findall(field + r":\\s*(\\d+)", open("/proc/self/status").read())[0])
+
+generator = specdec.load(sys.argv[1], drafter="none", device="cpu")
+generator.generate(["a"], max_new_tokens=2)
+open("/proc/self/clear_refs", "w").write("5")  # resets the peak
+before = resident("VmRSS")
+generator.generate(["a"] * int(sys.argv[2]), max_new_tokens=2, **eval(sys.argv[3]))
+print(resident("VmHWM") - before, 16384 * generator._engine.model.token_bytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("lines", "options"), [(4000, {"batch_size": 100_000}), (16, {"beam": 200, "batch_size": 16})]
+)
+def test_resident_memory_stays_within_the_stated_budget(lines, options, tiny):
+    """Without a budget, the logits of this vocabulary take over 1.4 GB in both cases."""
+    command = [sys.executable, "-c", PEAK, tiny("t5", vocab_size=40_000), str(lines), repr(options)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    grown, cache = map(int, done.stdout.split())
+    assert grown <= cache + memory._CPU_ALLOWANCE
+
+
+def test_dropping_a_generator_frees_its_weights_without_the_garbage_collector(tiny):
+    generator = specdec.load(tiny("bart"), device="cpu")
+    generator.generate(["a"], **SHORT)
+    model = weakref.ref(generator._engine.model)
+    gc.disable()
+    try:
+        del generator
+        assert model() is None
+    finally:
+        gc.enable()
