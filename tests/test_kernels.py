@@ -1,3 +1,5 @@
+"""The packed linear layers against `nn.Linear`."""
+
 import pytest
 import torch
 from reference import assert_greedy
@@ -26,7 +28,7 @@ def random_weight(trained_in, dtype=torch.float32):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("trained_in", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_each_kernel_of_this_machine_equals_the_plain_product(dtype, trained_in, bias):
+def test_each_kernel_of_this_machine_matches_nn_linear(dtype, trained_in, bias):
     layer = linear_with(random_weight(trained_in, dtype), bias)
     tolerance = 1e-4 if dtype == torch.float32 else 0.13
     for kernel in Backend.choose("cpu").kernels(dtype):

@@ -36,7 +36,7 @@ def is_native(stack):
 
 @pytest.fixture(params=BUILDS)
 def build(request, monkeypatch):
-    """Installing goes on if the C code does not compile, so this is what notices that."""
+    """Each build in turn. Installation succeeds even if one fails to compile, so check here."""
     cpu_info = Path("/proc/cpuinfo")
     if not (cpu_info.exists() and BUILDS[request.param] <= set(cpu_info.read_text().split())):
         pytest.skip(f"needs a CPU with {request.param}")
@@ -61,7 +61,9 @@ def test_each_build_compiles_even_where_it_cannot_run(name):
 
 
 @pytest.fixture
-def twins(build, monkeypatch):
+def both_backends(build, monkeypatch):
+    """Loads a model twice: with the C kernels, and with PyTorch alone."""
+
     def loaded(model, **settings):
         native = specdec.load(model, device="cpu", **settings)
         with monkeypatch.context() as without:
@@ -76,22 +78,22 @@ def twins(build, monkeypatch):
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 130])
 @pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
-def test_products(shape, rows, build):
+def test_gemm_matches_pytorch(shape, rows, build):
     torch.manual_seed(0)
     weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
     close = {"atol": 1e-4, "rtol": 1e-4}
     for stored in (weight, weight.half().float()):
-        product = kernels.native_float32(build, stored, bias)(inputs)
-        torch.testing.assert_close(product, inputs @ stored.T + bias, **close)
+        outputs = kernels.native_float32(build, stored, bias)(inputs)
+        torch.testing.assert_close(outputs, inputs @ stored.T + bias, **close)
     in_int8 = kernels.native_int8(build, weight, bias)(inputs)
     torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), **close)
 
 
 @pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
-def test_both_are_greedy(name, twins, tiny, reference):
+def test_both_backends_match_greedy_decoding(name, both_backends, tiny, reference):
     texts = [*SENTENCES[:3], ARTICLE[:500]]
     expected = [reference(name).greedy(text, max_new_tokens=12) for text in texts]
-    for generator in twins(tiny(name)):
+    for generator in both_backends(tiny(name)):
         results = generator.generate(texts, max_new_tokens=12, block_size=7, batch_size=3)
         for result, each in zip(results, expected, strict=True):
             assert_greedy(result, each)
@@ -109,16 +111,16 @@ def test_no_score_depends_on_its_block_or_batch(dtype, build, tiny):
     assert drafted.generate(SENTENCES, batch_size=7, block_size=5, max_new_tokens=12) == alone
 
 
-def test_int8_is_close_to_float32_and_to_its_twin(twins):
+def test_int8_is_close_to_float32_on_both_backends(both_backends):
     full = specdec.load(VERIFIER, device="cpu").generate(CAPTIONS)
-    for generator in twins(VERIFIER, dtype="int8", drafter=DRAFTER):
+    for generator in both_backends(VERIFIER, dtype="int8", drafter=DRAFTER):
         pairs = list(zip(generator.generate(CAPTIONS), full, strict=True))
         assert sum(ours.text == exact.text for ours, exact in pairs) >= 10
         assert 0 < max(abs(ours.log_probs[0] - exact.log_probs[0]) for ours, exact in pairs) < 0.1
 
 
 @pytest.mark.parametrize("kind", ["attached", "independent"])
-def test_drafters_draft_alike(kind, twins, tmp_path, monkeypatch):
+def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monkeypatch):
     drafter = DRAFTER
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
@@ -130,7 +132,7 @@ def test_drafters_draft_alike(kind, twins, tmp_path, monkeypatch):
         return blocks
 
     monkeypatch.setattr(proposer, "draft", recorded)
-    for generator in twins(VERIFIER, drafter=drafter):
+    for generator in both_backends(VERIFIER, drafter=drafter):
         drafts.append([])
         generator.generate(CAPTIONS[:3], block_size=4, batch_size=2)
     assert drafts[0]

@@ -18,18 +18,18 @@ _SIGNATURES = {
     "linear": [Pointer, Pointer, Int, Pointer, Int],
     "run_stack": [Pointer, Pointer, Pointer, Int],
     "store_sources": [Pointer, Pointer, Int, Pointer, Int, Int, Int, Int],
-    "follow": [Pointer, Pointer, Int, Pointer],
-    "guess": [Pointer, Int, Pointer, Int, Int, Pointer, Pointer, Int],
+    "update_coverage": [Pointer, Pointer, Int, Pointer],
+    "expand_frontier": [Pointer, Int, Pointer, Int, Int, Pointer, Pointer, Int],
 }
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
-    """A structure's `_fields_`, from each type and the names that have it."""
+    """Build a ctypes `_fields_` list from pairs of a type and space-separated names."""
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
 def call(function: Any, *arguments: object) -> None:
-    """The threads are PyTorch's own: its OpenMP runtime is the one that is loaded."""
+    """Call an entry point with PyTorch's thread count, as the two share one OpenMP runtime."""
     if not function(*arguments, torch.get_num_threads()):
         raise MemoryError
 

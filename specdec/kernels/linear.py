@@ -1,7 +1,8 @@
-"""Linear layers whose weights are laid out once for the fastest matrix product a CPU has.
+"""Linear layers with packed weights for CPUs, int8 quantisation, and the choice of a kernel.
 
-A pass over a few rows spends its time reading weights, and `F.linear` rearranges them on every
-call. These are our C code and private operators of PyTorch, so each is tried before it is trusted.
+A pass over a few tokens spends its time reading weights, and `F.linear` repacks them on every call.
+These layers pack them once. They rely on our C code or on private PyTorch operators, so
+`cpu_kernels` checks each on a small GEMM before it is used.
 """
 
 import ctypes
@@ -17,8 +18,87 @@ from torch import Tensor, nn
 from specdec.hardware import cpu_name
 from specdec.kernels.library import Int, Pointer, call, fields
 
-# A kernel gives the layer for a [outputs, inputs] weight and its bias, or None if it cannot.
+# A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
+
+# In the order of `Storage` in csrc/gemm.h.
+_STORAGES = (torch.float32, torch.float16, torch.int8)
+# Weights are converted this many outputs at a time, so that the copies stay in the CPU's cache.
+_SLICE = 128
+
+
+def cpu_kernels(dtype: torch.dtype, library: CDLL | None) -> list[Kernel]:
+    """The kernels that work on this CPU, the fastest first."""
+    kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
+    if dtype == torch.int8:
+        kernels = [Int8Linear]
+    elif dtype != torch.float32:
+        kernels.reverse()  # oneDNN takes 16 bits only where the CPU computes in them
+    probed_in = torch.float32 if dtype == torch.int8 else dtype
+    native = {torch.float32: native_float32, torch.int8: native_int8}.get(dtype)
+    if native and library:
+        kernels.insert(0, partial(native, library))
+    return [kernel for kernel in kernels if _works(kernel, probed_in)]
+
+
+def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
+    """An inference-only layer from the first kernel that accepts `linear`, or else `linear`."""
+    for kernel in kernels:
+        if (packed := kernel(linear.weight, linear.bias)) is not None:
+            return packed
+    return linear
+
+
+class Matrix(ctypes.Structure):
+    """Mirrors `Matrix` in csrc/gemm.h, which describes the packed layout."""
+
+    _fields_ = fields((Pointer, "packed scales biases"), (Int, "storage inputs outputs"))
+
+
+class NativeLinear(nn.Module):
+    """The C GEMM, with float32 in and out. It computes `scales * (stored @ inputs) + bias`."""
+
+    def __init__(self, library: CDLL, stored: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+        """`stored` is [outputs, inputs] in float32, float16 or int8, and `scales` is [outputs]."""
+        super().__init__()
+        self.library = library
+        outputs, inputs = stored.shape
+        panel = library.panel_width()
+        group = library.group_size() if stored.dtype == torch.int8 else 1
+        padding = -outputs % panel
+        if padding or inputs % group:
+            stored = F.pad(stored, (0, -inputs % group, 0, padding))
+        packed = stored.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
+        # `matrix` points into these tensors, so they must stay alive.
+        self._kept = [
+            packed.clone(memory_format=torch.contiguous_format),
+            F.pad(scales.float(), (0, padding)),
+            torch.zeros(outputs + padding) if bias is None else F.pad(bias.float(), (0, padding)),
+        ]
+        addresses = (tensor.data_ptr() for tensor in self._kept)
+        self.matrix = Matrix(*addresses, _STORAGES.index(stored.dtype), inputs, outputs)
+        self._padded_width, self.weight_bytes = outputs + padding, packed.nbytes
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        matrix = self.matrix
+        if inputs.shape[-1] != matrix.inputs:
+            raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {matrix.inputs}")
+        inputs = inputs.cpu().float().contiguous()
+        outputs = inputs.new_empty(*inputs.shape[:-1], self._padded_width)
+        rows = inputs.numel() // matrix.inputs
+        call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
+        return outputs if self._padded_width == matrix.outputs else outputs[..., : matrix.outputs]
+
+
+def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    """Our C kernel. Like FBGEMM's, it stores the weights in 16 bits if that is lossless."""
+    if (scale := _exact_half_scale(weight)) is not None:
+        weight = (weight if scale == 1 else weight * scale).half()
+    return NativeLinear(build, weight, torch.full([len(weight)], 1 / (scale or 1)), bias)
+
+
+def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    return NativeLinear(build, *quantized_weights(weight), bias)
 
 
 class HalfStoredLinear(nn.Module):
@@ -50,7 +130,8 @@ class HalfStoredLinear(nn.Module):
 class OneDnnLinear(nn.Module):
     """float32 or bfloat16 weights in oneDNN's blocked layout."""
 
-    # oneDNN picks a layout for a number of rows. This one is also the best for 512; 1 is not.
+    # oneDNN picks its layout for a given number of rows. The layout for 16 rows is also the best
+    # for 512, and the layout for 1 row is not.
     _TYPICAL_ROWS = 16
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -59,137 +140,12 @@ class OneDnnLinear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product = torch.ops.mkldnn._linear_pointwise
-        return product(inputs, self.packed, self.bias, "none", [], "")
-
-
-def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
-    """Our C kernel. Like FBGEMM's, it stores weights in 16 bits where that changes none."""
-    if (scale := _exact_half_scale(weight)) is not None:
-        weight = (weight if scale == 1 else weight * scale).half()
-    return NativeLinear(build, weight, torch.full([len(weight)], 1 / (scale or 1)), bias)
-
-
-def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
-    return NativeLinear(build, *quantized_weights(weight), bias)
-
-
-def cpu_kernels(dtype: torch.dtype, library: CDLL | None) -> list[Kernel]:
-    """The kernels that work on this CPU, the fastest first."""
-    kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
-    if dtype == torch.int8:
-        kernels = [Int8Linear]
-    elif dtype != torch.float32:
-        kernels.reverse()  # oneDNN takes 16 bits only where the CPU computes in them
-    probed_in = torch.float32 if dtype == torch.int8 else dtype
-    native = {torch.float32: native_float32, torch.int8: native_int8}.get(dtype)
-    if native and library:
-        kernels.insert(0, partial(native, library))
-    return [kernel for kernel in kernels if _works(kernel, probed_in)]
-
-
-def has_bfloat16_arithmetic() -> bool:
-    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
-    return bool(is_supported and is_supported())
-
-
-@cache
-def is_faster_in_bfloat16() -> bool:
-    """Intel's vector units multiply it no faster than float32: only their AMX tiles do."""
-    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)  # private to PyTorch
-    return has_bfloat16_arithmetic() and (has_amx() or "Intel" not in cpu_name())
-
-
-def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
-    """An inference-only stand-in from the first kernel that takes the layer, else the layer."""
-    for kernel in kernels:
-        if (packed := kernel(linear.weight, linear.bias)) is not None:
-            return packed
-    return linear
-
-
-def _exact_half_scale(weight: Tensor) -> float | None:
-    """A power of two times which the weights fit float16 exactly, if there is one."""
-    low, high = weight.aminmax()
-    largest = max(-low.item(), high.item())
-    # bfloat16's small values underflow in float16 unless they are lifted first.
-    scales = (1.0, 2.0 ** min(15 - math.frexp(largest)[1], 24)) if math.isfinite(largest) else ()
-    return next((scale for scale in scales if _fits_float16(weight, scale)), None)
-
-
-def _fits_float16(weight: Tensor, scale: float) -> bool:
-    # In slices, so that most misfits show at once and the copies stay in the CPU's cache.
-    slices = (part.float() * scale for part in weight.split(128))
-    return all(torch.equal(part.half().float(), part) for part in slices)
-
-
-def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
-    weight = (torch.arange(32 * 16).view(32, 16) % 5 - 2).to(dtype)
-    inputs, bias = weight[:27].clone(), weight[:, 0].clone()
-    # With these, int8 holds both exactly. They never meet, so the sums fit bfloat16.
-    weight[:, 0], weight[:, 1], inputs[:, 0], inputs[:, 1] = 127, 0, 0, -127
-    try:
-        layer = kernel(weight, bias)
-        return layer is not None and torch.equal(layer(inputs), F.linear(inputs, weight, bias))
-    except (AttributeError, RuntimeError):
-        return False
-
-
-_STORAGES = (torch.float32, torch.float16, torch.int8)
-
-
-class Matrix(ctypes.Structure):
-    _fields_ = fields((Pointer, "panels scales biases"), (Int, "storage inputs outputs"))
-
-
-class NativeLinear(nn.Module):
-    """float32 in and out. An output is `scales * (stored @ inputs) + bias`."""
-
-    def __init__(self, library: CDLL, stored: Tensor, scales: Tensor, bias: Tensor | None) -> None:
-        """`stored` is [outputs, inputs] in float32, float16 or int8, and `scales` is [outputs]."""
-        super().__init__()
-        self.library = library
-        outputs, inputs = stored.shape
-        panel = library.panel_width()
-        group = library.group_size() if stored.dtype == torch.int8 else 1
-        spare = -outputs % panel
-        if spare or inputs % group:
-            stored = F.pad(stored, (0, -inputs % group, 0, spare))
-        panels = stored.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
-        # `matrix` points into these.
-        self._kept = [
-            panels.clone(memory_format=torch.contiguous_format),
-            F.pad(scales.float(), (0, spare)),
-            torch.zeros(outputs + spare) if bias is None else F.pad(bias.float(), (0, spare)),
-        ]
-        addresses = (tensor.data_ptr() for tensor in self._kept)
-        self.matrix = Matrix(*addresses, _STORAGES.index(stored.dtype), inputs, outputs)
-        self._padded_width, self.weight_bytes = outputs + spare, panels.nbytes
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        matrix = self.matrix
-        if inputs.shape[-1] != matrix.inputs:
-            raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {matrix.inputs}")
-        inputs = inputs.cpu().float().contiguous()
-        outputs = inputs.new_empty(*inputs.shape[:-1], self._padded_width)
-        rows = inputs.numel() // matrix.inputs
-        call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
-        return outputs if self._padded_width == matrix.outputs else outputs[..., : matrix.outputs]
-
-
-# Converted this many outputs at a time, the weights stay in the CPU's cache.
-_SLICE = 128
-
-
-def quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """[n, width] -> whole numbers from -127 to 127, in float32, and each row's scale, [n]."""
-    rows = rows.float()
-    scales = rows.abs().amax(dim=1).clamp(min=1e-30) / 127
-    return (rows / scales[:, None]).round_(), scales
+        gemm = torch.ops.mkldnn._linear_pointwise
+        return gemm(inputs, self.packed, self.bias, "none", [], "")
 
 
 class Int8Linear(nn.Module):
-    """For any CPU. It saves memory and no time: the products are those of float32."""
+    """The int8 fallback for any CPU. It saves memory but no time, as its GEMM is float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -203,15 +159,6 @@ class Int8Linear(nn.Module):
         return outputs if self.bias is None else outputs + self.bias
 
 
-def quantized_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] int8, and [outputs] scales."""
-    stored, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
-    for start in range(0, len(weight), _SLICE):
-        part = slice(start, start + _SLICE)
-        stored[part], scales[part] = quantized(weight[part])
-    return stored, scales
-
-
 class Int8Embedding(nn.Module):
     def __init__(self, table: Tensor) -> None:
         super().__init__()
@@ -220,3 +167,60 @@ class Int8Embedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         ids = tokens.numpy()  # NumPy takes a fifth of the time over a few tokens
         return torch.from_numpy(self.weight.numpy()[ids] * self.scales.numpy()[ids, None])
+
+
+def quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """[n, width] -> whole numbers from -127 to 127, in float32, and each row's scale, [n]."""
+    rows = rows.float()
+    scales = rows.abs().amax(dim=1).clamp(min=1e-30) / 127
+    return (rows / scales[:, None]).round_(), scales
+
+
+def quantized_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise each output separately: [outputs, inputs] int8 weights, and [outputs] scales."""
+    stored, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
+    for start in range(0, len(weight), _SLICE):
+        part = slice(start, start + _SLICE)
+        stored[part], scales[part] = quantized(weight[part])
+    return stored, scales
+
+
+def has_bfloat16_arithmetic() -> bool:
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
+    return bool(is_supported and is_supported())
+
+
+@cache
+def is_faster_in_bfloat16() -> bool:
+    """Whether bfloat16 GEMM beats float32 on this CPU. On Intel's it does so only with AMX."""
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)  # private to PyTorch
+    return has_bfloat16_arithmetic() and (has_amx() or "Intel" not in cpu_name())
+
+
+def _exact_half_scale(weight: Tensor) -> float | None:
+    """A power of two that makes every weight exact in float16, or None if none is found."""
+    low, high = weight.aminmax()
+    largest = max(-low.item(), high.item())
+    # bfloat16's small values underflow in float16 unless they are scaled up first.
+    scales = (1.0, 2.0 ** min(15 - math.frexp(largest)[1], 24)) if math.isfinite(largest) else ()
+    return next((scale for scale in scales if _fits_float16(weight, scale)), None)
+
+
+def _fits_float16(weight: Tensor, scale: float) -> bool:
+    # Slices stay in the CPU's cache, and let the check stop at the first inexact one.
+    slices = (part.float() * scale for part in weight.split(128))
+    return all(torch.equal(part.half().float(), part) for part in slices)
+
+
+def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
+    """Whether the kernel runs here and gives the exact result for a small GEMM."""
+    weight = (torch.arange(32 * 16).view(32, 16) % 5 - 2).to(dtype)
+    inputs, bias = weight[:27].clone(), weight[:, 0].clone()
+    # A value of 127 in each row makes its int8 scale 1, so quantising is exact. Each is multiplied
+    # by 0, so the sums stay small enough to be exact in bfloat16.
+    weight[:, 0], weight[:, 1], inputs[:, 0], inputs[:, 1] = 127, 0, 0, -127
+    try:
+        layer = kernel(weight, bias)
+        return layer is not None and torch.equal(layer(inputs), F.linear(inputs, weight, bias))
+    except (AttributeError, RuntimeError):
+        return False

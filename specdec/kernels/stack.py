@@ -1,4 +1,4 @@
-"""The structures of csrc/layers.h, field for field. They point into tensors that others own."""
+"""ctypes mirrors of the structures in csrc/layers.h. They do not keep their tensors alive."""
 
 import ctypes
 from typing import Any
@@ -65,5 +65,8 @@ class Store(ctypes.Structure):
 
 class Pass(ctypes.Structure):
     _fields_ = fields(
-        (Pointer, "rows"), (Int, "row_count"), (Pointer, "paths again"), (Store, "target source")
+        (Pointer, "sequences"),
+        (Int, "sequence_count"),
+        (Pointer, "paths positions"),
+        (Store, "target source"),
     )

@@ -12,7 +12,10 @@ from specdec.hardware import usable_cpus
 
 
 def thread_limit() -> int | None:
-    """None if the environment sets the count. PyTorch's own default ignores a container's quota."""
+    """The number of usable CPUs, or None if OMP_NUM_THREADS sets the thread count.
+
+    PyTorch's own default ignores a container's CPU quota.
+    """
     return None if os.environ.get("OMP_NUM_THREADS") else usable_cpus()
 
 
@@ -21,14 +24,14 @@ def threads_under(limit: int | None) -> int:
 
 
 def at_most_threads(limit: int | None) -> AbstractContextManager[None]:
-    """For the calling thread alone."""
+    """Limit the OpenMP threads that the calling thread starts. Other threads are unaffected."""
     if limit is None or torch.get_num_threads() <= limit or not (setter := _openmp_setter()):
         return nullcontext()
-    return _set_meanwhile(setter, limit)
+    return _temporarily_set(setter, limit)
 
 
 @contextmanager
-def _set_meanwhile(setter: Callable[[int], object], count: int) -> Iterator[None]:
+def _temporarily_set(setter: Callable[[int], object], count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     setter(count)
     try:
@@ -39,5 +42,5 @@ def _set_meanwhile(setter: Callable[[int], object], count: int) -> Iterator[None
 
 @cache
 def _openmp_setter() -> Callable[[int], object] | None:
-    """That of the OpenMP runtime which PyTorch has loaded."""
+    """`omp_set_num_threads` from the OpenMP runtime that PyTorch has loaded, if there is one."""
     return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)

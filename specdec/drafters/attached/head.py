@@ -149,7 +149,7 @@ class NativeHead:
         source = self._sources[slot]
         for token in tokens:
             trail = source.trail.data_ptr()
-            self._library.follow(source.address, trail, token, trail)
+            self._library.update_coverage(source.address, trail, token, trail)
 
     def guess(self, tips: Tips, ahead: Tensor, count: int) -> tuple[Tensor, Tensor]:
         rows = [row for row, tips_in_row in enumerate(tips.counts) for _ in range(tips_in_row)]
@@ -174,7 +174,8 @@ class NativeHead:
         probabilities = torch.zeros(len(rows), count, dtype=torch.float32)
         tokens = torch.zeros(len(rows), count, dtype=torch.long)
         inputs = ctypes.byref(self._weights), self._widest, described.ctypes.data, len(rows)
-        call(self._library.guess, *inputs, count, tokens.data_ptr(), probabilities.data_ptr())
+        outputs = tokens.data_ptr(), probabilities.data_ptr()
+        call(self._library.expand_frontier, *inputs, count, *outputs)
         self._tip_trails, self._trail_memory = after, memory
         return probabilities, tokens
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention.h"
 
-// One of self-attention, cross-attention and the feed-forward network.
+// Self-attention, cross-attention or the feed-forward network, with its two projections.
 typedef struct {
     Norm norm;
     Matrix in, out;
@@ -16,69 +16,71 @@ typedef struct {
     const Layer *layers;
     int64_t depth, heads, head_width, pre_norm, activation;
     double attention_scale;
-    // [heads, 2 * reach + 1], or NULL.
+    // The relative position bias, [heads, 2 * reach + 1], or NULL.
     const float *bias;
     int64_t reach;
     Norm final_norm;
 } Stack;
 
-// [layers, slots, 2, heads, capacity, head_width], as in model/cache.py.
+// A KV cache: [layers, slots, 2, heads, capacity, head_width], as in model/cache.py.
 typedef struct {
     float *data;
     int64_t slots, capacity;
 } Store;
 
-// The tokens of a pass lie end to end, and each row has some of them.
+// The tokens of a pass are concatenated. This is one sequence's share, such as a request's block.
 typedef struct {
     int64_t first, count, slot, cached, source_length;
-} Row;
+} Sequence;
 
 typedef struct {
-    const Row *rows;
-    int64_t row_count;
-    // Where in this array each token's path starts and the last one ends; then the paths. With
-    // NULL, a row's tokens all see each other, nothing is cached, and source keys are plain rows.
+    const Sequence *sequences;
+    int64_t sequence_count;
+    // The tree attention mask: [tokens + 1] offsets into this same array, then each token's path.
+    // NULL means bidirectional attention, in which nothing is cached and source keys are not
+    // packed.
     const int64_t *paths;
-    // [tokens, width] to add before each layer after the first, or NULL.
-    const float *again;
+    // Position embeddings, [tokens, width], to add before each layer after the first, or NULL.
+    const float *positions;
     Store target, source;
 } Pass;
 
+// The buffers of one call. `outputs` holds the latest GEMM's results, `stride` floats a token.
 typedef struct {
     const Stack *stack;
     const Pass *pass;
     int64_t tokens, width, stride, longest;
-    float *states, *products, *scratch;
+    float *states, *outputs, *scratch;
     Word *staged;
-    Team *team;
+    Barrier *barrier;
 } Work;
 
-INLINE Memory memory_in(Store store, const Stack *stack, int64_t layer, int64_t slot, int64_t head,
-                        int64_t length) {
+INLINE KeyValues stored_kv(Store store, const Stack *stack, int64_t layer, int64_t slot,
+                           int64_t head, int64_t length) {
     int64_t size = store.capacity * stack->head_width;
     float *keys = store.data + ((layer * store.slots + slot) * 2 * stack->heads + head) * size;
-    return (Memory){keys, keys + stack->heads * size, length};
+    return (KeyValues){keys, keys + stack->heads * size, length};
 }
 
-INLINE Strip strip_of(const Work *work, const Row *row, int64_t head) {
-    float *first = work->products + row->first * work->stride + head * work->stack->head_width;
-    return (Strip){first, work->stride, row->count};
+INLINE StridedView view_of(const Work *work, const Sequence *seq, int64_t head) {
+    float *first = work->outputs + seq->first * work->stride + head * work->stack->head_width;
+    return (StridedView){first, work->stride, seq->count};
 }
 
-// The functions that take a `Work` are called by all threads, each with its own scratch.
+// Every thread calls the functions that take a `Work`. Only `scratch` is private to a thread.
 
-static void multiply_staged(const Work *work, const Matrix *matrix) {
-    wait_for(work->team);
-    multiply(matrix, work->staged, work->tokens, work->products, work->stride);
-    wait_for(work->team);
+static void gemm_staged(const Work *work, const Matrix *matrix) {
+    barrier_wait(work->barrier);
+    gemm(matrix, work->staged, work->tokens, work->outputs, work->stride);
+    barrier_wait(work->barrier);
 }
 
-static void attend_to_rows(const Work *work, const Head *head, Strip queries, Strip keys,
-                           int64_t gap) {
+static void pack_and_attend(const Work *work, const Head *head, StridedView queries,
+                            StridedView keys, int64_t gap) {
     float *values = work->scratch + attention_scratch(work->longest);
-    Memory memory = {values + keys.count * head->width, values, keys.count};
-    remember(memory, keys, gap, head->width);
-    attend_to_all(head, queries, memory, work->scratch);
+    KeyValues memory = {values + keys.count * head->width, values, keys.count};
+    pack_kv(memory, keys, gap, head->width);
+    full_attention(head, queries, memory, work->scratch);
 }
 
 static void attend(const Work *work, int64_t layer, int to_source) {
@@ -88,106 +90,109 @@ static void attend(const Work *work, int64_t layer, int to_source) {
     // Neighbouring heads go to one thread, so that it prefetches what it will read itself.
     int64_t heads_each = MAX(stack->heads / omp_get_num_threads(), 1);
 #pragma omp for schedule(static, heads_each) nowait
-    for (int64_t task = 0; task < pass->row_count * stack->heads; task++) {
-        const Row *row = &pass->rows[task / stack->heads];
+    for (int64_t task = 0; task < pass->sequence_count * stack->heads; task++) {
+        const Sequence *seq = &pass->sequences[task / stack->heads];
         int64_t index = task % stack->heads;
-        Strip queries = strip_of(work, row, index);
+        StridedView queries = view_of(work, seq, index);
         Head head = {width, stack->attention_scale, NULL, stack->reach};
         if (stack->bias && !to_source) head.bias = stack->bias + index * (2 * stack->reach + 1);
         if (pass->paths && to_source) {
-            Memory source =
-                memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
-            attend_to_all(&head, queries, source, work->scratch);
+            KeyValues source =
+                stored_kv(pass->source, stack, layer, seq->slot, index, seq->source_length);
+            full_attention(&head, queries, source, work->scratch);
         } else if (pass->paths) {
-            Memory cache = memory_in(pass->target, stack, layer, row->slot, index, row->cached);
-            attend_along_paths(&head, queries, gap, pass->paths, pass->paths + row->first, cache,
-                               work->scratch);
+            KeyValues cache = stored_kv(pass->target, stack, layer, seq->slot, index, seq->cached);
+            tree_attention(&head, queries, gap, pass->paths, pass->paths + seq->first, cache,
+                           work->scratch);
         } else if (to_source) {
-            Memory source =
-                memory_in(pass->source, stack, layer, row->slot, index, row->source_length);
-            Strip keys = {source.keys, width, source.length};
-            attend_to_rows(work, &head, queries, keys, source.values - source.keys);
+            KeyValues source =
+                stored_kv(pass->source, stack, layer, seq->slot, index, seq->source_length);
+            StridedView keys = {source.keys, width, source.length};
+            pack_and_attend(work, &head, queries, keys, source.values - source.keys);
         } else {
-            attend_to_rows(work, &head, queries,
-                           (Strip){queries.first + gap, queries.stride, row->count}, gap);
+            pack_and_attend(work, &head, queries,
+                            (StridedView){queries.first + gap, queries.stride, seq->count}, gap);
         }
     }
-    wait_for(work->team);
+    barrier_wait(work->barrier);
 }
 
-// Add what the sublayer before has made, if any, and feed the next, if any.
-static void between(const Work *work, const Sublayer *before, const Sublayer *next,
-                    const float *added) {
+// Add the output of the sublayer `before` to the residual stream, normalise, and run the input
+// projection of `next`. Either may be NULL, at the ends of the stack.
+static void begin_sublayer(const Work *work, const Sublayer *before, const Sublayer *next,
+                           const float *added) {
     int pre_norm = work->stack->pre_norm;
     const Norm *final_norm = &work->stack->final_norm;
 #pragma omp for nowait
     for (int64_t token = 0; token < work->tokens; token++) {
         float *state = work->states + token * work->width;
-        float *product = work->products + token * work->stride;
-        if (before) add_scaled(state, product, 1, work->width);
+        float *output = work->outputs + token * work->stride;
+        if (before) add_scaled(state, output, 1, work->width);
         if (before && !pre_norm) normalize(&before->norm, state, state, work->width);
         if (added) add_scaled(state, added + token * work->width, 1, work->width);
-        if (next && pre_norm) normalize(&next->norm, state, product, work->width);
-        if (next) stage(&next->in, pre_norm ? product : state, work->staged, token);
+        if (next && pre_norm) normalize(&next->norm, state, output, work->width);
+        if (next) stage(&next->in, pre_norm ? output : state, work->staged, token);
         if (!next && final_norm->weight) normalize(final_norm, state, state, work->width);
     }
-    if (next) multiply_staged(work, &next->in);
+    if (next) gemm_staged(work, &next->in);
 }
 
-static void finish(const Work *work, const Sublayer *sublayer, int is_feed_forward) {
+// Apply the activation, in a feed-forward network, and run the sublayer's output projection.
+static void end_sublayer(const Work *work, const Sublayer *sublayer, int is_feed_forward) {
     int64_t inner = sublayer->out.inputs;
 #pragma omp for nowait
     for (int64_t token = 0; token < work->tokens; token++) {
-        float *row = work->products + token * work->stride;
-        if (is_feed_forward) activate(work->stack->activation, row, inner);
+        float *hidden = work->outputs + token * work->stride;
+        if (is_feed_forward) activate(work->stack->activation, hidden, inner);
         if (is_feed_forward && sublayer->in.outputs == 2 * inner)  // gated
-            for (int64_t i = 0; i < inner; i++) row[i] *= row[inner + i];
-        stage(&sublayer->out, row, work->staged, token);
+            for (int64_t i = 0; i < inner; i++) hidden[i] *= hidden[inner + i];
+        stage(&sublayer->out, hidden, work->staged, token);
     }
-    multiply_staged(work, &sublayer->out);
+    gemm_staged(work, &sublayer->out);
 }
 
 static void run_layers(const Work *work) {
     const Sublayer *last = NULL;
     for (int64_t index = 0; index < work->stack->depth; index++) {
         const Layer *layer = &work->stack->layers[index];
-        between(work, last, &layer->self_attention, index ? work->pass->again : NULL);
+        begin_sublayer(work, last, &layer->self_attention, index ? work->pass->positions : NULL);
         attend(work, index, 0);
-        finish(work, last = &layer->self_attention, 0);
+        end_sublayer(work, last = &layer->self_attention, 0);
         if (work->pass->source.data) {
-            between(work, last, &layer->cross_attention, NULL);
+            begin_sublayer(work, last, &layer->cross_attention, NULL);
             attend(work, index, 1);
-            finish(work, last = &layer->cross_attention, 0);
+            end_sublayer(work, last = &layer->cross_attention, 0);
         }
-        between(work, last, &layer->feed_forward, NULL);
-        finish(work, last = &layer->feed_forward, 1);
+        begin_sublayer(work, last, &layer->feed_forward, NULL);
+        end_sublayer(work, last = &layer->feed_forward, 1);
     }
-    between(work, last, NULL, NULL);
+    begin_sublayer(work, last, NULL, NULL);
 }
 
-// [tokens, width] states go through all layers, in place.
+// Run [tokens, width] states through all layers, in place.
 EXPORT int64_t run_stack(const Stack *stack, const Pass *pass, float *states, int64_t threads) {
     const Layer *layer = stack->layers;
-    Team team = {0};
+    Barrier barrier = {0};
     Work work = {stack, pass, .width = layer->feed_forward.in.inputs, .states = states,
-                 .team = &team};
-    for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++) {
-        work.tokens += row->count;
-        work.longest = MAX(work.longest, MAX(row->count, row->source_length));
+                 .barrier = &barrier};
+    for (const Sequence *seq = pass->sequences; seq < pass->sequences + pass->sequence_count;
+         seq++) {
+        work.tokens += seq->count;
+        work.longest = MAX(work.longest, MAX(seq->count, seq->source_length));
     }
     work.longest = MAX(work.longest, pass->target.capacity);
     int64_t widest = MAX(layer->self_attention.in.outputs, layer->feed_forward.in.outputs);
     work.stride = ROUND_UP(MAX(widest, work.width), PANEL) + PANEL;
     int64_t shared = work.tokens * work.stride, own = attention_scratch(work.longest);
     if (!pass->paths) own += 2 * ROUND_UP(work.longest, PANEL) * stack->head_width;
-    // Staged rows are no longer than those of the products, but for their padding.
-    if (!(work.products = allocate(2 * shared + 16 * work.tokens + threads * own))) return 0;
-    work.staged = (Word *)work.products + shared;
+    // A staged row is no longer than a row of `outputs`, plus 16 words of padding.
+    if (!(work.outputs = allocate(2 * shared + 16 * work.tokens + threads * own))) return 0;
+    work.staged = (Word *)work.outputs + shared;
 #pragma omp parallel num_threads(threads) firstprivate(work)
     {
-        work.scratch = work.products + 2 * shared + 16 * work.tokens + omp_get_thread_num() * own;
+        work.scratch = work.outputs + 2 * shared + 16 * work.tokens + omp_get_thread_num() * own;
         run_layers(&work);
     }
-    free(work.products);
+    free(work.outputs);
     return 1;
 }

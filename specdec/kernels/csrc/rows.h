@@ -6,7 +6,7 @@
 
 typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
 
-// No weight means no norm, and no bias an RMS norm.
+// A NULL weight means no normalisation. A NULL bias means RMSNorm rather than LayerNorm.
 typedef struct {
     const float *weight, *bias;
     double epsilon;
@@ -29,7 +29,7 @@ INLINE void add_scaled(float *restrict to, const float *restrict from, float sca
     for (int64_t i = 0; i < size; i++) to[i] += scale * from[i];
 }
 
-// Within 2e-7 of e^x. It stays clear of infinity, and of subnormal numbers, which are slow.
+// e^x to within 2e-7. Clamping x avoids infinity, and subnormal numbers, which are slow.
 INLINE float exponential(float x) {
     x = x < -60.0f ? -60.0f : x;
     x = x > 60.0f ? 60.0f : x;
@@ -64,22 +64,22 @@ static void activate(Activation kind, float *row, int64_t size) {
     if (kind == SILU) MAP(x, x / (1 + exponential(-x)))
 }
 
-// Returns the logarithm of what the exponentials were divided by.
+// Works in place, and returns the log-sum-exp of the row.
 static float softmax(float *row, int64_t size) {
     float top = -INFINITY, sum = 0;
 #pragma omp simd reduction(max : top)
     for (int64_t i = 0; i < size; i++) top = MAX(row[i], top);
 #pragma omp simd reduction(+ : sum)
     for (int64_t i = 0; i < size; i++) sum += row[i] = exponential(row[i] - top);
-    float share = 1 / sum;
-    MAP(x, x * share)
+    float inverse = 1 / sum;
+    MAP(x, x * inverse)
     return top + logf(sum);
 }
 
-// Copy a row, less its mean if asked, and return what scales it to a mean square of 1.
-static float center(const float *from, float *to, int64_t size, int less_mean, float epsilon) {
+// Copy a row, optionally subtracting its mean. Returns 1 / (the root mean square of the copy).
+static float center(const float *from, float *to, int64_t size, int use_mean, float epsilon) {
     float mean = 0;
-    if (less_mean) {
+    if (use_mean) {
 #pragma omp simd reduction(+ : mean)
         for (int64_t i = 0; i < size; i++) mean += from[i];
         mean /= size;
@@ -89,7 +89,7 @@ static float center(const float *from, float *to, int64_t size, int less_mean, f
     return 1 / sqrtf(dot(to, to, size) / size + epsilon);
 }
 
-// `to` may be `from`.
+// `to` may be the same array as `from`.
 static void normalize(const Norm *norm, const float *from, float *to, int64_t size) {
     const float *weight = norm->weight;
     float scale = center(from, to, size, norm->bias != NULL, norm->epsilon);

@@ -1,4 +1,4 @@
-// All that depends on the instruction set.
+// Vector types and intrinsics: everything that depends on the instruction set.
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
@@ -10,7 +10,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
 
-// A tile's sums, TILE_ROWS by two vectors, fill most of the registers.
+// The accumulators of a GEMM tile, TILE_ROWS by two vectors, fill most of the registers.
 #ifdef WITH_AVX512
 #define LANES 16
 #define TILE_ROWS 12
@@ -23,18 +23,18 @@
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// `add_products` multiplies GROUP inputs, which fill 32 bits, by GROUP weights in each lane.
+// In each 32-bit lane, `multiply_add` adds the dot product of GROUP weights and GROUP inputs.
 #if defined(WITH_VNNI)
 #define GROUP 4
 typedef int8_t Quantized;
-// The instruction wants unsigned weights, so they are raised by this, which is taken out again.
+// VNNI needs unsigned weights, so loading adds this offset and `sum_integers` subtracts its effect.
 #define WEIGHT_OFFSET 128
 INLINE Ints load_bytes(const void *at) { return *(const Ints *)at ^ (int32_t)0x80808080; }
-INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, _mm512_set1_epi32(inputs));
 }
 #else
-// Without VNNI, a product of bytes saturates, and one of 16-bit integers is as fast.
+// Without VNNI, the 8-bit multiply-add saturates. The 16-bit one is exact and just as fast.
 #define GROUP 2
 typedef int16_t Quantized;
 #define WEIGHT_OFFSET 0
@@ -42,12 +42,12 @@ typedef int16_t Quantized;
 INLINE Ints load_bytes(const void *at) {
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at));
 }
-INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
     return sums + (Ints)_mm512_madd_epi16((__m512i)weights, _mm512_set1_epi32(inputs));
 }
 #else
 INLINE Ints load_bytes(const void *at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(at)); }
-INLINE Ints add_products(Ints sums, Ints weights, int32_t inputs) {
+INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
     return sums + (Ints)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(inputs));
 }
 #endif

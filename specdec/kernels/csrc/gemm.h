@@ -1,57 +1,62 @@
-// Matrix products. Each output is summed in one order, whatever other rows there are.
+// GEMM on packed weights. Each output is summed in a fixed order, so the result for one row does
+// not depend on the other rows in the batch.
 #pragma once
 #include <stdlib.h>
 
+#include "barrier.h"
 #include "rows.h"
-#include "team.h"
 
 typedef enum { FLOAT32, FLOAT16, INT8, FLOAT16_TO_EXPAND } Storage;
 
-// Weights lie in panels of PANEL outputs, [panels, steps, PANEL], so a product reads straight
-// through memory. A step is one input, or GROUP of them in int8.
+// A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
+// BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
+// in int8.
 typedef struct {
-    const char *panels;
-    // One for each output. An output is its sum times its scale, plus its bias.
+    const char *packed;
+    // [outputs] each. An output is its sum times its scale, plus its bias.
     const float *scales, *biases;
     int64_t storage, inputs, outputs;
 } Matrix;
 
-// A matrix's inputs, staged: 32 bits for each step. In int8, two more words end a row.
+// Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. In
+// int8, the last two words of a row hold its scale and its sum.
 typedef union {
     float real;
     int32_t group;
 } Word;
 enum { ROW_SCALE = -2, ROW_SUM = -1 };
 
+// The microkernel's arguments: up to TILE_ROWS rows of inputs, times one panel.
 typedef struct {
     const Word *inputs;
     int64_t input_stride, steps;
     const char *weights;
-    int64_t bytes_a_step;
-    // NULL for 1 and 0.
+    int64_t step_bytes;
+    // NULL means a scale of 1 and a bias of 0.
     const float *scales, *biases;
     float *outputs;
     int64_t output_stride;
-    // Memory to ask for meanwhile, and how far that moves on with each step.
-    const char *ahead;
-    int64_t ahead_step;
-    // Where FLOAT16_TO_EXPAND leaves its weights as float32.
+    // The address to prefetch, and how many bytes it advances with each step.
+    const char *fetch;
+    int64_t fetch_step;
+    // FLOAT16_TO_EXPAND also writes its weights here as float32, for later tiles to reuse.
     Floats *expanded;
 } Tile;
 
-// How far ahead weights are asked for. The hardware's own prefetching stops at each page.
+// The prefetch distance for weights. The hardware's own prefetcher stops at page boundaries.
 #define PREFETCH_BYTES 8192
-// The inputs that are multiplied by one panel after another stay in the second-level cache.
+// Inputs are taken in blocks of this size, which stay in the L2 cache from one panel to the next.
 #define BLOCK_BYTES (256 * 1024)
 
 #define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
 
-// Into the second-level cache, which can wait for more lines at once than the first.
+// Prefetch into L2, which can have more misses outstanding than L1.
 INLINE void prefetch(const char *at, int bytes) {
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
-// Where each row's inputs end. Hiding how these are related keeps each in a register of its own.
+// Point to the end of each row's inputs. The empty asm hides how the pointers are related, so the
+// compiler keeps each in its own register.
 INLINE void find_ends(int rows, const Tile *tile, const Word *ends[]) {
     EACH_ROW {
         ends[row] = tile->inputs + row * tile->input_stride + tile->steps;
@@ -60,14 +65,14 @@ INLINE void find_ends(int rows, const Tile *tile, const Word *ends[]) {
 }
 
 INLINE void sum_floats(int rows, Storage storage, const Tile *tile, Floats sums[][2]) {
-    const char *weights = tile->weights, *ahead = tile->ahead;
-    int64_t bytes = storage == FLOAT32 ? tile->bytes_a_step : 2 * PANEL,
-            ahead_step = tile->ahead_step;
+    const char *weights = tile->weights, *fetch = tile->fetch;
+    int64_t bytes = storage == FLOAT32 ? tile->step_bytes : 2 * PANEL,
+            fetch_step = tile->fetch_step;
     Floats *expanded = tile->expanded;
     const Word *ends[TILE_ROWS];
     find_ends(rows, tile, ends);
-    for (int64_t step = -tile->steps; step < 0; step++, weights += bytes, ahead += ahead_step) {
-        prefetch(ahead, (storage == FLOAT32 ? 4 : 2) * PANEL);
+    for (int64_t step = -tile->steps; step < 0; step++, weights += bytes, fetch += fetch_step) {
+        prefetch(fetch, (storage == FLOAT32 ? 4 : 2) * PANEL);
         const Floats *whole = (const Floats *)weights;
         Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
         Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
@@ -82,16 +87,16 @@ INLINE void sum_floats(int rows, Storage storage, const Tile *tile, Floats sums[
 
 INLINE void sum_integers(int rows, const Tile *tile, Floats scaled[][2]) {
     Ints sums[TILE_ROWS][2] = {0};
-    const char *weights = tile->weights, *ahead = tile->ahead;
+    const char *weights = tile->weights, *fetch = tile->fetch;
     const Word *ends[TILE_ROWS];
     find_ends(rows, tile, ends);
     for (int64_t step = -tile->steps; step < 0; step++, weights += GROUP * PANEL) {
-        prefetch(ahead += tile->ahead_step, GROUP * PANEL);
+        prefetch(fetch += tile->fetch_step, GROUP * PANEL);
         Ints low = load_bytes(weights), high = load_bytes(weights + GROUP * LANES);
         EACH_ROW {
             int32_t inputs = ends[row][step].group;
-            sums[row][0] = add_products(sums[row][0], low, inputs);
-            sums[row][1] = add_products(sums[row][1], high, inputs);
+            sums[row][0] = multiply_add(sums[row][0], low, inputs);
+            sums[row][1] = multiply_add(sums[row][1], high, inputs);
         }
     }
     EACH_ROW {
@@ -103,7 +108,7 @@ INLINE void sum_integers(int rows, const Tile *tile, Floats scaled[][2]) {
     }
 }
 
-INLINE void fixed_tile(int rows, Storage storage, const Tile *tile) {
+INLINE void run_tile(int rows, Storage storage, const Tile *tile) {
     Floats sums[TILE_ROWS][2] = {0};
     if (storage == INT8) sum_integers(rows, tile, sums);
     else sum_floats(rows, storage, tile, sums);
@@ -119,17 +124,17 @@ INLINE void fixed_tile(int rows, Storage storage, const Tile *tile) {
     }
 }
 
-// A copy of the loop for each number of rows and kind of storage keeps the sums in registers.
-#define TILE_OF(n)                                                        \
-    if (n <= TILE_ROWS && rows == n) {                                    \
-        if (storage == FLOAT32) fixed_tile(MIN(n, TILE_ROWS), FLOAT32, tile); \
-        if (storage == FLOAT16) fixed_tile(MIN(n, TILE_ROWS), FLOAT16, tile); \
-        if (storage == FLOAT16_TO_EXPAND) fixed_tile(MIN(n, TILE_ROWS), FLOAT16_TO_EXPAND, tile); \
-        if (storage == INT8) fixed_tile(MIN(n, TILE_ROWS), INT8, tile);   \
-        return;                                                           \
+// Specialise the microkernel for each row count and storage type, so its sums stay in registers.
+#define TILE_OF(n)                                                                              \
+    if (n <= TILE_ROWS && rows == n) {                                                          \
+        if (storage == FLOAT32) run_tile(MIN(n, TILE_ROWS), FLOAT32, tile);                     \
+        if (storage == FLOAT16) run_tile(MIN(n, TILE_ROWS), FLOAT16, tile);                     \
+        if (storage == FLOAT16_TO_EXPAND) run_tile(MIN(n, TILE_ROWS), FLOAT16_TO_EXPAND, tile); \
+        if (storage == INT8) run_tile(MIN(n, TILE_ROWS), INT8, tile);                           \
+        return;                                                                                 \
     }
 
-static __attribute__((noinline)) void multiply_tile(int rows, Storage storage, const Tile *tile) {
+static __attribute__((noinline)) void microkernel(int rows, Storage storage, const Tile *tile) {
     TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
     TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
 }
@@ -138,10 +143,10 @@ INLINE int64_t steps_of(const Matrix *matrix) {
     return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
 }
 
-// In words. The spare cache line also keeps the rows from competing for one set of the cache.
+// The stride in words. The spare cache line also keeps rows from competing for one cache set.
 INLINE int64_t staged_stride(const Matrix *matrix) { return ROUND_UP(steps_of(matrix), 16) + 16; }
 
-// Make `values` row number `row` of the matrix's inputs. In int8, each row has its own scale.
+// Stage `values` as row `row` of the inputs. In int8, each row is quantised with its own scale.
 static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row) {
     int64_t size = matrix->inputs, stride = staged_stride(matrix);
     Word *words = staged + row * stride;
@@ -167,77 +172,78 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     words[stride + ROW_SUM].group = sum;
 }
 
-// One panel times some rows, in tiles of even height: a low one would wait on its own sums.
-static void multiply_panel(Storage storage, Tile tile, int64_t rows) {
+// Multiply some rows by one panel. The rows are split evenly among the tiles, because a tile with
+// few rows has too few independent sums to hide the latency of a multiply-add.
+static void gemm_panel(Storage storage, Tile tile, int64_t rows) {
     int64_t tiles = ROUND_UP(rows, TILE_ROWS) / TILE_ROWS,
-            panel_bytes = tile.steps * tile.bytes_a_step;
-    // Only the first tile waits for memory, so several share the fetching of the next panel.
-    tile.ahead = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
-    tile.ahead_step = ROUND_UP(tile.bytes_a_step, tiles) / tiles;
+            panel_bytes = tile.steps * tile.step_bytes;
+    // Only the first tile reads this panel from memory, so the tiles share prefetching the next.
+    tile.fetch = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
+    tile.fetch_step = ROUND_UP(tile.step_bytes, tiles) / tiles;
     if (storage == FLOAT16 && tiles > 1 && tile.expanded) storage = FLOAT16_TO_EXPAND;
     for (; tiles; tiles--) {
         int height = rows / tiles;
-        multiply_tile(height, storage, &tile);
+        microkernel(height, storage, &tile);
         rows -= height;
         tile.inputs += height * tile.input_stride;
         tile.outputs += height * tile.output_stride;
-        tile.ahead += tile.steps * tile.ahead_step;
+        tile.fetch += tile.steps * tile.fetch_step;
         if (storage == FLOAT16_TO_EXPAND) {
             storage = FLOAT32;
             tile.weights = (const char *)tile.expanded;
-            tile.bytes_a_step = 4 * PANEL;
+            tile.step_bytes = 4 * PANEL;
         }
     }
 }
 
 static void *allocate(int64_t words) { return aligned_alloc(64, ROUND_UP(4 * words + 1, 64)); }
 
-// These panels of the product. A row of `outputs` has room for whole panels.
-static void multiply_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
-                            int64_t output_stride, int64_t first, int64_t last) {
+// Compute the panels from `first` up to `last`. A row of `outputs` must have room for whole panels.
+static void gemm_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
+                        int64_t output_stride, int64_t first, int64_t last) {
     static const int64_t bytes[] = {[FLOAT32] = 4, [FLOAT16] = 2, [INT8] = GROUP};
     Tile tile = {.input_stride = staged_stride(matrix), .steps = steps_of(matrix),
-                 .bytes_a_step = bytes[matrix->storage] * PANEL, .output_stride = output_stride};
-    // Converting takes the multipliers' time, so it is done once for many rows.
+                 .step_bytes = bytes[matrix->storage] * PANEL, .output_stride = output_stride};
+    // Converting from float16 competes with the multiplies, so with many rows it is done only once.
     if (matrix->storage == FLOAT16 && rows > TILE_ROWS)
         tile.expanded = allocate(tile.steps * PANEL);
     int64_t block = MAX(BLOCK_BYTES / (4 * tile.input_stride) / TILE_ROWS, 8) * TILE_ROWS;
     for (int64_t top = 0; top < rows; top += block) {
         tile.inputs = staged + top * tile.input_stride;
         for (int64_t panel = first; panel < last; panel++) {
-            tile.weights = matrix->panels + panel * tile.steps * tile.bytes_a_step;
+            tile.weights = matrix->packed + panel * tile.steps * tile.step_bytes;
             tile.scales = matrix->scales + panel * PANEL;
             tile.biases = matrix->biases + panel * PANEL;
             tile.outputs = outputs + top * output_stride + panel * PANEL;
-            multiply_panel(matrix->storage, tile, MIN(block, rows - top));
+            gemm_panel(matrix->storage, tile, MIN(block, rows - top));
         }
     }
     free(tile.expanded);
 }
 
-// Called by all threads, which share the panels.
-static void multiply(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
-                     int64_t output_stride) {
+// Every thread calls this, and computes its own share of the panels.
+static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
+                 int64_t output_stride) {
     int64_t panels = ROUND_UP(matrix->outputs, PANEL) / PANEL;
     int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    multiply_panels(matrix, staged, rows, outputs, output_stride, panels * thread / threads,
-                    panels * (thread + 1) / threads);
+    gemm_panels(matrix, staged, rows, outputs, output_stride, panels * thread / threads,
+                panels * (thread + 1) / threads);
 }
 
-// [rows, inputs] -> [rows, outputs in whole panels]. Like all entry points, it returns 0 if
-// there is not enough memory.
+// [rows, inputs] -> [rows, outputs rounded up to whole panels]. Like every entry point that
+// allocates, it returns 0 if there is not enough memory.
 EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, float *outputs,
                       int64_t threads) {
     Word *staged = allocate(rows * staged_stride(matrix));
     if (!staged) return 0;
-    Team team = {0};
+    Barrier barrier = {0};
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for nowait
         for (int64_t row = 0; row < rows; row++)
             stage(matrix, inputs + row * matrix->inputs, staged, row);
-        wait_for(&team);
-        multiply(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
+        barrier_wait(&barrier);
+        gemm(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
     }
     free(staged);
     return 1;
