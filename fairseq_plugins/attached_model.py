@@ -13,19 +13,19 @@ from torch import nn
 from fairseq_plugins.model import keep_the_most_tokens_per_pass
 from specdec.drafters.attached.checkpoint import describe
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
-from specdec.drafters.attached.teacher import Teacher, count_written_tokens, start_drafter
+from specdec.drafters.attached.teacher import Teacher, count_generated_tokens, initialize_drafter
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING
 from specdec.options import flag
 
 ARCHITECTURE = "attached_drafter"
 _SIZES = {
-    "decoder_layers": "layers",
-    "decoder_embed_dim": "their width",
-    "decoder_ffn_embed_dim": "their feed-forward width (default: three times that)",
-    "decoder_attention_heads": "their heads",
-    "draft_vocabulary": "the most frequent tokens that it can draft, beside the source's",
-    "glosses": "likely translations that each source token offers",
+    "decoder_layers": "number of layers",
+    "decoder_embed_dim": "width of the layers",
+    "decoder_ffn_embed_dim": "feed-forward width (default: three times the width)",
+    "decoder_attention_heads": "number of attention heads",
+    "draft_vocabulary": "how many frequent tokens it can draft, besides those of the source",
+    "glosses": "size of each source token's lexical shortlist (its likely translations)",
 }
 _DEFAULTS = {
     "block_size": 8,
@@ -37,8 +37,9 @@ _DEFAULTS = {
     "glosses": 8,
     "dropout": 0.0,
 }
-# Unless the verifier is narrower.
+# The verifier's width is used instead if it is smaller.
 _DEFAULT_WIDTH = 192
+# How much data a new drafter's vocabulary, and its input statistics, are estimated from.
 _COUNTED_EXAMPLES = 100_000
 _SAMPLED_TOKENS = 8000
 
@@ -48,7 +49,7 @@ class FairseqAttachedDrafter(BaseFairseqModel):
     def __init__(self, drafter: AttachedModel, max_positions: tuple[int, int]) -> None:
         super().__init__()
         self.drafter, self._max_positions = drafter, max_positions
-        # For the loss only, so it is no part of the drafter.
+        # Predicts the verifier's states for the state loss only. Its name is a checkpoint key.
         self.state_guess = nn.Linear(drafter.config.width, drafter.config.verifier_width)
 
     @staticmethod
@@ -83,7 +84,7 @@ class FairseqAttachedDrafter(BaseFairseqModel):
         return cls(drafter, (source, target))
 
     def forward(self, run: Callable[[AttachedModel, nn.Module], Any]) -> Any:
-        """DistributedDataParallel must see a step as one call."""
+        """Run the criterion's whole step, as DistributedDataParallel must see it as one call."""
         return run(self.drafter, self.state_guess)
 
     def max_positions(self) -> tuple[int, int]:
@@ -95,7 +96,7 @@ def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
         return np.linspace(0, len(data) - 1, min(count, len(data)), dtype=int).tolist()
 
     pairs = (data.dataset[index] for index in evenly(_COUNTED_EXAMPLES))
-    counts = count_written_tokens(
+    counts = count_generated_tokens(
         ((teacher.in_output_ids(pair["source"]), pair["target"]) for pair in pairs),
         len(teacher.embedding),
     )
@@ -108,7 +109,7 @@ def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
         [data[index] for index in evenly(int(_SAMPLED_TOKENS / mean_tokens) + 1)]
     )
     batch = teacher.batch(sample["sources"], sample["targets"], sample["states"])
-    start_drafter(drafter, teacher.checkpoint, teacher.embedding, counts, batch)
+    initialize_drafter(drafter, teacher.checkpoint, teacher.embedding, counts, batch)
     return drafter
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fairseq_plugins.flags import described
 from specdec.drafters.attached import loss as attached
-from specdec.drafters.attached.teacher import Glossary
+from specdec.drafters.attached.teacher import ShortlistCache
 from specdec.drafters.independent.loss import (
     GlancingSchedule,
     count_passes,
@@ -66,11 +66,11 @@ class DrafterCriterion(FairseqCriterion):
 class GlancingConfig(DrafterLossConfig):
     label_smoothing: float = described(0.1, "the share of the loss that is spread over all tokens")
     glancing_ratio: float = described(
-        0.5, "tokens revealed for each mistake, at first", "--start-p"
+        0.5, "target tokens revealed for each mistake, at the start", "--start-p"
     )
-    glancing_drop: float = described(0.2, "how far that ratio falls", "--minus-p")
+    glancing_drop: float = described(0.2, "how far the glancing ratio falls", "--minus-p")
     glancing_updates: int = described(
-        0, "updates that it falls over (0: all of them)", "--total-up"
+        0, "updates over which the ratio falls (0: all)", "--total-up"
     )
     prefixes: int = described(1, "prefixes to draw from each sentence; they share its encoder pass")
     max_update: int = II("optimization.max_update")
@@ -78,6 +78,8 @@ class GlancingConfig(DrafterLossConfig):
 
 @register_criterion("glancing", dataclass=GlancingConfig)
 class GlancingCriterion(DrafterCriterion):
+    """Glancing training (GLAT) for the independent, non-autoregressive drafter."""
+
     def __init__(self, cfg: GlancingConfig, task: Any) -> None:
         super().__init__(cfg, task)
         if not 0 <= cfg.glancing_drop <= cfg.glancing_ratio < 1:
@@ -100,12 +102,14 @@ class GlancingCriterion(DrafterCriterion):
         log = {"ntokens": sample["ntokens"], "nsentences": len(targets)}
         with self.precision(targets.device):
             sources = drafter.encode(sample["source"], sample["source_lengths"])
-            rows = list(range(len(targets))) * self.prefixes
-            starts = random_prefix_lengths(lengths[rows])
+            examples = list(range(len(targets))) * self.prefixes
+            starts = random_prefix_lengths(lengths[examples])
             size, positions = drafter.config.block_size, drafter.max_positions
-            blocks = mask_blocks(targets[rows], lengths[rows], starts, size, positions)
+            blocks = mask_blocks(targets[examples], lengths[examples], starts, size, positions)
             ratio = self.schedule.ratio(update) if drafter.training else 0.0
-            loss = glancing_loss(drafter, sources.select(rows), blocks, ratio, self.label_smoothing)
+            loss = glancing_loss(
+                drafter, sources.select(examples), blocks, ratio, self.label_smoothing
+            )
             if not drafter.training:
                 log["passes"] = count_passes(drafter, sources, targets, lengths)
         return loss.total, loss.tokens, log | {"loss": loss.total.data, "sample_size": loss.tokens}
@@ -113,20 +117,21 @@ class GlancingCriterion(DrafterCriterion):
 
 @register_criterion("glat_loss", dataclass=GlancingConfig)
 class AuthorsCriterion(GlancingCriterion):
-    """The SpecDec authors' name for it."""
+    """The glancing criterion, under the name that the SpecDec authors' scripts use."""
 
 
 @dataclass
 class AnchoredConfig(DrafterLossConfig):
-    place_decay: float = described(0.6, "the weight of each place of a block, over the one before")
-    state_loss: float = described(
-        20.0, "the weight of guessing the verifier's states, beside tokens"
+    # The field names are released flags. A "place" is a depth in the block.
+    place_decay: float = described(
+        0.6, "weight of each depth in the block, relative to the one before"
     )
+    state_loss: float = described(20.0, "weight of the loss for predicting the verifier's states")
 
 
 @register_criterion("anchored", dataclass=AnchoredConfig)
 class AnchoredCriterion(DrafterCriterion):
-    """The attached drafter's loss, over a block at every position of the target."""
+    """The attached drafter's loss. A block starts from every target position, its anchor."""
 
     def __init__(self, cfg: AnchoredConfig, task: Any) -> None:
         super().__init__(cfg, task)
@@ -134,24 +139,24 @@ class AnchoredCriterion(DrafterCriterion):
             raise SpecDecError("--place-decay must be above 0, and at most 1")
         if not 0 <= cfg.state_loss < math.inf:
             raise SpecDecError("--state-loss must be 0 or more")
-        self.place_decay, self.state_loss = cfg.place_decay, cfg.state_loss
-        self.glossary = Glossary()
+        self.depth_decay, self.state_loss = cfg.place_decay, cfg.state_loss
+        self.shortlists = ShortlistCache()
 
     def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
         return model(partial(self._run, sample))
 
     def _run(
-        self, sample: dict[str, Any], drafter: Any, state_guess: Any
+        self, sample: dict[str, Any], drafter: Any, state_predictor: Any
     ) -> tuple[Tensor, int, dict[str, Any]]:
         batch = self.task.teacher.batch(sample["sources"], sample["targets"], sample["states"])
         embedding = self.task.teacher.embedding
-        glosses = self.glossary.glosses(drafter, embedding, sample["sources"], batch)
+        shortlist = self.shortlists.shortlist(drafter, embedding, sample["sources"], batch)
         log = {"ntokens": sample["ntokens"], "nsentences": sample["nsentences"]}
         with self.precision(embedding.device):
-            decay = self.place_decay if drafter.training else 1.0
-            prediction = attached.predict(drafter, embedding, batch, glosses, decay)
+            decay = self.depth_decay if drafter.training else 1.0
+            prediction = attached.predict(drafter, embedding, batch, shortlist, decay)
             tokens = attached.token_loss(drafter, embedding, prediction)
-            states = attached.state_loss(drafter, state_guess, batch, prediction)
+            states = attached.state_loss(drafter, state_predictor, batch, prediction)
             if not drafter.training:
                 lengths = batch.target_lengths
                 log["passes"] = attached.count_passes(drafter, embedding, prediction, lengths)

@@ -10,7 +10,7 @@ from specdec.training.distillation.states import StoredStates
 
 
 class PairsWithLengths(BaseWrapperDataset):
-    """Distilled ids are the verifier's own, in which fairseq's pad may be a token: T5's EOS."""
+    """Gives lengths, because fairseq's pad id may be a real token of the verifier's (T5's EOS)."""
 
     def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
         if not examples:
@@ -35,7 +35,7 @@ class PairsWithLengths(BaseWrapperDataset):
 
 
 class PairsWithStates(PairsWithLengths):
-    """For the attached drafter. Without stored states, the criterion computes them."""
+    """Adds the verifier's stored states. If there are none, the criterion computes them."""
 
     def __init__(self, dataset: Any, states: StoredStates | None) -> None:
         super().__init__(dataset)

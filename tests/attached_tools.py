@@ -1,4 +1,4 @@
-"""Attached drafters that are set up from data but not trained, which takes no fairseq."""
+"""Attached drafters that are initialised from data but not trained, so they need no fairseq."""
 
 import torch
 from tiny import SENTENCES
@@ -6,7 +6,7 @@ from tiny import SENTENCES
 import specdec
 from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
-from specdec.drafters.attached.teacher import Teacher, count_written_tokens, start_drafter
+from specdec.drafters.attached.teacher import Teacher, count_generated_tokens, initialize_drafter
 from specdec.io.inputs import Input
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
@@ -34,8 +34,8 @@ class Untrained:
         )
         self.model = AttachedModel(config).eval()
         pairs = zip(map(teacher.in_output_ids, self.sources), self.targets, strict=True)
-        counts = count_written_tokens(pairs, len(teacher.embedding))
-        start_drafter(self.model, checkpoint, teacher.embedding, counts, self.batch)
+        counts = count_generated_tokens(pairs, len(teacher.embedding))
+        initialize_drafter(self.model, checkpoint, teacher.embedding, counts, self.batch)
 
     def save(self, folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -19,8 +19,8 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.drafters.attached import loss
 from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
 from specdec.drafters.attached.loss import Queries
-from specdec.drafters.attached.pointer import Choices
-from specdec.drafters.attached.teacher import Glossary
+from specdec.drafters.attached.pointer_generator import ExtendedVocabulary
+from specdec.drafters.attached.teacher import ShortlistCache
 from specdec.drafters.trees import Tree
 from specdec.model.backend import Backend
 from specdec.model.ragged import Ragged
@@ -34,8 +34,8 @@ def untrained(tiny):
 
 def predict(drafter, batch=None):
     model, embedding, batch = drafter.model, drafter.teacher.embedding, batch or drafter.batch
-    glosses = Glossary().glosses(model, embedding, drafter.sources, batch)
-    return loss.predict(model, embedding, batch, glosses)
+    shortlist = ShortlistCache().shortlist(model, embedding, drafter.sources, batch)
+    return loss.predict(model, embedding, batch, shortlist)
 
 
 def probabilities(drafter, prediction):
@@ -43,10 +43,10 @@ def probabilities(drafter, prediction):
     model, embedding = drafter.model, drafter.teacher.embedding
     table = model.output_vectors(embedding, model.vocabulary)
     logits = torch.cat(
-        [prediction.states @ table.T + model.vocabulary_bias, prediction.offer_logits], 1
+        [prediction.states @ table.T + model.vocabulary_bias, prediction.copy_logits], 1
     )
-    offered = prediction.offers.tokens.flatten(1)[prediction.queries.layout.rows]
-    tokens = torch.cat([model.vocabulary.expand(len(logits), -1), offered], dim=1)
+    candidate_ids = prediction.candidates.tokens.flatten(1)[prediction.queries.layout.rows]
+    tokens = torch.cat([model.vocabulary.expand(len(logits), -1), candidate_ids], dim=1)
     return torch.zeros(len(logits), len(embedding)).scatter_add(1, tokens, logits.softmax(dim=1))
 
 
@@ -65,14 +65,14 @@ def test_strict_output_is_greedy(name, untrained, tiny, reference, tmp_path):
 
 @torch.no_grad()
 def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
-    """Rows advance unevenly, and each tree's right path must have training's probabilities."""
+    """Requests advance unevenly, and the target's path must have its training probabilities."""
     monkeypatch.setattr("specdec.drafters.attached.drafter._MOST_CHILDREN", 40)
     each = untrained("t5")
     batch, prediction = each.batch, predict(each)
     queries, right = prediction.queries, probabilities(each, prediction)
     right = right.gather(1, prediction.targets[:, None])[:, 0]
-    places = zip(queries.anchors.tolist(), queries.places.tolist(), strict=True)
-    expected = dict(zip(places, right.tolist(), strict=True))
+    keys = zip(queries.anchors.tolist(), queries.depths.tolist(), strict=True)
+    expected = dict(zip(keys, right.tolist(), strict=True))
 
     table = torch.nn.Embedding.from_pretrained(each.teacher.embedding)
     backend = replace(Backend.choose("cpu"), library=None)
@@ -127,7 +127,7 @@ def test_no_query_sees_what_decoding_would_not_know(untrained):
 
 
 @torch.no_grad()
-def test_the_loss_and_the_choices_add_up_each_tokens_offers(untrained):
+def test_the_loss_and_top_k_sum_over_each_tokens_copy_candidates(untrained):
     each = untrained("bart")
     model, embedding, prediction = each.model, each.teacher.embedding, predict(each)
     expected = probabilities(each, prediction)
@@ -139,29 +139,31 @@ def test_the_loss_and_the_choices_add_up_each_tokens_offers(untrained):
         prediction.states @ table.T + model.vocabulary_bias,
         prediction.queries.layout.rows,
     )
-    choices = Choices(model.vocabulary, prediction.offers)
-    chances, tokens = choices.likeliest(logits, prediction.offer_logits, rows, 10)
-    torch.testing.assert_close(chances, expected.topk(10).values)
-    torch.testing.assert_close(chances, expected.gather(1, tokens))
-    assert not torch.isin(tokens, model.vocabulary).all()  # some are the source's alone
+    extended = ExtendedVocabulary(model.vocabulary, prediction.candidates)
+    top_probs, tokens = extended.top_k(logits, prediction.copy_logits, rows, 10)
+    torch.testing.assert_close(top_probs, expected.topk(10).values)
+    torch.testing.assert_close(top_probs, expected.gather(1, tokens))
+    assert not torch.isin(tokens, model.vocabulary).all()  # some can only be copied
 
 
-def test_later_places_are_trained_less_often():
+def test_later_depths_are_trained_less_often():
     torch.manual_seed(0)
-    counts = Queries(Ragged([4000], torch.device("cpu")), 4, decay=0.5).places.bincount()
+    counts = Queries(Ragged([4000], torch.device("cpu")), 4, decay=0.5).depths.bincount()
     assert counts.tolist() == pytest.approx([4000, 2000, 1000, 500], rel=0.1)
     assert counts[0] == 4000
 
 
-def test_the_glosses_of_t5_are_translations():
+def test_the_lexical_shortlist_of_t5_holds_translations():
     texts = [f"translate English to German: {text}" for text in ("A red house.", *SENTENCES[:5])]
     each = Untrained("google-t5/t5-small", vocabulary_size=2000, texts=texts)
-    _, glosses = Glossary().glosses(each.model, each.teacher.embedding, each.sources, each.batch)
+    _, shortlist = ShortlistCache().shortlist(
+        each.model, each.teacher.embedding, each.sources, each.batch
+    )
     house, haus = 629, 4598
-    assert haus in glosses[each.sources[0].tolist().index(house)]
+    assert haus in shortlist[each.sources[0].tolist().index(house)]
 
 
-def row(limit, threshold=0.0, **rules):
+def tree_request(limit, threshold=0.0, **rules):
     return running_request([5], [9], limit, threshold, LogitRules(9, (0,), 100, **rules))
 
 
@@ -174,25 +176,25 @@ def grown(tree, guess, depth):
 
 @settings(max_examples=40)
 @given(st.integers(0, 12), st.sampled_from([0.0, 0.05]), st.randoms(use_true_random=True))
-def test_a_tree_holds_the_likeliest_continuations(limit, least, draw):
+def test_a_tree_holds_the_likeliest_continuations(limit, threshold, draw):
     @cache
     def guess(path):
         weights = [draw.random() ** 3 + 1e-3 for _ in range(3)]
         return {token: weight / sum(weights) for token, weight in enumerate(weights)}
 
-    chances = {
-        path: math.prod(guess(path[:place])[token] for place, token in enumerate(path))
+    path_probs = {
+        path: math.prod(guess(path[:index])[token] for index, token in enumerate(path))
         for depth in (1, 2, 3)
         for path in itertools.product(range(3), repeat=depth)
         if 0 not in path[:-1]  # nothing follows EOS
     }
-    best = sorted(chances, key=chances.get, reverse=True)[:limit]
-    tree = grown(Tree(row(limit, least)), lambda path: guess(tuple(path)), depth=3)
-    assert tree == {path for path in best if chances[path] >= least}
+    best = sorted(path_probs, key=path_probs.get, reverse=True)[:limit]
+    tree = grown(Tree(tree_request(limit, threshold)), lambda path: guess(tuple(path)), depth=3)
+    assert tree == {path for path in best if path_probs[path] >= threshold}
 
 
 def test_a_tree_follows_the_logit_rules():
-    tree = Tree(row(3, forced_first_token=7, suppress_tokens=(1,)))
+    tree = Tree(tree_request(3, forced_first_token=7, suppress_tokens=(1,)))
     assert grown(tree, lambda _: {1: 0.8, 2: 0.18, 3: 0.02}, depth=3) == {(7,), (7, 2), (7, 2, 2)}
 
 

@@ -1,4 +1,4 @@
-"""A stored attached drafter: a drafter folder, or a checkpoint of fairseq-train's."""
+"""A stored attached drafter: a drafter folder, or a fairseq-train checkpoint."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 # Where `specdec train` keeps its files until the drafter is finished.
 WORK = "work"
-# In an installed wheel, and in a checkout.
+# Where the shipped drafters are: in an installed wheel, and in a checkout.
 _SHIPPED = [folder / "checkpoints" for folder in Path(__file__).parents[2:4]]
 
 
@@ -57,20 +57,20 @@ class StoredDrafter:
 
     @classmethod
     def find(cls, name: str) -> "StoredDrafter | None":
-        """By a folder, a shipped drafter's name or a hub name. None if it is some other model."""
-        place = name if Path(name).exists() else str(shipped_drafters().get(name, name))
-        folder = fetch(place, [CONFIG])
+        """Open a folder, a shipped drafter or a hub name. Returns None for any other model."""
+        location = name if Path(name).exists() else str(shipped_drafters().get(name, name))
+        folder = fetch(location, [CONFIG])
         if not (folder / CONFIG).exists():
             if (folder / WORK).is_dir():
                 raise SpecDecError(f"{name} is unfinished: run its `specdec train` command again")
             return None
         if (record := read_json(folder / CONFIG)).get("format") != DRAFTER_FORMAT:
             return None
-        # From bytes, so that the model never depends on a file that may change.
-        return cls._described(
+        # Read the bytes rather than mapping the file, which might change while the model is in use.
+        return cls._from_record(
             name,
             record,
-            lambda: safetensors.torch.load((fetch(place, [WEIGHTS]) / WEIGHTS).read_bytes()),
+            lambda: safetensors.torch.load((fetch(location, [WEIGHTS]) / WEIGHTS).read_bytes()),
         )
 
     @classmethod
@@ -81,10 +81,10 @@ class StoredDrafter:
 
         with failing_as(f"the settings of {stored.name} are damaged", TypeError, ValueError):
             record = dict(json.loads(stored.settings[ATTACHED_SETTING]))
-        return cls._described(stored.name, record, read_tensors)
+        return cls._from_record(stored.name, record, read_tensors)
 
     @classmethod
-    def _described(
+    def _from_record(
         cls, name: str, record: Mapping[str, Any], read_tensors: Callable[[], dict[str, Tensor]]
     ) -> "StoredDrafter":
         if (version := record.get("format_version")) != FORMAT_VERSION:
@@ -113,7 +113,7 @@ class StoredDrafter:
             return build_small_model(lambda: AttachedModel(self.config), tensors, backend)
 
     def write_folder(self, folder: Path, card: str) -> None:
-        """The config comes last: until it is there, nothing takes the folder for a drafter."""
+        """Write the config last, so that a half-written folder is never taken for a drafter."""
         record = json.dumps(describe(self.config, self.verifier), indent=2) + "\n"
         weights = safetensors.torch.save(self.read_tensors())
         for name, content in {
@@ -126,5 +126,5 @@ class StoredDrafter:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A copy. Matrices go to 16 bits, which halves the file and the time to read them in a pass."""
+    """Copy a tensor, a matrix as float16. That halves the file, and the bytes that a pass reads."""
     return tensor.to(torch.float16 if tensor.dim() == 2 else tensor.dtype, copy=True)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from specdec.decoding.drafting import Proposer
 from specdec.decoding.request import Request
-from specdec.drafters.attached.head import Tips, head_type
+from specdec.drafters.attached.head import Frontier, head_type
 from specdec.drafters.attached.model import AttachedModel, recent_tokens
-from specdec.drafters.attached.pointer import NO_TOKEN, Offers
+from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
 from specdec.drafters.trees import Tree
 from specdec.model.backend import Backend
 from specdec.model.blocks import Block, tokens_and_positions
@@ -22,7 +22,7 @@ _MOST_CHILDREN = 6
 
 
 class AttachedWeights:
-    """The network with the verifier's table, packed for drafting. It computes in float32."""
+    """The network and the verifier's embeddings, packed for drafting in float32."""
 
     def __init__(
         self,
@@ -36,11 +36,12 @@ class AttachedWeights:
         assert isinstance(table, Tensor)
         self.model, self.embedding, self.device = model, table, backend.device
         self._target_ids = target_ids
-        glosses = model.gloss_table(table)
-        # An int8 table has a scale for each row. Elsewhere rows are normalised, so it drops out.
+        shortlist_table = model.shortlist_table(table)
+        # An int8 table has a scale for each row. Only the shortlist needs it, because every other
+        # use layer-normalises the rows.
         if (scales := getattr(embedding, "scales", None)) is not None:
-            glosses *= scales[model.vocabulary, None]
-        self._gloss_logits = backend.rounded_linear(glosses)
+            shortlist_table *= scales[model.vocabulary, None]
+        self._shortlist_logits = backend.rounded_linear(shortlist_table)
         self.vocabulary_logits = backend.rounded_linear(
             model.output_vectors(table, model.vocabulary), model.vocabulary_bias
         )
@@ -49,20 +50,23 @@ class AttachedWeights:
 
     @property
     def token_bytes(self) -> int:
+        """The memory that the drafter needs for each cached token."""
         config = self.model.config
         return 4 * (config.stack.cached_values + (3 + config.glosses) * config.width)
 
-    def read_source(self, cache: KVCache, request: Request) -> Offers:
-        """Store a source's keys and values in its slot, and return its offers."""
+    def read_source(self, cache: KVCache, request: Request) -> CopyCandidates:
+        """Store a source's keys and values in its slot, and return its copy candidates."""
         model, ids = self.model, self._target_ids
         source = request.source if ids is None else [ids[token] for token in request.source]
         tokens, encoded = torch.tensor(source, device=self.device), request.encoder_states.float()
-        glosses = model.glosses(self._gloss_logits, encoded)
+        shortlist = model.shortlist(self._shortlist_logits, encoded)
         layout = Ragged([len(tokens)], self.device)
-        attended, offers = model.read_sources(self.embedding, tokens, encoded, glosses, layout)
-        for layer, memory in enumerate(attended):
+        keys_values, candidates = model.read_sources(
+            self.embedding, tokens, encoded, shortlist, layout
+        )
+        for layer, memory in enumerate(keys_values):
             cache.store_sources(layer, [request.slot], [len(memory)], memory)
-        return offers
+        return candidates
 
 
 class AttachedDrafter(Proposer):
@@ -73,7 +77,7 @@ class AttachedDrafter(Proposer):
         stack = weights.model.config.stack
         self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
         self._head = weights.head_type(weights.model, weights.embedding, weights.vocabulary_logits)
-        # A source is read only once it is drafted from, so a pause in drafting costs nothing.
+        # A source is read at its first draft, so a request that never drafts costs nothing.
         self._unread_slots: set[int] = set()
 
     def start(self, requests: Sequence[Request]) -> None:
@@ -81,9 +85,11 @@ class AttachedDrafter(Proposer):
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
         trees = {request: Tree(request) for request in requests}
-        if asked := [request for request in requests if request.draft_limit]:
-            self._read_sources([request for request in asked if request.slot in self._unread_slots])
-            self._grow(asked, [trees[request] for request in asked])
+        if drafting := [request for request in requests if request.draft_limit]:
+            self._read_sources(
+                [request for request in drafting if request.slot in self._unread_slots]
+            )
+            self._grow(drafting, [trees[request] for request in drafting])
         return [tree.block() for tree in trees.values()]
 
     def _read_sources(self, requests: list[Request]) -> None:
@@ -94,61 +100,64 @@ class AttachedDrafter(Proposer):
             self._unread_slots.remove(request.slot)
 
     def _grow(self, requests: list[Request], trees: list[Tree]) -> None:
-        deepest = min(self._model.config.block_size, max(r.draft_limit for r in requests))
+        max_depth = min(self._model.config.block_size, max(r.draft_limit for r in requests))
         for request in requests:
             unread = request.tokens[max(self._cache.lengths[request.slot], 1) :]
-            self._head.follow(request.slot, unread)
-        ahead = self._look_ahead(requests, deepest)
+            self._head.update_coverage(request.slot, unread)
+        hidden = self._run_backbone(requests, max_depth)
         slots, parents = [request.slot for request in requests], None
-        for depth in range(deepest):
+        for depth in range(max_depth):
             recent = [recent_tokens(node.history) for tree in trees for node in tree.frontier]
             if not recent:
                 break
             counts = [len(tree.frontier) for tree in trees]
-            frontier = Tips(slots, counts, recent, parents)
-            probabilities, tokens = self._head.guess(frontier, ahead[:, depth], _MOST_CHILDREN)
-            guesses = map(_guess, tokens.tolist(), probabilities.tolist())
+            frontier = Frontier(slots, counts, recent, parents)
+            probabilities, tokens = self._head.expand(frontier, hidden[:, depth], _MOST_CHILDREN)
+            distributions = map(_distribution, tokens.tolist(), probabilities.tolist())
             parents = [
                 first + parent
                 for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
-                for parent in tree.grow(list(islice(guesses, count)))
+                for parent in tree.grow(list(islice(distributions, count)))
             ]
 
-    def _look_ahead(self, requests: list[Request], deepest: int) -> Tensor:
-        """Cache the new tokens, and run the newest one's queries: [requests, deepest, width]."""
+    def _run_backbone(self, requests: list[Request], max_depth: int) -> Tensor:
+        """Cache the new anchors, and run the newest at each depth: [requests, max_depth, width]."""
         model, cache, device = self._model, self._cache, self._weights.device
-        new, chosen_by = zip(
+        new, decoder_states = zip(
             *(unread_anchors(r, cache.lengths[r.slot]) for r in requests), strict=True
         )
-        # To the layers, a request is a causal chain: its new tokens, then the newest at each depth.
+        # Each request is one causal chain: its new anchors, with the newest repeated for each
+        # depth.
         blocks, anchors, depths = [], [], []
         wanted: list[int] = []
         for request, tokens, end in zip(requests, new, accumulate(map(len, new)), strict=True):
-            blocks.append(Block.chain(request.slot, tokens + tokens[-1:] * (deepest - 1)))
-            anchors += [*range(end - len(tokens), end - 1), *[end - 1] * deepest]
-            depths += [*[0] * (len(tokens) - 1), *range(deepest)]
-            wanted += range(len(depths) - deepest, len(depths))
+            blocks.append(Block.chain(request.slot, tokens + tokens[-1:] * (max_depth - 1)))
+            anchors += [*range(end - len(tokens), end - 1), *[end - 1] * max_depth]
+            depths += [*[0] * (len(tokens) - 1), *range(max_depth)]
+            wanted += range(len(depths) - max_depth, len(depths))
 
         ids, positions = tokens_and_positions(blocks, cache.lengths, device)
         embedded = model.embed(self._weights.embedding, ids)
-        anchored = model.anchors(torch.cat(chosen_by)[anchors].float(), embedded, ids != NO_TOKEN)
+        anchored = model.anchors(
+            torch.cat(decoder_states)[anchors].float(), embedded, ids != NO_TOKEN
+        )
         queries = model.queries(anchored, torch.tensor(depths, device=device), positions)
         states = self._weights.runner.decode(queries, cache, blocks)
         for request, tokens in zip(requests, new, strict=True):
             cache.keep(request.slot, range(len(tokens)))
-        return states[wanted].unflatten(0, (len(requests), deepest))
+        return states[wanted].unflatten(0, (len(requests), max_depth))
 
 
 def unread_anchors(request: Request, cached: int) -> tuple[list[int], Tensor]:
     """The request's tokens past the `cached` ones, and the [tokens, width] states that chose them.
 
-    No state chose the start token, so it stands as `NO_TOKEN`, with zeros.
+    No state chose the start token, so it is given as `NO_TOKEN`, with a state of zeros.
     """
     tokens, is_first = request.tokens[max(cached, 1) :], not cached
     states = F.pad(request.last_states(len(tokens)), (0, 0, is_first, 0))
     return [NO_TOKEN] * is_first + tokens, states
 
 
-def _guess(tokens: list[int], probabilities: list[float]) -> dict[int, float]:
-    # A column that repeats a token has probability 0.
+def _distribution(tokens: list[int], probabilities: list[float]) -> dict[int, float]:
+    # The extended vocabulary may list a token twice. The repeat has probability 0, so drop it.
     return {token: p for token, p in zip(tokens, probabilities, strict=True) if p > 0}

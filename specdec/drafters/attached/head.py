@@ -1,4 +1,7 @@
-"""The attached drafter's head in decoding: the next tokens for the tips of each row's tree."""
+"""Run the attached drafter's head in decoding, to expand the frontier of each draft tree.
+
+`TorchHead` is the reference. `NativeHead` does the same in one call to the C code in head.h.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.drafters.attached.model import AttachedModel
-from specdec.drafters.attached.pointer import Choices, Offers
+from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
 from specdec.kernels.library import Int, Pointer, call, fields
 from specdec.kernels.linear import Matrix, NativeLinear
 from specdec.kernels.stack import Norm, Sublayer
@@ -20,28 +23,37 @@ from specdec.model.ragged import Ragged
 
 
 @dataclass(frozen=True)
-class Tips:
-    """Those of one depth, row after row."""
+class Frontier:
+    """The tree nodes to expand at one depth, grouped by request."""
 
     slots: list[int]
-    # How many each row has.
+    # How many nodes each request has.
     counts: list[int]
-    # [tips][RECENT_TOKENS]: the tokens up to each, newest first.
+    # [nodes][RECENT_TOKENS]: each node's token and those before it, newest first.
     recent: list[list[int]]
-    # Each one's index among the tips of the depth before, or None for the roots.
+    # The index of each node's parent in the previous frontier, or None for the roots.
     parents: list[int] | None
 
 
 class Head(Protocol):
-    """One batch's: it holds each slot's offers and trail."""
+    """Predicts next tokens. It keeps the copy candidates and the coverage of each cache slot."""
 
-    def start(self, slot: int, offers: Offers) -> None: ...
+    def start(self, slot: int, candidates: CopyCandidates) -> None: ...
 
-    def follow(self, slot: int, tokens: Sequence[int]) -> None:
-        """Take in tokens that the output has gained."""
+    def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
+        """Update the slot's coverage with its newly committed tokens."""
 
-    def guess(self, tips: Tips, ahead: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Probabilities and ids, [tips, count] each. `ahead` is the layers' [rows, width]."""
+    def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The probabilities and ids of each node's likeliest next tokens, [nodes, count] each.
+
+        `hidden` is the backbone's output at this depth, [requests, width].
+        """
+
+
+def head_type(backend: Backend, embedding: Tensor) -> Callable[[AttachedModel, Tensor, Any], Head]:
+    if embedding.dtype == torch.float16:  # the C code reads float32 and int8 tables only
+        return TorchHead
+    return {"torch": TorchHead, "c": NativeHead}[backend.name]
 
 
 class TorchHead:
@@ -49,77 +61,88 @@ class TorchHead:
         self, model: AttachedModel, embedding: Tensor, vocabulary_logits: Callable[[Tensor], Tensor]
     ) -> None:
         self._model, self._embedding, self._vocabulary_logits = model, embedding, vocabulary_logits
-        self._offers: dict[int, Offers] = {}
-        # [1, tracks, source length]: each slot's trail, up to its newest token.
-        self._trails: dict[int, Tensor] = {}
-        # The slots of the last pass and their sources, which the next one is likely to need again.
-        self._last: tuple[list[int], Offers, Choices] | None = None
-        self._tip_trails = torch.empty(0)
+        self._candidates: dict[int, CopyCandidates] = {}
+        # [1, channels, source length]: each slot's coverage, up to its newest token.
+        self._coverage: dict[int, Tensor] = {}
+        # The last pass's slots and their joined sources, which the next pass is likely to reuse.
+        self._last: tuple[list[int], CopyCandidates, ExtendedVocabulary] | None = None
+        self._frontier_coverage = torch.empty(0)
 
-    def start(self, slot: int, offers: Offers) -> None:
-        self._offers[slot], self._trails[slot], self._last = offers, offers.empty_trails(), None
+    def start(self, slot: int, candidates: CopyCandidates) -> None:
+        self._candidates[slot], self._coverage[slot] = candidates, candidates.empty_coverage()
+        self._last = None
 
-    def follow(self, slot: int, tokens: Sequence[int]) -> None:
-        offers = self._offers[slot]
+    def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
+        candidates = self._candidates[slot]
         for token in self._tensor(tokens):
-            self._trails[slot] = offers.follow(self._trails[slot], token[None], slice(None))
+            self._coverage[slot] = candidates.update_coverage(
+                self._coverage[slot], token[None], slice(None)
+            )
 
-    def guess(self, tips: Tips, ahead: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        offers, choices = self._sources(tips.slots)
-        layout, recent = Ragged(tips.counts, ahead.device), self._tensor(tips.recent)
-        if tips.parents is None:
-            trails, longest = [self._trails[slot] for slot in tips.slots], offers.tokens.shape[1]
-            padded = [F.pad(trail, (0, longest - trail.shape[2])) for trail in trails]
-            self._tip_trails = torch.cat(padded)[layout.rows]
+    def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        candidates, extended = self._sources(frontier.slots)
+        layout, recent = Ragged(frontier.counts, hidden.device), self._tensor(frontier.recent)
+        if frontier.parents is None:
+            longest = candidates.tokens.shape[1]
+            roots = [self._coverage[slot] for slot in frontier.slots]
+            padded = [F.pad(root, (0, longest - root.shape[2])) for root in roots]
+            self._frontier_coverage = torch.cat(padded)[layout.rows]
         else:
-            before = self._tip_trails[tips.parents]
-            self._tip_trails = offers.follow(before, recent[:, 0], layout.rows)
+            before = self._frontier_coverage[frontier.parents]
+            self._frontier_coverage = candidates.update_coverage(before, recent[:, 0], layout.rows)
         embedded = self._model.embed(self._embedding, recent.flatten()).reshape(len(recent), -1)
-        states, offer_logits = self._model.head(
-            ahead[layout.rows], embedded, self._tip_trails, offers, layout
+        states, copy_logits = self._model.head(
+            hidden[layout.rows], embedded, self._frontier_coverage, candidates, layout
         )
-        return choices.likeliest(self._vocabulary_logits(states), offer_logits, layout.rows, count)
+        return extended.top_k(self._vocabulary_logits(states), copy_logits, layout.rows, count)
 
-    def _sources(self, slots: list[int]) -> tuple[Offers, Choices]:
+    def _sources(self, slots: list[int]) -> tuple[CopyCandidates, ExtendedVocabulary]:
         if self._last is None or self._last[0] != slots:
-            offers = Offers.join([self._offers[slot] for slot in slots])
-            self._last = slots, offers, Choices(self._model.vocabulary, offers)
+            candidates = CopyCandidates.join([self._candidates[slot] for slot in slots])
+            self._last = slots, candidates, ExtendedVocabulary(self._model.vocabulary, candidates)
         return self._last[1:]
 
     def _tensor(self, values: Sequence) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._embedding.device)
 
 
-class _Offers(ctypes.Structure):
+class _Candidates(ctypes.Structure):
+    """Mirrors `CopyCandidates` in head.h."""
+
     _fields_ = fields(
-        (Pointer, "tokens columns choices strengths scores vectors keys values"),
+        (Pointer, "tokens columns extended strengths scores vectors keys values"),
         (Int, "length ranks"),
     )
 
 
 class _Weights(ctypes.Structure):
+    """Mirrors `DraftHead` in head.h."""
+
     _fields_ = fields(
         (Pointer, "embedding mean deviation"),
         (Int, "embedding_is_int8"),
-        (Matrix, "token_input recent_input query trail_weights read rank_weights vocabulary"),
+        (Matrix, "token_input recent_input query coverage_weights read rank_weights vocabulary"),
         (Norm, "pointer_norm final_norm"),
         (Sublayer, "feed_forward"),
     )
 
 
 class _Source:
-    def __init__(self, offers: Offers, vocabulary: Tensor) -> None:
-        choices = Choices(vocabulary, offers)
-        arrays = [offers.tokens, choices.columns, choices.tokens, offers.strengths, offers.scores]
-        arrays += [offers.vectors, offers.keys, offers.values]
+    """One slot's candidates and coverage. It keeps alive the tensors that the C code reads."""
+
+    def __init__(self, candidates: CopyCandidates, vocabulary: Tensor) -> None:
+        extended = ExtendedVocabulary(vocabulary, candidates)
+        arrays = [candidates.tokens, extended.columns, extended.tokens, candidates.strengths]
+        arrays += [candidates.scores, candidates.vectors, candidates.keys, candidates.values]
         self._kept = [array.contiguous() for array in arrays]
-        self._offers = _Offers(*(a.data_ptr() for a in self._kept), *offers.tokens.shape[1:])
-        self.address = ctypes.addressof(self._offers)
-        self.trail = offers.empty_trails()
+        addresses = (array.data_ptr() for array in self._kept)
+        self._struct = _Candidates(*addresses, *candidates.tokens.shape[1:])
+        self.address = ctypes.addressof(self._struct)
+        self.coverage = candidates.empty_coverage()
 
 
 class NativeHead:
-    """A `Head`. Its layers are packed for the C code, and the table is float32 or int8."""
+    """The `Head` in C. It needs packed layers, and a float32 or int8 embedding table."""
 
     def __init__(self, model: AttachedModel, embedding: Tensor, vocabulary: NativeLinear) -> None:
         self._model, self._kept, self._library = model, (embedding, vocabulary), vocabulary.library
@@ -138,49 +161,45 @@ class NativeHead:
         matrices = [linear.matrix for linear in [*linears, up]]
         self._widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices)
         self._sources: dict[int, _Source] = {}
-        # The last tips' trails: their addresses, and the memory that holds them.
-        self._tip_trails: list[int] = []
-        self._trail_memory: np.ndarray | None = None
+        # The addresses of the last frontier's coverage, and the array that keeps them valid.
+        self._frontier_coverage: list[int] = []
+        self._coverage_memory: np.ndarray | None = None
 
-    def start(self, slot: int, offers: Offers) -> None:
-        self._sources[slot] = _Source(offers, self._model.vocabulary)
+    def start(self, slot: int, candidates: CopyCandidates) -> None:
+        self._sources[slot] = _Source(candidates, self._model.vocabulary)
 
-    def follow(self, slot: int, tokens: Sequence[int]) -> None:
+    def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
         source = self._sources[slot]
         for token in tokens:
-            trail = source.trail.data_ptr()
-            self._library.update_coverage(source.address, trail, token, trail)
+            coverage = source.coverage.data_ptr()
+            self._library.update_coverage(source.address, coverage, token, coverage)
 
-    def guess(self, tips: Tips, ahead: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        rows = [row for row, tips_in_row in enumerate(tips.counts) for _ in range(tips_in_row)]
-        sources = [self._sources[tips.slots[row]] for row in rows]
-        memory = np.empty((len(rows), max(source.trail.numel() for source in sources)), np.float32)
-        if tips.parents is None:
-            before = after = [source.trail.data_ptr() for source in sources]
+    def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        requests = [request for request, n in enumerate(frontier.counts) for _ in range(n)]
+        sources = [self._sources[frontier.slots[request]] for request in requests]
+        size = max(source.coverage.numel() for source in sources)
+        memory = np.empty((len(requests), size), np.float32)
+        if frontier.parents is None:
+            before = after = [source.coverage.data_ptr() for source in sources]
         else:
-            before = [self._tip_trails[parent] for parent in tips.parents]
+            before = [self._frontier_coverage[parent] for parent in frontier.parents]
             first = memory.ctypes.data
-            after = [first + tip * memory.strides[0] for tip in range(len(rows))]
-        ahead_of = [ahead.data_ptr() + 4 * row * ahead.stride(0) for row in rows]
-        described = np.array(
+            after = [first + node * memory.strides[0] for node in range(len(requests))]
+        states = [hidden.data_ptr() + 4 * request * hidden.stride(0) for request in requests]
+        # Each row is a `FrontierNode` of head.h.
+        nodes = np.array(
             [
                 (source.address, *addresses, *recent)
                 for source, recent, *addresses in zip(
-                    sources, tips.recent, ahead_of, before, after, strict=True
+                    sources, frontier.recent, states, before, after, strict=True
                 )
             ],
             np.int64,
         )
-        probabilities = torch.zeros(len(rows), count, dtype=torch.float32)
-        tokens = torch.zeros(len(rows), count, dtype=torch.long)
-        inputs = ctypes.byref(self._weights), self._widest, described.ctypes.data, len(rows)
+        probabilities = torch.zeros(len(requests), count, dtype=torch.float32)
+        tokens = torch.zeros(len(requests), count, dtype=torch.long)
+        inputs = ctypes.byref(self._weights), self._widest, nodes.ctypes.data, len(requests)
         outputs = tokens.data_ptr(), probabilities.data_ptr()
         call(self._library.expand_frontier, *inputs, count, *outputs)
-        self._tip_trails, self._trail_memory = after, memory
+        self._frontier_coverage, self._coverage_memory = after, memory
         return probabilities, tokens
-
-
-def head_type(backend: Backend, embedding: Tensor) -> Callable[[AttachedModel, Tensor, Any], Head]:
-    if embedding.dtype == torch.float16:  # the C code reads float32 and int8 tables only
-        return TorchHead
-    return {"torch": TorchHead, "c": NativeHead}[backend.name]

@@ -1,4 +1,7 @@
-"""The attached drafter's training batches, its loss, and its tokens per pass in validation."""
+"""The attached drafter's teacher-forced pass over a batch, its losses, and its validation metric.
+
+Every target position is an anchor, so one pass trains a draft from each of them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,19 +12,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.attached.model import RECENT_TOKENS, AttachedModel
-from specdec.drafters.attached.pointer import Choices, Offers
+from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
 from specdec.model.layers import Context
 from specdec.model.ragged import Ragged, padding_bias
+
+# A sampled softmax over about this many tokens keeps the output layer from dominating the cost.
+_SAMPLED_TOKENS = 384
+# Keeps the loss finite for a target that is neither a frequent token nor a copy candidate.
+_LEAST_PROBABILITY = 1e-9
 
 
 @dataclass
 class Example:
-    """One example, or several end to end."""
+    """A source and its target, with the verifier's states. A `Batch` concatenates several."""
 
-    # [source tokens], by their ids in the output's dictionary, and [source tokens, verifier width].
+    # [source tokens], as ids in the target dictionary, and [source tokens, verifier width].
     source: Tensor
     encoder_states: Tensor
-    # The same for the output. Each state is the one that chose its token.
+    # The same for the target. Each state is the one that chose its token.
     target: Tensor
     decoder_states: Tensor
 
@@ -48,65 +56,60 @@ class Batch(Example):
 class Queries:
     """A block of queries at every position of the targets, all laid out for one pass.
 
-    The query at place 0 of a block is its anchor. It stands for the position in later blocks, as
-    it does in the cache when decoding.
+    The query at depth 0 of a block is its anchor. Later blocks see only that query, just as the KV
+    cache keeps only anchors in decoding.
     """
 
     def __init__(self, targets: Ragged, block_size: int, decay: float = 1.0) -> None:
-        """Below 1, each place is trained `decay` times as often as the one before it.
+        """Each depth is trained `decay` times as often as the one before it.
 
-        That weighs the loss to the early places, and spends no time on what weighs little.
+        Cutting blocks short at random weights the loss towards the early depths, and also saves
+        computing the later ones.
         """
         device = targets.rows.device
         sizes = (targets.rows.bincount()[targets.rows] - targets.columns).clamp(max=block_size)
         if decay < 1:
             drawn = (1 - torch.rand(len(sizes), device=device)).log() / math.log(decay)
             sizes = sizes.minimum(1 + drawn.long())
-        # [queries] each. `anchors` and `predicted` index the targets' tokens, end to end.
+        # [queries] each. `anchors` and `predicted` index the concatenated target tokens.
         self.anchors = torch.repeat_interleave(sizes)
         firsts = sizes.cumsum(0) - sizes
-        self.places = torch.arange(len(self.anchors), device=device) - firsts[self.anchors]
-        self.predicted = self.anchors + self.places
+        self.depths = torch.arange(len(self.anchors), device=device) - firsts[self.anchors]
+        self.predicted = self.anchors + self.depths
         self.positions = targets.columns[self.predicted]
         self.layout = Ragged(targets.rows[self.anchors].bincount().tolist(), device)
 
     def visible(self) -> Tensor:
-        """[rows, longest, longest]: a query sees earlier anchors, and its block up to itself."""
-        anchors, places = self.layout.pad(self.anchors), self.layout.pad(self.places)
-        in_sight = (places[:, None] == 0) | (anchors[:, None] == anchors[:, :, None])
-        return in_sight.tril()
-
-
-# The output layer would cost more than all the rest, so training samples this many of its rows.
-_SAMPLED_TOKENS = 384
-# For a token that is neither frequent nor offered. It has no gradient.
-_LEAST_PROBABILITY = 1e-9
+        """[examples, longest, longest]: a query sees earlier anchors, and its block causally."""
+        anchors, depths = self.layout.pad(self.anchors), self.layout.pad(self.depths)
+        is_visible = (depths[:, None] == 0) | (anchors[:, None] == anchors[:, :, None])
+        return is_visible.tril()
 
 
 @dataclass(frozen=True)
 class Prediction:
     queries: Queries
-    # [queries]: the right tokens.
+    # [queries]: the tokens to predict.
     targets: Tensor
-    # [queries, width] and [queries, offers]
+    # [queries, width] and [queries, copy candidates]
     states: Tensor
-    offer_logits: Tensor
-    offers: Offers
+    copy_logits: Tensor
+    candidates: CopyCandidates
 
 
 def predict(
     model: AttachedModel,
     embedding: Tensor,
     batch: Batch,
-    glosses: tuple[Tensor, Tensor],
+    shortlist: tuple[Tensor, Tensor],
     decay: float = 1.0,
 ) -> Prediction:
-    """The head is given the right tokens before each place: after a wrong one, nothing is kept."""
+    """Run the drafter with teacher forcing, since no token after a wrong one is accepted anyway."""
     sources = Ragged(batch.source_lengths, batch.source.device)
     targets = Ragged(batch.target_lengths, batch.target.device)
     queries = Queries(targets, model.config.block_size, decay)
-    attended, offers = model.read_sources(
-        embedding, batch.source, batch.encoder_states, glosses, sources
+    keys_values, candidates = model.read_sources(
+        embedding, batch.source, batch.encoder_states, shortlist, sources
     )
 
     def earlier(values: Tensor, steps: int) -> Tensor:
@@ -119,63 +122,66 @@ def predict(
     context = Context(
         queries.layout,
         model.attention_bias(queries.visible(), positions, positions),
-        source=torch.stack([sources.pad(memory).movedim(1, 3) for memory in attended]),
+        source=torch.stack([sources.pad(memory).movedim(1, 3) for memory in keys_values]),
         source_bias=padding_bias(batch.source_lengths, like=anchors),
     )
-    ahead = model.look_ahead(
-        F.embedding(queries.anchors, anchors), queries.places, queries.positions, context
+    hidden = model.backbone(
+        F.embedding(queries.anchors, anchors), queries.depths, queries.positions, context
     )
-    states, offer_logits = model.head(
-        ahead,
+    states, copy_logits = model.head(
+        hidden,
         F.embedding(queries.predicted, torch.cat(recent, dim=1)),
-        _trails(offers, batch.target, targets)[queries.predicted],
-        offers,
+        _target_coverage(candidates, batch.target, targets)[queries.predicted],
+        candidates,
         queries.layout,
     )
-    return Prediction(queries, batch.target[queries.predicted], states, offer_logits, offers)
+    return Prediction(queries, batch.target[queries.predicted], states, copy_logits, candidates)
 
 
 def token_loss(model: AttachedModel, embedding: Tensor, prediction: Prediction) -> Tensor:
-    """The right tokens' negative log-probabilities, summed. Training estimates the softmax."""
+    """The summed negative log-likelihood of the targets. Training uses a sampled softmax."""
     vocabulary, targets = model.vocabulary, prediction.targets
-    share = min(_SAMPLED_TOKENS / len(vocabulary), 1.0) if model.training else 1.0
+    rate = min(_SAMPLED_TOKENS / len(vocabulary), 1.0) if model.training else 1.0
     is_needed = torch.isin(vocabulary, targets)
-    is_used = is_needed | (torch.rand(len(vocabulary), device=targets.device) < share)
+    is_used = is_needed | (torch.rand(len(vocabulary), device=targets.device) < rate)
     tokens = vocabulary[is_used]
-    # A sampled token stands for all those that were left out with it.
-    bias = (model.vocabulary_bias - math.log(share) * ~is_needed)[is_used]
+    # Correct for sampling: each sampled token stands for 1 / rate tokens.
+    bias = (model.vocabulary_bias - math.log(rate) * ~is_needed)[is_used]
     logits = F.linear(prediction.states, model.output_vectors(embedding, tokens), bias)
 
-    shares = torch.cat([logits, prediction.offer_logits], dim=1).float().softmax(dim=1)
-    offered = prediction.offers.tokens.flatten(1)[prediction.queries.layout.rows]
-    is_right = torch.cat([tokens == targets[:, None], offered == targets[:, None]], dim=1)
-    return -((shares * is_right).sum(dim=1) + _LEAST_PROBABILITY).log().sum()
+    probs = torch.cat([logits, prediction.copy_logits], dim=1).float().softmax(dim=1)
+    candidate_ids = prediction.candidates.tokens.flatten(1)[prediction.queries.layout.rows]
+    is_right = torch.cat([tokens == targets[:, None], candidate_ids == targets[:, None]], dim=1)
+    return -((probs * is_right).sum(dim=1) + _LEAST_PROBABILITY).log().sum()
 
 
 def state_loss(
-    model: AttachedModel, guess: nn.Module, batch: Batch, prediction: Prediction
+    model: AttachedModel, predictor: nn.Module, batch: Batch, prediction: Prediction
 ) -> Tensor:
-    """The error of a linear guess at the verifier's state for each query, summed.
+    """The summed error of predicting the verifier's decoder state from each query's final state.
 
-    A state says far more than the token that it chose, and examples are what a short run lacks.
+    This is EAGLE's feature regression. A state carries far more information than the token that it
+    chose, which helps when there are few examples.
     """
     states = model.decoder_input.standardized(batch.decoder_states)[prediction.queries.predicted]
-    return F.mse_loss(guess(prediction.states).float(), states, reduction="sum") / states.shape[1]
+    return (
+        F.mse_loss(predictor(prediction.states).float(), states, reduction="sum") / states.shape[1]
+    )
 
 
 def count_passes(
     model: AttachedModel, embedding: Tensor, prediction: Prediction, lengths: list[int]
 ) -> int:
-    """The passes that strict decoding takes for the targets, if a draft is one full chain."""
+    """The passes that strict decoding needs for the targets, if each draft is a full chain."""
     queries, table = prediction.queries, model.output_vectors(embedding, model.vocabulary)
-    _, guesses = Choices(model.vocabulary, prediction.offers).likeliest(
+    _, guesses = ExtendedVocabulary(model.vocabulary, prediction.candidates).top_k(
         F.linear(prediction.states, table, model.vocabulary_bias),
-        prediction.offer_logits,
+        prediction.copy_logits,
         queries.layout.rows,
         count=1,
     )
     is_right = guesses.new_zeros(sum(lengths), model.config.block_size)
-    is_right[queries.anchors, queries.places] = (guesses[:, 0] == prediction.targets).long()
+    is_right[queries.anchors, queries.depths] = (guesses[:, 0] == prediction.targets).long()
     passes = 0
     for kept in is_right.cumprod(dim=1).sum(dim=1).cpu().split(lengths):
         written = 0
@@ -186,9 +192,9 @@ def count_passes(
 
 
 @torch.no_grad()
-def _trails(offers: Offers, tokens: Tensor, layout: Ragged) -> Tensor:
-    """The trail before each of the targets' tokens: [tokens, tracks, longest source]."""
-    trails = [offers.empty_trails()]
+def _target_coverage(candidates: CopyCandidates, tokens: Tensor, layout: Ragged) -> Tensor:
+    """The coverage before each target token: [tokens, channels, longest source]."""
+    coverage = [candidates.empty_coverage()]
     for column in layout.pad(tokens).T[:-1]:
-        trails.append(offers.follow(trails[-1], column, slice(None)))
-    return layout.unpad(torch.stack(trails, dim=1))
+        coverage.append(candidates.update_coverage(coverage[-1], column, slice(None)))
+    return layout.unpad(torch.stack(coverage, dim=1))

@@ -1,8 +1,11 @@
-"""The attached Spec-Drafter: it has no encoder, and reads the states that the verifier has made.
+"""The attached Spec-Drafter's network. It is EAGLE-style: it reads the verifier's hidden states.
 
-Its layers run once a draft, over one query for each place in the block. Its small head then runs
-once a place, and knows the tokens drafted before. Tokens are read and written through the
-verifier's embedding table, which the caller supplies, so the drafter holds no copy.
+Its backbone is non-autoregressive: it runs once a draft, on one query for each depth in the block.
+A small autoregressive head then runs once a depth, and sees the tokens drafted so far. The caller
+supplies the verifier's embedding table, so the drafter has neither embeddings nor an encoder.
+
+An *anchor* is an output token's embedding plus the verifier's decoder state that chose the token. A
+draft starts from the newest anchor, and the drafter's KV cache has one entry for each anchor.
 """
 
 import math
@@ -13,31 +16,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.drafters.attached.pointer import NO_TOKEN, Offers, Pointer
+from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, PointerGenerator
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
 from specdec.model.layers import Context, FeedForward, Layer, run_layers
 from specdec.model.ragged import Ragged, hide_unless
 
-# The head reads this many of the tokens before a place.
+# The head sees this many of the preceding tokens.
 RECENT_TOKENS = 2
-_LONGEST_WAVE = 1000
-# Each attention head looks further back than the one before it.
+_SINUSOID_BASE = 1000
+# ALiBi slopes: each attention head looks further back than the one before it.
 _FIRST_SLOPE, _SLOPE_RATIO = 0.5, 0.25
 _FURTHEST_KEY = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttachedConfig:
+    """The sizes of the network. The field names are the keys of `model` in config.json."""
+
     verifier_width: int
     # How many frequent tokens it can draft. Any other must come from the source.
     vocabulary_size: int
-    # The most tokens that it drafts in a row.
+    # The greatest depth of a draft.
     block_size: int
     width: int
     layers: int
     heads: int
     feed_forward_width: int
-    # How many likely translations each source token offers, beside itself.
+    # The size of each source token's lexical shortlist.
     glosses: int
 
     def __post_init__(self) -> None:
@@ -46,7 +51,9 @@ class AttachedConfig:
         if self.width % (2 * self.heads):
             raise ValueError(f"a width of {self.width} is no even multiple of {self.heads} heads")
         if self.glosses > self.vocabulary_size:
-            raise ValueError(f"{self.vocabulary_size} tokens cannot give {self.glosses} glosses")
+            raise ValueError(
+                f"glosses ({self.glosses}) exceeds the vocabulary size ({self.vocabulary_size})"
+            )
 
     @property
     def stack(self) -> StackConfig:
@@ -55,7 +62,7 @@ class AttachedConfig:
 
 
 class Projection(nn.Module):
-    """From the verifier's width to the drafter's, once each feature has been standardised."""
+    """Standardises each feature, then projects from the verifier's width to the drafter's."""
 
     mean: Tensor
     deviation: Tensor
@@ -74,19 +81,27 @@ class Projection(nn.Module):
 
 
 def token_vectors(embedding: Tensor, tokens: Tensor) -> Tensor:
-    """Rows of the verifier's table, normalised and in float32: [*tokens, verifier width]."""
+    """The verifier's embeddings, layer-normalised and in float32: [*tokens, verifier width]."""
     return F.layer_norm(embedding[tokens].float(), embedding.shape[1:])
 
 
 def recent_tokens(history: list[int]) -> list[int]:
-    """The last few, newest first. The start token is never read."""
+    """The last RECENT_TOKENS tokens, newest first. NO_TOKEN pads them and hides the start token."""
     return [*history[:0:-1], *[NO_TOKEN] * RECENT_TOKENS][:RECENT_TOKENS]
 
 
 class AttachedModel(nn.Module):
-    # [vocabulary size]: the frequent tokens' ids, rising.
+    """The backbone and the head.
+
+    Attribute names are state-dict keys and optimizer checkpoints rely on the order of parameters,
+    so neither may change. `lens` and `gloss_input` compute and embed the lexical shortlist,
+    `places` embeds the depth, and `pointer` is the pointer-generator, whose `trail_weights` weigh
+    coverage and whose `rank_weights` weigh copy candidates by rank.
+    """
+
+    # [vocabulary size]: the frequent tokens' ids, in ascending order.
     vocabulary: Tensor
-    # [verifier width] x 2: from an encoder state to what it adds to the verifier's logits.
+    # [verifier width, verifier width]: a logit lens, which turns encoder states into token scores.
     lens: Tensor
 
     def __init__(self, config: AttachedConfig, dropout: float = 0.0) -> None:
@@ -106,7 +121,7 @@ class AttachedModel(nn.Module):
         self.layers = nn.ModuleList(Layer(shared, stack, True) for _ in range(config.layers))
 
         self.recent_input = nn.Linear(RECENT_TOKENS * width, width, bias=False)
-        self.pointer = Pointer(width, config.glosses)
+        self.pointer = PointerGenerator(width, config.glosses)
         self.feed_forward = FeedForward(shared, stack)
         self.feed_forward_norm, self.final_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.vocabulary_bias = nn.Parameter(torch.zeros(config.vocabulary_size))
@@ -117,18 +132,18 @@ class AttachedModel(nn.Module):
         return vectors * (tokens != NO_TOKEN)[..., None]
 
     def output_vectors(self, embedding: Tensor, tokens: Tensor) -> Tensor:
-        """[tokens, width]: a token's logit is the product of the head's state with its row."""
+        """The output embeddings, [tokens, width], which turn the head's state into logits."""
         return self.token_output(token_vectors(embedding, tokens)) * 2 * self.config.width**-0.5
 
-    def gloss_table(self, embedding: Tensor) -> Tensor:
-        """[vocabulary size, verifier width], for `glosses`."""
+    def shortlist_table(self, embedding: Tensor) -> Tensor:
+        """The matrix that `shortlist` applies: [vocabulary size, verifier width]."""
         return embedding[self.vocabulary].float() @ self.lens
 
-    def glosses(
-        self, times_table: Callable[[Tensor], Tensor], encoder_states: Tensor
+    def shortlist(
+        self, apply_table: Callable[[Tensor], Tensor], encoder_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The scores and ids of each source token's likely translations: [tokens, glosses] each."""
-        logits = times_table(encoder_states - self.encoder_input.mean)
+        """The scores and ids of each source token's shortlist: [tokens, shortlist size] each."""
+        logits = apply_table(encoder_states - self.encoder_input.mean)
         scores, columns = logits.topk(self.config.glosses)
         return scores, self.vocabulary[columns]
 
@@ -137,64 +152,72 @@ class AttachedModel(nn.Module):
         embedding: Tensor,
         tokens: Tensor,
         encoder_states: Tensor,
-        glosses: tuple[Tensor, Tensor],
+        shortlist: tuple[Tensor, Tensor],
         layout: Ragged,
-    ) -> tuple[list[Tensor], Offers]:
-        """Sources end to end -> each layer's [tokens, 2, heads, head_width], and their offers."""
-        scores, glossed = glosses
-        offered = torch.cat([tokens[:, None], glossed], dim=1)
-        distinct, kinds = offered.unique(return_inverse=True)
+    ) -> tuple[list[Tensor], CopyCandidates]:
+        """Prepare concatenated sources for cross-attention and for copying.
+
+        Returns each layer's keys and values, [tokens, 2, heads, head_width], and the candidates.
+        """
+        scores, shortlist_ids = shortlist
+        candidate_ids = torch.cat([tokens[:, None], shortlist_ids], dim=1)
+        distinct, inverse = candidate_ids.unique(return_inverse=True)
         vectors = token_vectors(embedding, distinct)
-        meanings = F.embedding_bag(
-            kinds[:, 1:], vectors, mode="sum", per_sample_weights=scores.float().softmax(dim=1)
+        translations = F.embedding_bag(
+            inverse[:, 1:], vectors, mode="sum", per_sample_weights=scores.float().softmax(dim=1)
         )
-        states = self._dropped(self.encoder_input(encoder_states) + self.embed(embedding, tokens))
-        states = states + self.gloss_input(self.token_input(meanings))
+        states = self._dropout(self.encoder_input(encoder_states) + self.embed(embedding, tokens))
+        states = states + self.gloss_input(self.token_input(translations))
         states = self.source_norm(states + self._sinusoids(layout.columns))
-        attended = []
+        keys_values = []
         for layer in self.layers:
             assert isinstance(layer, Layer)
-            attended.append(layer.cross_attention.project_source(states))
-        outputs = F.embedding(kinds, self.output_vectors(embedding, distinct))
-        return attended, self.pointer.offers(states, offered, scores, outputs, layout)
+            keys_values.append(layer.cross_attention.project_source(states))
+        outputs = F.embedding(inverse, self.output_vectors(embedding, distinct))
+        return keys_values, self.pointer.candidates(states, candidate_ids, scores, outputs, layout)
 
-    def anchors(self, decoder_states: Tensor, embedded: Tensor, was_chosen: Tensor) -> Tensor:
-        """Each token with the state that chose it -> [tokens, width]. The start token has none."""
-        return self._dropped(self.decoder_input(decoder_states) * was_chosen[:, None] + embedded)
+    def anchors(self, decoder_states: Tensor, embedded: Tensor, has_state: Tensor) -> Tensor:
+        """The anchors, [tokens, width]. `has_state` is false for the start token."""
+        return self._dropout(self.decoder_input(decoder_states) * has_state[:, None] + embedded)
 
     def attention_bias(self, visible: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        """[rows, queries, keys] and both sides' positions -> [rows, heads, queries, keys]."""
+        """Add ALiBi to a [requests, queries, keys] mask -> [requests, heads, queries, keys]."""
         distances = (queries[:, :, None] - keys[:, None])[:, None]
         return hide_unless(visible, torch.float32)[:, None] - self._slopes()[..., None] * distances
 
     def bias_by_offset(self) -> Tensor:
-        """The same as [heads, offsets], for keys up to `_FURTHEST_KEY` before or after a query."""
+        """ALiBi as a [heads, offsets] table, for keys up to `_FURTHEST_KEY` either side."""
         return self._slopes() * torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1)
 
-    def queries(self, anchors: Tensor, places: Tensor, positions: Tensor) -> Tensor:
-        """What the layers start from."""
-        return anchors + self.places(places) + self._sinusoids(positions)
+    def queries(self, anchors: Tensor, depths: Tensor, positions: Tensor) -> Tensor:
+        """The backbone's input, [queries, width]: anchors plus depth and position embeddings."""
+        return anchors + self.places(depths) + self._sinusoids(positions)
 
-    def look_ahead(
-        self, anchors: Tensor, places: Tensor, positions: Tensor, context: Context
+    def backbone(
+        self, anchors: Tensor, depths: Tensor, positions: Tensor, context: Context
     ) -> Tensor:
-        """The layers: each query's anchor, place in the block and position -> [queries, width]."""
-        return run_layers(self.layers, self.queries(anchors, places, positions), context)
+        """Run the layers on each query's anchor, depth and output position -> [queries, width]."""
+        return run_layers(self.layers, self.queries(anchors, depths, positions), context)
 
     def head(
-        self, states: Tensor, recent: Tensor, trails: Tensor, offers: Offers, layout: Ragged
+        self,
+        states: Tensor,
+        recent: Tensor,
+        coverage: Tensor,
+        candidates: CopyCandidates,
+        layout: Ragged,
     ) -> tuple[Tensor, Tensor]:
-        """The final states, [queries, width], and the logits of the source's offers.
+        """The final states, [queries, width], and the logits of the copy candidates.
 
-        recent: [queries, RECENT_TOKENS * width], the tokens before each place, embedded, newest
-        first. trails: what `pointer.follow` has made of all the tokens before it.
+        recent: [queries, RECENT_TOKENS * width], the preceding tokens' embeddings, newest first.
+        coverage: [queries, channels, longest source], after all the preceding tokens.
         """
-        states = states + self._dropped(self.recent_input(recent))
-        pointed, read = self.pointer.point(states, trails, offers, layout)
-        states = states + self._dropped(read)
-        states = states + self._dropped(self.feed_forward(self.feed_forward_norm(states)))
+        states = states + self._dropout(self.recent_input(recent))
+        log_probs, context = self.pointer.attend(states, coverage, candidates, layout)
+        states = states + self._dropout(context)
+        states = states + self._dropout(self.feed_forward(self.feed_forward_norm(states)))
         states = self.final_norm(states)
-        return states, self.pointer.logits(states, pointed, offers, layout)
+        return states, self.pointer.logits(states, log_probs, candidates, layout)
 
     def _slopes(self) -> Tensor:
         heads = torch.arange(self.config.heads, device=self.vocabulary.device)
@@ -203,10 +226,10 @@ class AttachedModel(nn.Module):
     def _sinusoids(self, positions: Tensor) -> Tensor:
         waves = self.config.width // 2
         rates = (
-            torch.arange(waves, device=positions.device) * -math.log(_LONGEST_WAVE) / waves
+            torch.arange(waves, device=positions.device) * -math.log(_SINUSOID_BASE) / waves
         ).exp()
         angles = positions[:, None] * rates
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
-    def _dropped(self, states: Tensor) -> Tensor:
+    def _dropout(self, states: Tensor) -> Tensor:
         return F.dropout(states, self.dropout) if self.training else states

@@ -1,4 +1,8 @@
-"""What training takes from the frozen verifier: its states, and a new drafter's first weights."""
+"""What training takes from the frozen verifier.
+
+`Teacher` adds the verifier's states to each batch, `ShortlistCache` derives lexical shortlists from
+them, and `initialize_drafter` sets a new drafter's vocabulary and first weights.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -15,11 +19,16 @@ from specdec.model.backend import Backend
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
-# Glosses never change, and cost a fifth of an update. This many tokens' take about 200 MB.
-_MOST_REMEMBERED_TOKENS = 2_000_000
+# Shortlists never change and cost a fifth of an update, so up to about 200 MB of them are cached.
+_MOST_CACHED_TOKENS = 2_000_000
+# At first the copy candidates are about as likely as the whole vocabulary, and a shortlist's tokens
+# are ranked by their scores.
+_INITIAL_COPY_BIAS, _INITIAL_SCORE_WEIGHT = 5.0, 0.5
 
 
 class Teacher:
+    """Builds training batches, with the verifier's states read from disk or computed."""
+
     def __init__(self, checkpoint: AnyCheckpoint, start_token: int) -> None:
         self.checkpoint, self._start_token = checkpoint, start_token
         self.identity = VerifierIdentity.of(checkpoint)
@@ -38,16 +47,20 @@ class Teacher:
     ) -> Batch:
         """`states` holds each example's [source and target tokens, width], if they are stored."""
         self.embedding = self.embedding.to(sources[0].device)
-        examples = zip(sources, targets, states or self._computed(sources, targets), strict=True)
+        examples = zip(
+            sources, targets, states or self._compute_states(sources, targets), strict=True
+        )
         return Batch.of(
             [
-                Example(self.in_output_ids(source), own[: len(source)], target, own[len(source) :])
-                for source, target, own in examples
+                Example(
+                    self.in_output_ids(source), both[: len(source)], target, both[len(source) :]
+                )
+                for source, target, both in examples
             ]
         )
 
     @torch.no_grad()
-    def _computed(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    def _compute_states(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
         device = sources[0].device
         if self._verifier is None or self._verifier.device != device:
             self._verifier = self.checkpoint.load_model(Backend.choose(device))
@@ -62,52 +75,48 @@ class Teacher:
         return [torch.cat(states) for states in zip(encoded, decoded, strict=True)]
 
 
-class Glossary:
-    """A drafter's glosses for batches, remembered for as many as fit."""
+class ShortlistCache:
+    """Computes each batch's lexical shortlists, and caches them until it is full."""
 
     def __init__(self) -> None:
         self._table: Tensor | None = None
-        self._known: dict[bytes, tuple[Tensor, Tensor]] = {}
+        self._cached: dict[bytes, tuple[Tensor, Tensor]] = {}
         self._tokens = 0
 
     @torch.no_grad()
-    def glosses(
+    def shortlist(
         self, model: AttachedModel, embedding: Tensor, sources: Sequence[Tensor], batch: Batch
     ) -> tuple[Tensor, Tensor]:
         device, key = embedding.device, torch.cat([*sources]).cpu().int().numpy().tobytes()
-        if key in self._known:
-            scores, tokens = self._known[key]
+        if key in self._cached:
+            scores, tokens = self._cached[key]
             return scores.to(device), tokens.to(device)
         with torch.autocast(device.type, enabled=False):
             if self._table is None:
-                self._table = model.gloss_table(embedding)
-            times_table = partial(F.linear, weight=self._table)
-            scores, tokens = model.glosses(times_table, batch.encoder_states)
-        if self._tokens < _MOST_REMEMBERED_TOKENS:
-            self._known[key] = scores.cpu(), tokens.cpu()
+                self._table = model.shortlist_table(embedding)
+            apply_table = partial(F.linear, weight=self._table)
+            scores, tokens = model.shortlist(apply_table, batch.encoder_states)
+        if self._tokens < _MOST_CACHED_TOKENS:
+            self._cached[key] = scores.cpu(), tokens.cpu()
             self._tokens += len(tokens)
         return scores, tokens
 
 
-# The offers start out as likely as the whole vocabulary, with glosses in the order of their scores.
-_FIRST_OFFER_BIAS, _FIRST_SCORE_WEIGHT = 5.0, 0.5
-
-
-def count_written_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> Tensor:
+def count_generated_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> Tensor:
     """[size]: how often each token is in an output, and could not be copied from its source."""
     counts = torch.zeros(size, dtype=torch.long)
     for source, target in pairs:
-        written = target[~torch.isin(target, source)]
-        counts.index_add_(0, written, torch.ones_like(written))
+        generated = target[~torch.isin(target, source)]
+        counts.index_add_(0, generated, torch.ones_like(generated))
     return counts
 
 
 @torch.no_grad()
-def start_drafter(
+def initialize_drafter(
     model: AttachedModel, verifier: AnyCheckpoint, embedding: Tensor, counts: Tensor, sample: Batch
 ) -> None:
     """`counts` is from `count_written_tokens`. `sample` is typical of the data."""
-    _draw_weights(model)
+    _initialize_weights(model)
     frequent = counts.argsort(descending=True, stable=True)[: model.config.vocabulary_size]
     model.vocabulary.copy_(frequent.sort().values)
     model.vocabulary_bias.copy_(counts[model.vocabulary].log1p() / 2 - 1)
@@ -118,16 +127,17 @@ def start_drafter(
     _standardize(model.token_input, tokens)
     model.token_output.load_state_dict(model.token_input.state_dict())
 
-    model.lens.copy_(_lens(verifier, embedding, model.vocabulary))
+    model.lens.copy_(_logit_lens(verifier, embedding, model.vocabulary))
     centred = sample.encoder_states[:1000] - model.encoder_input.mean
-    model.lens /= (centred @ model.gloss_table(embedding).T).std().clamp(min=1e-12)
+    model.lens /= (centred @ model.shortlist_table(embedding).T).std().clamp(min=1e-12)
 
 
-def _lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) -> Tensor:
-    """Embeddings times this, times an encoder state, say which tokens that state stands for.
+def _logit_lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) -> Tensor:
+    """The matrix M for which `embedding @ M @ encoder_state` scores that state's translations.
 
-    A cross-attention layer that looked at one position only would add its state, through the value
-    and output matrices, to the decoder's. This is the sum over the layers, up to the logits.
+    A cross-attention layer that attended to one source position alone would add that position's
+    state, through its value and output matrices, to the decoder's residual stream. M sums those
+    maps over the layers, and applies the gain of the last norm.
     """
     config, read = verifier.config, verifier.weights()
     width, stack = config.width, config.decoder
@@ -148,19 +158,20 @@ def _lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) -> Ten
     outputs = weight("output", stack.vocab_size, width)[vocabulary]
     if torch.equal(inputs, outputs):
         return lens
-    # Decoding has only the input table at hand, so a separate output table is fitted to it.
+    # Drafting has only the input embeddings, so fit untied output embeddings by ridge regression.
     gram = inputs.T @ inputs
     ridge = 0.01 * gram.diagonal().mean() * torch.eye(width)
     return torch.linalg.solve(gram + ridge, inputs.T @ outputs) @ lens
 
 
 def _standardize(projection: Projection, vectors: Tensor) -> None:
+    """Set the projection's mean and deviation from a sample of its inputs."""
     deviation = vectors.std(dim=0, correction=0)
     projection.mean.copy_(vectors.mean(dim=0))
     projection.deviation.copy_(deviation.clamp(min=0.01 * float(deviation.mean()) + 1e-6))
 
 
-def _draw_weights(model: AttachedModel) -> None:
+def _initialize_weights(model: AttachedModel) -> None:
     for name, weight in model.named_parameters():
         if name.endswith("linear.weight"):
             nn.init.normal_(weight, std=0.7 * weight.shape[1] ** -0.5)
@@ -168,5 +179,5 @@ def _draw_weights(model: AttachedModel) -> None:
             weight.mul_(0.3)
     nn.init.normal_(model.places.weight, std=0.5)
     bias, score_weight = model.pointer.rank_weights.bias.chunk(2)
-    bias.fill_(_FIRST_OFFER_BIAS)
-    score_weight.fill_(_FIRST_SCORE_WEIGHT)
+    bias.fill_(_INITIAL_COPY_BIAS)
+    score_weight.fill_(_INITIAL_SCORE_WEIGHT)
