@@ -4,7 +4,7 @@ A `.pth` file calls `install` as Python starts, because fairseq fails before it 
 Nothing happens until fairseq or hydra is imported. docs/fairseq.md lists each change.
 """
 
-# Every Python process of the environment pays for the imports up here, so the rest are local.
+# Every Python process in the environment runs these imports, so all the others are local.
 from __future__ import annotations
 
 import sys
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     Execute = Callable[[Any], None]
 
-# The encoder layer's second copy of its weights, for the fast path alone.
+# The encoder layer keeps a second copy of these weights, which only its fast path uses.
 _FAST_PATH_WEIGHTS = [
     f"{layer}_{kind}"
     for layer in ("in_proj", "out_proj", "fc1", "fc2")
@@ -26,7 +26,7 @@ _FAST_PATH_WEIGHTS = [
 
 
 def _allow_dataclass_defaults(module: Any, execute: Execute) -> None:
-    """Python 3.11 refuses unhashable defaults, and these dataclasses are one another's."""
+    """Make the module's dataclasses hashable: Python 3.11 refuses unhashable field defaults."""
     import dataclasses
 
     original: Any = dataclasses.dataclass
@@ -47,7 +47,7 @@ def _allow_dataclass_defaults(module: Any, execute: Execute) -> None:
 
 
 def _allow_checkpoint_contents(module: Any, execute: Execute) -> None:
-    """`torch.load` keeps `weights_only`, and learns the plain data that checkpoints hold."""
+    """Let `torch.load` read the plain data in checkpoints, with `weights_only` still on."""
     import pkgutil
 
     import torch
@@ -59,7 +59,7 @@ def _allow_checkpoint_contents(module: Any, execute: Execute) -> None:
 
 
 def _drop_encoder_fast_path(module: Any, execute: Execute) -> None:
-    """It fails on a padded batch, and its weights get no gradients."""
+    """Turn off the fast path, which fails on padded batches and gets no gradients."""
     execute(module)
     layer_class = module.TransformerEncoderLayerBase
     original_init = layer_class.__init__
@@ -80,7 +80,7 @@ def _drop_encoder_fast_path(module: Any, execute: Execute) -> None:
 
 
 def _broadcast_with_torch(module: Any, execute: Execute) -> None:
-    """fairseq's own way sends its helper classes through `torch.load`, which refuses them."""
+    """Broadcast with torch: fairseq sends helper classes that `torch.load` now refuses."""
     import torch.distributed
 
     def broadcast(value: Any, src_rank: int, group: Any, dist_device: Any) -> Any:
@@ -93,7 +93,7 @@ def _broadcast_with_torch(module: Any, execute: Execute) -> None:
 
 
 def _block_repeated_ngrams(module: Any, execute: Execute) -> None:
-    """It looks for the newest tokens at the end of their buffer, and so never blocks any."""
+    """Fix the n-gram blocker, which reads the unused end of the token buffer and blocks nothing."""
     execute(module)
     original = module.NGramRepeatBlock._no_repeat_ngram
 

@@ -1,6 +1,6 @@
 """fairseq's `--user-dir`: thin adapters between its commands and specdec.
 
-Importing the package registers the task, the Spec-Drafters, and what trains them.
+Importing the package registers the task, the drafter models, and their criteria and optimizer.
 """
 
 import sys
@@ -13,12 +13,12 @@ _earlier_hook = sys.excepthook
 
 
 def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """fairseq's commands catch nothing, so a user's mistake would end in a traceback."""
+    """Print a user's mistake as one line. fairseq's commands would show a traceback."""
     if not isinstance(error, SpecDecError):
         return _earlier_hook(kind, error, trace)
     # torch.distributed's hook, which calls this one, has swapped `sys.stderr` for a buffer.
     print(f"specdec: error: {error}", file=sys.__stderr__)
-    if not hasattr(sys, "ps1"):  # an interactive Python goes on
+    if not hasattr(sys, "ps1"):  # do not exit an interactive Python
         sys.exit(2)
 
 

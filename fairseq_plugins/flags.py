@@ -1,4 +1,7 @@
-"""The plugin's flags, and fairseq's generation flags: each is honoured or refused."""
+"""Declare the plugin's flags, and turn fairseq's generation flags into our options.
+
+A generation flag that the plugin cannot honour is refused, and never silently ignored.
+"""
 
 from dataclasses import field, fields, replace
 from typing import Any
@@ -23,7 +26,7 @@ _FOR_SAMPLING = {"nbest", "sampling_topk", "sampling_topp", "temperature"}
 
 
 def check_generation_flags(args: Any) -> GenerationConfig:
-    """All of them, with the defaults for any that `args` lacks."""
+    """Refuse unsupported flags, and return them all, with defaults for any that `args` lacks."""
     given = {f.name: getattr(args, f.name, f.default) for f in fields(GenerationConfig)}
     for name, default in vars(GenerationConfig()).items():
         if name in _HONOURED or given[name] == default:

@@ -51,7 +51,7 @@ _RELEASED = {
     "attention_dropout": 0.0,
     "activation_dropout": 0.0,
 }
-# Made to learn in a short run, from a pre-norm verifier's weights.
+# These settings learn quickly in a short run, starting from a pre-norm verifier's weights.
 _SMALL = {
     "block_size": 8,
     "encoder_layers": 3,
@@ -163,7 +163,7 @@ def task_dictionaries(task: Any) -> tuple[Dictionary, Dictionary]:
 
 
 def _encoder_sizes(args: Namespace) -> dict[str, int]:
-    """Those of the verifier that the encoder starts from, if there is one."""
+    """The encoder sizes of the verifier in `--init-encoder-from`, if there is one."""
     if not (path := getattr(args, "init_encoder_from", None)):
         return {}
     verifier = StoredModel.read(Path(path))

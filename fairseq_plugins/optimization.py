@@ -74,7 +74,7 @@ class TimedSchedule(FairseqLRScheduler):
         return self.optimizer.get_lr()
 
     def _shared_seconds(self) -> float:
-        """By the first process's clock. With rates of their own, the copies would drift apart."""
+        """The time on rank 0's clock. Different learning rates would make the replicas diverge."""
         seconds = time.monotonic() - self._began
         if not distributed.is_initialized():
             return seconds

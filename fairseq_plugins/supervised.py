@@ -1,6 +1,6 @@
-"""fairseq-train, for `specdec train` to start. It ends when its standard input does.
+"""fairseq-train as a child process of `specdec train`. It exits when its standard input closes.
 
-A killed parent cannot stop its child, which would go on writing the next run's checkpoints.
+A killed parent cannot stop its child, which would otherwise overwrite the next run's checkpoints.
 """
 
 import os
@@ -17,7 +17,7 @@ def _end_with_the_parent() -> None:
 
 
 def _take_the_gpu() -> None:
-    """fairseq heeds --device-id only as one process of several."""
+    """Apply --device-id here, as fairseq honours it only in a run with several processes."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device-id", type=int)
     if index := parser.parse_known_args()[0].device_id:

@@ -30,7 +30,7 @@ from specdec.training.distillation.folder import RECORD
 
 logger = logging.getLogger(__name__)
 
-# Of the translation task's flags, those that a drafter's training cannot honour.
+# The task's flags that are refused when training a drafter.
 _NOT_FOR_TRAINING = (
     "drafter",
     "beta",
@@ -45,7 +45,7 @@ _DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
 
 @dataclass
 class SpecDecConfig(TranslationConfig):
-    # fairseq reads `Optional`, and not `| None`.
+    # fairseq's flag parser understands `Optional`, but not `| None`.
     drafter: Optional[str] = described(
         None, "a Spec-Drafter, a smaller model, copy (default) or none"
     )
@@ -69,7 +69,7 @@ class SpecDecTask(TranslationTask):
         self.options = Options.from_keywords(named)
         # Whether fairseq's model is a Spec-Drafter, to train or validate, and not a verifier.
         self.has_a_drafter = False
-        # An attached drafter's verifier. Here, it stays out of the checkpoints and the optimizer.
+        # An attached drafter's verifier. The task holds it, so it is never optimized or saved.
         self.teacher: Teacher | None = None
         self._loaded: WeakKeyDictionary[Any, tuple[FairseqCheckpoint, Engine]] = WeakKeyDictionary()
 
@@ -128,7 +128,7 @@ class SpecDecTask(TranslationTask):
         super().load_dataset(stored, epoch, combine, **rest)
         if self.teacher:
             pairs, folders = self.datasets.pop(stored), split_paths(self.cfg.data)
-            # As fairseq does: the folders take turns at training, and the first has the rest.
+            # As in fairseq, training rotates through the folders, and other splits use the first.
             turn = (epoch - 1) % len(folders) if split == self.cfg.train_subset else 0
             states = stored_states(Path(folders[turn]), stored, len(pairs), self.teacher)
             self.datasets[split] = PairsWithStates(pairs, states)
@@ -183,7 +183,7 @@ class AuthorsConfig(SpecDecConfig):
 
 @register_task("translation_lev_modified", dataclass=AuthorsConfig)
 class AuthorsTask(SpecDecTask):
-    """The SpecDec authors' name for it."""
+    """The same task, under the SpecDec authors' name."""
 
     def __init__(self, cfg: AuthorsConfig, src_dict: Any, tgt_dict: Any) -> None:
         super().__init__(cfg, src_dict, tgt_dict)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class SpecDecError(Exception):
-    """A mistake the user can mend: a bad option, input, file or checkpoint."""
+    """A mistake that the user can fix: a bad option, input, file or checkpoint."""
 
 
 def first_line(error: BaseException) -> str:
@@ -47,7 +47,7 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
 
 @contextmanager
 def unlogged() -> Iterator[None]:
-    """For a command's trial run on lines that it will read again."""
+    """Silence warnings, for a trial run on lines that will be read again."""
     logger = logging.getLogger("specdec")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""How to install an optional dependency, from wherever this copy of specdec came."""
+"""The pip command for an optional dependency, given how this copy of specdec was installed."""
 
 import json
 import shlex

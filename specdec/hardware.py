@@ -1,4 +1,4 @@
-"""What this machine is called, and how much of it this process may use."""
+"""The name of the CPU, and how much of the machine this process may use."""
 
 import ctypes
 import math
@@ -17,20 +17,20 @@ def cpu_name() -> str:
 
 
 def release_freed_memory() -> None:
-    """glibc would keep the gaps that loading leaves between the packed weights."""
+    """Return freed memory to the system: glibc would keep the gaps between packed weights."""
     if platform.system() == "Linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """By the process's affinity and its container's quota."""
+    """How many CPUs the process may use, given its affinity and its container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # Rounded down, as a throttled thread holds up all the others.
+    # Round the quota down, because one throttled thread holds up all the others.
     return min([allowed or 1, *(max(math.floor(quota), 1) for quota in _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In CPUs: those of this process's control group and the groups above it."""
+    """The CPU quotas of this process's control group and of the groups above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text()
     except OSError:
@@ -38,11 +38,11 @@ def _quotas(root: Path) -> Iterator[float]:
     for controllers, name in re.findall(r"^\d+:(.*?):/(.*)", memberships, re.MULTILINE):
         if controllers and "cpu" not in controllers.split(","):
             continue
-        # Version 1 names its controllers.
+        # Only cgroup version 1 lists controllers, and its files have other names.
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         for group in (Path(name), *Path(name).parents):
             folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
-            with suppress(OSError, ValueError):  # no limit reads "max" or -1
+            with suppress(OSError, ValueError):  # without a limit, the quota is "max" or -1
                 quota, period = " ".join((folder / file).read_text() for file in files).split()
                 if int(quota) > 0:
                     yield int(quota) / int(period)

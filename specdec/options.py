@@ -27,10 +27,10 @@ _LEAST = {
     "no_repeat_ngram_size": 0,
     "top_k": 1,
 }
-# These change the time and the memory, and no output.
+# These options affect speed and memory, but never the output.
 BATCHING = ("batch_size", "batch_tokens")
 _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
-# A source's samples are held until all are done.
+# The number is capped because an input's samples stay in memory until all are done.
 _MOST_SAMPLES = 2**20
 _FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
 _MOST_BEAMS = 1024
@@ -42,7 +42,7 @@ EarlyStopping = bool | Literal["never"]
 
 @dataclass(frozen=True)
 class BeamSettings:
-    """They mean what they do in transformers."""
+    """Beam search's settings, with the same meanings as in transformers."""
 
     size: int = 1
     outputs: int = 1
@@ -52,7 +52,7 @@ class BeamSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is a keyword of `generate` and a flag. None leaves it to the checkpoint or us."""
+    """Each field is a keyword of `generate` and a flag. None means the default."""
 
     prefix: str = ""
     source_lang: str | None = None
@@ -132,13 +132,13 @@ class Options:
 
     @property
     def lossy_rule(self) -> str | None:
-        """What lets the draft change the verifier's output or its distribution, if anything."""
+        """The name of the rule that lets drafts change the output or its distribution, if any."""
         if self.beta > 1:
             return "relaxed acceptance"
         return None if self.lenience in (None, 1) else "lenience"
 
     def seeded(self) -> "Options":
-        """With a new seed, if they need one and have none."""
+        """These options with a new random seed, if they sample and have no seed yet."""
         needs_one = self.is_random and self.seed is None
         return replace(self, seed=secrets.randbits(32)) if needs_one else self
 
@@ -194,7 +194,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
-    """How a fairseq checkpoint reads text. None leaves it to what is found beside the file."""
+    """How a fairseq checkpoint reads text. A field that is None is detected from its files."""
 
     source_dict: Name | None = None
     target_dict: Name | None = None
@@ -216,7 +216,7 @@ class TextFiles:
 
 
 def flag(name: str) -> str:
-    """How messages spell an option."""
+    """Spell an option as its flag, for messages."""
     return "--" + name.replace("_", "-")
 
 

@@ -20,7 +20,7 @@ from specdec.evaluation.metrics import score
 from specdec.io.reading import LineReader
 from specdec.timing import in_turns
 
-# An output, and its tokens and passes if it has any.
+# An output's text, with its numbers of tokens and passes. Both are 0 for transformers.
 Output = tuple[str, int, int]
 
 

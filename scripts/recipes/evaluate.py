@@ -27,18 +27,18 @@ from specdec.io.writing import replacing
 from specdec.timing import in_turns
 
 BEAM, GREEDY, OUR_GREEDY = "fairseq, beam 5", "fairseq, greedy", "specdec, no drafter"
-# Where nothing is timed.
+# The batch size for runs that are not timed.
 LARGE_BATCH = 64
 SPEED = re.compile(r"Translated .* \(([\d,]+) tokens\) in .* ([\d.]+) tokens/s")
 
-# By name: the flags that make a system.
+# Maps each system's name to its flags.
 Systems = dict[str, list[object]]
 
 
 @dataclass(frozen=True)
 class Figures:
     texts: list[str]
-    # By the metric's name. The first is the one that is tuned for.
+    # The keys are the metrics' names. Tuning uses the first metric.
     scores: dict[str, float]
     tokens_per_pass: float | None
     seconds: float
@@ -56,7 +56,7 @@ class Experiment:
         self.grid = list(product(flags.betas, flags.taus))
 
     def tune(self) -> None:
-        """The fastest strict block size, and the most lenient β and τ that keep the quality."""
+        """Pick the fastest strict block size, and the best β and τ within the quality budget."""
         sizes = {f"k = {size}": self._drafted(size) for size in self.flags.block_sizes}
         self._run("valid", {OUR_GREEDY: self._ours("none")} | sizes, timed=True)
         relaxed = {_label(*pair): self._drafted(self.largest_block, *pair) for pair in self.grid}
@@ -111,9 +111,9 @@ class Experiment:
         return [*self._ours(self.flags.work / "drafter.pt"), "--block-size", size, *relaxed]
 
     def _run(self, split: str, systems: Systems, timed: bool) -> None:
-        """Logs that an earlier run finished are kept."""
+        """Decode the split with each system, skipping shards that an earlier run has logged."""
         rounds, batch_size = (self.flags.rounds, 1) if timed else (1, LARGE_BATCH)
-        # The world size makes shards: fairseq-generate parses --num-shards, but ignores it.
+        # Shard by the world size: fairseq-generate parses --num-shards, but ignores it.
         shared = [*self.generate_flags, "--distributed-world-size", rounds, "--gen-subset", split]
         configs = {
             name: _parse([*shared, "--batch-size", batch_size, *system])
@@ -175,7 +175,7 @@ def _parse(arguments: list[object]) -> Any:
 
 
 def _generate(config: Any) -> str:
-    """All that fairseq-generate prints."""
+    """Run fairseq-generate, and return everything that it prints."""
     from fairseq_cli import generate
 
     with redirect_stdout(io.StringIO()) as log:

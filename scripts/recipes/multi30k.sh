@@ -18,7 +18,7 @@ verifier_flags=(
     --lr 5e-3 --lr-scheduler polynomial_decay --warmup-updates 500
     --total-num-update 3800 --max-update 3800
 )
-# On layers this small, a process a core gets more done than one process with two threads.
+# With layers this small, one process per core is faster than one process with two threads.
 drafter_cpu_processes=2
 drafter_flags=(
     --arch spec_drafter_small --block-size 8 --max-source-positions 256 --max-target-positions 256

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Train an attached drafter on news text, as those in checkpoints/ were: each fits one CPU core.
-# The same command goes on where it stopped.
+# Train an attached drafter on news text, on one CPU core. This made the ones in checkpoints/.
+# Run the same command again to resume.
 #
 #   news.sh t5-small.en-de | t5-base.en-de | bart-large-cnn.summary  CORPORA  WORK
 set -euo pipefail
@@ -23,7 +23,7 @@ t5-small.en-de)
         --minutes 60 --threads 1
     ;;
 t5-base.en-de)
-    # In two steps, so that it can be trained again without an hour of distillation.
+    # Distill in a separate step, so that training can be repeated without that hour of work.
     news | awk 'NR % 7 == 0 && NR <= 84000' >"$work/news-sample.en"
     awk 'NR % 15 == 0' "$corpora/wmt/newstest2013.en" >"$work/dev.en"
     specdec distill google-t5/t5-base -i "$work/news-sample.en" --valid "$work/dev.en" \

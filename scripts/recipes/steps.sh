@@ -8,7 +8,7 @@ root=$(cd "$recipes/../.." && pwd)
 stages=(prepare verifier distill drafter tune decode score)
 torchrun=(torchrun --standalone --local-addr 127.0.0.1 --no-python --nproc-per-node)
 
-# What a recipe may leave as it is.
+# Defaults, which a recipe may override.
 recipe_arguments=''
 averaged=10
 drafter_cpu_processes=1
@@ -65,7 +65,7 @@ read_flags() {
     if command -v nvidia-smi >/dev/null; then
         gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
     fi
-    # Otherwise glibc hands each step's memory back, and the next one pays in page faults.
+    # Stop glibc from returning each step's memory to the system, which causes page faults.
     export MALLOC_MMAP_THRESHOLD_=$((1 << 30)) MALLOC_TRIM_THRESHOLD_=$((1 << 32))
 }
 
@@ -97,7 +97,7 @@ remember() {
     [[ $(<"$work/settings") == "$1" ]] || fail "$work holds another run: $(<"$work/settings")"
 }
 
-# A later flag overrides an earlier one, so all the others are still parsed and used.
+# For --smoke, append flags that override the sizes, so that the recipe's other flags are tested.
 shrink() {
     local brief=(--max-update 3 --warmup-updates 1 --update-freq 1 --max-tokens 2048 --patience -1)
     brief+=(--encoder-layers 1 --decoder-layers 1)
@@ -110,7 +110,7 @@ shrink() {
     evaluate_flags+=(--block-sizes 2 --betas 2 --taus 1 --rounds 2)
 }
 
-# accumulating MAX_TOKENS TOKENS: the flags for updates of TOKENS tokens, on however many GPUs.
+# accumulating MAX_TOKENS TOKENS: prints flags for updates of TOKENS tokens, on any number of GPUs.
 accumulating() {
     local at_once=$(($1 * (gpus ? gpus : 1)))
     echo --max-tokens "$1" --update-freq $((($2 + at_once - 1) / at_once))
@@ -178,7 +178,7 @@ evaluate() {
         -s "$source" -t "$target" $(joining_subwords) "${generate_flags[@]}"
 }
 
-# The flag that undoes the data's subwords, told from its dictionary.
+# Prints the flag that joins the data's subwords. Their kind is detected from the dictionary.
 joining_subwords() {
     if grep -q '^▁' "$data/dict.$target.txt"; then
         echo --remove-bpe=sentencepiece

@@ -96,7 +96,7 @@ def run(flags: Namespace) -> None:
 
 
 def _checked_options(flags: Namespace) -> tuple[Options, Options | None]:
-    """With both --beam and --beta, the second are for relaxed acceptance beside beam search."""
+    """The options to time. With both --beam and --beta, also return those of relaxed acceptance."""
     if (flags.beam or 1) < 2 or (flags.beta or 1) < 2:
         return checked_options(flags), None
     beams = checked_options(Namespace(**vars(flags) | {"beta": None, "tau": None}))

@@ -1,4 +1,4 @@
-"""What the commands show on stderr: warnings, progress bars and traces."""
+"""What the commands show on stderr: one-line warnings and errors, progress bars and traces."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ def log_to_stderr() -> Iterator[None]:
 
 
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:
-    """Draws on a terminal only."""
+    """A progress bar that is drawn only on a terminal."""
     return tqdm(total=total, unit=unit, disable=hidden or None, leave=False, smoothing=0)
 
 
 if TYPE_CHECKING:
     from specdec.postprocess import Trace
 
-# By the part of a pass: its marks, and its colour.
+# For each part of a traced pass: its opening mark, its closing mark and its ANSI colour.
 _LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
-# Text must not move the cursor or change its direction.
+# These characters are escaped, so that text cannot move the cursor or change the text's direction.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 

@@ -51,7 +51,9 @@ def run(flags: Namespace) -> None:
     with ExitStack() as files:
         if flags.data_bin:
             checkpoint, corpus = _open_data_bin(flags)
-            options = replace(options, source_lang=None, target_lang=None)  # they were its pair
+            options = replace(
+                options, source_lang=None, target_lang=None
+            )  # they chose the direction
         else:
             checkpoint, corpus = _open_text(flags, files)
         _distill(flags, options, checkpoint, corpus)
@@ -89,7 +91,7 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
     backend = Backend.choose(
         choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
     )
-    # Before the folder is tied to these options.
+    # Check the options first: once the folder is open, it accepts no others.
     preprocessor = Preprocessor(checkpoint, options)
     drafter = choose_drafter(flags.drafter, checkpoint)
     drafter.check(options)

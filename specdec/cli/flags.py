@@ -94,7 +94,7 @@ def text_files(flags: Namespace) -> TextFiles:
 
 
 def refuse_text_flags(flags: Namespace, in_its_place: str, own_flags: list[str]) -> None:
-    """For a command that was given token ids in the place of text."""
+    """Refuse the flags that apply to text, when the command was given token ids instead."""
     named = [name for name in own_flags if vars(flags)[name] is not None]
     named += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
     if named:

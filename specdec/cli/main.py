@@ -14,7 +14,7 @@ from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
 
 _USER_ERROR = 2
-# As a shell reports a death by signal.
+# A shell reports a process that a signal killed as 128 plus the signal's number.
 _SIGNALLED = 128
 _SIGPIPE = 13
 
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # Exiting by an exception lets the output file be cleaned up.
+    # On SIGTERM, exit by an exception, so that the output file is cleaned up.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     with log_to_stderr():
         try:
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except SpecDecError as error:
             logging.getLogger("specdec").error("%s", error)
             return _USER_ERROR
-        except BrokenPipeError:  # the reader, `head` say, has all it wants
+        except BrokenPipeError:  # a reader such as `head` has closed the pipe
             return _SIGNALLED + _SIGPIPE
         except KeyboardInterrupt:
             return _SIGNALLED + signal.SIGINT

@@ -1,4 +1,4 @@
-"""References and the texts scored against them, as the commands read them."""
+"""Read references, and the texts that are scored against them."""
 
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
@@ -27,7 +27,7 @@ def check_reference_flags(flags: Namespace, *other_paths: str | None) -> None:
 def read_references(
     flags: Namespace, input_name: str, inputs: list[str], must_look_plain: bool = False
 ) -> list[list[str]]:
-    """Each file's lines, which are as many as the inputs."""
+    """Read each reference file, which must have one line for each input."""
     encoding = flags.encoding if flags.reference_encoding is None else flags.reference_encoding
     return [
         read_aligned("-r", path, encoding, input_name, inputs, must_look_plain)
@@ -43,7 +43,7 @@ def read_aligned(
     inputs: list[str],
     must_look_plain: bool,
 ) -> list[str]:
-    """A plain text file with a line for each input."""
+    """Read a plain text file that must have one line for each input."""
     name, lines = read_lines(path, encoding)
     if must_look_plain and (found := detect_format(lines)) != "text":
         raise SpecDecError(
@@ -66,7 +66,7 @@ def read_lines(path: str, encoding: str | None) -> tuple[str, list[str]]:
         lines = [line for _, line in reader]
     if not lines:
         raise SpecDecError(f"{reader.name} is empty")
-    # Outputs are UTF-8 even where references are not, and Latin-1 would read them with no error.
+    # Our outputs are UTF-8 even if the references are not, and Latin-1 would silently garble them.
     if encoding is not None and _is_garbled_utf8("\n".join(lines), encoding):
         raise SpecDecError(
             f"{reader.name} is UTF-8, not {encoding}: where the files differ, give --encoding "

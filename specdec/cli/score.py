@@ -132,7 +132,7 @@ def _table(results: dict[str, dict]) -> str:
         for key, result in results.items()
         if key != "compound_bleu"
     ]
-    # Kept out of the column, where it would invite comparison with sacreBLEU's figure.
+    # Print it outside the table, so that nobody compares it with sacreBLEU's figure.
     compound = results.get("compound_bleu")
     apart = "compound-split BLEU (tokenized; not comparable with sacreBLEU):"
     comparison = next(iter(results.values())).get("comparison")

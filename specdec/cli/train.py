@@ -128,7 +128,7 @@ def _train(
 
 
 def _command(flags: Namespace, model: str) -> list[str]:
-    """The command, for the model card: its files by their names alone."""
+    """The command line for the model card, with each path shortened to its file name."""
     parser = ArgumentParser()
     add_flags(parser)
     words = ["specdec", "train", model]
@@ -141,7 +141,7 @@ def _command(flags: Namespace, model: str) -> list[str]:
             words.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, list):
             words += [flag(name), *(str(item).strip("[]").replace(" ", "") for item in value)]
-        elif name == "fairseq_args":  # apart, a lone flag would be taken for one of ours
+        elif name == "fairseq_args":  # without the =, its value would be parsed as our flag
             words.append(f"{flag(name)}={value}")
         elif name in _PATHS:
             words += [flag(name), Path(value).absolute().name]

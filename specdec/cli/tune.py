@@ -1,4 +1,4 @@
-"""Find the drafter, block size and acceptance rule that pay on your text and machine."""
+"""Find the fastest drafter, block size and acceptance rule for your text and machine."""
 
 from __future__ import annotations
 

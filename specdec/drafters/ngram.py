@@ -1,4 +1,7 @@
-"""Draft from n-gram counts (Leviathan et al. 2023). It is seldom right, but almost free."""
+"""The n-gram drafter (Leviathan et al. 2023): counting n-grams, storing them and drafting.
+
+Its drafts are seldom right, but they cost almost nothing.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,7 +53,7 @@ class Ngrams:
         return int(self.counts[0][self.keys[0] == self.vocab_size].sum())
 
     def followers(self, output: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Tokens and counts for each ending of `output` that was seen, from the longest to none."""
+        """The next tokens and their counts, for each known suffix of `output`, longest first."""
         line = [self.vocab_size, *output[-len(self.keys) :]]
         for length in reversed(range(min(len(line) + 1, len(self.keys)))):
             if (prefix := self._index(line[len(line) - length :])) is None:
@@ -70,7 +73,7 @@ class Ngrams:
 
 
 FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
-# The header is JSON, and comes first.
+# A safetensors file starts with a JSON header, so this many bytes are enough to recognise ours.
 _HEADER_BYTES = 4096
 
 
@@ -89,7 +92,7 @@ class StoredNgrams:
 
     @classmethod
     def find(cls, path: Path) -> "StoredNgrams | None":
-        """None for any other kind of file."""
+        """Read the file's header, or return None if it is not an n-gram file."""
         with failing_as(f"cannot read {path}", OSError), path.open("rb") as file:
             if f'"format":"{FORMAT}"'.encode() not in file.read(_HEADER_BYTES):
                 return None
@@ -128,7 +131,7 @@ class NgramDrafter(Proposer):
         return [chain.block for chain in chains]
 
     def _next_scores(self, chain: Chain) -> Tensor:
-        """[vocabulary] log-probabilities, by the longest context that allows any token."""
+        """[vocabulary] log-probabilities, from the longest context with an allowed next token."""
         scores = torch.full([self._ngrams.vocab_size], -math.inf)
         for tokens, counts in self._ngrams.followers(chain.history[1:]):
             scores.numpy()[tokens] = np.log(counts / counts.sum())

@@ -20,7 +20,7 @@ _IDS_SHOWN = 5
 class LoggedOutput:
     text: str
     reference: str | None = None
-    # How many scores the P- line has; EOS has one.
+    # The number of scores in the P- line, which includes EOS.
     tokens: int | None = None
     # From the I- line that --print-step adds.
     passes: int | None = None

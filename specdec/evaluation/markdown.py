@@ -1,10 +1,10 @@
-"""The pieces that the printed reports share."""
+"""Formatting helpers for the reports of `specdec bench` and `specdec tune`."""
 
 from collections.abc import Mapping
 
 
 def markdown(rows: list[dict[str, str]]) -> str:
-    """A table with the rows' keys for titles, and all but its first column flush right."""
+    """A table whose headings are the rows' keys. All columns but the first are right-aligned."""
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     first, *widths = (max(2, *map(len, column)) for column in zip(*lines, strict=True))
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])

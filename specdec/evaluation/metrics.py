@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Those that need nothing but references.
+# These metrics need only references.
 METRICS = ("bleu", "chrf", "compound-bleu", "rouge")
-# Those that tuning and the benchmark take.
+# `specdec tune` and `specdec bench` accept these.
 QUICK_METRICS = ("bleu", "chrf", "rouge")
 ALL_METRICS = (*METRICS, "comet")
-# Those of sacreBLEU's that need no download and no other package.
+# The sacreBLEU tokenizers that need no download and no other package.
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")
-# Each metric's object holds it, so that every top-level key of the JSON is a metric.
+# This is stored inside each metric's object, so that every top-level key of the JSON is a metric.
 FORMAT_VERSION = 1
 
 _ROUGE_NAMES = {
@@ -38,7 +38,7 @@ _ROUGE_NAMES = {
 }
 _SUBWORD_MARK = re.compile(r"\S@@(?!\S)|\u2581")
 _LOOSE_PUNCTUATION = re.compile(r" [.,](?!\S)")
-# Tokenizers leave the stop on initials and ordinals, so it takes two letters to count.
+# Tokenizers leave the full stop on initials and ordinals, so require two letters before it.
 _ATTACHED_PUNCTUATION = re.compile(r"[^\W\d]{2}[.,](?!\S)")
 # Thai, Lao, Burmese, Khmer, kana and Han.
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
@@ -46,7 +46,7 @@ _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u
 
 @dataclass(frozen=True)
 class CorpusScore:
-    """One of sacreBLEU's, with the texts as its metric saw them."""
+    """A sacreBLEU score, with the texts that its metric was given."""
 
     result: dict
     value: float
@@ -66,14 +66,14 @@ class MeanScore:
 
 @dataclass(frozen=True)
 class Yardstick:
-    """One figure for a system's quality. For ROUGE, it is ROUGE-L."""
+    """References and a metric, which score a system with one number. ROUGE means ROUGE-L."""
 
     references: list[list[str]]
     metric: str
     tokenize: str | None = None
 
     def of(self, texts: list[str]) -> tuple[str, float]:
-        """The figure's name and value."""
+        """The metric's name, and its score for these texts."""
         results = score(texts, self.references, [self.metric], tokenize=self.tokenize)
         result = results["rougeL" if self.metric == "rouge" else self.metric]
         return result["name"], result["score"]
@@ -113,7 +113,7 @@ def score(
     sources: list[str] | None = None,
     comet_model: str | None = None,
 ) -> dict[str, dict]:
-    """Each metric's name, 0-100 score and signature. `references` has one list a reference set."""
+    """Each metric's name, 0-100 score and signature. `references` is a list of reference sets."""
     systems = {"hypotheses": hypotheses}
     [scores] = measure(systems, references, metrics, tokenize, sources, comet_model)
     return {key: found.result for key, found in scores.items()}
@@ -127,7 +127,7 @@ def measure(
     sources: list[str] | None,
     comet_model: str | None,
 ) -> list[dict[str, CorpusScore | MeanScore]]:
-    """Each system's scores, with what it takes to resample them. Keys name systems in messages."""
+    """Each system's scores, with the data to resample them. Messages use the keys of `systems`."""
     check_metrics(metrics, tokenize)
     for label, texts in systems.items():
         _check_shapes(label, texts, references)

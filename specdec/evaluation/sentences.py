@@ -1,4 +1,4 @@
-"""Split summaries into sentences for ROUGE-Lsum, by rules, as NLTK's splitter needs a download."""
+"""Split summaries into sentences for ROUGE-Lsum. Rules avoid the download that NLTK needs."""
 
 import re
 
@@ -7,7 +7,7 @@ _MARKED_BREAK = re.compile(r"[\t\n]|<n>")
 _PRESPLIT_SHARE = 0.9
 _CLOSERS = "\"')]\u2019\u201d\u00bb"
 _OPENERS = "\"'`([\u2018\u201c\u00ab"
-# Capitals are no clue in lower-cased summaries, so these never end a sentence.
+# Summaries may be in lower case, so capitals are no help: these abbreviations never end a sentence.
 _ABBREVIATION = re.compile(
     r"(?:[a-z]\.)+"
     r"|(?:mr|mrs|ms|dr|prof|st|mt|jr|sr|gen|col|lt|sgt|capt|gov|sen|rep|rev|vs|inc|corp|ltd|co"
@@ -19,7 +19,7 @@ _ABBREVIATION = re.compile(
 def split_sentences(texts: list[str]) -> list[list[str]]:
     """Each text's sentences: between its tabs, newlines or <n>, or else by its punctuation."""
     marked = [[p.strip() for p in _MARKED_BREAK.split(text) if p.strip()] for text in texts]
-    # In a set that was split already, the few texts with no mark are single sentences.
+    # If most texts have marked breaks, the few without any are single sentences.
     if sum(len(parts) > 1 for parts in marked) > _PRESPLIT_SHARE * len(texts):
         return marked
     return [_by_punctuation(parts[0]) if len(parts) == 1 else parts for parts in marked]

@@ -13,7 +13,7 @@ from specdec.evaluation.metrics import CorpusScore, MeanScore, measure
 RESAMPLES = 1000
 SEED = 12345
 
-# The interval leaves out one resample in this many at each end.
+# The 95% interval leaves out 1/40 of the resamples at each end.
 _TAIL = 40
 _SEED_VARIABLE = "SACREBLEU_SEED"
 
@@ -45,7 +45,7 @@ def compare(
     systems = {"hypotheses": hypotheses, "baseline's outputs": baseline}
     new, old = measure(systems, references, metrics, tokenize, sources, comet_model)
     with out_of_memory_advice("lower --resamples"):
-        # Drawn as PairedTest draws them, so that all metrics and figures share their resamples.
+        # Draw them as PairedTest does, so that every metric and figure uses the same resamples.
         draws = np.random.default_rng(seed).choice(len(baseline), size=(resamples, len(baseline)))
         return {
             key: new[key].result | {"comparison": _comparison(new[key], old[key], draws, seed)}
@@ -81,7 +81,7 @@ def _resample(score: CorpusScore | MeanScore, draws: np.ndarray) -> np.ndarray:
     if isinstance(score, MeanScore):
         examples = np.array(score.examples)
         return np.array([examples[draw].mean() for draw in draws])
-    # PairedTest keeps its resampled scores to itself, and has no interval for the difference.
+    # PairedTest does not expose its resampled scores, and gives no interval for the difference.
     metric = score.metric
     counts = np.array(metric._extract_corpus_statistics(score.hypotheses, score.references))
     return np.array(
@@ -103,7 +103,7 @@ def _paired_test(new: CorpusScore, old: CorpusScore, resamples: int, seed: int) 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """sacreBLEU takes its seed from the environment alone."""
+    """Set the environment variable, which is the only way to seed sacreBLEU."""
     previous = os.environ.get(_SEED_VARIABLE)
     os.environ[_SEED_VARIABLE] = str(seed)
     try:

@@ -1,1 +1,1 @@
-"""Lines in, atomic files out, and long jobs that are saved in resumable parts."""
+"""Reading lines, writing files atomically, and saving long jobs in resumable parts."""

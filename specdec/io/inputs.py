@@ -10,25 +10,25 @@ from specdec.options import check_text
 
 @dataclass
 class Input:
-    # How messages name it: "line 3".
+    # The name to use in messages, such as "line 3".
     label: str
     text: str
     source_lang: str | None = None
     target_lang: str | None = None
-    # From 0. Its random draws go by this.
+    # The input's index, from 0. It seeds the input's random draws.
     number: int = 0
-    # Why its line could not be read, if that is to be reported and not raised.
+    # Why the line could not be read, if errors are to be reported instead of raised.
     problem: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.label, self.text)
-        # As when it is read from a file, so that the same text gives the same output.
+        # Clean the text as a line of a file would be, so that both give the same output.
         self.text = bare_line(self.text)
         check_size(self.label, self.text)
 
 
 def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
-    """`input_format` is "text" or "jsonl". A JSON row's other fields are the user's own."""
+    """`input_format` is "text" or "jsonl". Unknown fields of a JSON row are ignored."""
     label = f"line {number}"
     try:
         given = _parse(label, line, input_format)

@@ -17,7 +17,7 @@ from specdec.io.writing import LineWriter, partial_name
 logger = logging.getLogger(__name__)
 
 _LARGEST_PART = 2048
-# The extended attribute in which a finished output names its run.
+# A finished output records its run in this extended attribute.
 _MARK = "user.specdec.v1"
 
 
@@ -31,13 +31,13 @@ def has_lines(folder: Path) -> bool:
 
 
 def start_afresh(output: str) -> None:
-    """Empty the folder of an earlier run. Its lines may be days of work, so they are kept."""
+    """Empty an earlier run's folder. Its lines may be days of work, so they are moved aside."""
     folder = folder_for(output)
     if not (folder / OutputFolder.RECORD).exists():
         return
     with failing_as(f"cannot write to {folder}", OSError):
         files = [path for path in folder.iterdir() if not path.name.startswith(LOCK)]
-        files.sort(key=lambda path: path.name == OutputFolder.RECORD)  # it marks the rest as ours
+        files.sort(key=lambda path: path.name == OutputFolder.RECORD)  # the record goes last
         if not has_lines(folder):
             for path in files:
                 path.unlink()
@@ -54,7 +54,7 @@ def start_afresh(output: str) -> None:
 
 
 def record_to_resume(output: str) -> dict[str, Any]:
-    """That of the unfinished run for this output, or else of the run that wrote it, or nothing.
+    """The record of this output's unfinished run, or else of the run that wrote it, or {}.
 
     A finished output names its run only if its file system keeps extended attributes.
     """
@@ -74,7 +74,7 @@ def _stamp(output: str) -> list[int]:
 
 class OutputFolder(PartsFolder):
     RECORD = "generate.json"
-    # Version 1 differs in its digests alone, which cover whole files.
+    # Version 1 differs only in its digests, which cover whole files.
     FORMAT: ClassVar = {"format": "specdec-generate", "format_version": 2}
     WAY_OUT = "delete it"
 
@@ -92,7 +92,7 @@ class OutputFolder(PartsFolder):
         super().__init__(folder_for(output), {"lines": inputs}, run, part_size, {"seed": seed})
 
     def left_of(self, part: Part) -> range:
-        """Its inputs that have no output yet. What a kill has left half written is dropped."""
+        """The part's inputs that have no output yet. A half-written output is dropped."""
         path = self._unfinished(part)
         with failing_as(f"cannot write {path}", OSError):
             # After a power cut, a file can end in zeros.
@@ -105,7 +105,7 @@ class OutputFolder(PartsFolder):
 
     @contextmanager
     def appending(self, part: Part) -> Iterator[Callable[[str], None]]:
-        """Gives a function that writes a line. The part is whole when the block ends well."""
+        """Yield a function that writes a line. The part is finished if the block raises nothing."""
         path = self._unfinished(part)
         with failing_as(f"cannot write {path}", OSError), path.open("ab") as file:
 
@@ -135,7 +135,7 @@ class OutputFolder(PartsFolder):
             os.setxattr(self._output, _MARK, json.dumps(mark).encode())
 
     def _clean_up(self) -> None:
-        # The record goes last, as without it the parts would pass for somebody's own files.
+        # Delete the record last: without it, leftover parts would look like the user's files.
         for path in self.path.glob("lines.*"):
             path.unlink()
         shutil.rmtree(self.path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A folder that gathers a run's parts. Whichever process ends last puts them together."""
+"""A folder that collects the parts of a long run. The last process to finish joins them."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,13 +15,13 @@ from specdec.io.records import check_same_run, read_json, write_json
 
 # The names of all lock files start with this.
 LOCK = ".lock"
-# This run's other processes may be trying the same lock.
+# Wait this long for a lock, as this run's other processes may be testing it too.
 _PROBE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Part:
-    """The examples that are saved together. They do not depend on how many processes there are."""
+    """Examples that are saved together. Parts do not depend on the number of processes."""
 
     split: str
     examples: range
@@ -29,7 +29,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Shard:
-    """This process among those of torchrun. They meet in the file system only."""
+    """This process's rank under torchrun. The processes communicate only through files."""
 
     rank: int
     world_size: int
@@ -46,7 +46,7 @@ class Shard:
 
     @classmethod
     def from_torchrun(cls) -> "Shard":
-        """Other launchers set those variables too, for processes that each have their own work."""
+        """Shard only under torchrun: other launchers set those variables for separate jobs."""
         return cls.from_environment() if "TORCHELASTIC_RUN_ID" in os.environ else cls(0, 1, 0)
 
     def share(self, parts: Sequence[Part]) -> Sequence[Part]:
@@ -55,7 +55,7 @@ class Shard:
 
 @contextmanager
 def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
-    """Refuses a second run on `output`. The system lifts the claim of a process that is killed."""
+    """Lock `output` against a second run. The system releases the lock of a killed process."""
     peers, is_new = f"of{shard.world_size}", not folder.exists()
     own = FileLock(folder / f"{LOCK}{shard.rank}{peers}", timeout=0)
     with failing_as(f"cannot write to {folder}", OSError):
@@ -93,16 +93,16 @@ class PartsFolder(ABC):
         part_size: int,
         details: Mapping[str, Any],
     ) -> None:
-        """Start a run here, or go on with it.
+        """Start or resume a run here.
 
-        `sizes` are the splits', and `run` is all that decides the outputs. `part_size` and
-        `details` go in a new record, and an old one keeps its own.
+        `sizes` gives each split's size, and `run` holds everything that decides the outputs.
+        `part_size` and `details` apply to a new run only: a resumed run keeps its own.
         """
         self.path, self._record_file = path, path / self.RECORD
         with failing_as(f"cannot write to {path}", OSError):
             path.mkdir(parents=True, exist_ok=True)
             self._check_is_ours()
-            # Under the lock, as a process that finishes the run deletes the parts.
+            # Hold the lock, because a process that finishes the run deletes the parts.
             with FileLock(path / LOCK):
                 if not self._record_file.exists():
                     new = {"finished": False, "part_size": part_size, "run": run, **details}
@@ -117,11 +117,11 @@ class PartsFolder(ABC):
                 self.missing = set() if self.record["finished"] else self._missing()
 
     def share(self, shard: Shard) -> list[Part]:
-        """What is left for this process to do."""
+        """The parts that this process still has to do."""
         return [part for part in shard.share(self.parts) if part in self.missing]
 
     def finish(self) -> bool:
-        """False if other processes have parts still to do."""
+        """Join the parts, or return False if other processes have not finished theirs."""
         with failing_as(f"cannot write to {self.path}", OSError), FileLock(self.path / LOCK):
             if self._record_file.exists():
                 record = read_json(self._record_file)

@@ -22,7 +22,7 @@ def file_digest(paths: Iterable[Path]) -> str:
 
 
 def sampled_digest(paths: Iterable[Path]) -> str:
-    """Of each file's size and evenly spaced pieces, so that gigabytes of weights take no time.
+    """Hash each file's size and evenly spaced pieces of it, which is fast even for gigabytes.
 
     Small files are read whole. It is meant to tell models apart, not to find damage.
     """
@@ -46,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_whole_zip(path: Path) -> bool:
-    """Whether it is there and fits its checksums. PyTorch and NumPy save zip files."""
+    """Whether the file exists and matches its checksums. PyTorch and NumPy save zip files."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None

@@ -1,4 +1,4 @@
-"""Write so that no file is lost, and none looks complete before it is."""
+"""Write files atomically, so that none is lost and none looks complete before it is."""
 
 import gzip
 import io
@@ -17,7 +17,7 @@ from specdec.errors import SpecDecError, failing_as
 
 logger = logging.getLogger(__name__)
 
-# All that `str.splitlines` or any other reader may take for the end of a line.
+# Everything that `str.splitlines` or another reader may treat as the end of a line.
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 # These name a stream that is already open, even where the shell has tied it to a regular file.
 _OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
@@ -29,7 +29,7 @@ def on_one_line(text: str) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a binary file that replaces `path` once it is complete and synced to the disk."""
     target = Path(os.path.realpath(path))
     partial = partial_name(target)
     with failing_as(f"cannot write {path}", OSError):
@@ -50,7 +50,7 @@ def partial_name(target: Path) -> Path:
 
 
 def is_regular_output(path: str, input_stat: os.stat_result | None = None) -> bool:
-    """Raises what a `LineWriter` would, and leaves nothing behind."""
+    """Whether `path` would be a regular file. Raises as `LineWriter` would, but writes nothing."""
     with suppress(OSError):
         if stat.S_ISFIFO(os.stat(path).st_mode):  # opening and closing it would end its reader
             return False
@@ -63,7 +63,7 @@ def is_regular_output(path: str, input_stat: os.stat_result | None = None) -> bo
 class LineWriter:
     """Writes UTF-8 lines to a path, or to standard output for "-". Use it in a `with` block.
 
-    A regular file is written under another name, and takes its own only if the block ends well.
+    A regular file is written under a temporary name, and renamed only if the block raises nothing.
     Streams and devices get each line at once.
     """
 

@@ -1,1 +1,1 @@
-"""From a checkpoint to a model, a tokenizer and logit rules."""
+"""Turn a checkpoint into a model, a tokenizer and logit rules."""

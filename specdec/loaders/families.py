@@ -17,12 +17,12 @@ IN_STACK = re.compile(r"(encoder|decoder)\.(?:layers\.(\d+)\.)?(.+)\.(weight|bia
 @dataclass(frozen=True)
 class Family:
     title: str
-    # From transformers' config object.
+    # Builds our config from transformers' config object.
     configure: Callable[[Any], ModelConfig]
-    # For "encoder" or "decoder": our module's name -> the checkpoint's modules that are joined
-    # to make it. `{layer}` stands for the layer's number.
+    # Given "encoder" or "decoder", maps each of our modules to the checkpoint's modules that are
+    # concatenated to make it. `{layer}` stands for the layer's number.
     names: Callable[[ModelConfig, str], Mapping[str, list[str]]]
-    # Rows of the position table that come before position 0.
+    # How many rows of the position table come before position 0.
     position_offset: int = 0
     # Makes the position table where the checkpoint does not store it.
     sinusoids: Callable[[int, int], Tensor] | None = None
@@ -113,7 +113,7 @@ def _t5_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
     }
 
 
-# By the `model_type` in config.json.
+# The keys are the values of `model_type` in config.json.
 FAMILIES = {
     "bart": Family(
         "BART",

@@ -25,7 +25,7 @@ _WEIGHT_FORMATS = {
 
 
 class _DownloadBar(tqdm):
-    """Shows on a terminal only, and only once a download takes a while."""
+    """A progress bar that appears only on a terminal, and only if the download is slow."""
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         hidden = True if are_progress_bars_disabled() else None
@@ -70,10 +70,10 @@ class WeightFiles:
         return key in self._homes or key in self._pickled
 
     def read(self, key: str) -> Tensor:
-        """A copy, so that the model never depends on a file that may change."""
+        """Return a copy of the tensor, so that the model is safe if the file changes."""
         if key in self._pickled:
             return self._pickled[key].clone()
-        # Opened anew each time: the pages read through a mapping stay in memory until it closes.
+        # Reopen the file for each tensor: mapped pages stay in memory until the file is closed.
         with safe_open(self._homes[key], "pt") as file:
             return file.get_tensor(key).clone()
 

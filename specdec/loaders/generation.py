@@ -14,10 +14,10 @@ from specdec.options import BeamSettings, Options, flag, is_whole_number
 
 logger = logging.getLogger(__name__)
 
-# For a checkpoint that sets no limit.
+# The output limit, in tokens, for a checkpoint that sets none.
 GENEROUS_LIMIT = 1024
 
-# Settings that would change transformers' output and that we lack, with their harmless values.
+# Generation settings of transformers that we do not implement, each with its neutral value.
 _NOT_APPLIED = {
     "num_beams": 1,
     "do_sample": False,
@@ -37,7 +37,7 @@ _NOT_APPLIED = {
     "token_healing": False,
     "watermarking_config": None,
 }
-# The same, under sampling.
+# A checkpoint's sampling settings, which are not applied either.
 _NOT_APPLIED_TO_SAMPLES = {
     "temperature": 1,
     "top_k": 0,
@@ -55,7 +55,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         settings = read_json(folder / "generation_config.json")
     else:
         settings = read_json(folder / "config.json")
-        # transformers' defaults, written out, are nobody's choice.
+        # Older configs spell out transformers' defaults, which the model's author did not choose.
         if settings.get("max_length") == 20:
             del settings["max_length"]
         if settings.get("top_k") == 50:
@@ -93,7 +93,7 @@ def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitR
         no_repeat_ngram_size=settings.get("no_repeat_ngram_size"),
         repetition_penalty=settings.get("repetition_penalty"),
         forced_bos_token_id=settings.get("forced_bos_token_id"),
-        # Of several forced tokens, greedy decoding takes the lowest.
+        # If several tokens are forced, greedy decoding takes the lowest id.
         forced_eos_token_id=min(_as_list(settings.get("forced_eos_token_id"))),
         # As in transformers, a checkpoint's bad words do not ban EOS.
         bad_words_ids=[

@@ -1,4 +1,7 @@
-"""Open a Hugging Face checkpoint: its settings at once, its weights when asked."""
+"""Open a Hugging Face checkpoint, and map its weights onto our model.
+
+Opening reads only the settings and the tokenizer. The weights are read when the model is loaded.
+"""
 
 import re
 from dataclasses import dataclass
@@ -28,13 +31,13 @@ from specdec.model.config import ModelConfig
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.transformer import EncoderDecoder
 
-# T5's positions never end, but it was trained on sources of this length.
+# T5's relative positions set no limit, but it was trained on sources of this length.
 _RELATIVE_SOURCE_LIMIT = 512
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 class Checkpoint:
-    # Its tokenizer takes languages by their codes.
+    # A Hugging Face checkpoint has no fixed language pair: its tokenizer takes language codes.
     languages: tuple[str, str] | None = None
 
     def __init__(self, name: str) -> None:
@@ -60,7 +63,7 @@ class Checkpoint:
             self.rules = checkpoint_rules(settings, self.config)
             self.beam_defaults = beam_defaults(settings)
         except (SpecDecError, TypeError, ValueError) as error:
-            # The checks are the flags', but here the user must look for a key in a file.
+            # The checks name flags, but here the mistake is in a file, so name the key instead.
             cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
@@ -122,7 +125,7 @@ _TIED_TABLES = [
 
 @dataclass
 class CheckpointWeights:
-    """A `WeightReader`."""
+    """A `WeightReader` that finds our parameters in a Hugging Face checkpoint."""
 
     name: str
     files: WeightFiles

@@ -1,4 +1,4 @@
-"""What tells a verifier from others, whatever its name, its folder and the type of its weights."""
+"""Recognise a verifier, whatever its name, its folder and the precision of its weights."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,23 +18,24 @@ from specdec.options import BATCHING, Options, flag
 logger = logging.getLogger(__name__)
 
 _SAMPLES_A_MATRIX = 32
-# Twice the rounding of bfloat16, and float16's smallest step.
+# Tolerances for weights saved in 16 bits: twice bfloat16's rounding, and float16's smallest step.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 2.0**-24
-# Fine-tuning leaves the cosine near 1. For unrelated models it is 0, give or take 0.1.
+# Related weights have at least this cosine similarity. Fine-tuning leaves it near 1, and for
+# unrelated models it is within about 0.1 of 0.
 _RELATED = 0.5
 
 
 @dataclass(frozen=True)
 class VerifierIdentity:
-    # For messages only.
+    # The name is used in messages only.
     name: str
     width: int
-    # The encoder's and the decoder's.
+    # The numbers of encoder and decoder layers.
     layers: list[int]
     # A digest of the source's and the target's symbols.
     vocabulary: str
-    # Evenly spaced values of self-attention's queries, keys and values, which even LoRA changes,
-    # from the first and the last layer of each stack.
+    # Evenly spaced values from the self-attention weights of each stack's first and last layer.
+    # Those weights are sampled because even LoRA changes them.
     weight_samples: list[float]
 
     @classmethod
@@ -88,7 +89,7 @@ class VerifierIdentity:
 
 
 def portable_name(name: str) -> str:
-    """A hub name as it is. Of a path, which means nothing on another machine, its last part."""
+    """Keep a hub name, but shorten a local path to its last part, which is valid anywhere."""
     path = Path(name).expanduser()
     return path.absolute().name if path.exists() else name
 
@@ -110,9 +111,9 @@ def describe_decoding(
     digest_files: Callable[[Iterable[Path]], str] = file_digest,
     **settings: Any,
 ) -> dict[str, Any]:
-    """All but the input that decides a run's outputs, under the names that an error would use."""
+    """Everything but the input that decides a run's outputs, keyed by the names used in errors."""
     named = {name: value for name, value in vars(options).items() if name not in BATCHING}
-    if options.beta == 1 and not options.is_random:  # drafts change nothing but the time
+    if options.beta == 1 and not options.is_random:  # drafts cannot change the output
         del named["block_size"]
     else:
         file = fairseq_file(drafter)

@@ -21,7 +21,7 @@ AnyCheckpoint: TypeAlias = "Checkpoint | FairseqCheckpoint"
 
 
 def fairseq_file(name: str) -> Path | None:
-    """The path, if the name is that of a fairseq checkpoint and not of a folder or a hub model."""
+    """The path, if the name is a fairseq checkpoint. None for a folder or a hub model."""
     path = Path(os.path.expanduser(name))
     if path.suffix == ".pt" and not os.path.exists(path):
         raise SpecDecError(f"no model at {name!r}: there is no such file")
@@ -46,7 +46,7 @@ def open_hugging_face(name: str) -> Checkpoint:
 
 
 def target_ids(verifier: AnyCheckpoint) -> list[int] | None:
-    """For a model with two dictionaries: each source symbol's id in the target's."""
+    """Map each source token id to the target id of the same symbol, or None if they are equal."""
     if not (isinstance(verifier, FairseqCheckpoint) or verifier.tokenizer.has_target_vocabulary):
         return None
     source, target = verifier.dictionaries()

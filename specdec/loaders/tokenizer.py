@@ -30,7 +30,7 @@ class Tokenizer:
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         _check_files(name, folder, self._inner)
-        # The source language and the truncation are state of the inner tokenizer.
+        # The inner tokenizer stores the source language and the truncation, so calls need a lock.
         self._lock = threading.Lock()
 
         place = _LANGUAGE_PLACES.get(type(self._inner).__name__)
@@ -42,7 +42,7 @@ class Tokenizer:
             self.default_source_lang = self._inner.src_lang
 
     def count_tokens(self, text: str) -> int:
-        """The special tokens that every source gets are counted too."""
+        """Count the text's tokens, including the special ones that every source gets."""
         return self.encode(text, sys.maxsize)[1]
 
     @property
@@ -50,7 +50,7 @@ class Tokenizer:
         return bool(getattr(self._inner, "target_encoder", None))
 
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int] | None]:
-        """The source's, and the target's if it has its own."""
+        """The source vocabulary, and the target vocabulary if it is a separate one."""
         return self._inner.get_vocab(), getattr(self._inner, "target_encoder", None)
 
     def language_token(self, language: str) -> int:
@@ -77,7 +77,7 @@ class Tokenizer:
         self.language_token(language)
 
     def encode(self, text: str, limit: int, language: str | None = None) -> tuple[list[int], int]:
-        """At most `limit` token ids, the special ones included, and how many there were."""
+        """At most `limit` token ids, special ones included, and the count before truncation."""
         with self._lock:
             language = language or self.default_source_lang
             if language and language != self._inner.src_lang:
@@ -91,8 +91,9 @@ class Tokenizer:
         return [t if t < self._source_vocab_size else unknown for t in tokens], full_length
 
     def encode_outputs(self, texts: list[str]) -> list[list[int]]:
-        """As the model would write these texts, with no special tokens."""
-        # Only Marian splits its two sides differently, and the others would want a language.
+        """Tokenize texts as the model's outputs, with no special tokens."""
+        # Only Marian has a separate target tokenizer. For the others, `text_target` needs a
+        # language.
         side = "text_target" if hasattr(self._inner, "spm_target") else "text"
         with self._lock:
             encoded = self._inner(**{side: texts}, add_special_tokens=False, verbose=False)
@@ -106,7 +107,7 @@ class Tokenizer:
 
 
 def _check_files(name: str, folder: Path, tokenizer: Any) -> None:
-    """From missing or empty files, transformers makes a useless tokenizer and says nothing."""
+    """Check the files, as transformers silently builds a useless tokenizer without them."""
     wanted = set(tokenizer.vocab_files_names.values()) - {"tokenizer_config.json"}
     if not wanted or (folder / "tokenizer.json").exists():  # ByT5 needs no file
         return
@@ -119,7 +120,7 @@ def _check_files(name: str, folder: Path, tokenizer: Any) -> None:
 
 
 def _language_tokens(tokenizer: Any) -> dict[str, int]:
-    """Language code -> token id."""
+    """Map each language code to its token id."""
     if hasattr(tokenizer, "supported_language_codes"):
         tags = [tag for tag in tokenizer.get_vocab() if re.fullmatch(">>.+<<", tag)]
         return {tag[2:-2]: tokenizer.convert_tokens_to_ids(tag) for tag in tags}

@@ -1,1 +1,1 @@
-"""Distillation, block masking and losses, in plain PyTorch."""
+"""Distillation, the `specdec train` pipeline, the Muon optimizer and checkpoint averaging."""

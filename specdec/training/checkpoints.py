@@ -17,7 +17,7 @@ LAST_CHECKPOINT = "checkpoint_last.pt"
 
 
 def average_checkpoints(paths: Sequence[Path], dtype: torch.dtype) -> dict[str, Any]:
-    """A checkpoint's content, with the settings of the last one."""
+    """The content of a checkpoint with the mean weights and the last checkpoint's settings."""
     sums: dict[str, Tensor] = {}
     for path in paths:
         content = read_checkpoint(path)
@@ -31,7 +31,7 @@ def average_checkpoints(paths: Sequence[Path], dtype: torch.dtype) -> dict[str, 
                 sums[key] = tensor.double() + sums.get(key, 0)
 
     averages: dict[str, Tensor] = {}
-    # Tied tables are stored once only if they stay one tensor.
+    # Keep tied tables as one tensor, so that they are saved only once.
     by_address: dict[tuple[int, torch.Size], Tensor] = {}
     for key, total in sums.items():
         average = (total / len(paths)).to(dtype) if total.is_floating_point() else total
@@ -43,7 +43,7 @@ def average_checkpoints(paths: Sequence[Path], dtype: torch.dtype) -> dict[str, 
         "args": content.get("args"),
         "cfg": content.get("cfg"),
         "model": averages,
-        # The least that fairseq needs to load a model.
+        # fairseq cannot load a model without these two entries.
         "optimizer_history": [_bare_history(content)],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
@@ -64,9 +64,10 @@ def _bare_history(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def repair_checkpoints(folder: Path) -> None:
-    """fairseq saves one file safely and then copies it, so a kill can leave a copy cut short.
+    """Delete the checkpoints that a kill cut short, and restore `checkpoint_last.pt`.
 
-    Its `crash.pt` is left alone: that is saved in the middle of a failed update.
+    fairseq saves one file atomically but then copies it, so a copy can be incomplete. Its
+    `crash.pt` is never used, as that is saved in the middle of a failed update.
     """
     for path in folder.glob("checkpoint*.pt"):
         if not is_whole_zip(path):

@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) for a model's matrices, and Adam for the rest of it.
 
-`torch.optim.Muon` always computes in bfloat16, which a CPU without it takes many times longer
-to do, and it takes matrices only.
+`torch.optim.Muon` is not used because it takes only matrices, and always computes in bfloat16,
+which is many times slower on a CPU without bfloat16 instructions.
 """
 
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ from torch import Tensor
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.98
-# A narrower matrix is a table of vectors, more than it is a linear map.
+# A narrower matrix acts as a table of vectors rather than a linear map, so it gets Adam.
 _NARROWEST_MATRIX = 32
-# The usual size of Adam's steps, so that one learning rate serves both.
+# Scale Muon's steps to the usual size of Adam's, so that one learning rate serves both.
 _STEP_SIZE = 0.2
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -22,7 +22,7 @@ _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        """Only matrices decay."""
+        """Weight decay applies only to the matrices that Muon updates."""
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()

@@ -86,7 +86,7 @@ class SpecDrafterCheckpoint:
         if model.embedding_norm:
             raise SpecDecError(f"{self.name} has --layernorm-embedding, which a drafter cannot")
         return SpecDrafterConfig(
-            # Their model leaves its embeddings unscaled, whatever its settings say.
+            # The authors' model does not scale its embeddings, whatever its settings say.
             replace(model, embedding_scale=1.0),
             self._stored.settings.get("block_size", RELEASED_BLOCK_SIZE),
             copies_source="decoder.copy_attn.weight" in self._stored.weights,

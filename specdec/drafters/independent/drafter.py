@@ -39,7 +39,7 @@ class IndependentDrafter(Proposer):
         if not counts:
             return blocks
 
-        # However few tokens are wanted, it is shown all the masks that it was trained with.
+        # Always give the model as many masks as it was trained with, even for a shorter draft.
         inputs = [request.tokens[1:] + [_MASK] * _mask_count(model, request) for request in counts]
         lengths = [len(own) for own in inputs]
         wanted = [
@@ -60,7 +60,7 @@ class IndependentDrafter(Proposer):
 
 
 class IndependentGraphDrafter:
-    """The same over padded rows."""
+    """The same drafter over padded batches, whose static shapes suit CUDA graphs."""
 
     reads_states = False
 
@@ -68,7 +68,7 @@ class IndependentGraphDrafter:
         self._model, self._sources, self._graphs = model, _Sources(model), Graphs(model.device)
 
     def start(self, requests: Sequence[Request]) -> None:
-        self._sources.encode(requests)  # here, as it makes the host wait for the device
+        self._sources.encode(requests)  # not in `draft`: it makes the host wait for the device
 
     def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
         model = self._model
@@ -76,7 +76,7 @@ class IndependentGraphDrafter:
             return None
         rows = [*requests, *[requests[0]] * (bucket(len(requests)) - len(requests))]
         masks = [_mask_count(model, request) for request in rows]
-        # A request with no room for a mask gets one, whose guess does not count.
+        # A request with no room for a mask still gets one, and its guess is discarded.
         inputs = [
             r.tokens[1:] + [_MASK] * n if n else [_MASK] for r, n in zip(rows, masks, strict=True)
         ]
@@ -95,7 +95,7 @@ class IndependentGraphDrafter:
         return PaddedDraft(*(part[: len(requests)] for part in draft))
 
     def _blocks(self, attended: Tensor, copied: Tensor, described: Tensor) -> tuple[Tensor, ...]:
-        """The parts of a `PaddedDraft`, [rows, block size] each."""
+        """The parts of a `PaddedDraft`, [requests, block size] each."""
         model, tokens = self._model, described[:, 4:]
         source_lengths, lengths, first_masks, counts = described[:, :4].unbind(1)
         states = model.decode_padded(attended, copied, source_lengths, tokens, lengths)
@@ -108,12 +108,12 @@ class IndependentGraphDrafter:
 
 
 class _Sources:
-    """A batch's sources, as the drafter's own encoder leaves them. Equal ones are encoded once."""
+    """Caches the drafter's encoding of a batch's sources. Equal sources are encoded once."""
 
     def __init__(self, model: SpecDrafter) -> None:
         self._model = model
         self._encoded: dict[tuple[int, ...], EncodedSources] = {}
-        # Those of the last pass, joined. The next pass is likely to need the same.
+        # The last pass's sources and their joined encodings, which the next pass usually needs too.
         self._last: tuple[list[list[int]], EncodedSources] | None = None
 
     def encode(self, requests: Sequence[Request]) -> None:
@@ -124,7 +124,7 @@ class _Sources:
             self._encoded |= {source: encoded.select([row]) for row, source in enumerate(new)}
 
     def of(self, requests: Sequence[Request], batch: Sequence[Request]) -> EncodedSources:
-        """Those of some requests of the batch. Sources that have left the batch are forgotten."""
+        """The encodings for `requests`, a subset of `batch`. Those outside `batch` are dropped."""
         sources = [request.source for request in requests]
         if self._last is None or self._last[0] != sources:
             self.encode(requests)

@@ -1,4 +1,4 @@
-"""A Spec-Drafter's first weights: random ones, and then its verifier's over them."""
+"""Initialise a Spec-Drafter: first at random, and then from the weights of its verifier."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ _BERT_DEVIATION = 0.02
 
 @torch.no_grad()
 def initialize(model: SpecDrafter, like_bert: bool) -> None:
-    """As in BERT, or as in a Transformer with sinusoids, which a short run learns faster from."""
+    """Initialise as BERT does, or as a Transformer with sinusoids, which learns faster at first."""
     width = model.config.model.width
     for name, module in model.named_modules():
         if not isinstance(module, nn.Linear | nn.Embedding):
@@ -41,7 +41,7 @@ def initialize(model: SpecDrafter, like_bert: bool) -> None:
 
 @torch.no_grad()
 def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]) -> None:
-    """Take those tensors of a fairseq model's "encoder" or "decoder" that match in shape."""
+    """Copy the tensors of a fairseq model's "encoder" or "decoder" that match ours in shape."""
     config = model.config.model
     rows, width = verifier.shape("encoder.embed_tokens.weight")
     # BART's table has a row for `<mask>` too.
@@ -68,7 +68,7 @@ def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]
 
 
 def _spread(name: str, own_layers: int, their_layers: int) -> str:
-    """A shallow decoder takes evenly spaced layers, the last among them."""
+    """The verifier's name for a parameter. Decoder layers are spaced evenly, ending at its last."""
 
     def theirs(own: re.Match[str]) -> str:
         return str(math.ceil((int(own[0]) + 1) * their_layers / own_layers) - 1)
@@ -78,7 +78,7 @@ def _spread(name: str, own_layers: int, their_layers: int) -> str:
 
 @torch.no_grad()
 def copy_authors_drafter(model: SpecDrafter, stored: StoredModel) -> None:
-    """Take every tensor of a drafter in the `block` format."""
+    """Copy every tensor of a drafter in the authors' `block` format."""
     weights = TransformerWeights(stored, model.config.model)
     for name, parameter in model.named_parameters():
         parameter.copy_(weights(name, parameter.shape))

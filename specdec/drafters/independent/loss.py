@@ -1,4 +1,8 @@
-"""The independent drafter's block masking, its glancing loss, and its tokens per pass."""
+"""Train and validate the independent drafter: block masking, glancing loss and tokens per pass.
+
+Glancing drafts a block once, reveals some of its tokens in proportion to the mistakes, and trains
+on the rest.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,12 +15,12 @@ from specdec.drafters.independent.model import EncodedSources, SpecDrafter
 
 @dataclass(frozen=True)
 class MaskedBlocks:
-    """Decoder inputs, one row a prefix. Lengths say what is padding, as any id can be a token."""
+    """Decoder inputs, one row for each prefix. No id marks padding, as any id can be a token."""
 
-    # [rows, longest]: the target, and past its end anything.
+    # [rows, longest]: the target's tokens. Past the target's end, the values are arbitrary.
     tokens: Tensor
-    # [rows, longest] each: the prefix and its block; the block's hidden tokens; and those of
-    # them that lie within the target.
+    # Boolean, [rows, longest] each. `present` marks the prefix and its block, `masked` the block's
+    # hidden tokens, and `predicted` the hidden tokens that lie within the target.
     present: Tensor
     masked: Tensor
     predicted: Tensor
@@ -31,7 +35,7 @@ class MaskedBlocks:
 
     @property
     def answers(self) -> Tensor:
-        """[predicted tokens]"""
+        """The target's ids at the predicted positions, [predicted tokens]."""
         return self.tokens[self.predicted]
 
     def mistakes(self, logits: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ class MaskedBlocks:
         return self.predicted.masked_scatter(self.predicted, logits.argmax(dim=-1) != self.answers)
 
     def revealing(self, counts: Tensor) -> "MaskedBlocks":
-        """With `counts`, [rows], of each row's predicted tokens unmasked, picked at random."""
+        """Unmask `counts`, [rows], of each row's predicted tokens, picked at random."""
         order = torch.rand(self.tokens.shape, device=counts.device).masked_fill(~self.predicted, 2)
         revealed = self.predicted & (order.argsort(dim=1).argsort(dim=1) < counts[:, None])
         return replace(self, masked=self.masked & ~revealed, predicted=self.predicted & ~revealed)
@@ -50,7 +54,7 @@ def mask_blocks(
 ) -> MaskedBlocks:
     """targets: [rows, longest], padded on the right. lengths, prefix_lengths: [rows].
 
-    A block keeps its size past the end of the target, which in decoding is not known.
+    A block keeps its size past the end of the target, because decoding does not know that end.
     """
     ends = (prefix_lengths + block_size).clamp(max=max_positions)
     columns = torch.arange(int(ends.max()), device=targets.device)
@@ -61,14 +65,14 @@ def mask_blocks(
 
 
 def random_prefix_lengths(lengths: Tensor) -> Tensor:
-    """[rows] -> [rows]: uniform, from nothing to all but the last token."""
+    """[rows] -> [rows]: uniformly random, from an empty prefix to all but the last token."""
     drawn = (torch.rand(lengths.shape, device=lengths.device) * lengths).long()
     return drawn.minimum(lengths - 1)
 
 
 @dataclass(frozen=True)
 class GlancingSchedule:
-    """The ratio of revealed tokens to mistakes. It falls in a line, then stays."""
+    """The ratio of revealed tokens to mistakes. It falls linearly, then stays constant."""
 
     start: float
     drop: float
@@ -92,11 +96,11 @@ def glancing_loss(
     ratio: float,
     label_smoothing: float,
 ) -> Loss:
-    """The worse a row's first draft, the more of its block the second one is shown."""
+    """The more mistakes a row's first draft has, the more tokens are revealed for the second."""
     if ratio > 0:
         with torch.no_grad():
             mistakes = blocks.mistakes(blocks.logits(model, sources)).sum(dim=1)
-        torch.clear_autocast_cache()  # in some releases, its weights would now take no gradients
+        torch.clear_autocast_cache()  # or, in some releases, the cached weights get no gradients
         blocks = blocks.revealing((mistakes * ratio).long())
     logits = blocks.logits(model, sources)
     total = F.cross_entropy(
@@ -109,7 +113,7 @@ def glancing_loss(
 def count_passes(
     model: SpecDrafter, sources: EncodedSources, targets: Tensor, lengths: Tensor
 ) -> int:
-    """The passes that strict decoding takes to write targets, [rows, longest], of `lengths`."""
+    """Count the passes that strict decoding needs for targets, [rows, longest], of `lengths`."""
     written, passes = torch.zeros_like(lengths), 0
     while rows := (written < lengths).nonzero().flatten().tolist():
         blocks = mask_blocks(

@@ -16,7 +16,7 @@ from specdec.model.layers import Context, Layer, run_layers
 from specdec.model.ragged import Ragged, bias_past, padding_bias
 from specdec.model.transformer import Stack
 
-# fairseq's `<unk>`. Its embedding is a mask's input in a drafter that has no other.
+# fairseq's `<unk>`. Its embedding is a mask's input if there is no soft copy and no anchor.
 MASK_TOKEN = 3
 
 
@@ -27,13 +27,13 @@ class SpecDrafterConfig:
     block_size: int
     # Whether a mask's input is a soft copy of the source's embeddings.
     copies_source: bool
-    # Whether it also holds the nearest token before it, and how far back that is.
+    # Whether a mask's input includes its anchor: the last unmasked token, and the distance to it.
     anchors_masks: bool = False
 
 
 @dataclass(frozen=True)
 class EncodedSources:
-    """All that the decoder reads of its sources, one a row, padded."""
+    """Everything that the decoder reads from its sources, padded, with one row for each source."""
 
     lengths: list[int]
     # [layers, rows, 2, heads, longest, head_width]: cross-attention's keys and values.
@@ -83,7 +83,7 @@ class SpecDrafter(nn.Module):
 
     @property
     def max_positions(self) -> int:
-        """The most that a prefix and its masks can number together."""
+        """The longest decoder input, counting both the prefix and its masks."""
         assert self.config.model.decoder.max_positions
         return self.config.model.decoder.max_positions
 
@@ -123,9 +123,9 @@ class SpecDrafter(nn.Module):
         tokens: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        """In static shapes: [rows, longest] tokens, -1 for a mask -> [rows, longest, width].
+        """`decode` in static shapes: [rows, longest] tokens -> [rows, longest, width] states.
 
-        `attended` and `copied` are those of `EncodedSources`, and the lengths are [rows].
+        `attended` and `copied` come from `EncodedSources`. Lengths are [rows], and a mask is -1.
         """
         layout, flat = Ragged([tokens.shape[1]] * len(tokens), self.device), tokens.flatten()
         source_bias = bias_past(source_lengths, copied.shape[2], copied.dtype)
@@ -159,7 +159,7 @@ class SpecDrafter(nn.Module):
         return masks.where(masked[:, None], embeddings) + positions, positions
 
     def _anchors(self, embeddings: Tensor, masked: Tensor, columns: Tensor) -> Tensor:
-        """For each of [tokens]: the last unmasked embedding of its row, plus its distance's."""
+        """[tokens, width]: the row's last unmasked embedding, plus an embedding of its distance."""
         assert self.distances is not None
         indices = torch.arange(len(masked), device=self.device)
         last = indices.masked_fill(masked, -1).cummax(dim=0).values

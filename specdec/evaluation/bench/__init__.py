@@ -33,7 +33,7 @@ class Outcome:
     """A batch's outputs, each without its start token and with its EOS."""
 
     outputs: list[list[int]]
-    # Only specdec reports these.
+    # Only specdec reports the fields below.
     passes: int | None = None
     encoder_seconds: float | None = None
     # How many tokens each pass added.

@@ -1,4 +1,4 @@
-"""CTranslate2, greedy, sampled or with beams."""
+"""CTranslate2 as a benchmark system: greedy, sampled or with beams."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from specdec.options import TextFiles
 
 
 def convert(model: str, folder: str, text_files: TextFiles | None = None) -> None:
-    """This loads torch and a second copy of the weights, so it gets a process of its own."""
+    """Convert the model. Run this in its own process, as it loads torch and all the weights."""
     from transformers.utils.logging import disable_progress_bar
 
     if Path(model).expanduser().is_file():
@@ -24,7 +24,7 @@ def convert(model: str, folder: str, text_files: TextFiles | None = None) -> Non
     class Converter(ctranslate2.converters.TransformersConverter):
         def load_model(self, *arguments: Any, **settings: Any) -> Any:
             loaded = super().load_model(*arguments, **settings)
-            # It reads settings that transformers no longer saves.
+            # The converter reads settings that transformers no longer saves.
             loaded.config.normalize_embedding = loaded.config.model_type in ("bart", "mbart")
             loaded.config.normalize_before = loaded.config.model_type in ("mbart", "pegasus")
             return loaded
@@ -53,7 +53,7 @@ class Runner:
         if rules.begin_suppress_tokens:
             raise SpecDecError("it has no way to apply begin_suppress_tokens")
         self.search: dict[str, float] = {"beam_size": 1}
-        if beams := setup.beams:  # it always stops once it has as many outputs as beams
+        if beams := setup.beams:  # CTranslate2 always stops early, as fairseq does
             self.search = {"beam_size": beams.size, "length_penalty": beams.length_penalty}
         if (options := setup.options).is_random:
             ctranslate2.set_random_seed((options.seed or 0) % 2**32)
@@ -71,7 +71,7 @@ class Runner:
         config = json.loads((Path(folder) / "config.json").read_bytes())
         self.start = [rules.start_token] if config["decoder_start_token"] is None else []
         self.first = [] if rules.forced_first_token is None else [rules.forced_first_token]
-        # Its Marian models drop the pad token, which is Marian's bad word.
+        # CTranslate2's Marian models have no pad token, so skip the bad word that bans it.
         banned = [*rules.bad_words_ids, *((token,) for token in rules.suppress_tokens)]
         self.banned = [self._spell(word) for word in banned if max(word) < len(self.pieces)]
 
@@ -97,16 +97,17 @@ class Runner:
 
     def _output(self, pieces: list[str]) -> list[int]:
         tokens = [self.ids[piece] for piece in pieces]
-        # It cannot force the last token. It has run that step, as we have, so the work is equal.
+        # CTranslate2 cannot force the last token. It ran that step as we did, so the timing is
+        # fair.
         if len(tokens) == self.rules.max_new_tokens and self.rules.forced_last_token is not None:
             tokens[-1] = self.rules.forced_last_token
         return tokens
 
 
 def _load(folder: str, setup: Setup) -> ctranslate2.Translator:
-    """On a thread that ends, and takes its OpenMP team with it.
+    """Load the model on a temporary thread, so that its OpenMP threads end with it.
 
-    With more team members than cores, libgomp's threads sleep between operators instead of
+    With more OpenMP threads than cores, libgomp's threads sleep between operators instead of
     spinning, which makes CTranslate2 several times slower.
     """
     device, _, index = setup.device.partition(":")

@@ -1,4 +1,4 @@
-"""specdec, with one drafter."""
+"""specdec as a benchmark system, with one drafter."""
 
 from dataclasses import replace
 

@@ -1,4 +1,7 @@
-"""A benchmark report as one HTML page. All but the plots is escaped, so users' text stays text."""
+"""Render a benchmark report as one self-contained HTML page, with its plots as inline SVG.
+
+Everything but the plots is escaped, so the user's text cannot become markup.
+"""
 
 import io
 import warnings
@@ -28,9 +31,9 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.alpha": 0.3,
 }
-# So that colour is never the only difference.
+# Each system has its own marker, so that colour is never the only difference.
 _MARKERS = "osD^vP*X"
-# In the metric's points: closer scores than this should not look far apart.
+# The quality axis spans at least this many points, so that small differences look small.
 _NARROWEST_QUALITY_AXIS = 4
 
 

@@ -36,7 +36,7 @@ class Plan:
     setup: Setup
     own_systems: list[OwnSystem]
     peers: list[str]
-    # A peer that was asked for by name must run; one that cannot is otherwise left out.
+    # If a peer named by the user cannot run, that is an error. A default peer is just left out.
     peers_were_named: bool
     # The inputs that are not blank, and their token ids, in the order in which they are run.
     inputs: list[Input]
@@ -74,7 +74,7 @@ def plan_benchmark(
     text_files = text_files or TextFiles()
     device, checkpoint = str(choose_device(device, dtype)), open_verifier(model, text_files)
     drafters = [name for name in dict.fromkeys(drafters) if name != "none"]
-    # Beside others, `none` runs without their options.
+    # Check `none` only if it is the only drafter: beside others, it runs without draft options.
     choices = [choose_drafter(drafter, checkpoint) for drafter in drafters or ["none"]]
     for choice in choices:
         choice.check(relaxed or options)
@@ -91,7 +91,7 @@ def plan_benchmark(
     if not pairs:
         raise SpecDecError("the input has no text to time")
     if options.batch_size != 1:
-        pairs.sort(key=lambda pair: -len(pair[1].source))  # spares the peers padding
+        pairs.sort(key=lambda pair: -len(pair[1].source))  # so that the peers pad less
     warn_of_unapplied_settings(checkpoint, options)
     threads, rules = threads or threads_under(thread_limit()), pairs[0][1].rules
     return Plan(

@@ -29,7 +29,7 @@ def make_report(
     yardstick: Yardstick | None = None,
     needs_quality: bool = False,
 ) -> Report:
-    """Quality that is needed and has no yardstick is the likeness to plain decoding's text."""
+    """Without references, `needs_quality` scores each system against plain decoding's text."""
     setup, batch_count = plan.setup, len(plan.batches)
     packages = dict.fromkeys(["specdec", "torch", "transformers", *plan.peers])
     systems = compare(
@@ -83,7 +83,7 @@ def compare(
         turns = range(len(system.seconds))
         fair = [t for t in turns if did_the_same_work(system, t) and did_the_same_work(other, t)]
         ours, theirs = (sum(m.seconds[turn] for turn in fair) for m in (system, other))
-        if sampled:  # samples differ in length, so it goes by the time a token
+        if sampled:  # samples differ in length, so compare the time per token
             ours, theirs = ours / _tokens(system), theirs / _tokens(other)
         batches = {turn % batch_count for turn in fair}
         inputs = sum(len(greedy.outcomes[batch].outputs) for batch in batches)
@@ -110,7 +110,7 @@ def _qualities(plan: Plan, systems: list[Measurement], given: Yardstick | None) 
         references = [[lines[each.number] for each in plan.inputs] for lines in given.references]
         yardstick, suffix = replace(given, references=references), ""
     scores = [yardstick.of(plain)]
-    with unlogged():  # the text's oddities have been named once
+    with unlogged():  # the first score has already warned about the text
         scores += map(yardstick.of, others)
     return [{"name": name + suffix, "score": value} for name, value in scores]
 

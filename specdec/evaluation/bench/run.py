@@ -17,7 +17,7 @@ from specdec.timing import in_turns
 
 logger = logging.getLogger(__name__)
 
-# Idle OpenMP threads spin for a moment, and would take cores from the next system.
+# Pause between systems: idle OpenMP threads spin for a moment, and would slow the next one.
 _SETTLING_SECONDS = 0.05
 
 
@@ -31,7 +31,7 @@ class Measurement:
     peak_memory: int = 0
     # One round at each other batch size.
     sweep: dict[int, "Measurement"] = field(default_factory=dict)
-    # Those of the first inputs.
+    # Traces of the first few inputs.
     traces: list[Trace] = field(default_factory=list)
 
 
@@ -48,7 +48,7 @@ def measure(
         for worker, result in zip(workers, results, strict=True):
             result.peak_memory = worker.peak_memory()
         for size in sweep:
-            able = workers[: len(workers) - len(plan.assistants)]  # those take one input at a time
+            able = workers[: len(workers) - len(plan.assistants)]  # assistants cannot batch
             batches = plan.batches_of(size)
             for worker in able:
                 worker.run(batches[0])  # warm-up

@@ -1,4 +1,4 @@
-"""transformers' `generate`: greedy, sampled or with beams; alone or with an assistant model."""
+"""transformers' `generate` as a benchmark system, alone or with an assistant model."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -35,7 +35,7 @@ class Runner:
             }
         self.eos_tokens = rules.eos_tokens
         self.pad_token = self.model.config.pad_token_id or 0
-        # Replaced whole, so that no setting which we do not apply gets through.
+        # Replace the whole config, so that transformers applies no setting that we ignore.
         self.model.generation_config = GenerationConfig(
             pad_token_id=self.pad_token,
             decoder_start_token_id=rules.start_token,
@@ -76,7 +76,7 @@ def _load(name: str, setup: Setup) -> PreTrainedModel:
 
 
 def _load_assistant(name: str, setup: Setup) -> PreTrainedModel:
-    """It drafts by transformers' own schedule, unless the block size is fixed."""
+    """The assistant uses transformers' own draft schedule, unless a block size is given."""
     assistant = _load(name, setup)
     if setup.options.block_size:
         assistant.generation_config.update(

@@ -1,4 +1,4 @@
-"""One system in a process of its own, with its own thread pool and its own peak memory."""
+"""Run one system in its own process, so that it has its own thread pool and peak memory."""
 
 import logging
 import multiprocessing
@@ -23,7 +23,7 @@ _system: System
 
 
 class Worker:
-    """`module` is one of `specdec.evaluation.bench`; only the child imports it."""
+    """`module` names a module of `specdec.evaluation.bench`. Only the child process imports it."""
 
     def __init__(self, name: str, module: str) -> None:
         self.name = name
@@ -62,7 +62,7 @@ class Worker:
 
 
 def _leave_the_terminal_alone() -> None:
-    """The parent gives the warnings, and handles Ctrl-C."""
+    """Leave warnings and Ctrl-C to the parent process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable(logging.WARNING)
 
@@ -87,6 +87,6 @@ def _trace(source: list[int]) -> Any:
 
 
 def _peak_memory() -> int:
-    if sys.platform == "linux":  # where getrusage would start from the parent's size
+    if sys.platform == "linux":  # there, getrusage would include the parent's peak
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

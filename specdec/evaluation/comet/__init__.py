@@ -1,1 +1,1 @@
-"""COMET, whose pins conflict with ours, so that it runs in an environment of its own."""
+"""COMET scoring. It runs in its own environment, as its dependencies conflict with ours."""

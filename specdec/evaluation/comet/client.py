@@ -1,4 +1,4 @@
-"""Have the worker in COMET's environment score translations."""
+"""Score translations by calling the worker in COMET's environment."""
 
 import json
 import math
@@ -22,7 +22,7 @@ def score_examples(
 ) -> tuple[list[list[float]], str]:
     """Each system's scores, times 100, and their signature. The model is loaded once for all."""
     model = DEFAULT_MODEL if model is None else model
-    # Stripped, as comet-score does.
+    # Strip each text, as comet-score does.
     examples = [
         [tuple(map(str.strip, texts)) for texts in zip(sources, outputs, references, strict=True)]
         for outputs in systems
@@ -41,7 +41,7 @@ def score_examples(
 def _locate(model: str) -> str:
     """An absolute path or a hub name."""
     if os.path.exists(model):
-        # Links are kept: in the hub's cache they lead away from the model's hparams.yaml.
+        # Do not resolve links: in the hub's cache, they lead away from the model's hparams.yaml.
         return os.path.abspath(model)
     if not _HUB_NAME.fullmatch(model):
         raise SpecDecError(f"--comet-model {model!r} is neither a path that exists nor a hub name")

@@ -22,9 +22,9 @@ _REQUIREMENTS = (
 )
 # COMET pins NumPy 1, which has no build for a later Python.
 _PYTHONS = ("3.11", "3.12")
-# Made first: only a folder that holds it is ever emptied.
+# This file is created first. It marks the folder as ours, and no other folder is ever emptied.
 _CLAIM = "specdec-comet.started"
-# Made last: without it the set-up was cut short.
+# This file is created last. If it is missing, the set-up was interrupted.
 _READY = "specdec-comet.ready"
 
 
@@ -43,12 +43,12 @@ def find_python() -> Path:
 
 
 def variables() -> dict[str, str]:
-    """Our environment variables, less those that would bring our packages into COMET's Python."""
+    """Our environment variables, without those that would put our packages on COMET's path."""
     return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
 
 
 def install(base_python: str | None = None) -> Path:
-    """Make the environment anew, which also mends a damaged one."""
+    """Build the environment from scratch, which also repairs a damaged one."""
     root, base = folder(), base_python or sys.executable
     _check_python(base)
     with failing_as(f"cannot set up COMET in {root}", OSError):
@@ -69,7 +69,7 @@ def _build(root: Path, base: str) -> None:
     if (root / "venv").exists():
         shutil.rmtree(root / "venv")
     python = str(_python(root))
-    # The version known to run on this machine. Indexes do not take a build's label, as in +cpu.
+    # Use our own version of torch, which runs here. Drop a label such as +cpu: indexes reject it.
     torch = f"torch=={version('torch').partition('+')[0]}"
     steps = {
         "make a virtual environment": [base, "-m", "venv", str(root / "venv")],

@@ -1,4 +1,4 @@
-"""Run by COMET's Python, which has no specdec: a JSON request on stdin, a JSON reply on stdout.
+"""This script runs in COMET's Python, without specdec. It has JSON on stdin and stdout.
 
 The request has `model`, `samples` and `progress`. The reply has `scores` and `version`, or `error`,
 with `damaged` if the environment is to blame.
@@ -45,7 +45,7 @@ def _describe(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    # The libraries print, so the reply gets stdout to itself.
+    # The libraries print to stdout, so send that to stderr and keep the real stdout for the reply.
     with open(os.dup(1), "w") as replies:
         os.dup2(2, 1)
         logging.disable(logging.WARNING)

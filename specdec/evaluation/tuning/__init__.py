@@ -1,1 +1,1 @@
-"""`specdec tune`: which drafter, block size and acceptance rule pay on this text and machine."""
+"""`specdec tune`: find the fastest drafter, block size and acceptance rule for a given text."""

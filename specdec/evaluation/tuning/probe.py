@@ -1,4 +1,4 @@
-"""Measure alpha and the costs of drafts and passes, all in one plain decoding of the text."""
+"""Measure the acceptance rate and the costs of drafts and passes, in one plain decoding."""
 
 import time
 from collections import defaultdict
@@ -22,22 +22,22 @@ from specdec.model.blocks import Block
 
 @dataclass(frozen=True)
 class Costs:
-    """The verifier's, in seconds."""
+    """The verifier's costs, in seconds."""
 
     encoder: float
     # How many passes plain decoding takes.
     passes: int
-    # By block size, from 0.
+    # The median time of a pass, for each block size. Size 0 is a plain pass.
     one_pass: dict[int, float]
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A drafter's."""
+    """A drafter's acceptance rate and costs."""
 
     # The acceptance rate: the mean probability that its first token is accepted.
     alpha: float
-    # Seconds: for all the sources, and for one draft by block size.
+    # The seconds that it takes to read all the sources, and to make one draft of each block size.
     start: float
     draft: dict[int, float]
 
@@ -49,11 +49,11 @@ class Profile:
         return sum(self.alpha**kept for kept in range(block_size + 1))
 
     def ideal_speed_up(self, block_size: int, costs: Costs) -> float:
-        """Leviathan et al.'s formula, for which sources and a pass's extra tokens are free."""
+        """Leviathan et al.'s formula, which treats the encoder and extra pass tokens as free."""
         return self.expected_tokens(block_size) / (block_size * self.cost_ratio(costs) + 1)
 
     def expected_speed_up(self, block_size: int, costs: Costs) -> float:
-        """With every cost as it was measured."""
+        """The same model of acceptance, but with every cost as it was measured."""
         passes = costs.passes / self.expected_tokens(block_size)
         decoding = passes * (self.draft[block_size] + costs.one_pass[block_size])
         plain = costs.encoder + costs.passes * costs.one_pass[0]
@@ -72,11 +72,11 @@ class _Watched:
 
 
 class _Probe(Proposer):
-    """The engine's drafter and its acceptance rule in one.
+    """Acts as both the engine's drafter and its acceptance rule.
 
-    Before each pass it asks every drafter for a draft, and gives the verifier as many filler
-    tokens, of which none is accepted. So the output is that of plain decoding, and each of its
-    tokens is a trial for alpha. The block sizes take turns.
+    Before each pass it times a draft from every drafter. It then gives the verifier that many
+    filler tokens, and rejects them all. So the output is that of plain decoding, and each of its
+    tokens is one sample of alpha. The block size changes from pass to pass.
     """
 
     reads_states, is_lossy = True, False
@@ -170,7 +170,7 @@ def probe(
     costs = Costs(encoder_seconds, watcher.passes, _by_size(median, watcher.pass_seconds))
     require_timed(costs, [1])
     return costs, [
-        # The mean, as drafts that end early are part of the cost.
+        # Use the mean and not the median, so that drafts which end early count.
         Profile(fmean(each.overlaps), each.start_seconds, _by_size(fmean, each.draft_seconds))
         for each in watcher.watched
     ]
@@ -197,7 +197,7 @@ def _verifiers_distribution(request: Request, scores: Tensor) -> Tensor:
 
 
 def _overlap(p: Tensor, block: Block) -> float:
-    """The sum of min(p, q) for the draft's first token. With no q stated, it is a point mass."""
+    """The sum of min(p, q) for the first draft token. A draft without q is a point mass."""
     if (q := block.distributions.get(0)) is not None:
         return p.minimum(q.to(p)).sum().item()
     return min(p[block.tokens[1]].item(), 1) if len(block.tokens) > 1 else 0.0

@@ -22,16 +22,16 @@ from specdec.evaluation.tuning.trials import (
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 
-# None is the default, which adapts. 5 and 11 fill a CPU kernel's tiles.
+# None means the adaptive draft length. Blocks of 5 and 11 fill a CPU kernel's tiles exactly.
 _USUAL_BLOCK_SIZES = (1, 2, 3, 5, 8, 11, None)
-# A smaller gain could be the noise of the timing.
+# A smaller speed-up could be timing noise.
 _WORTHWHILE = 1.05
 
 
 @dataclass(frozen=True)
 class Tuning:
     checkpoint: AnyCheckpoint
-    # With no drafter.
+    # This engine has no drafter.
     engine: Engine
     choices: Sequence[DrafterChoice]
     options: Options
@@ -43,7 +43,7 @@ class Tuning:
     progress: Callable[[int, str], tqdm]
 
     def run(self) -> Iterator[str]:
-        """The report, a paragraph at a time. The last is the flags to use."""
+        """Yield the report one paragraph at a time. The last one gives the flags to use."""
         plain = Candidate(self.engine, self.options.without_drafts())
         drafters = [self.engine.with_drafter(choice) for choice in self.choices]
         candidates = [
@@ -100,7 +100,7 @@ class Tuning:
 
 
 def lines_a_turn(batch_size: int) -> int:
-    """Enough to refill a batch: as it drains, speculation pays better than it would on a file."""
+    """Keep the batch full for most of a turn: a draining batch would overstate the speed-up."""
     return 1 if batch_size == 1 else 6 * batch_size
 
 

@@ -1,4 +1,4 @@
-"""What tuning found, as text. The tables are valid Markdown."""
+"""The results of tuning as text. The tables are valid Markdown."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -63,7 +63,7 @@ def speed_ups(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: C
 
 
 def quality(rungs: Sequence[Rung], trials: Sequence[Trial], lines: int) -> str:
-    """The first rung is greedy decoding. `trials` are those of the rungs within the budget."""
+    """`scores` starts with greedy decoding. `trials` times the settings within the budget."""
     greedy, *relaxed = rungs
     rows = [
         {

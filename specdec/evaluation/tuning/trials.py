@@ -1,4 +1,4 @@
-"""Try candidate settings on the text: their speed, and the quality of relaxed acceptance."""
+"""Try candidate settings on the text: time them, and score the quality of relaxed acceptance."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +17,9 @@ from specdec.timing import in_turns
 
 logger = logging.getLogger(__name__)
 
-# Beta and tau, each pair laxer than the one before.
+# The values of beta and tau to try, from the strictest to the most lenient.
 LADDER = ((2, 0.25), (2, 0.5), (3, 1.0), (3, 2.0), (5, 3.0), (5, 5.0))
-# With fewer, chance alone moves BLEU by well over the usual budgets.
+# On fewer lines than this, noise alone moves BLEU by more than the usual budgets.
 _ENOUGH_LINES = 300
 
 
@@ -33,7 +33,7 @@ class Candidate:
 
     @property
     def flags(self) -> list[str]:
-        """Those that tuning chooses."""
+        """The flags of `specdec generate` that select this candidate."""
         options, flags = self.options, ["--drafter", self.engine.drafter.name]
         if options.block_size:
             flags += ["--block-size", str(options.block_size)]
@@ -46,7 +46,7 @@ class Candidate:
 class Trial:
     candidate: Candidate
     tokens_per_pass: float
-    # Over plain decoding, for outputs as long as its own.
+    # The speed relative to plain decoding, scaled to outputs of equal length.
     speed_up: float
 
 
@@ -86,7 +86,7 @@ def run_trials(
 @dataclass(frozen=True)
 class Budget:
     yardstick: Yardstick
-    # In the metric's points, out of 100.
+    # The largest allowed loss, in the metric's points out of 100.
     max_drop: float
 
 
@@ -106,9 +106,9 @@ def climb(
     spell: Callable[[list[int]], str],
     on_rung: Callable[[], object],
 ) -> Iterator[Rung]:
-    """Greedy decoding's score, then the ladder's up to the first that is over the budget.
+    """Score greedy decoding, then each relaxed setting until one exceeds the budget.
 
-    A laxer one that came back within it would do so by luck.
+    If a more lenient setting came back within the budget, that would be luck.
     """
     if len(requests) < _ENOUGH_LINES:
         logger.warning(
@@ -119,7 +119,7 @@ def climb(
     yield Rung(plain, name, greedy, True)
     for beta, tau in LADDER:
         candidate = replace(drafted, options=replace(drafted.options, beta=beta, tau=tau))
-        with unlogged():  # the text's oddities have been named once
+        with unlogged():  # the first score has already warned about the text
             _, relaxed = _score(candidate, requests, budget, spell)
         on_rung()
         within = greedy - relaxed <= budget.max_drop

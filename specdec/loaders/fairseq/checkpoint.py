@@ -19,14 +19,14 @@ from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import BeamSettings, TextFiles
 
-# fairseq-generate's `--max-len-b`. The forced EOS comes on top.
+# The default of fairseq-generate's `--max-len-b`, which does not count the forced EOS.
 _DEFAULT_MAX_LENGTH = 200
-# Their sources and outputs carry language tokens that only fairseq's task knows how to place.
+# These tasks add language tokens to sources and outputs, in ways that only fairseq knows.
 _MULTILINGUAL_TASK = re.compile("multi|from_pretrained_bart")
 
 
 class FairseqCheckpoint:
-    """With the logit rules of `fairseq-generate --beam 1`. `open` gives it a subword model."""
+    """Uses the logit rules of `fairseq-generate --beam 1`. `open` also finds its subword model."""
 
     def __init__(self, stored: StoredModel, dictionaries: tuple[Dictionary, Dictionary]) -> None:
         check_is_verifier(stored)
@@ -45,7 +45,7 @@ class FairseqCheckpoint:
             suppress_tokens=(PAD,),
         )
         self.unapplied_settings: list[str] = []
-        # fairseq too stops once it has as many outputs as beams.
+        # fairseq also stops as soon as it has as many finished outputs as beams.
         self.beam_defaults = BeamSettings(early_stopping=True)
         self.languages = _languages(stored.settings, dictionaries)
         self.tokenizer = FairseqTokenizer(self.name, dictionaries, Spaces())
@@ -68,7 +68,7 @@ class FairseqCheckpoint:
         stated = None if named.bpe_model == "none" else stored.settings.get("tokenizer")
         uses_moses = (named.tokenizer or stated or usual) == "moses"
         moses = Moses(checkpoint.languages, stored.settings) if uses_moses else None
-        # As BART's own interface to raw text does.
+        # fairseq's hub interface to BART adds BOS to raw text, so we do too.
         adds_bos = stored.arch.startswith("bart") and isinstance(subwords, Gpt2)
         checkpoint.tokenizer = FairseqTokenizer(str(path), dictionaries, subwords, moses, adds_bos)
         checkpoint.rules = replace(checkpoint.rules, forced_first_token=BOS if adds_bos else None)

@@ -12,9 +12,9 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.io.writing import replacing
 
 _MAGIC = b"MMIDIDX\0\0"
-# Magic, version, the code of the ids' type, the number of examples.
+# The header holds the magic bytes, the version, the ids' type code and the number of examples.
 _HEADER = struct.Struct("<9sQBQ")
-# Before fairseq 0.8: magic, version, type code, bytes an id, examples, sizes. Its ids count from 1.
+# Before fairseq 0.8 it also held the bytes per id and the number of sizes, and ids started at 1.
 _OLD_MAGIC = b"TNTIDX\0\0"
 _OLD_HEADER = struct.Struct("<8sQQQQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
@@ -22,7 +22,7 @@ _INDEX_NAME = re.compile(r"[^.]+\.([^.]+?)-([^.]+)\.[^.]+\.idx")
 
 
 def language_pairs(folder: Path) -> list[tuple[str, str]]:
-    """Those that the folder has data for, as in `train.en-de.en.idx`."""
+    """The language pairs that have data in the folder, from names like `train.en-de.en.idx`."""
     matches = (_INDEX_NAME.fullmatch(path.name) for path in folder.glob("*.idx"))
     return sorted({(match[1], match[2]) for match in matches if match})
 

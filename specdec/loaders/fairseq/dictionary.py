@@ -17,15 +17,15 @@ _OVERWRITE = " #fairseq:overwrite"
 
 @dataclass(frozen=True)
 class Dictionary:
-    # By token id.
+    # Indexed by token id.
     symbols: Sequence[str]
-    # Where it was read from.
+    # The file that it was read from, if any.
     path: Path | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Dictionary":
         symbols = list(SPECIAL_SYMBOLS)
-        # As fairseq reads it: a symbol may start with a BOM.
+        # Read plain UTF-8, as fairseq does: a leading BOM is part of the first symbol.
         with (
             failing_as(f"cannot read {path}", OSError, ValueError),
             path.open(encoding="utf-8") as file,
@@ -42,7 +42,7 @@ class Dictionary:
 
     @classmethod
     def with_ids(cls, ids: Mapping[str, int], size: int) -> "Dictionary":
-        """One in which another tokenizer's pieces keep their ids. fairseq names the first four."""
+        """Keep another tokenizer's ids for its pieces. The first four ids get fairseq's names."""
         pieces = {token: piece for piece, token in ids.items()}
         symbols = list(SPECIAL_SYMBOLS)
         for token in range(len(symbols), size):
@@ -67,6 +67,6 @@ class Dictionary:
 
 
 def digest(dictionaries: Iterable[Dictionary]) -> str:
-    """Equal for dictionaries that give the same symbols the same ids, whatever their counts."""
+    """A hash of the symbols and their ids. The counts in the dictionary files do not matter."""
     symbols = [list(dictionary.symbols) for dictionary in dictionaries]
     return hashlib.sha256(json.dumps(symbols).encode()).hexdigest()

@@ -1,4 +1,7 @@
-"""Read a fairseq checkpoint of any release, without running code that it may hold."""
+"""Read a fairseq checkpoint of any release: its settings and its weights, under today's names.
+
+The file is a pickle. Only tensors and plain data are loaded from it, so it cannot run code.
+"""
 
 import argparse
 import collections
@@ -39,13 +42,13 @@ _NUMBERED_NORMS = {
 
 @dataclass(frozen=True)
 class StoredModel:
-    # How messages name it.
+    # The name to use in messages.
     name: str
-    # By the names of fairseq-train's flags: `encoder_attention_heads`.
+    # The keys are the names of fairseq-train's flags, such as `encoder_attention_heads`.
     settings: dict[str, Any]
-    # By the names that fairseq 0.12 gives them.
+    # The keys are the names that fairseq 0.12 uses.
     weights: dict[str, Tensor]
-    # Whether they may be views of a mapped file.
+    # If true, the weights may be views of a memory-mapped file.
     from_file: bool = False
 
     @classmethod
@@ -65,7 +68,7 @@ class StoredModel:
         return is_ours or self.arch == "block"
 
     def detached(self, tensor: Tensor) -> Tensor:
-        """One of its tensors to keep, so that a model never depends on a file that may change."""
+        """Copy a tensor out of the file, so that the model is safe if the file changes."""
         return tensor.clone() if self.from_file else tensor
 
     def shape(self, key: str) -> tuple[int, ...]:
@@ -101,7 +104,7 @@ def stored_settings(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flat_settings(group: Any) -> dict[str, Any]:
-    """Those that are set, with `{"encoder": {"layers": 6}}` as `encoder_layers`."""
+    """Flatten nested settings, such as `encoder.layers` to `encoder_layers`, and drop any None."""
     flat: dict[str, Any] = {}
     for name, value in (vars(group) if isinstance(group, Namespace) else group or {}).items():
         if isinstance(value, Mapping):
@@ -146,7 +149,7 @@ _ALLOWED_TYPES_LOCK = threading.Lock()
 
 
 def plain_data_types(record_class: Callable[[str], Any]) -> list[Any]:
-    """What checkpoints hold beside tensors, in the form of `torch.serialization.safe_globals`.
+    """The types that checkpoints hold besides tensors, for `torch.serialization.safe_globals`.
 
     `record_class` gives the class to use for one of fairseq's or omegaconf's dotted names.
     """
@@ -164,9 +167,9 @@ def plain_data_types(record_class: Callable[[str], Any]) -> list[Any]:
 
 
 def read_pickle(path: Path) -> Any:
-    """The file's content. Meters become None, and omegaconf's containers plain ones."""
+    """Load the file safely. Meters become None, and omegaconf's containers dicts and lists."""
     with _ALLOWED_TYPES_LOCK, failing_as(f"cannot read the checkpoint {path}", Exception):
-        # Leaving the block forgets its types, so it takes none that were allowed before.
+        # `safe_globals` removes its types on exit, so leave out any that were already allowed.
         allowed = torch.serialization.get_safe_globals()
         extra = [kind for kind in plain_data_types(lambda name: _Record) if kind not in allowed]
         try:
@@ -189,7 +192,7 @@ def not_a_checkpoint(path: Path) -> SpecDecError:
 
 
 class _Record:
-    """Takes an object's attributes, and has none of its methods."""
+    """Stands in for a fairseq or omegaconf object: it holds the attributes and runs no code."""
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ class Subwords(Protocol):
 
 
 class Spaces:
-    """For whole words, and for text that is split already."""
+    """Splits at whitespace, for word-level models and for text that is already split."""
 
     def __init__(self) -> None:
         self.files: list[Path] = []
@@ -66,7 +66,7 @@ class SubwordNmt:
 
 
 class Gpt2:
-    """Its symbols are GPT-2's token ids, written out."""
+    """GPT-2's byte-level BPE. In fairseq, its symbols are GPT-2's token ids as decimal strings."""
 
     def __init__(self, merges: Path, vocabulary: Path) -> None:
         from tokenizers import ByteLevelBPETokenizer
@@ -82,7 +82,7 @@ class Gpt2:
 
 
 def read_subwords(path: Path) -> Subwords:
-    """The kind is told from the file. GPT-2's is `vocab.bpe`, with `encoder.json` beside it."""
+    """Detect the kind of model from the file. GPT-2 needs `vocab.bpe` and `encoder.json`."""
     with failing_as(f"cannot read the subword model {path}", Exception):
         with path.open("rb") as file:
             head = file.read(4096)

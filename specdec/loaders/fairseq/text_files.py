@@ -1,4 +1,4 @@
-"""Find a fairseq checkpoint's dictionaries and subword model, which it does not hold itself."""
+"""Find a fairseq checkpoint's dictionaries and subword model, which are separate files."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from specdec.loaders.fairseq.dictionary import Dictionary
 from specdec.loaders.fairseq.subwords import Spaces, Subwords, read_subwords
 from specdec.options import TextFiles
 
-# By the look of a dictionary's symbols: the usual names of the model that makes them.
+# The usual file names for each kind of subword model.
 _SUBWORD_FILES = {
     "sentencepiece": ("sentencepiece*.model", "*.model", "*.spm"),
     "subword-nmt": ("bpecodes", "code", "codes", "*.codes", "codes.*", "bpe.[0-9]*"),
@@ -21,7 +21,7 @@ _SUBWORD_SETTINGS = ("sentencepiece_model", "sentencepiece_vocab", "bpe_codes", 
 
 
 class TextFileFinder:
-    """Looks at the flags, then beside the checkpoint, then where it was trained."""
+    """Tries the files named by flags, then the checkpoint's folder, then its training data's."""
 
     def __init__(self, checkpoint: Path, settings: Mapping[str, Any], named: TextFiles) -> None:
         self._checkpoint, self._settings, self._named = checkpoint, settings, named
@@ -66,9 +66,9 @@ class TextFileFinder:
 def dictionaries_in(
     folder: Path, settings: Mapping[str, Any]
 ) -> tuple[Dictionary, Dictionary] | None:
-    """The source's and the target's, if the folder leaves no doubt about them."""
+    """The source and target dictionaries in the folder, or None if missing or ambiguous."""
     stated = (settings.get("source_lang"), settings.get("target_lang"))
-    # A checkpoint names no languages if fairseq-train told them from the data's file names.
+    # A checkpoint stores no languages if fairseq-train inferred them from the data's file names.
     pairs = [stated] if all(stated) else language_pairs(folder)
     if len(pairs) == 1:
         source, target = (folder / f"dict.{language}.txt" for language in pairs[0])

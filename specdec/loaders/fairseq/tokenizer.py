@@ -9,7 +9,7 @@ from specdec.loaders.fairseq.subwords import Subwords
 
 
 class Moses:
-    """With the defaults of fairseq's `--tokenizer moses`."""
+    """Moses tokenization, with the defaults of fairseq's `--tokenizer moses`."""
 
     def __init__(self, languages: tuple[str, str] | None, settings: Mapping[str, Any]) -> None:
         from sacremoses import MosesDetokenizer, MosesTokenizer
@@ -50,7 +50,7 @@ class FairseqTokenizer:
         return self.encode(text, limit=2)[1]
 
     def encode(self, text: str, limit: int, language: str | None = None) -> tuple[list[int], int]:
-        """At most `limit` token ids, the special ones included, and how many there were."""
+        """At most `limit` token ids, special ones included, and the count before truncation."""
         symbols = self._subwords.split(self._moses.tokenize(text) if self._moses else text)
         tokens = self._opening + [self._source.ids.get(symbol, UNK) for symbol in symbols]
         # fairseq hides a literal `<pad>` from the model.
@@ -58,7 +58,7 @@ class FairseqTokenizer:
         return [*tokens[: limit - 1], EOS], len(tokens) + 1
 
     def encode_outputs(self, texts: list[str]) -> list[list[int]]:
-        """As the model would write these texts, with no special tokens."""
+        """Tokenize texts as the model's outputs, with no special tokens."""
         if self._moses:
             texts = [self._moses.tokenize(text, is_output=True) for text in texts]
         return [[self._target.ids.get(s, UNK) for s in self._subwords.split(t)] for t in texts]

@@ -1,4 +1,4 @@
-"""fairseq's Transformer and BART, as settings and weights of our model."""
+"""Map the settings and weights of fairseq's Transformer and BART onto our model."""
 
 import re
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from specdec.loaders.families import IN_STACK, bart_names
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
 from specdec.model.layers import ACTIVATIONS, fairseq_sinusoids
 
-# Position 0 is this row of a table, as fairseq counts on from its pad token.
+# fairseq numbers positions from just after its pad token, so position 0 is this row of the table.
 _FIRST_POSITION_ROW = 2
 _DEFAULT_MAX_POSITIONS = 1024
-# What fairseq fills in for a BART whose stored settings leave them out.
+# fairseq's defaults for a BART checkpoint that does not store these settings.
 _BART_DEFAULTS: dict[str, Any] = {"activation_fn": "gelu", "no_scale_embedding": True}
 _KNOWN_TENSOR = re.compile(
     r"(encoder|decoder)\.("
@@ -24,7 +24,7 @@ _KNOWN_TENSOR = re.compile(
     r"|layers\.\d+\.(fc[12]|final_layer_norm|(self|encoder)_attn(_layer_norm|\.([qkv]|out)_proj))"
     r")\.(weight|bias)"
 )
-# Flags that change the arithmetic and leave no trace in the weights' names.
+# These flags change the computation, but cannot be detected from the names of the weights.
 _UNSUPPORTED_FLAGS = ("cross_self_attention", "no_cross_attention", "adaptive_input")
 
 
@@ -89,7 +89,7 @@ def _refuse_other_designs(stored: StoredModel) -> None:
 
 @dataclass(frozen=True)
 class TransformerWeights:
-    """A `WeightReader`."""
+    """A `WeightReader` that finds our parameters in a fairseq checkpoint."""
 
     stored: StoredModel
     config: ModelConfig

@@ -1,4 +1,4 @@
-"""What is distilled: lines of text, or the sources of a data-bin."""
+"""The inputs of distillation: lines of text, or the sources of a data-bin."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
 
-# The dev sources with the verifier's outputs, where `valid` has real references.
+# This split has the dev sources with the verifier's outputs, if `valid` has real references.
 DISTILLED_VALID = "distilled_valid"
 _MOST_HELD_OUT = 1000
 
@@ -30,23 +30,23 @@ _MOST_HELD_OUT = 1000
 class Split(Protocol):
     @property
     def digest(self) -> str:
-        """Of its sources, to tell a resumed run from another."""
+        """A hash of the sources, to check that a resumed run has the same input."""
 
     def __len__(self) -> int: ...
 
     def requests(
         self, preprocessor: Preprocessor, wanted: Iterable[range]
     ) -> Iterator[list[Request]]:
-        """The examples in each of these rising ranges."""
+        """Yield the requests for each of these ranges, which are in increasing order."""
 
 
 @dataclass(frozen=True)
 class Corpus:
     languages: tuple[str, str]
     dictionaries: tuple[Dictionary, Dictionary]
-    # By their names in the output.
+    # The keys are the names of the splits in the output.
     splits: dict[str, Split]
-    # These go to the output as they are, by their names there.
+    # Files that are copied to the output unchanged. The keys are their names there.
     kept_files: dict[str, Path] = field(default_factory=dict)
 
 
@@ -135,7 +135,7 @@ class _DataBin:
         pairs = language_pairs(folder)
         if not pairs:
             raise SpecDecError(f"{folder} is not a data-bin: it has no .idx files")
-        # Either direction will do once it is asked for, as in fairseq-train.
+        # As in fairseq-train, the reverse direction is allowed if a flag asks for it.
         directions = pairs + [pair[::-1] for pair in pairs] if source or target else pairs
         fitting = {(s, t) for s, t in directions if source in (s, None) and target in (t, None)}
         if len(fitting) != 1:
@@ -167,7 +167,7 @@ class _DataBin:
             name: _Sources(self._stem(split), sizes[0]) for name, split in names.items()
         }
         real = [p for s in ("valid", "test") for p in self.folder.glob(f"{s}*.{self._pair}.*")]
-        # All under one direction, as fairseq-train infers it from whichever file it sees first.
+        # Name every file for one direction: fairseq-train infers it from the first file it sees.
         direction = "-".join(self.languages)
         kept = {p.name.replace(self._pair, direction): p for p in self.dictionary_files + real}
         return Corpus(self.languages, self.dictionaries, splits, kept)
@@ -182,7 +182,7 @@ class _DataBin:
 def open_data_bin(
     folder: Path, model: str, source: str | None, target: str | None
 ) -> tuple[AnyCheckpoint, Corpus]:
-    """A fairseq model takes the data's dictionaries, and gives the direction if no flag does."""
+    """A fairseq model uses the data's dictionaries. Its direction is the default for the flags."""
     if (path := fairseq_file(model)) is None:
         checkpoint: AnyCheckpoint = open_hugging_face(model)
         return checkpoint, _DataBin(folder, source, target).corpus(checkpoint)

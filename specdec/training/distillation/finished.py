@@ -1,4 +1,8 @@
-"""Read a finished folder of `specdec distill`: its outputs, its states and its verifier."""
+"""What training and `specdec ngram` read: a finished folder of `specdec distill`.
+
+That means its outputs, its stored states, and the verifier that fits it. `outputs_in_text` gives
+outputs of the same form from a text file.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -36,7 +40,7 @@ class FinishedFolder:
         self.train = [self.sides(name) for name in splits.keys() - self.dev_splits]
 
     def sides(self, split: str) -> tuple[TokenFile, TokenFile]:
-        """Its sources, and the verifier's outputs."""
+        """The split's sources, and the verifier's outputs for them."""
         stem = f"{split}.{'-'.join(self.languages)}"
         sources, targets = (TokenFile(self.path / f"{stem}.{side}") for side in self.languages)
         return sources, targets
@@ -48,7 +52,7 @@ logger = logging.getLogger(__name__)
 def open_for_data(
     name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]
 ) -> AnyCheckpoint:
-    """A verifier for the data in `folder`, which has these dictionaries."""
+    """Open a verifier for the data in `folder`, which has these dictionaries."""
     if path := fairseq_file(name):
         return FairseqCheckpoint(StoredModel.read(path), dictionaries)
     checkpoint = open_hugging_face(name)
@@ -72,7 +76,7 @@ def warn_of_another_maker(folder: Path, verifier: AnyCheckpoint) -> None:
 
 
 def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> StoredStates | None:
-    """None unless the teacher's own states are there, for just these examples."""
+    """The stored states, or None unless this verifier made them for exactly these examples."""
     record = read_record(folder)
     with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
         if (
@@ -93,7 +97,7 @@ def _maker(folder: Path) -> VerifierIdentity | None:
 
 
 def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[list[int]]:
-    """Each line that is not blank, as if the model had written it."""
+    """Tokenize each line that is not blank as if it were the model's output."""
     rules, size = checkpoint.rules, checkpoint.config.decoder.vocab_size
     opening = [] if rules.forced_first_token is None else [rules.forced_first_token]
     for lines in reader.arrivals():
@@ -104,7 +108,7 @@ def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[l
 
 
 def distilled_outputs(checkpoint: AnyCheckpoint, folder: FinishedFolder) -> Iterator[list[int]]:
-    """Those of the training splits."""
+    """The verifier's outputs in the training splits, without the blank ones."""
     size = checkpoint.config.decoder.vocab_size
     for _, outputs in folder.train:
         for index in range(len(outputs)):

@@ -1,4 +1,4 @@
-"""The output folder: parts while the work goes on, and in the end a data-bin."""
+"""The output folder of `specdec distill`. It holds parts, which are joined into a data-bin."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,5 +88,5 @@ class DistillationFolder(PartsFolder):
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty for a data-bin that `specdec distill` did not make."""
+    """Read `distill.json`. The record is empty if `specdec distill` did not make the folder."""
     return read_json(folder / RECORD) if (folder / RECORD).exists() else {}

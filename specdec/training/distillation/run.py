@@ -43,12 +43,12 @@ def open_folder(
     run: dict[str, Any],
     part_size: int,
 ) -> DistillationFolder:
-    """Checks first that the states will fit, if they are to be kept."""
+    """Open the output folder. If states are to be stored, first check that the disk has room."""
     preprocessor, train = Preprocessor(checkpoint, options), corpus.splits["train"]
     if KEEPS_STATES in run:
         with unlogged():  # these lines give their warnings when they are decoded
             [requests] = train.requests(preprocessor, [range(min(len(train), _ESTIMATED_FROM))])
-        # An output is taken to be as long as its source.
+        # Assume that each output is as long as its source.
         lengths = [len(request.source) for request in requests]
         tokens = sum(length + min(length, preprocessor.rules.max_new_tokens) for length in lengths)
         lines = sum(map(len, corpus.splits.values()))
@@ -96,6 +96,6 @@ def _decode(
             request.check()
             if write_states and (states := request.outputs[0].states) is not None:
                 write_states(indices[request], states)
-                # A whole part's states may not fit in memory.
+                # Free the states now: those of a whole part may not fit in memory.
                 request.outputs = [request.outputs[0]._replace(states=None)]
             on_example()

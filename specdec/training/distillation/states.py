@@ -1,7 +1,7 @@
 """The verifier's states for distilled examples, on disk. An attached drafter learns from them.
 
 A part's file starts with an int64 for each example: the offset of its states, or 0 for a blank
-line. Those are bfloat16 rows, one for each source token and then one for each output token.
+line. The states are bfloat16 rows, one for each source token and then one for each output token.
 """
 
 import shutil
@@ -27,7 +27,7 @@ def state_file(folder: Path, split: str, first_example: int) -> Path:
 
 @contextmanager
 def writing_states(path: Path, examples: int) -> Iterator[Callable[[int, Tensor], None]]:
-    """Gives a function that takes an example's place and its [tokens, width], in any order."""
+    """Yield `write(index, states)`, for [tokens, width] states. Examples may come in any order."""
     offsets = np.zeros(examples, _OFFSET)
     with replacing(path) as file:
 
@@ -42,13 +42,13 @@ def writing_states(path: Path, examples: int) -> Iterator[Callable[[int, Tensor]
 
 
 class StoredStates:
-    """One split's states. They are read and not mapped, so memory does not grow with them."""
+    """One split's states. They are read on demand and not mapped, to keep memory use flat."""
 
     def __init__(self, folder: Path, split: str, part_size: int, width: int) -> None:
         self._folder, self._split, self._part_size, self._width = folder, split, part_size, width
 
     def read(self, example: int, tokens: int) -> Tensor:
-        """[tokens, width], where `tokens` counts the source's and the output's."""
+        """An example's [tokens, width] states, where `tokens` counts its source and its output."""
         place = example % self._part_size
         path = state_file(self._folder, self._split, example - place)
         states = torch.zeros(tokens, self._width, dtype=_DTYPE)

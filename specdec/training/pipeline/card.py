@@ -10,7 +10,7 @@ from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.options import flag
 from specdec.training.pipeline.trainer import Distilled
 
-# What a user must pass again, for the drafter to meet the task that it learnt.
+# These options select the task that the drafter learned, so the card's example repeats them.
 _TASK_OPTIONS = ("prefix", "source_lang", "target_lang")
 
 

@@ -1,4 +1,4 @@
-"""How much of the text there is time to distill, and which lines."""
+"""Decide how many lines there is time to distill, and pick them."""
 
 import time
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _PROBE_SHARE = 0.02
 _FIRST_PROBE_LINES = 4
 _MOST_HELD_OUT = 200
 _LARGEST_BATCH, _BATCH_SOURCE_TOKENS = 64, 8192
-# The most that a kill may cost.
+# A killed run loses at most one part, so a part should take no longer than this.
 _PART_SECONDS = 120
 _LARGEST_PART = 4096
 _LEAST_OUTPUT_LIMIT = 128
@@ -27,7 +27,7 @@ _LEAST_OUTPUT_LIMIT = 128
 
 @dataclass(frozen=True)
 class Plan:
-    # Those held out among them.
+    # How many lines to distill, including any that are held out from them.
     lines: int
     seconds_a_line: float
     batch_size: int
@@ -46,7 +46,7 @@ class Text:
             raise SpecDecError(f"{reader.name} has only blank lines")
 
     def evenly(self, count: int) -> Iterator[str]:
-        """This many lines, or all, spread over the whole file."""
+        """Yield `count` lines, spread evenly over the file, or all of them if it has fewer."""
         for index, line in enumerate(self._lines()):
             if (index + 1) * count // self.count > index * count // self.count:
                 yield line
@@ -58,7 +58,7 @@ class Text:
 def make_plan(
     text: Text, preprocessor: Preprocessor, engine: Engine, seconds: float, processes: int
 ) -> Plan:
-    """From probes of more and more lines, until the batch is full or the next is too long."""
+    """Time larger and larger samples of the text, until the next one would take too long."""
     with unlogged():
         lines = text.evenly(4 * _LARGEST_BATCH)
         requests = [preprocessor.request(Input("", line)) for line in lines]
@@ -90,14 +90,14 @@ def make_plan(
 
 
 def _output_limit(preprocessor: Preprocessor, longest_source: int) -> int:
-    """An output that repeats itself to the model's own limit would slow its whole batch."""
+    """Cap the output length: an output that loops until the model's limit wastes time."""
     rules = preprocessor.rules
     ample = max(2 * longest_source, rules.min_new_tokens + 1, _LEAST_OUTPUT_LIMIT)
     return preprocessor.options.max_new_tokens or min(ample, rules.max_new_tokens)
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:
-    """`count` lines of the text, and the held-out ones from among them or from the dev text."""
+    """Write `count` lines of the text. The held-out lines come from `dev`, or else from those."""
     held_out = _MOST_HELD_OUT if dev else held_out_count(text.name, count, _MOST_HELD_OUT)
     with LineWriter(str(train)) as train_writer, LineWriter(str(valid)) as valid_writer:
         for index, line in enumerate(text.evenly(count)):

@@ -1,4 +1,4 @@
-"""The stages of `specdec train`, in order. Each goes on from what an earlier run has left."""
+"""The stages of `specdec train`, in order. Each resumes from what an earlier run has saved."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ _LEAST_TRAINING_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Trial:
-    """A new drafter beside plain greedy decoding, on held-out lines."""
+    """How a new drafter compares with plain greedy decoding, on held-out lines."""
 
     lines: int
     tokens_per_pass: float
@@ -62,15 +62,15 @@ class Trial:
 @dataclass
 class Training:
     checkpoint: AnyCheckpoint
-    # With no drafter.
+    # This engine has no drafter.
     engine: Engine
     work: Workspace
     shard: Shard
     seconds: float
-    # By `time.monotonic`: when the run began, as if it had never been interrupted.
+    # The `time.monotonic` at which the run would have begun, had it never been interrupted.
     began: float
     tell: Callable[[str], object]
-    # From a total and its unit.
+    # Makes a progress bar, given its total and its unit.
     progress: Callable[[int, str], AbstractContextManager[tqdm]]
 
     def distill(
@@ -81,7 +81,7 @@ class Training:
         settings: dict[str, Any],
         model_digest: str,
     ) -> Distilled:
-        """`settings` are the flags, beside the options, that decide what is stored."""
+        """`settings` holds the flags outside `options` that also affect the stored data."""
         checkpoint, work = self.checkpoint, self.work
 
         def planned() -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Training:
         return Distilled(work.distilled)
 
     def train(self, data: Distilled, more_flags: Sequence[str]) -> list[str]:
-        """Returns the flags that fairseq-train was given, but for the paths."""
+        """Run fairseq-train, and return the flags that it was given, without the paths."""
 
         def time_left() -> float:
             kept_back = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
@@ -140,7 +140,7 @@ class Training:
         return flags
 
     def finish(self, data: Distilled, provenance: Provenance) -> Trial:
-        """Try the drafter as it will be stored, and write its folder."""
+        """Measure the drafter in the form that will be stored, and write its folder."""
         checkpoint = self.checkpoint
         last = self.work.checkpoints / LAST_CHECKPOINT
         stored = StoredDrafter.from_fairseq(StoredModel.read(last))
@@ -178,7 +178,7 @@ def _hardware(engine: Engine) -> str:
 def _try_drafter(
     drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
 ) -> Trial:
-    """On as many lines as there is time for, and at least one."""
+    """Time both engines on as many lines as fit in `seconds`, and on at least one."""
 
     def decode(engine: Engine, line: int) -> Request:
         return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]

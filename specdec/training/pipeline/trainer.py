@@ -1,4 +1,4 @@
-"""Run fairseq-train on distilled data, with settings that suit a short run."""
+"""Run fairseq-train in a child process, with flags chosen for the distilled data and the time."""
 
 import json
 import os
@@ -34,7 +34,7 @@ class Distilled(FinishedFolder):
 
     @property
     def options(self) -> Options:
-        """Those that it was distilled with, but for plain greedy decoding."""
+        """The options that the data was distilled with, reduced to plain greedy decoding."""
         names = (field.name for field in fields(Options) if field.name not in _NOT_GREEDY)
         return Options.from_keywords({name: self.run.get(flag(name)) for name in names})
 
@@ -44,7 +44,7 @@ class Distilled(FinishedFolder):
 
     @property
     def tokens(self) -> tuple[int, int]:
-        """In the sources to train on, and in their outputs."""
+        """The number of tokens in the training sources, and the number in their outputs."""
         sources, targets = (
             sum(file.tokens for file in side) for side in zip(*self.train, strict=True)
         )
@@ -59,16 +59,16 @@ _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
     --save-interval 1000000 --validate-interval 1000000"""
 _OUTPUT_TOKENS_AN_UPDATE = 1200
 _MOST_TOKENS_A_BATCH = 4096
-# An update that runs the verifier too takes many times as long.
+# Without stored states, each update also runs the verifier and is much slower, so save more often.
 _UPDATES_A_SAVE, _UPDATES_A_SAVE_WITHOUT_STATES = 300, 50
-# By then it has learnt what the data can teach, so the run ends early.
+# After this many epochs the drafter has learned what the data can teach, so the run ends early.
 _MOST_EPOCHS = 15
-# Or glibc gives each large tensor back to the system, and the next one faults it in again.
+# Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: Shard) -> list[str]:
-    """All but the paths."""
+    """The flags for fairseq-train, without the paths."""
     source_tokens, output_tokens = data.tokens
     # fairseq counts the longer side of each example, and drops one that fills a batch.
     counted = max(source_tokens, output_tokens)
@@ -104,7 +104,7 @@ def run_fairseq(
     command = [sys.executable, "-P", "-m", "fairseq_plugins.supervised", *arguments]
     command += ["--user-dir", os.path.dirname(plugins.origin)]
     settings = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
-    torch.cuda.empty_cache()  # what distillation has left, if there is a GPU
+    torch.cuda.empty_cache()  # free distillation's GPU memory for the child
     last_words = ""
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
@@ -124,7 +124,7 @@ def run_fairseq(
             last_words = line.strip().removeprefix("specdec: error: ") or last_words
             if figures := re.search(r'\{"epoch".*\}$', line):
                 on_figures(json.loads(figures[0]))
-        child.wait()  # before its standard input is closed
+        child.wait()  # closing its standard input first would end it
     if child.returncode:
         cause = last_words if child.returncode > 0 else f"signal {-child.returncode} ended it"
         raise SpecDecError(f"fairseq-train failed: {cause} (its log is {log})")

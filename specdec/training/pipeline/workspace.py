@@ -1,4 +1,4 @@
-"""The `work` folder inside the output: what a killed run goes on from."""
+"""The `work` folder inside the output, from which an interrupted run resumes."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ class Workspace:
 
     @contextmanager
     def claimed(self, shard: Shard, run: Mapping[str, Any]) -> Iterator[None]:
-        """Start a run here, or go on with it. `run` is all that a resumed run must share."""
+        """Start or resume a run here. `run` holds everything that a resumed run must match."""
         with claimed(self.path, shard, self.output):
             self._begin_or_check(run)
             yield
@@ -50,7 +50,7 @@ class Workspace:
             stored = self._read_record()
             if stored and stored.get("format_version") != _FORMAT_VERSION:
                 raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
-            # A run that has made nothing yet binds no other, so an error's advice can be taken.
+            # If the earlier run saved nothing, allow new flags, so the user can act on its error.
             if stored and (self.distilled.exists() or any(self.checkpoints.glob("*.pt"))):
                 check_same_run(self.output, stored["run"], run)
             elif stored.get("run") != json.loads(json.dumps(run)):
@@ -64,7 +64,7 @@ class Workspace:
         return read_json(self._record) if self._record.exists() else {}
 
     def settled(self, name: str, decide: Callable[[], Any]) -> Any:
-        """A JSON value that is decided once, by the first process and the first run to ask."""
+        """Call `decide` once and store its JSON value. Other processes and later runs reuse it."""
         with self._record_lock:
             record = self._read_record()
             if name not in record:
