@@ -11,18 +11,20 @@ from fairseq.dataclass.configs import GenerationConfig
 from specdec.errors import SpecDecError
 from specdec.options import Options, flag
 
-
-def described(default: Any, about: str, alias: str | None = None) -> Any:
-    return field(default=default, metadata={"help": about, "argparse_alias": alias})
-
-
+# The generation flags that the plugin accepts. It refuses any other that is not at its default.
 _HONOURED = {
     *("max_len_a", "max_len_b", "min_len", "no_repeat_ngram_size", "prefix_size", "unkpen"),
     *("lenpen", "unnormalized", "print_step", "sampling", "no_seed_provided"),
     # These mean the same with any generator, or nothing without beam search.
     *("_name", "beam", "no_beamable_mm", "no_early_stop", "sacrebleu"),
 }
+# These are accepted only with --sampling.
 _FOR_SAMPLING = {"nbest", "sampling_topk", "sampling_topp", "temperature"}
+
+
+def described(default: Any, about: str, alias: str | None = None) -> Any:
+    """A dataclass field that fairseq turns into a flag, with `about` as its help."""
+    return field(default=default, metadata={"help": about, "argparse_alias": alias})
 
 
 def check_generation_flags(args: Any) -> GenerationConfig:

@@ -14,6 +14,14 @@ from tqdm import tqdm
 
 from specdec.io.writing import on_one_line
 
+if TYPE_CHECKING:
+    from specdec.postprocess import Trace
+
+# For each part of a traced pass: its opening mark, its closing mark and its ANSI colour.
+_LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
+# These characters are escaped, so that text cannot move the cursor or change the text's direction.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
 
 class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -34,15 +42,6 @@ def log_to_stderr() -> Iterator[None]:
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:
     """A progress bar that is drawn only on a terminal."""
     return tqdm(total=total, unit=unit, disable=hidden or None, leave=False, smoothing=0)
-
-
-if TYPE_CHECKING:
-    from specdec.postprocess import Trace
-
-# For each part of a traced pass: its opening mark, its closing mark and its ANSI colour.
-_LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
-# These characters are escaped, so that text cannot move the cursor or change the text's direction.
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def show_trace(label: str, trace: Trace) -> None:

@@ -20,6 +20,10 @@ from specdec.drafters.trees import Chain
 from specdec.errors import SpecDecError, failing_as
 from specdec.model.blocks import Block
 
+FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
+# A safetensors file starts with a JSON header, so this many bytes are enough to recognise ours.
+_HEADER_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class Ngrams:
@@ -72,9 +76,25 @@ class Ngrams:
         return index
 
 
-FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
-# A safetensors file starts with a JSON header, so this many bytes are enough to recognise ours.
-_HEADER_BYTES = 4096
+class NgramDrafter(Proposer):
+    def __init__(self, ngrams: Ngrams) -> None:
+        self._ngrams = ngrams
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        chains = [Chain(request) for request in requests]
+        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
+            Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
+        return [chain.block for chain in chains]
+
+    def _next_scores(self, chain: Chain) -> Tensor:
+        """[vocabulary] log-probabilities, from the longest context with an allowed next token."""
+        scores = torch.full([self._ngrams.vocab_size], -math.inf)
+        for tokens, counts in self._ngrams.followers(chain.history[1:]):
+            scores.numpy()[tokens] = np.log(counts / counts.sum())
+            chain.request.rules.apply(scores, chain.history)
+            if scores.amax() > -math.inf:
+                return scores
+        return scores.zero_()
 
 
 def serialized(ngrams: Ngrams, vocabulary: str) -> bytes:
@@ -118,24 +138,3 @@ class StoredNgrams:
 def _is_sound(keys: np.ndarray, counts: np.ndarray) -> bool:
     alike = keys.ndim == 1 and keys.shape == counts.shape and keys.dtype == np.int64
     return alike and bool((np.diff(keys, prepend=-1) > 0).all() and (counts > 0).all())
-
-
-class NgramDrafter(Proposer):
-    def __init__(self, ngrams: Ngrams) -> None:
-        self._ngrams = ngrams
-
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        chains = [Chain(request) for request in requests]
-        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
-            Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
-        return [chain.block for chain in chains]
-
-    def _next_scores(self, chain: Chain) -> Tensor:
-        """[vocabulary] log-probabilities, from the longest context with an allowed next token."""
-        scores = torch.full([self._ngrams.vocab_size], -math.inf)
-        for tokens, counts in self._ngrams.followers(chain.history[1:]):
-            scores.numpy()[tokens] = np.log(counts / counts.sum())
-            chain.request.rules.apply(scores, chain.history)
-            if scores.amax() > -math.inf:
-                return scores
-        return scores.zero_()

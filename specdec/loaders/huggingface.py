@@ -34,6 +34,13 @@ from specdec.model.transformer import EncoderDecoder
 # T5's relative positions set no limit, but it was trained on sources of this length.
 _RELATIVE_SOURCE_LIMIT = 512
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+# Tied tables are saved once, under any of these names.
+_TIED_TABLES = [
+    "shared.weight",
+    "decoder.embed_tokens.weight",
+    "encoder.embed_tokens.weight",
+    "lm_head.weight",
+]
 
 
 class Checkpoint:
@@ -91,36 +98,6 @@ class Checkpoint:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
             return build_encoder_decoder(self.config, weights, backend)
-
-
-def _stored_config(name: str, folder: Path) -> dict:
-    if not (folder / "config.json").exists():
-        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
-    config = read_json(folder / "config.json")
-    if config.get("format") == DRAFTER_FORMAT:
-        raise cannot_verify(name)
-    if config.get("quantization_config"):
-        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
-    return config
-
-
-def _family(name: str, config: dict) -> Family:
-    model_type = str(config.get("model_type"))
-    if model_type not in FAMILIES:
-        supported = ", ".join(family.title for family in FAMILIES.values())
-        raise SpecDecError(
-            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
-        )
-    return FAMILIES[model_type]
-
-
-# Tied tables are saved once, under any of these names.
-_TIED_TABLES = [
-    "shared.weight",
-    "decoder.embed_tokens.weight",
-    "encoder.embed_tokens.weight",
-    "lm_head.weight",
-]
 
 
 @dataclass
@@ -188,3 +165,24 @@ class CheckpointWeights:
         if (key := self._find(*keys)) is None:
             raise SpecDecError(f"the weights of {self.name} are incomplete: {keys[0]} is missing")
         return self.files.read(key)
+
+
+def _stored_config(name: str, folder: Path) -> dict:
+    if not (folder / "config.json").exists():
+        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("format") == DRAFTER_FORMAT:
+        raise cannot_verify(name)
+    if config.get("quantization_config"):
+        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
+    return config
+
+
+def _family(name: str, config: dict) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(family.title for family in FAMILIES.values())
+        raise SpecDecError(
+            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
+        )
+    return FAMILIES[model_type]

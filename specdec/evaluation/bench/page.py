@@ -17,7 +17,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from specdec.evaluation.bench import table
 from specdec.evaluation.bench.report import Report
-from specdec.evaluation.bench.table import title
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -37,6 +36,24 @@ _MARKERS = "osD^vP*X"
 _NARROWEST_QUALITY_AXIS = 4
 
 
+def render_page(report: Report) -> str:
+    plots = {
+        "Speed against quality": speed_against_quality,
+        "Accepted lengths": accepted_lengths,
+        "Latency by batch size": latency,
+        "Throughput by batch size": throughput,
+    }
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    template = files(__package__).joinpath("template.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        date=report["date"],
+        signature=table.signature(report),
+        tables=[table.figures(report), table.speed_ups(report)],
+        plots={name: svg(plot, report) for name, plot in plots.items()},
+        traced={table.title(each): each["traces"] for each in report["systems"] if each["traces"]},
+    )
+
+
 def svg(plot: Callable[[Axes, Report], None], report: Report) -> str:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the letters
@@ -51,7 +68,9 @@ def svg(plot: Callable[[Axes, Report], None], report: Report) -> str:
 def speed_against_quality(axes: Axes, report: Report) -> None:
     for index, system in enumerate(report["systems"]):
         speed, quality = system["tokens"] / system["seconds"], system["quality"]["score"]
-        axes.plot(speed, quality, linestyle="", markersize=9, label=title(system), **_look(index))
+        axes.plot(
+            speed, quality, linestyle="", markersize=9, label=table.title(system), **_look(index)
+        )
     low, high = axes.get_ylim()
     margin = max(_NARROWEST_QUALITY_AXIS - (high - low), 0) / 2
     axes.set(xlabel="tokens a second", ylabel=report["systems"][0]["quality"]["name"])
@@ -67,7 +86,9 @@ def accepted_lengths(axes: Axes, report: Report) -> None:
     for place, (index, system) in enumerate(drafting):
         counts = np.array(system["passes_by_yield"])
         middles = np.arange(1, len(counts) + 1) + (place + 0.5) * width - 0.4
-        axes.bar(middles, counts / counts.sum(), width, color=f"C{index}", label=title(system))
+        axes.bar(
+            middles, counts / counts.sum(), width, color=f"C{index}", label=table.title(system)
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     unit = "steps" if report["settings"].get("beams") else "tokens"
@@ -85,7 +106,7 @@ def throughput(axes: Axes, report: Report) -> None:
 def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     for index, system in enumerate(report["systems"]):
         points = [(point["batch_size"], point[key]) for point in system["by_batch_size"]]
-        axes.plot(*zip(*points, strict=True), label=title(system), **_look(index))
+        axes.plot(*zip(*points, strict=True), label=table.title(system), **_look(index))
     sizes = [point["batch_size"] for point in report["systems"][0]["by_batch_size"]]
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, list(map(str, sizes)))
@@ -95,23 +116,3 @@ def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
 
 def _look(index: int) -> dict:
     return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
-
-
-_PLOTS = {
-    "Speed against quality": speed_against_quality,
-    "Accepted lengths": accepted_lengths,
-    "Latency by batch size": latency,
-    "Throughput by batch size": throughput,
-}
-
-
-def render_page(report: Report) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    template = files(__package__).joinpath("template.html").read_text("utf-8")
-    return environment.from_string(template).render(
-        date=report["date"],
-        signature=table.signature(report),
-        tables=[table.figures(report), table.speed_ups(report)],
-        plots={name: svg(plot, report) for name, plot in _PLOTS.items()},
-        traced={table.title(each): each["traces"] for each in report["systems"] if each["traces"]},
-    )

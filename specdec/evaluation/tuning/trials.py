@@ -50,6 +50,21 @@ class Trial:
     speed_up: float
 
 
+@dataclass(frozen=True)
+class Budget:
+    yardstick: Yardstick
+    # The largest allowed loss, in the metric's points out of 100.
+    max_drop: float
+
+
+@dataclass(frozen=True)
+class Rung:
+    candidate: Candidate
+    metric_name: str
+    score: float
+    within_budget: bool
+
+
 def decode(engine: Engine, settings: Settings, requests: Sequence[Request]) -> list[Request]:
     """Finished copies of the requests, decoded with these settings."""
     with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
@@ -81,21 +96,6 @@ def run_trials(
         scaled_seconds = encoder + (seconds - encoder) * plain_tokens / tokens
         trials.append(Trial(candidate, tokens / passes, plain_seconds / scaled_seconds))
     return trials
-
-
-@dataclass(frozen=True)
-class Budget:
-    yardstick: Yardstick
-    # The largest allowed loss, in the metric's points out of 100.
-    max_drop: float
-
-
-@dataclass(frozen=True)
-class Rung:
-    candidate: Candidate
-    metric_name: str
-    score: float
-    within_budget: bool
 
 
 def climb(

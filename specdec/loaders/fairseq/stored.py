@@ -39,6 +39,22 @@ _NUMBERED_NORMS = {
     "decoder": ["self_attn", "encoder_attn", "final"],
 }
 
+# Classes that older checkpoints hold instances of: training meters, and the settings' containers.
+_RECORD_CLASSES = [
+    *(
+        f"{module}.{kind}Meter"
+        for module in ("fairseq.meters", "fairseq.logging.meters")
+        for kind in ("Average", "Stopwatch", "Sum", "Time")
+    ),
+    *(f"omegaconf.nodes.{kind}Node" for kind in ("Any", "Boolean", "Float", "Integer", "String")),
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+]
+# PyTorch keeps one list of allowed types for the whole process.
+_ALLOWED_TYPES_LOCK = threading.Lock()
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -129,23 +145,6 @@ def current_weights(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         else:
             weights[key.replace("decoder.embed_out", "decoder.output_projection.weight")] = tensor
     return weights
-
-
-# Classes that older checkpoints hold instances of: training meters, and the settings' containers.
-_RECORD_CLASSES = [
-    *(
-        f"{module}.{kind}Meter"
-        for module in ("fairseq.meters", "fairseq.logging.meters")
-        for kind in ("Average", "Stopwatch", "Sum", "Time")
-    ),
-    *(f"omegaconf.nodes.{kind}Node" for kind in ("Any", "Boolean", "Float", "Integer", "String")),
-    "omegaconf.base.ContainerMetadata",
-    "omegaconf.base.Metadata",
-    "omegaconf.dictconfig.DictConfig",
-    "omegaconf.listconfig.ListConfig",
-]
-# PyTorch keeps one list of allowed types for the whole process.
-_ALLOWED_TYPES_LOCK = threading.Lock()
 
 
 def plain_data_types(record_class: Callable[[str], Any]) -> list[Any]:

@@ -21,6 +21,8 @@ from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD, read_record
 from specdec.training.distillation.states import STATES_FOLDER, StoredStates
 
+logger = logging.getLogger(__name__)
+
 
 class FinishedFolder:
     def __init__(self, path: Path) -> None:
@@ -46,7 +48,27 @@ class FinishedFolder:
         return sources, targets
 
 
-logger = logging.getLogger(__name__)
+def distilled_outputs(checkpoint: AnyCheckpoint, folder: FinishedFolder) -> Iterator[list[int]]:
+    """The verifier's outputs in the training splits, without the blank ones."""
+    size = checkpoint.config.decoder.vocab_size
+    for _, outputs in folder.train:
+        for index in range(len(outputs)):
+            tokens = outputs[index]
+            if not all(0 <= token < size for token in tokens):
+                raise SpecDecError(f"output {index + 1} in {folder.path} is damaged")
+            if len(tokens) > 1:  # a blank line is stored as a bare EOS
+                yield tokens
+
+
+def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[list[int]]:
+    """Tokenize each line that is not blank as if it were the model's output."""
+    rules, size = checkpoint.rules, checkpoint.config.decoder.vocab_size
+    opening = [] if rules.forced_first_token is None else [rules.forced_first_token]
+    for lines in reader.arrivals():
+        texts = [line for _, line in lines if line.strip()]
+        for tokens in checkpoint.tokenizer.encode_outputs(texts) if texts else []:
+            # A tokenizer can know tokens that its model lacks.
+            yield [*opening, *(token for token in tokens if token < size), rules.eos_tokens[0]]
 
 
 def open_for_data(
@@ -94,26 +116,3 @@ def _maker(folder: Path) -> VerifierIdentity | None:
     with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
         stored = read_record(folder).get("verifier")
         return VerifierIdentity.from_json(stored) if stored else None
-
-
-def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[list[int]]:
-    """Tokenize each line that is not blank as if it were the model's output."""
-    rules, size = checkpoint.rules, checkpoint.config.decoder.vocab_size
-    opening = [] if rules.forced_first_token is None else [rules.forced_first_token]
-    for lines in reader.arrivals():
-        texts = [line for _, line in lines if line.strip()]
-        for tokens in checkpoint.tokenizer.encode_outputs(texts) if texts else []:
-            # A tokenizer can know tokens that its model lacks.
-            yield [*opening, *(token for token in tokens if token < size), rules.eos_tokens[0]]
-
-
-def distilled_outputs(checkpoint: AnyCheckpoint, folder: FinishedFolder) -> Iterator[list[int]]:
-    """The verifier's outputs in the training splits, without the blank ones."""
-    size = checkpoint.config.decoder.vocab_size
-    for _, outputs in folder.train:
-        for index in range(len(outputs)):
-            tokens = outputs[index]
-            if not all(0 <= token < size for token in tokens):
-                raise SpecDecError(f"output {index + 1} in {folder.path} is damaged")
-            if len(tokens) > 1:  # a blank line is stored as a bare EOS
-                yield tokens

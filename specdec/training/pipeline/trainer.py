@@ -20,7 +20,23 @@ from specdec.options import Options, flag
 from specdec.training.distillation.finished import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 
+# The drafter is measured with plain greedy decoding, so these options are dropped.
 _NOT_GREEDY = ("beta", "tau", "block_size", "beam", "nbest", "length_penalty", "early_stopping")
+
+_SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
+    --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
+    --lr-scheduler timed --warmup-updates 20
+    --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
+    --keep-interval-updates 2 --no-epoch-checkpoints
+    --save-interval 1000000 --validate-interval 1000000"""
+_OUTPUT_TOKENS_AN_UPDATE = 1200
+_MOST_TOKENS_A_BATCH = 4096
+# Without stored states, each update also runs the verifier and is much slower, so save more often.
+_UPDATES_A_SAVE, _UPDATES_A_SAVE_WITHOUT_STATES = 300, 50
+# After this many epochs the drafter has learned what the data can teach, so the run ends early.
+_MOST_EPOCHS = 15
+# Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 class Distilled(FinishedFolder):
@@ -49,22 +65,6 @@ class Distilled(FinishedFolder):
             sum(file.tokens for file in side) for side in zip(*self.train, strict=True)
         )
         return sources, targets
-
-
-_SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
-    --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
-    --lr-scheduler timed --warmup-updates 20
-    --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
-    --keep-interval-updates 2 --no-epoch-checkpoints
-    --save-interval 1000000 --validate-interval 1000000"""
-_OUTPUT_TOKENS_AN_UPDATE = 1200
-_MOST_TOKENS_A_BATCH = 4096
-# Without stored states, each update also runs the verifier and is much slower, so save more often.
-_UPDATES_A_SAVE, _UPDATES_A_SAVE_WITHOUT_STATES = 300, 50
-# After this many epochs the drafter has learned what the data can teach, so the run ends early.
-_MOST_EPOCHS = 15
-# Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: Shard) -> list[str]:
