@@ -19,7 +19,7 @@ from specdec.training.muon import Muon
 
 @dataclass
 class MuonConfig(FairseqDataclass):
-    weight_decay: float = described(0.0, "of the matrices")
+    weight_decay: float = described(0.0, "weight decay, for the matrices only")
     lr: Any = II("optimization.lr")
 
 
@@ -36,7 +36,7 @@ class FairseqMuon(FairseqOptimizer):
 
 @dataclass
 class TimedConfig(FairseqDataclass):
-    warmup_updates: int = described(0, "updates that the rate rises over")
+    warmup_updates: int = described(0, "updates over which the learning rate rises")
     decay_share: float = described(0.7, "the last share of the run, over which it falls to 0")
     lr: Any = II("optimization.lr")
     max_update: int = II("optimization.max_update")

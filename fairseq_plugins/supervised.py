@@ -16,7 +16,7 @@ def _end_with_the_parent() -> None:
     os._exit(1)
 
 
-def _take_the_gpu() -> None:
+def _select_gpu() -> None:
     """Apply --device-id here, as fairseq honours it only in a run with several processes."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device-id", type=int)
@@ -26,5 +26,5 @@ def _take_the_gpu() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
-    _take_the_gpu()
+    _select_gpu()
     cli_main()

@@ -49,8 +49,8 @@ class SpecDecConfig(TranslationConfig):
     drafter: Optional[str] = described(
         None, "a Spec-Drafter, a smaller model, copy (default) or none"
     )
-    block_size: Optional[int] = described(None, "tokens to draft a pass")
-    beta: Optional[int] = described(None, "lossy above 1: keep draft tokens in the top B")
+    block_size: Optional[int] = described(None, "tokens to draft in each pass")
+    beta: Optional[int] = described(None, "lossy above 1: accept draft tokens in the top B")
     tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
     lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
     verifier: Optional[str] = described(None, "the model that an attached drafter is trained for")

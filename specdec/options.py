@@ -16,7 +16,7 @@ FLOATS = ("float32", "bfloat16", "float16")
 DTYPES = (*FLOATS, "int8")
 TOKENIZERS = ("moses", "none")
 
-_LEAST = {
+_MINIMUMS = {
     "batch_size": 1,
     "batch_tokens": 1,
     "beta": 1,
@@ -31,11 +31,11 @@ _LEAST = {
 BATCHING = ("batch_size", "batch_tokens")
 _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
 # The number is capped because an input's samples stay in memory until all are done.
-_MOST_SAMPLES = 2**20
+_MAX_SAMPLES = 2**20
 _FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
-_MOST_BEAMS = 1024
+_MAX_BEAMS = 1024
 # Beyond this, a long output's length to that power overflows.
-_STRONGEST_LENGTH_PENALTY = 20
+_MAX_LENGTH_PENALTY = 20
 
 EarlyStopping = bool | Literal["never"]
 
@@ -98,7 +98,7 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MINIMUMS.items():
             check_whole_number(name, getattr(self, name), least)
         check_text("--prefix", self.prefix)
         if self.target_prefix is not None:
@@ -149,9 +149,9 @@ class Options:
         return replace(self, beam=None, nbest=None, length_penalty=None, early_stopping=None)
 
     def _check_beams(self) -> None:
-        check_whole_number("beam", self.beam, 1, _MOST_BEAMS)
+        check_whole_number("beam", self.beam, 1, _MAX_BEAMS)
         check_whole_number("nbest", self.nbest, 1)
-        penalty, most = self.length_penalty, _STRONGEST_LENGTH_PENALTY
+        penalty, most = self.length_penalty, _MAX_LENGTH_PENALTY
         if penalty is not None and not (_is_number(penalty) and abs(penalty) <= most):
             raise SpecDecError(f"--length-penalty must be from -{most} to {most}, not {penalty!r}")
         if not isinstance(stop := self.early_stopping, bool | None) and stop != "never":
@@ -169,7 +169,7 @@ class Options:
         if not isinstance(self.sample, bool | None):
             raise SpecDecError(f"sample must be True or False, not {self.sample!r}")
         check_whole_number("seed", self.seed, 0, most=2**64 - 1)
-        check_whole_number("num_samples", self.num_samples, 1, _MOST_SAMPLES)
+        check_whole_number("num_samples", self.num_samples, 1, _MAX_SAMPLES)
         if (heat := self.temperature) is not None and not (_is_number(heat) and heat >= 0):
             raise SpecDecError(f"--temperature must be a number, 0 or more, not {heat!r}")
         for name, share in (("top_p", self.top_p), ("lenience", self.lenience)):

@@ -25,7 +25,7 @@ source=source target=target
 subword_flags=(--model "$bart/vocab.bpe")
 dictionary_flags=(--srcdict "$bart/dict.txt" --tgtdict "$bart/dict.txt")
 
-# The architectures are the SpecDec authors'. They give no schedules, so we chose those.
+# The architectures are the SpecDec authors'. They leave the schedules open, so we chose them.
 verifier_flags=(
     --arch bart_base "${pretrained[@]}" --truncate-source --dropout 0.1 --attention-dropout 0.1
     --adam-betas '(0.9, 0.999)' --weight-decay 0.01 --clip-norm 0.1

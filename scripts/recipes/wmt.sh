@@ -14,7 +14,7 @@ read_flags "${@:2}"
 
 subword_flags=(--size 32000)
 
-# The architecture is the SpecDec authors'. They give no schedule, so we chose one.
+# The architecture is the SpecDec authors'. They leave the schedule open, so we chose it.
 verifier_flags=(
     --arch transformer --share-all-embeddings --dropout "$verifier_dropout"
     --adam-betas '(0.9, 0.98)' --lr 7e-4 --lr-scheduler inverse_sqrt --warmup-updates 4000

@@ -10,9 +10,9 @@ from specdec.options import FLOATS
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help="of one model")
+    add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help="all of the same model")
     add("-o", "--output", type=Path, required=True, metavar="FILE")
-    add("--dtype", choices=FLOATS, default="float32", help="to store (default: float32)")
+    add("--dtype", choices=FLOATS, default="float32", help="of the output (default: float32)")
 
 
 def run(flags: Namespace) -> None:

@@ -40,7 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--limit", type=int, metavar="N", help="use only the first N lines")
     add("--repeats", type=int, default=1, metavar="N", help="times to go through the lines")
     add("--sweep", type=int, nargs="*", metavar="N", help="more batch sizes (--report: 1 4 16)")
-    add("--json", metavar="FILE", help="write the report as JSON too; - prints it for the table")
+    add("--json", metavar="FILE", help="write the report as JSON too; - prints only the JSON")
     add("--report", metavar="FILE", help="write an HTML page too, with plots and traces")
     add("--metric", choices=QUICK_METRICS, help="for the references (default: bleu)")
     add_reference_flags(parser, "to score each system, one example a line; can be repeated")

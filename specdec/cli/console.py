@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from specdec.postprocess import Trace
 
 # For each part of a traced pass: its opening mark, its closing mark and its ANSI colour.
-_LOOKS = {"kept": ("", "", "32"), "rejected": ("[-", "-]", "9;31"), "own": ("{+", "+}", "1;34")}
+_TRACE_STYLES = {
+    "kept": ("", "", "32"),
+    "rejected": ("[-", "-]", "9;31"),
+    "own": ("{+", "+}", "1;34"),
+}
 # These characters are escaped, so that text cannot move the cursor or change the text's direction.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -51,7 +55,7 @@ def show_trace(label: str, trace: Trace) -> None:
     def marked(**parts: str) -> str:
         pieces = []
         for part, text in parts.items():
-            opening, closing, colour = _LOOKS[part]
+            opening, closing, colour = _TRACE_STYLES[part]
             piece = opening + _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text) + closing
             if text:
                 pieces.append(f"\x1b[{colour}m{piece}\x1b[0m" if has_colour else piece)

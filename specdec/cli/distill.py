@@ -32,11 +32,11 @@ _BATCH_SIZE = 64
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
-    add("--data-bin", type=Path, metavar="DIR", help="distill its sources, in place of -i")
+    add("--data-bin", type=Path, metavar="DIR", help="distill its sources instead of -i")
     add("--valid", metavar="FILE", help="dev text for -i (default: hold out its last lines)")
     add("--drafter", default="none", metavar="NAME", help="none (default), copy or a model")
     add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
-    add("--keep-states", action=BooleanOptionalAction, help="for an attached drafter to train on")
+    add("--keep-states", action=BooleanOptionalAction, help="store states for an attached drafter")
     add_input_flags(parser)
     add_beam_flags(parser)
     add_decoding_flags(parser, batch_default=str(_BATCH_SIZE))

@@ -19,7 +19,7 @@ def add_input_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
     add("--prefix", metavar="TEXT", help="put before each line as it is, such as T5's task")
     add("--source-lang", metavar="CODE", help="for mBART, M2M-100 and NLLB")
-    add("--target-lang", metavar="CODE", help="for those, and for multilingual Marian")
+    add("--target-lang", metavar="CODE", help="for mBART, M2M-100, NLLB and multilingual Marian")
     add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
     add_fairseq_flags(parser)
 
@@ -27,15 +27,15 @@ def add_input_flags(parser: ArgumentParser) -> None:
 def add_fairseq_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("fairseq checkpoints (default: found beside it)").add_argument
     add("--source-dict", metavar="FILE", help="the source's dictionary")
-    add("--target-dict", metavar="FILE", help="the target's, if it has its own")
-    add("--bpe-model", metavar="FILE", help="sentencepiece, subword-nmt or GPT-2; or none")
+    add("--target-dict", metavar="FILE", help="the target's dictionary, if it is separate")
+    add("--bpe-model", metavar="FILE", help="a sentencepiece, subword-nmt or GPT-2 model, or none")
     add("--tokenizer", choices=TOKENIZERS, help="default: moses with subword-nmt")
 
 
 def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add = parser.add_argument_group("speculation").add_argument
-    add("--block-size", type=int, metavar="K", help="tokens to draft a pass (default: adapts)")
-    add("--beta", type=int, metavar="B", help="lossy above 1: keep draft tokens in the top B")
+    add("--block-size", type=int, metavar="K", help="draft length (default: adaptive)")
+    add("--beta", type=int, metavar="B", help="lossy above 1: accept draft tokens in the top B")
     add("--tau", type=float, metavar="T", help="and within T nats of the top one (default: 1)")
     add_model_flags(parser, batch_default)
 
@@ -52,10 +52,10 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", default=None, help="draw from the model's distribution")
     add("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
-    add("--top-k", type=int, metavar="K", help="from the K likeliest tokens (default: all)")
-    add("--top-p", type=float, metavar="P", help="from the fewest tokens that hold P (default: 1)")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens (default: all)")
+    add("--top-p", type=float, metavar="P", help="nucleus sampling's threshold (default: 1)")
     add("--lenience", type=float, metavar="L", help="lossy below 1: a token may get up to p/L")
-    add("--seed", type=int, metavar="N", help="repeats a run (default: a new one)")
+    add("--seed", type=int, metavar="N", help="to reproduce a run (default: a random one)")
 
 
 def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
@@ -93,12 +93,12 @@ def text_files(flags: Namespace) -> TextFiles:
     return TextFiles(**{field.name: vars(flags)[field.name] for field in fields(TextFiles)})
 
 
-def refuse_text_flags(flags: Namespace, in_its_place: str, own_flags: list[str]) -> None:
+def refuse_text_flags(flags: Namespace, token_flag: str, own_flags: list[str]) -> None:
     """Refuse the flags that apply to text, when the command was given token ids instead."""
     named = [name for name in own_flags if vars(flags)[name] is not None]
     named += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
     if named:
-        raise SpecDecError(f"{flag(named[0])} is for text, and {in_its_place} holds token ids")
+        raise SpecDecError(f"{flag(named[0])} is for text, and {token_flag} holds token ids")
 
 
 def _token_or_none(text: str) -> int | str:

@@ -32,12 +32,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
     add("--trace", action="store_true", help="show what each pass drafted, accepted and rejected")
-    add("--resume", action="store_true", help="go on from what a stopped run wrote for -o")
+    add("--resume", action="store_true", help="continue an interrupted run with the same -o")
     add(
         "--on-error",
         choices=("stop", "empty"),
         default="stop",
-        help="empty: name a bad line, give it empty output and go on",
+        help="empty: report a bad line, give it an empty output and continue",
     )
     add_input_flags(parser)
     add_beam_flags(parser)

@@ -13,7 +13,7 @@ from specdec.io.reading import LineReader
 def add_reference_flags(parser: ArgumentParser, about: str) -> None:
     add = parser.add_argument
     add("-r", "--reference", action="extend", nargs="+", default=[], metavar="REF", help=about)
-    add("--reference-encoding", metavar="NAME", help="of the references, if theirs is another")
+    add("--reference-encoding", metavar="NAME", help="of the references (default: --encoding)")
     add("--tokenize", choices=TOKENIZERS, help="sacreBLEU's tokenizer for bleu (default: 13a)")
 
 

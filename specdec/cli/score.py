@@ -44,7 +44,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("COMET (run `specdec setup comet` first)").add_argument
     add("-s", "--source", metavar="SRC", help="the texts that were translated, one a line")
-    add("--source-encoding", metavar="NAME", help="of the sources, if theirs is another")
+    add("--source-encoding", metavar="NAME", help="of the sources (default: --encoding)")
     add("--comet-model", metavar="NAME", help=f"a hub name or a path (default: {DEFAULT_MODEL})")
 
     add = parser.add_argument_group("paired bootstrap").add_argument

@@ -32,10 +32,10 @@ _PATHS = ("input", "valid", "distilled", "output", "source_dict", "target_dict",
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
-    add("--minutes", type=float, default=60, metavar="N", help="for all of it (default: 60)")
+    add("--minutes", type=float, default=60, metavar="N", help="total time (default: 60)")
     add("--valid", metavar="FILE", help="dev text (default: hold out some lines of -i)")
     add("--distilled", type=Path, metavar="DIR", help="train on this output of `specdec distill`")
-    add("--keep-states", action=BooleanOptionalAction, help="on disk (default), or recompute them")
+    add("--keep-states", action=BooleanOptionalAction, help="store the verifier's states (default)")
     add("--keep-work", action="store_true", help="leave the data, checkpoints and log in DIR/work")
     add(
         "--fairseq-args", default="", metavar="TEXT", help="for fairseq-train: --fairseq-args=--amp"
@@ -79,7 +79,7 @@ def _train(
     from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
     from specdec.model.backend import Backend, choose_device
     from specdec.preprocess import Preprocessor
-    from specdec.training.distillation.finished import open_for_data, warn_of_another_maker
+    from specdec.training.distillation.finished import open_for_data, warn_of_another_teacher
     from specdec.training.pipeline.card import Provenance
     from specdec.training.pipeline.plan import Text
     from specdec.training.pipeline.run import Training
@@ -89,7 +89,7 @@ def _train(
     shard, work = Shard.from_environment(), Workspace(flags.output)
     if data := flags.distilled and Distilled(flags.distilled):
         checkpoint = open_for_data(flags.model, data.path, data.dictionaries)
-        warn_of_another_maker(data.path, checkpoint)
+        warn_of_another_teacher(data.path, checkpoint)
     else:
         checkpoint = open_verifier(flags.model, text_files(flags))
     texts = [Text(reader, Preprocessor(checkpoint, options)) for reader in readers]

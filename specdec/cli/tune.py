@@ -40,10 +40,12 @@ def add_flags(parser: ArgumentParser) -> None:
         type=int,
         dest="block_sizes",
         metavar="K",
-        help="those to try (default: 1 2 3 5 8 11, and the one that adapts)",
+        help="the sizes to try (default: 1 2 3 5 8 11, and the adaptive draft length)",
     )
     add("--timed-lines", type=int, metavar="N", help="default: 20, and at least 12 batches")
-    add("--max-drop", type=float, metavar="D", help="pick --beta and --tau that lose D at most")
+    add(
+        "--max-drop", type=float, metavar="D", help="pick --beta and --tau, losing at most D points"
+    )
     add("--metric", choices=QUICK_METRICS, help="of --max-drop (default: bleu)")
     add_reference_flags(parser, "for --max-drop, one example a line; can be repeated")
     add_input_flags(parser)

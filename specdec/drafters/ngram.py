@@ -130,11 +130,11 @@ class StoredNgrams:
             arrays = safetensors.numpy.load(Path(self.name).read_bytes())
             levels = range(max(len(arrays) // 2, 1))
             keys, counts = ([arrays[f"{kind}.{n}"] for n in levels] for kind in ("keys", "counts"))
-            if not all(map(_is_sound, keys, counts)):
+            if not all(map(_is_valid_level, keys, counts)):
                 raise ValueError("its n-grams are out of order, or lack counts")
         return Ngrams(vocab_size, keys, counts)
 
 
-def _is_sound(keys: np.ndarray, counts: np.ndarray) -> bool:
+def _is_valid_level(keys: np.ndarray, counts: np.ndarray) -> bool:
     alike = keys.ndim == 1 and keys.shape == counts.shape and keys.dtype == np.int64
     return alike and bool((np.diff(keys, prepend=-1) > 0).all() and (counts > 0).all())

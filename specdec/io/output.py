@@ -76,7 +76,7 @@ class OutputFolder(PartsFolder):
     RECORD = "generate.json"
     # Version 1 differs only in its digests, which cover whole files.
     FORMAT: ClassVar = {"format": "specdec-generate", "format_version": 2}
-    WAY_OUT = "delete it"
+    ADVICE = "delete it"
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
 class PartsFolder(ABC):
     RECORD: ClassVar[str]
     FORMAT: ClassVar[dict[str, Any]]
-    WAY_OUT: ClassVar[str] = "give a new folder"
+    ADVICE: ClassVar[str] = "give a new folder"
 
     def __init__(
         self,
@@ -150,11 +150,11 @@ class PartsFolder(ABC):
         names = {path.name for path in self.path.iterdir()}
         # Another process of this run may be writing the record just now.
         if self.RECORD not in names and any(not n.startswith((LOCK, self.RECORD)) for n in names):
-            raise SpecDecError(f"{self.path} holds other files: {self.WAY_OUT}")
+            raise SpecDecError(f"{self.path} holds other files: {self.ADVICE}")
 
     def _checked_record(self, run: Mapping[str, Any]) -> dict[str, Any]:
         record = read_json(self._record_file)
         if record.get("format_version") not in range(1, self.FORMAT["format_version"] + 1):
             raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
-        check_same_run(self.path, record["run"], run, self.WAY_OUT)
+        check_same_run(self.path, record["run"], run, self.ADVICE)
         return record

@@ -60,12 +60,12 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def check_same_run(
-    folder: Path, stored: dict[str, Any], run: Mapping[str, Any], way_out: str = "give a new folder"
+    folder: Path, stored: dict[str, Any], run: Mapping[str, Any], advice: str = "give a new folder"
 ) -> None:
     wanted = json.loads(json.dumps(run))
     if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
         # Name the cause first: another model or option also changes the other entries.
         changed.sort(key=lambda name: (name != "model", name == "--drafter"))
         raise SpecDecError(
-            f"{folder} holds a run with another {changed[0]}: go on with the same one, or {way_out}"
+            f"{folder} holds a run with another {changed[0]}: go on with the same one, or {advice}"
         )

@@ -56,25 +56,25 @@ class WeightFiles:
 
     def __init__(self, name: str) -> None:
         self._pickled: dict[str, Tensor] = {}
-        self._homes: dict[str, Path] = {}
+        self._file_by_key: dict[str, Path] = {}
         for path in weight_paths(name):
             with failing_as(f"the weights in {path} are damaged", Exception):
                 if path.suffix == ".safetensors":
                     with safe_open(path, "pt") as file:
-                        self._homes |= dict.fromkeys(file.keys(), path)
+                        self._file_by_key |= dict.fromkeys(file.keys(), path)
                 else:
                     can_map = zipfile.is_zipfile(path)
                     self._pickled |= torch.load(path, "cpu", weights_only=True, mmap=can_map)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._homes or key in self._pickled
+        return key in self._file_by_key or key in self._pickled
 
     def read(self, key: str) -> Tensor:
         """Return a copy of the tensor, so that the model is safe if the file changes."""
         if key in self._pickled:
             return self._pickled[key].clone()
         # Reopen the file for each tensor: mapped pages stay in memory until the file is closed.
-        with safe_open(self._homes[key], "pt") as file:
+        with safe_open(self._file_by_key[key], "pt") as file:
             return file.get_tensor(key).clone()
 
 

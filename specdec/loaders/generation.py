@@ -134,10 +134,10 @@ def _changes(options: Options, vocab_size: int) -> dict[str, Any]:
     for name in ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty"):
         if (value := getattr(options, name)) is not None:
             changes[name] = float(value) if name == "repetition_penalty" else int(value)
-    for name, place in (("forced_bos_token_id", "first"), ("forced_eos_token_id", "last")):
+    for name, position in (("forced_bos_token_id", "first"), ("forced_eos_token_id", "last")):
         if (value := getattr(options, name)) is not None:
             token = None if value == "none" else _token(name, value, vocab_size)
-            changes[f"forced_{place}_token"] = token
+            changes[f"forced_{position}_token"] = token
     for name in ("suppress_tokens", "begin_suppress_tokens"):
         if (value := getattr(options, name)) is not None:
             changes[name] = _tokens(name, value, vocab_size)

@@ -17,12 +17,12 @@ from specdec.options import BATCHING, Options, flag
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES_A_MATRIX = 32
+_SAMPLES_PER_MATRIX = 32
 # Tolerances for weights saved in 16 bits: twice bfloat16's rounding, and float16's smallest step.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 2.0**-24
 # Related weights have at least this cosine similarity. Fine-tuning leaves it near 1, and for
 # unrelated models it is within about 0.1 of 0.
-_RELATED = 0.5
+_MIN_COSINE = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class VerifierIdentity:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "VerifierIdentity":
         samples = [float(value) for value in stored["weight_samples"]]
-        if len(samples) != 4 * _SAMPLES_A_MATRIX:
+        if len(samples) != 4 * _SAMPLES_PER_MATRIX:
             raise ValueError(f"it has {len(samples)} weight samples")
         return cls(stored["name"], stored["width"], stored["layers"], stored["vocabulary"], samples)
 
@@ -84,7 +84,7 @@ class VerifierIdentity:
         if (self.width, self.layers) != (other.width, other.layers):
             return "another size"
         own, others = np.array(self.weight_samples), np.array(other.weight_samples)
-        related = own @ others >= _RELATED * np.linalg.norm(own) * np.linalg.norm(others)
+        related = own @ others >= _MIN_COSINE * np.linalg.norm(own) * np.linalg.norm(others)
         return None if related else "unrelated weights"
 
 
@@ -100,8 +100,10 @@ def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
         shape = torch.Size([3 * stack.heads * stack.head_width, config.width])
         for layer in (0, stack.layers - 1):
             matrix = read(f"{name}.layers.{layer}.self_attention.qkv.weight", shape).flatten()
-            places = torch.arange(_SAMPLES_A_MATRIX) * (len(matrix) - 1) // (_SAMPLES_A_MATRIX - 1)
-            yield from (float(f"{value:.4g}") for value in matrix[places].tolist())
+            indices = (
+                torch.arange(_SAMPLES_PER_MATRIX) * (len(matrix) - 1) // (_SAMPLES_PER_MATRIX - 1)
+            )
+            yield from (float(f"{value:.4g}") for value in matrix[indices].tolist())
 
 
 def describe_decoding(

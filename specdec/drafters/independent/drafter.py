@@ -74,14 +74,14 @@ class IndependentGraphDrafter:
         model = self._model
         if not any(request.draft_limit and _mask_count(model, request) for request in requests):
             return None
-        rows = [*requests, *[requests[0]] * (bucket(len(requests)) - len(requests))]
-        masks = [_mask_count(model, request) for request in rows]
+        padded = [*requests, *[requests[0]] * (bucket(len(requests)) - len(requests))]
+        masks = [_mask_count(model, request) for request in padded]
         # A request with no room for a mask still gets one, and its guess is discarded.
         inputs = [
-            r.tokens[1:] + [_MASK] * n if n else [_MASK] for r, n in zip(rows, masks, strict=True)
+            r.tokens[1:] + [_MASK] * n if n else [_MASK] for r, n in zip(padded, masks, strict=True)
         ]
         width = min(bucket(max(map(len, inputs)), _SHORTEST_GRAPH_INPUT), model.max_positions)
-        sources = self._sources.of(rows, requests)
+        sources = self._sources.of(padded, requests)
         described = [
             [source_length, len(tokens), tokens.index(_MASK), count, *tokens]
             + [0] * (width - len(tokens))

@@ -56,18 +56,18 @@ def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]
         own = {name: value for name, value in model.named_parameters() if name.startswith(stack)}
         copied = 0
         for name, parameter in own.items():
-            theirs = _spread(name, config.decoder.layers, layer_count(verifier, "decoder"))
+            theirs = _verifier_name(name, config.decoder.layers, layer_count(verifier, "decoder"))
             if all(key in verifier.weights for key in weights.keys(theirs)):
                 tensor = weights.unchecked(theirs, parameter.shape)
                 # The verifier's position table may be the shorter one.
-                place = parameter[: len(tensor)] if "positions" in name else parameter
-                if tensor.shape == place.shape:
-                    place.copy_(tensor)
+                destination = parameter[: len(tensor)] if "positions" in name else parameter
+                if tensor.shape == destination.shape:
+                    destination.copy_(tensor)
                     copied += 1
         logger.info("%d of the %s's %d tensors are from %s", copied, stack, len(own), verifier.name)
 
 
-def _spread(name: str, own_layers: int, their_layers: int) -> str:
+def _verifier_name(name: str, own_layers: int, their_layers: int) -> str:
     """The verifier's name for a parameter. Decoder layers are spaced evenly, ending at its last."""
 
     def theirs(own: re.Match[str]) -> str:

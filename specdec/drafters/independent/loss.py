@@ -124,7 +124,7 @@ def count_passes(
             model.max_positions,
         )
         mistakes = blocks.mistakes(blocks.logits(model, sources.select(rows)))
-        kept = (blocks.predicted & (mistakes.cumsum(dim=1) == 0)).sum(dim=1)
-        written[rows] += kept + 1
+        accepted = (blocks.predicted & (mistakes.cumsum(dim=1) == 0)).sum(dim=1)
+        written[rows] += accepted + 1
         passes += len(rows)
     return passes

@@ -92,14 +92,14 @@ class SpecDrafter(nn.Module):
         assert self.encoder.positions is not None
         layout = Ragged(lengths, self.device)
         embeddings = self.encoder.embedding(tokens) * self.encoder.embedding_scale
-        placed = embeddings + self.encoder.positions(layout.columns)
+        positioned = embeddings + self.encoder.positions(layout.columns)
         # The runner may overwrite its input.
-        states = self.encoder.runner.bidirectional(self._dropped(placed.clone()), lengths)
+        states = self.encoder.runner.bidirectional(self._dropped(positioned.clone()), lengths)
         attended = []
         for layer in self.decoder.layers:
             assert isinstance(layer, Layer)
             attended.append(layout.pad(layer.cross_attention.project_source(states)).movedim(1, 3))
-        copied = layout.pad(torch.stack([placed, embeddings], dim=1)).transpose(1, 2)
+        copied = layout.pad(torch.stack([positioned, embeddings], dim=1)).transpose(1, 2)
         return EncodedSources(lengths, torch.stack(attended), copied)
 
     def decode(

@@ -69,7 +69,12 @@ def speed_against_quality(axes: Axes, report: Report) -> None:
     for index, system in enumerate(report["systems"]):
         speed, quality = system["tokens"] / system["seconds"], system["quality"]["score"]
         axes.plot(
-            speed, quality, linestyle="", markersize=9, label=table.title(system), **_look(index)
+            speed,
+            quality,
+            linestyle="",
+            markersize=9,
+            label=table.title(system),
+            **_line_style(index),
         )
     low, high = axes.get_ylim()
     margin = max(_NARROWEST_QUALITY_AXIS - (high - low), 0) / 2
@@ -83,9 +88,9 @@ def accepted_lengths(axes: Axes, report: Report) -> None:
     ]
     drafting = [(index, each) for index, each in ours if len(each["passes_by_yield"]) > 1] or ours
     width = 0.8 / len(drafting)
-    for place, (index, system) in enumerate(drafting):
+    for column, (index, system) in enumerate(drafting):
         counts = np.array(system["passes_by_yield"])
-        middles = np.arange(1, len(counts) + 1) + (place + 0.5) * width - 0.4
+        middles = np.arange(1, len(counts) + 1) + (column + 0.5) * width - 0.4
         axes.bar(
             middles, counts / counts.sum(), width, color=f"C{index}", label=table.title(system)
         )
@@ -106,7 +111,7 @@ def throughput(axes: Axes, report: Report) -> None:
 def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     for index, system in enumerate(report["systems"]):
         points = [(point["batch_size"], point[key]) for point in system["by_batch_size"]]
-        axes.plot(*zip(*points, strict=True), label=table.title(system), **_look(index))
+        axes.plot(*zip(*points, strict=True), label=table.title(system), **_line_style(index))
     sizes = [point["batch_size"] for point in report["systems"][0]["by_batch_size"]]
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, list(map(str, sizes)))
@@ -114,5 +119,5 @@ def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     axes.set(xlabel="batch size", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
 
 
-def _look(index: int) -> dict:
+def _line_style(index: int) -> dict:
     return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}

@@ -48,11 +48,13 @@ def measure(
         for worker, result in zip(workers, results, strict=True):
             result.peak_memory = worker.peak_memory()
         for size in sweep:
-            able = workers[: len(workers) - len(plan.assistants)]  # assistants cannot batch
+            batching = workers[: len(workers) - len(plan.assistants)]  # assistants cannot batch
             batches = plan.batches_of(size)
-            for worker in able:
+            for worker in batching:
                 worker.run(batches[0])  # warm-up
-            for result, other in zip(results, _take_turns(able, batches, on_batch), strict=False):
+            for result, other in zip(
+                results, _take_turns(batching, batches, on_batch), strict=False
+            ):
                 result.sweep[size] = other
         for system, worker, result in zip(plan.own_systems, workers, results, strict=False):
             result.lossy = system.lossy

@@ -29,7 +29,7 @@ class Worker:
         self.name = name
         self._module = f"specdec.evaluation.bench.{module}"
         context = multiprocessing.get_context("spawn")
-        self._process = ProcessPoolExecutor(1, context, initializer=_leave_the_terminal_alone)
+        self._process = ProcessPoolExecutor(1, context, initializer=_silence_child)
 
     def __enter__(self) -> "Worker":
         return self
@@ -61,7 +61,7 @@ class Worker:
             raise SpecDecError(f"{self.name} failed: {first_line(error)}") from error
 
 
-def _leave_the_terminal_alone() -> None:
+def _silence_child() -> None:
     """Leave warnings and Ctrl-C to the parent process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable(logging.WARNING)

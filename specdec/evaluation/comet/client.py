@@ -62,8 +62,8 @@ def _ask(request: dict) -> dict:
     try:
         reply = json.loads(done.stdout)
     except ValueError:
-        last_words = (done.stderr or b"").decode(errors="replace").strip().splitlines()[-1:]
-        cause = ": ".join([f"exit code {done.returncode}", *last_words])
+        last_line = (done.stderr or b"").decode(errors="replace").strip().splitlines()[-1:]
+        cause = ": ".join([f"exit code {done.returncode}", *last_line])
         raise SpecDecError(
             f"COMET stopped without an answer ({cause}): unless memory ran out, "
             f"run `{SETUP_COMMAND}`"

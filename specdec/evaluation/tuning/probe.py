@@ -46,7 +46,7 @@ class Profile:
 
     def expected_tokens(self, block_size: int) -> float:
         """(1 - alpha^(block size + 1)) / (1 - alpha), which this sum gives at alpha = 1 too."""
-        return sum(self.alpha**kept for kept in range(block_size + 1))
+        return sum(self.alpha**depth for depth in range(block_size + 1))
 
     def ideal_speed_up(self, block_size: int, costs: Costs) -> float:
         """Leviathan et al.'s formula, which treats the encoder and extra pass tokens as free."""

@@ -12,12 +12,12 @@ from specdec.engine.engine import Engine
 from specdec.evaluation.tuning import tables
 from specdec.evaluation.tuning.probe import probe, require_timed
 from specdec.evaluation.tuning.trials import (
-    LADDER,
+    RELAXED_SETTINGS,
     Budget,
     Candidate,
     Trial,
-    climb,
     run_trials,
+    score_relaxed,
 )
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
@@ -25,7 +25,7 @@ from specdec.options import Options
 # None means the adaptive draft length. Blocks of 5 and 11 fill a CPU kernel's tiles exactly.
 _USUAL_BLOCK_SIZES = (1, 2, 3, 5, 8, 11, None)
 # A smaller speed-up could be timing noise.
-_WORTHWHILE = 1.05
+_MIN_SPEED_UP = 1.05
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,18 @@ class Tuning:
         if self.budget:
             own = [t for t in trials if t.candidate.engine is best.candidate.engine]
             fixed = fastest([trial for trial in own if trial.candidate.options.block_size])
-            spell = self.checkpoint.tokenizer.decode
-            with self.progress(len(LADDER) + 1, "setting") as bar:
-                rungs = list(
-                    climb(plain, fixed.candidate, self.requests, self.budget, spell, bar.update)
+            to_text = self.checkpoint.tokenizer.decode
+            with self.progress(len(RELAXED_SETTINGS) + 1, "setting") as bar:
+                scores = list(
+                    score_relaxed(
+                        plain, fixed.candidate, self.requests, self.budget, to_text, bar.update
+                    )
                 )
-            allowed = [rung.candidate for rung in rungs[1:] if rung.within_budget]
+            allowed = [scored.candidate for scored in scores[1:] if scored.within_budget]
             if allowed:
                 best, *trials = self._time(plain, [best.candidate, *allowed])
-            yield tables.quality(rungs, trials if allowed else [], len(self.requests))
-            best = _worth_the_loss(best, trials) if allowed else best
+            yield tables.quality(scores, trials if allowed else [], len(self.requests))
+            best = _relaxed_if_faster(best, trials) if allowed else best
         yield advice(best, plain)
 
     def _sizes_for(self, choice: DrafterChoice) -> list[int | None]:
@@ -90,7 +92,7 @@ class Tuning:
 
     def _batches(self) -> list[list[Request]]:
         timed = [request for request in self.requests if request.source][: self.timed_lines]
-        size = lines_a_turn(self.options.batch_size or 1)
+        size = lines_per_turn(self.options.batch_size or 1)
         return [timed[start : start + size] for start in range(0, len(timed), size)]
 
     def _time(self, plain: Candidate, candidates: Sequence[Candidate]) -> list[Trial]:
@@ -99,7 +101,7 @@ class Tuning:
             return run_trials(plain, candidates, batches, bar.update)
 
 
-def lines_a_turn(batch_size: int) -> int:
+def lines_per_turn(batch_size: int) -> int:
     """Keep the batch full for most of a turn: a draining batch would overstate the speed-up."""
     return 1 if batch_size == 1 else 6 * batch_size
 
@@ -108,14 +110,14 @@ def fastest(trials: Sequence[Trial]) -> Trial:
     return max(trials, key=lambda trial: trial.speed_up)
 
 
-def _worth_the_loss(strict: Trial, relaxed: Sequence[Trial]) -> Trial:
+def _relaxed_if_faster(strict: Trial, relaxed: Sequence[Trial]) -> Trial:
     best = fastest(relaxed)
-    return best if best.speed_up >= strict.speed_up * _WORTHWHILE else strict
+    return best if best.speed_up >= strict.speed_up * _MIN_SPEED_UP else strict
 
 
 def advice(best: Trial, plain: Candidate) -> str:
     gain = f"{best.speed_up:.2f}x the speed of plain decoding"
-    if best.speed_up < _WORTHWHILE:
+    if best.speed_up < _MIN_SPEED_UP:
         verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
         verdict += " Leave out --lenience." if best.candidate.options.lenience else ""
         return tables.verdict(verdict, plain)

@@ -8,7 +8,7 @@ import torch
 from specdec.engine.engine import Engine
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.tuning.probe import Costs, Profile
-from specdec.evaluation.tuning.trials import Candidate, Rung, Trial
+from specdec.evaluation.tuning.trials import Candidate, Scored, Trial
 from specdec.hardware import cpu_name
 from specdec.options import Options
 
@@ -62,20 +62,20 @@ def speed_ups(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: C
     return markdown([row(trial) for trial in trials])
 
 
-def quality(rungs: Sequence[Rung], trials: Sequence[Trial], lines: int) -> str:
+def quality(scores: Sequence[Scored], trials: Sequence[Trial], lines: int) -> str:
     """`scores` starts with greedy decoding. `trials` times the settings within the budget."""
-    greedy, *relaxed = rungs
+    greedy, *relaxed = scores
     rows = [
         {
-            "relaxed (lossy)": f"beta {rung.candidate.options.beta}, "
-            f"tau {rung.candidate.options.tau:g}",
-            rung.metric_name: number(rung.score),
-            "change": f"{rung.score - greedy.score:+.2f}",
-            "in budget": "yes" if rung.within_budget else "no",
+            "relaxed (lossy)": f"beta {scored.candidate.options.beta}, "
+            f"tau {scored.candidate.options.tau:g}",
+            scored.metric_name: number(scored.score),
+            "change": f"{scored.score - greedy.score:+.2f}",
+            "in budget": "yes" if scored.within_budget else "no",
             "per pass": number(trial.tokens_per_pass if trial else None),
             "measured": _ratio(trial.speed_up if trial else None),
         }
-        for rung, trial in zip(relaxed, [*trials, None], strict=False)
+        for scored, trial in zip(relaxed, [*trials, None], strict=False)
     ]
     drafted = relaxed[0].candidate
     return (

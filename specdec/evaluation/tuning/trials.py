@@ -18,9 +18,9 @@ from specdec.timing import in_turns
 logger = logging.getLogger(__name__)
 
 # The values of beta and tau to try, from the strictest to the most lenient.
-LADDER = ((2, 0.25), (2, 0.5), (3, 1.0), (3, 2.0), (5, 3.0), (5, 5.0))
+RELAXED_SETTINGS = ((2, 0.25), (2, 0.5), (3, 1.0), (3, 2.0), (5, 3.0), (5, 5.0))
 # On fewer lines than this, noise alone moves BLEU by more than the usual budgets.
-_ENOUGH_LINES = 300
+_MIN_LINES = 300
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Rung:
+class Scored:
+    """A candidate's quality on the whole text."""
+
     candidate: Candidate
     metric_name: str
     score: float
@@ -98,32 +100,32 @@ def run_trials(
     return trials
 
 
-def climb(
+def score_relaxed(
     plain: Candidate,
     drafted: Candidate,
     requests: Sequence[Request],
     budget: Budget,
-    spell: Callable[[list[int]], str],
-    on_rung: Callable[[], object],
-) -> Iterator[Rung]:
+    to_text: Callable[[list[int]], str],
+    on_setting: Callable[[], object],
+) -> Iterator[Scored]:
     """Score greedy decoding, then each relaxed setting until one exceeds the budget.
 
     If a more lenient setting came back within the budget, that would be luck.
     """
-    if len(requests) < _ENOUGH_LINES:
+    if len(requests) < _MIN_LINES:
         logger.warning(
-            "scores on %d lines are mostly chance: give %d or more", len(requests), _ENOUGH_LINES
+            "scores on %d lines are mostly chance: give %d or more", len(requests), _MIN_LINES
         )
-    name, greedy = _score(plain, requests, budget, spell)
-    on_rung()
-    yield Rung(plain, name, greedy, True)
-    for beta, tau in LADDER:
+    name, greedy = _score(plain, requests, budget, to_text)
+    on_setting()
+    yield Scored(plain, name, greedy, True)
+    for beta, tau in RELAXED_SETTINGS:
         candidate = replace(drafted, options=replace(drafted.options, beta=beta, tau=tau))
         with unlogged():  # the first score has already warned about the text
-            _, relaxed = _score(candidate, requests, budget, spell)
-        on_rung()
+            _, relaxed = _score(candidate, requests, budget, to_text)
+        on_setting()
         within = greedy - relaxed <= budget.max_drop
-        yield Rung(candidate, name, relaxed, within)
+        yield Scored(candidate, name, relaxed, within)
         if not within:
             return
 
@@ -132,10 +134,10 @@ def _score(
     candidate: Candidate,
     requests: Sequence[Request],
     budget: Budget,
-    spell: Callable[[list[int]], str],
+    to_text: Callable[[list[int]], str],
 ) -> tuple[str, float]:
     # Nothing is timed here, and the text does not depend on the batch.
     settings = candidate.settings()
     settings.batch_size = None if settings.batch_size == 1 else settings.batch_size
     finished = decode(candidate.engine, settings, requests)
-    return budget.yardstick.of([spell(request.outputs[0].tokens) for request in finished])
+    return budget.yardstick.of([to_text(request.outputs[0].tokens) for request in finished])

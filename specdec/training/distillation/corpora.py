@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # This split has the dev sources with the verifier's outputs, if `valid` has real references.
 DISTILLED_VALID = "distilled_valid"
-_MOST_HELD_OUT = 1000
+_MAX_HELD_OUT = 1000
 
 
 class Split(Protocol):
@@ -47,7 +47,7 @@ class Corpus:
     # The keys are the names of the splits in the output.
     splits: dict[str, Split]
     # Files that are copied to the output unchanged. The keys are their names there.
-    kept_files: dict[str, Path] = field(default_factory=dict)
+    copied_files: dict[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def text_corpus(checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader 
     if valid:
         splits: dict[str, Split] = {"train": lines, "valid": Lines.of(valid)}
     else:
-        kept = len(lines) - held_out_count(train.name, len(lines), _MOST_HELD_OUT)
+        kept = len(lines) - held_out_count(train.name, len(lines), _MAX_HELD_OUT)
         parts = {"train": lines.lines[:kept], "valid": lines.lines[kept:]}
         splits = {name: Lines(train, part, lines.digest) for name, part in parts.items()}
     return Corpus(checkpoint.languages or ("source", "target"), checkpoint.dictionaries(), splits)

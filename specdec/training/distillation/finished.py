@@ -88,12 +88,12 @@ def open_teacher(name: str, folder: Path, dictionaries: tuple[Dictionary, Dictio
     return Teacher(checkpoint, read_record(folder).get("start_token", checkpoint.rules.start_token))
 
 
-def warn_of_another_maker(folder: Path, verifier: AnyCheckpoint) -> None:
-    if (maker := _maker(folder)) and not maker.is_same(VerifierIdentity.of(verifier)):
+def warn_of_another_teacher(folder: Path, verifier: AnyCheckpoint) -> None:
+    if (origin := _distilled_by(folder)) and not origin.is_same(VerifierIdentity.of(verifier)):
         logger.warning(
             "%s holds the outputs of another model (%s): a drafter learns best from its verifier's",
             folder,
-            maker.name,
+            origin.name,
         )
 
 
@@ -104,15 +104,15 @@ def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> 
         if (
             (folder / STATES_FOLDER).is_dir()
             and record["run"]["input"].get(split, [None])[0] == examples
-            and (maker := _maker(folder))
-            and maker.is_same(teacher.identity)
+            and (origin := _distilled_by(folder))
+            and origin.is_same(teacher.identity)
         ):
             return StoredStates(folder, split, record["part_size"], teacher.embedding.shape[1])
     logger.info("the verifier's states for %s are not stored, so each batch computes them", split)
     return None
 
 
-def _maker(folder: Path) -> VerifierIdentity | None:
+def _distilled_by(folder: Path) -> VerifierIdentity | None:
     with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
         stored = read_record(folder).get("verifier")
         return VerifierIdentity.from_json(stored) if stored else None

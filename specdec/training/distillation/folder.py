@@ -74,8 +74,8 @@ class DistillationFolder(PartsFolder):
             for split in corpus.splits:
                 stem = self.path / f"{split}.{'-'.join(corpus.languages)}.{language}"
                 write_token_file(stem, self._examples(split, side), len(dictionary))
-        for name, kept in corpus.kept_files.items():
-            shutil.copyfile(kept, self.path / name)
+        for name, original in corpus.copied_files.items():
+            shutil.copyfile(original, self.path / name)
 
     def _examples(self, split: str, side: str) -> Iterator[np.ndarray]:
         for file in [self._file(part) for part in self.parts if part.split == split]:

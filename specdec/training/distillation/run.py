@@ -22,7 +22,8 @@ from specdec.training.distillation.corpora import Corpus
 from specdec.training.distillation.folder import KEEPS_STATES, DistillationFolder
 from specdec.training.distillation.states import check_room_for_states
 
-_ESTIMATED_FROM = 256
+# The size of the states is estimated from this many lines.
+_SAMPLED_LINES = 256
 
 
 def describe_run(
@@ -47,17 +48,17 @@ def open_folder(
     preprocessor, train = Preprocessor(checkpoint, options), corpus.splits["train"]
     if KEEPS_STATES in run:
         with unlogged():  # these lines give their warnings when they are decoded
-            [requests] = train.requests(preprocessor, [range(min(len(train), _ESTIMATED_FROM))])
+            [requests] = train.requests(preprocessor, [range(min(len(train), _SAMPLED_LINES))])
         # Assume that each output is as long as its source.
         lengths = [len(request.source) for request in requests]
         tokens = sum(length + min(length, preprocessor.rules.max_new_tokens) for length in lengths)
         lines = sum(map(len, corpus.splits.values()))
         check_room_for_states(path, tokens * lines // len(requests), checkpoint.config.width)
-    maker = {
+    teacher = {
         "verifier": asdict(VerifierIdentity.of(checkpoint)),
         "start_token": preprocessor.default_rules().start_token,
     }
-    return DistillationFolder(path, corpus, run, part_size, maker)
+    return DistillationFolder(path, corpus, run, part_size, teacher)
 
 
 def distill_parts(

@@ -31,8 +31,8 @@ def writing_states(path: Path, examples: int) -> Iterator[Callable[[int, Tensor]
     offsets = np.zeros(examples, _OFFSET)
     with replacing(path) as file:
 
-        def write(place: int, states: Tensor) -> None:
-            offsets[place] = file.tell()
+        def write(index: int, states: Tensor) -> None:
+            offsets[index] = file.tell()
             file.write(states.to("cpu", _DTYPE).view(torch.uint8).numpy().tobytes())
 
         file.seek(offsets.nbytes)
@@ -49,12 +49,12 @@ class StoredStates:
 
     def read(self, example: int, tokens: int) -> Tensor:
         """An example's [tokens, width] states, where `tokens` counts its source and its output."""
-        place = example % self._part_size
-        path = state_file(self._folder, self._split, example - place)
+        index = example % self._part_size
+        path = state_file(self._folder, self._split, example - index)
         states = torch.zeros(tokens, self._width, dtype=_DTYPE)
         problem = f"{path} is damaged; delete {path.parent} to have the states recomputed"
         with failing_as(problem, OSError, ValueError), path.open("rb") as file:
-            [offset] = np.fromfile(file, _OFFSET, count=1, offset=place * _OFFSET.itemsize)
+            [offset] = np.fromfile(file, _OFFSET, count=1, offset=index * _OFFSET.itemsize)
             file.seek(offset)
             if offset and file.readinto(states.view(torch.uint8).numpy().data) != states.nbytes:
                 raise SpecDecError(problem)

@@ -17,12 +17,12 @@ from specdec.training.distillation.corpora import Lines, held_out_count
 _DISTILLING_SHARE = 0.6
 _PROBE_SHARE = 0.02
 _FIRST_PROBE_LINES = 4
-_MOST_HELD_OUT = 200
+_MAX_HELD_OUT = 200
 _LARGEST_BATCH, _BATCH_SOURCE_TOKENS = 64, 8192
 # A killed run loses at most one part, so a part should take no longer than this.
 _PART_SECONDS = 120
 _LARGEST_PART = 4096
-_LEAST_OUTPUT_LIMIT = 128
+_MIN_OUTPUT_LIMIT = 128
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ def make_plan(
 def _output_limit(preprocessor: Preprocessor, longest_source: int) -> int:
     """Cap the output length: an output that loops until the model's limit wastes time."""
     rules = preprocessor.rules
-    ample = max(2 * longest_source, rules.min_new_tokens + 1, _LEAST_OUTPUT_LIMIT)
+    ample = max(2 * longest_source, rules.min_new_tokens + 1, _MIN_OUTPUT_LIMIT)
     return preprocessor.options.max_new_tokens or min(ample, rules.max_new_tokens)
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:
     """Write `count` lines of the text. The held-out lines come from `dev`, or else from those."""
-    held_out = _MOST_HELD_OUT if dev else held_out_count(text.name, count, _MOST_HELD_OUT)
+    held_out = _MAX_HELD_OUT if dev else held_out_count(text.name, count, _MAX_HELD_OUT)
     with LineWriter(str(train)) as train_writer, LineWriter(str(valid)) as valid_writer:
         for index, line in enumerate(text.evenly(count)):
             is_held_out = dev is None and index * held_out % count < held_out

@@ -41,7 +41,7 @@ _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 120
 # fairseq-train's clock leaves out its start-up and its last validation.
 _UNCOUNTED_SECONDS = 40
 # Training gets this share of the time even if distillation has overrun.
-_LEAST_TRAINING_SHARE = 0.1
+_MIN_TRAINING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Training:
             write_sample(text, dev, plan.lines, work.train_text, work.valid_text)
             return asdict(plan)
 
-        plan = Plan(**work.settled("plan", planned))
+        plan = Plan(**work.decide_once("plan", planned))
         batch_size = options.batch_size or plan.batch_size
         options = replace(options, batch_size=batch_size, max_new_tokens=plan.max_new_tokens)
         with LineReader(str(work.train_text)) as train, LineReader(str(work.valid_text)) as valid:
@@ -115,10 +115,10 @@ class Training:
         """Run fairseq-train, and return the flags that it was given, without the paths."""
 
         def time_left() -> float:
-            kept_back = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
-            return max(self.seconds - kept_back, _LEAST_TRAINING_SHARE * self.seconds)
+            reserved = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
+            return max(self.seconds - reserved, _MIN_TRAINING_SHARE * self.seconds)
 
-        seconds, work = self.work.settled("training_seconds", time_left), self.work
+        seconds, work = self.work.decide_once("training_seconds", time_left), self.work
         device = self.engine.model.device
         flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]

@@ -29,12 +29,12 @@ _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
     --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
     --keep-interval-updates 2 --no-epoch-checkpoints
     --save-interval 1000000 --validate-interval 1000000"""
-_OUTPUT_TOKENS_AN_UPDATE = 1200
-_MOST_TOKENS_A_BATCH = 4096
+_OUTPUT_TOKENS_PER_UPDATE = 1200
+_MAX_BATCH_TOKENS = 4096
 # Without stored states, each update also runs the verifier and is much slower, so save more often.
-_UPDATES_A_SAVE, _UPDATES_A_SAVE_WITHOUT_STATES = 300, 50
+_SAVE_INTERVAL, _SAVE_INTERVAL_WITHOUT_STATES = 300, 50
 # After this many epochs the drafter has learned what the data can teach, so the run ends early.
-_MOST_EPOCHS = 15
+_MAX_EPOCHS = 15
 # Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
@@ -73,15 +73,15 @@ def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: 
     # fairseq counts the longer side of each example, and drops one that fills a batch.
     counted = max(source_tokens, output_tokens)
     longest = max(file.longest for sides in data.train for file in sides)
-    batch = min(_OUTPUT_TOKENS_AN_UPDATE * counted // output_tokens, _MOST_TOKENS_A_BATCH)
+    batch = min(_OUTPUT_TOKENS_PER_UPDATE * counted // output_tokens, _MAX_BATCH_TOKENS)
     batch = max(batch, longest)
-    updates = _MOST_EPOCHS * -(-counted // (batch * shard.world_size))
+    updates = _MAX_EPOCHS * -(-counted // (batch * shard.world_size))
     flags = [*_SETTINGS.split(), "-s", data.languages[0], "-t", data.languages[1]]
     flags += ["--max-tokens", batch, "--max-tokens-valid", max(batch // 2, data.longest_held_out)]
     flags += ["--max-update", updates, "--stop-time-hours", f"{seconds / 3600:.6f}"]
     for side in ("source", "target"):
         flags += [f"--max-{side}-positions", max(longest, data.longest_held_out)]
-    saving = _UPDATES_A_SAVE if data.has_states else _UPDATES_A_SAVE_WITHOUT_STATES
+    saving = _SAVE_INTERVAL if data.has_states else _SAVE_INTERVAL_WITHOUT_STATES
     flags += ["--save-interval-updates", saving, "--distributed-world-size", shard.world_size]
     if device.type == "cuda":
         flags += ["--device-id", device.index]
@@ -105,7 +105,7 @@ def run_fairseq(
     command += ["--user-dir", os.path.dirname(plugins.origin)]
     settings = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
     torch.cuda.empty_cache()  # free distillation's GPU memory for the child
-    last_words = ""
+    last_line = ""
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
         subprocess.Popen(
@@ -121,10 +121,10 @@ def run_fairseq(
         assert child.stdout
         for line in child.stdout:
             file.write(line)
-            last_words = line.strip().removeprefix("specdec: error: ") or last_words
+            last_line = line.strip().removeprefix("specdec: error: ") or last_line
             if figures := re.search(r'\{"epoch".*\}$', line):
                 on_figures(json.loads(figures[0]))
         child.wait()  # closing its standard input first would end it
     if child.returncode:
-        cause = last_words if child.returncode > 0 else f"signal {-child.returncode} ended it"
+        cause = last_line if child.returncode > 0 else f"signal {-child.returncode} ended it"
         raise SpecDecError(f"fairseq-train failed: {cause} (its log is {log})")

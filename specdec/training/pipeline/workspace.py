@@ -63,7 +63,7 @@ class Workspace:
     def _read_record(self) -> dict[str, Any]:
         return read_json(self._record) if self._record.exists() else {}
 
-    def settled(self, name: str, decide: Callable[[], Any]) -> Any:
+    def decide_once(self, name: str, decide: Callable[[], Any]) -> Any:
         """Call `decide` once and store its JSON value. Other processes and later runs reuse it."""
         with self._record_lock:
             record = self._read_record()
