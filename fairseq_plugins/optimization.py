@@ -19,7 +19,7 @@ from specdec.training.muon import Muon
 
 @dataclass
 class MuonConfig(FairseqDataclass):
-    weight_decay: float = described(0.0, "of the matrices")
+    weight_decay: float = described(0.0, "weight decay, for the matrices only")
     lr: Any = II("optimization.lr")
 
 
@@ -36,7 +36,7 @@ class FairseqMuon(FairseqOptimizer):
 
 @dataclass
 class TimedConfig(FairseqDataclass):
-    warmup_updates: int = described(0, "updates that the rate rises over")
+    warmup_updates: int = described(0, "updates over which the learning rate rises")
     decay_share: float = described(0.7, "the last share of the run, over which it falls to 0")
     lr: Any = II("optimization.lr")
     max_update: int = II("optimization.max_update")
@@ -74,7 +74,7 @@ class TimedSchedule(FairseqLRScheduler):
         return self.optimizer.get_lr()
 
     def _shared_seconds(self) -> float:
-        """By the first process's clock. With rates of their own, the copies would drift apart."""
+        """The time on rank 0's clock. Different learning rates would make the replicas diverge."""
         seconds = time.monotonic() - self._began
         if not distributed.is_initialized():
             return seconds

@@ -16,7 +16,7 @@ FLOATS = ("float32", "bfloat16", "float16")
 DTYPES = (*FLOATS, "int8")
 TOKENIZERS = ("moses", "none")
 
-_LEAST = {
+_MINIMUMS = {
     "batch_size": 1,
     "batch_tokens": 1,
     "beta": 1,
@@ -27,22 +27,22 @@ _LEAST = {
     "no_repeat_ngram_size": 0,
     "top_k": 1,
 }
-# These change the time and the memory, and no output.
+# These options affect speed and memory, but never the output.
 BATCHING = ("batch_size", "batch_tokens")
 _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
-# A source's samples are held until all are done.
-_MOST_SAMPLES = 2**20
+# The number is capped because an input's samples stay in memory until all are done.
+_MAX_SAMPLES = 2**20
 _FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
-_MOST_BEAMS = 1024
+_MAX_BEAMS = 1024
 # Beyond this, a long output's length to that power overflows.
-_STRONGEST_LENGTH_PENALTY = 20
+_MAX_LENGTH_PENALTY = 20
 
 EarlyStopping = bool | Literal["never"]
 
 
 @dataclass(frozen=True)
 class BeamSettings:
-    """They mean what they do in transformers."""
+    """Beam search's settings, with the same meanings as in transformers."""
 
     size: int = 1
     outputs: int = 1
@@ -52,7 +52,7 @@ class BeamSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is a keyword of `generate` and a flag. None leaves it to the checkpoint or us."""
+    """Each field is a keyword of `generate` and a flag. None means the default."""
 
     prefix: str = ""
     source_lang: str | None = None
@@ -98,7 +98,7 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MINIMUMS.items():
             check_whole_number(name, getattr(self, name), least)
         check_text("--prefix", self.prefix)
         if self.target_prefix is not None:
@@ -132,13 +132,13 @@ class Options:
 
     @property
     def lossy_rule(self) -> str | None:
-        """What lets the draft change the verifier's output or its distribution, if anything."""
+        """The name of the rule that lets drafts change the output or its distribution, if any."""
         if self.beta > 1:
             return "relaxed acceptance"
         return None if self.lenience in (None, 1) else "lenience"
 
     def seeded(self) -> "Options":
-        """With a new seed, if they need one and have none."""
+        """These options with a new random seed, if they sample and have no seed yet."""
         needs_one = self.is_random and self.seed is None
         return replace(self, seed=secrets.randbits(32)) if needs_one else self
 
@@ -149,9 +149,9 @@ class Options:
         return replace(self, beam=None, nbest=None, length_penalty=None, early_stopping=None)
 
     def _check_beams(self) -> None:
-        check_whole_number("beam", self.beam, 1, _MOST_BEAMS)
+        check_whole_number("beam", self.beam, 1, _MAX_BEAMS)
         check_whole_number("nbest", self.nbest, 1)
-        penalty, most = self.length_penalty, _STRONGEST_LENGTH_PENALTY
+        penalty, most = self.length_penalty, _MAX_LENGTH_PENALTY
         if penalty is not None and not (_is_number(penalty) and abs(penalty) <= most):
             raise SpecDecError(f"--length-penalty must be from -{most} to {most}, not {penalty!r}")
         if not isinstance(stop := self.early_stopping, bool | None) and stop != "never":
@@ -169,7 +169,7 @@ class Options:
         if not isinstance(self.sample, bool | None):
             raise SpecDecError(f"sample must be True or False, not {self.sample!r}")
         check_whole_number("seed", self.seed, 0, most=2**64 - 1)
-        check_whole_number("num_samples", self.num_samples, 1, _MOST_SAMPLES)
+        check_whole_number("num_samples", self.num_samples, 1, _MAX_SAMPLES)
         if (heat := self.temperature) is not None and not (_is_number(heat) and heat >= 0):
             raise SpecDecError(f"--temperature must be a number, 0 or more, not {heat!r}")
         for name, share in (("top_p", self.top_p), ("lenience", self.lenience)):
@@ -194,7 +194,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
-    """How a fairseq checkpoint reads text. None leaves it to what is found beside the file."""
+    """How a fairseq checkpoint reads text. A field that is None is detected from its files."""
 
     source_dict: Name | None = None
     target_dict: Name | None = None
@@ -216,7 +216,7 @@ class TextFiles:
 
 
 def flag(name: str) -> str:
-    """How messages spell an option."""
+    """Spell an option as its flag, for messages."""
     return "--" + name.replace("_", "-")
 
 

@@ -32,11 +32,11 @@ _BATCH_SIZE = 64
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
-    add("--data-bin", type=Path, metavar="DIR", help="distill its sources, in place of -i")
+    add("--data-bin", type=Path, metavar="DIR", help="distill its sources instead of -i")
     add("--valid", metavar="FILE", help="dev text for -i (default: hold out its last lines)")
     add("--drafter", default="none", metavar="NAME", help="none (default), copy or a model")
     add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
-    add("--keep-states", action=BooleanOptionalAction, help="for an attached drafter to train on")
+    add("--keep-states", action=BooleanOptionalAction, help="store states for an attached drafter")
     add_input_flags(parser)
     add_beam_flags(parser)
     add_decoding_flags(parser, batch_default=str(_BATCH_SIZE))
@@ -51,7 +51,9 @@ def run(flags: Namespace) -> None:
     with ExitStack() as files:
         if flags.data_bin:
             checkpoint, corpus = _open_data_bin(flags)
-            options = replace(options, source_lang=None, target_lang=None)  # they were its pair
+            options = replace(
+                options, source_lang=None, target_lang=None
+            )  # they chose the direction
         else:
             checkpoint, corpus = _open_text(flags, files)
         _distill(flags, options, checkpoint, corpus)
@@ -89,7 +91,7 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
     backend = Backend.choose(
         choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
     )
-    # Before the folder is tied to these options.
+    # Check the options first: once the folder is open, it accepts no others.
     preprocessor = Preprocessor(checkpoint, options)
     drafter = choose_drafter(flags.drafter, checkpoint)
     drafter.check(options)

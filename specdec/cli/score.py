@@ -44,7 +44,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("COMET (run `specdec setup comet` first)").add_argument
     add("-s", "--source", metavar="SRC", help="the texts that were translated, one a line")
-    add("--source-encoding", metavar="NAME", help="of the sources, if theirs is another")
+    add("--source-encoding", metavar="NAME", help="of the sources (default: --encoding)")
     add("--comet-model", metavar="NAME", help=f"a hub name or a path (default: {DEFAULT_MODEL})")
 
     add = parser.add_argument_group("paired bootstrap").add_argument
@@ -132,7 +132,7 @@ def _table(results: dict[str, dict]) -> str:
         for key, result in results.items()
         if key != "compound_bleu"
     ]
-    # Kept out of the column, where it would invite comparison with sacreBLEU's figure.
+    # Print it outside the table, so that nobody compares it with sacreBLEU's figure.
     compound = results.get("compound_bleu")
     apart = "compound-split BLEU (tokenized; not comparable with sacreBLEU):"
     comparison = next(iter(results.values())).get("comparison")

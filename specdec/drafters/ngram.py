@@ -1,4 +1,7 @@
-"""Draft from n-gram counts (Leviathan et al. 2023). It is seldom right, but almost free."""
+"""The n-gram drafter (Leviathan et al. 2023): counting n-grams, storing them and drafting.
+
+Its drafts are seldom right, but they cost almost nothing.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +19,10 @@ from specdec.decoding.request import Request
 from specdec.drafters.trees import Chain
 from specdec.errors import SpecDecError, failing_as
 from specdec.model.blocks import Block
+
+FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
+# A safetensors file starts with a JSON header, so this many bytes are enough to recognise ours.
+_HEADER_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Ngrams:
         return int(self.counts[0][self.keys[0] == self.vocab_size].sum())
 
     def followers(self, output: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Tokens and counts for each ending of `output` that was seen, from the longest to none."""
+        """The next tokens and their counts, for each known suffix of `output`, longest first."""
         line = [self.vocab_size, *output[-len(self.keys) :]]
         for length in reversed(range(min(len(line) + 1, len(self.keys)))):
             if (prefix := self._index(line[len(line) - length :])) is None:
@@ -69,9 +76,25 @@ class Ngrams:
         return index
 
 
-FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
-# The header is JSON, and comes first.
-_HEADER_BYTES = 4096
+class NgramDrafter(Proposer):
+    def __init__(self, ngrams: Ngrams) -> None:
+        self._ngrams = ngrams
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        chains = [Chain(request) for request in requests]
+        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
+            Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
+        return [chain.block for chain in chains]
+
+    def _next_scores(self, chain: Chain) -> Tensor:
+        """[vocabulary] log-probabilities, from the longest context with an allowed next token."""
+        scores = torch.full([self._ngrams.vocab_size], -math.inf)
+        for tokens, counts in self._ngrams.followers(chain.history[1:]):
+            scores.numpy()[tokens] = np.log(counts / counts.sum())
+            chain.request.rules.apply(scores, chain.history)
+            if scores.amax() > -math.inf:
+                return scores
+        return scores.zero_()
 
 
 def serialized(ngrams: Ngrams, vocabulary: str) -> bytes:
@@ -89,7 +112,7 @@ class StoredNgrams:
 
     @classmethod
     def find(cls, path: Path) -> "StoredNgrams | None":
-        """None for any other kind of file."""
+        """Read the file's header, or return None if it is not an n-gram file."""
         with failing_as(f"cannot read {path}", OSError), path.open("rb") as file:
             if f'"format":"{FORMAT}"'.encode() not in file.read(_HEADER_BYTES):
                 return None
@@ -107,32 +130,11 @@ class StoredNgrams:
             arrays = safetensors.numpy.load(Path(self.name).read_bytes())
             levels = range(max(len(arrays) // 2, 1))
             keys, counts = ([arrays[f"{kind}.{n}"] for n in levels] for kind in ("keys", "counts"))
-            if not all(map(_is_sound, keys, counts)):
+            if not all(map(_is_valid_level, keys, counts)):
                 raise ValueError("its n-grams are out of order, or lack counts")
         return Ngrams(vocab_size, keys, counts)
 
 
-def _is_sound(keys: np.ndarray, counts: np.ndarray) -> bool:
+def _is_valid_level(keys: np.ndarray, counts: np.ndarray) -> bool:
     alike = keys.ndim == 1 and keys.shape == counts.shape and keys.dtype == np.int64
     return alike and bool((np.diff(keys, prepend=-1) > 0).all() and (counts > 0).all())
-
-
-class NgramDrafter(Proposer):
-    def __init__(self, ngrams: Ngrams) -> None:
-        self._ngrams = ngrams
-
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        chains = [Chain(request) for request in requests]
-        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
-            Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
-        return [chain.block for chain in chains]
-
-    def _next_scores(self, chain: Chain) -> Tensor:
-        """[vocabulary] log-probabilities, by the longest context that allows any token."""
-        scores = torch.full([self._ngrams.vocab_size], -math.inf)
-        for tokens, counts in self._ngrams.followers(chain.history[1:]):
-            scores.numpy()[tokens] = np.log(counts / counts.sum())
-            chain.request.rules.apply(scores, chain.history)
-            if scores.amax() > -math.inf:
-                return scores
-        return scores.zero_()

@@ -1,4 +1,7 @@
-"""Open a Hugging Face checkpoint: its settings at once, its weights when asked."""
+"""Open a Hugging Face checkpoint, and map its weights onto our model.
+
+Opening reads only the settings and the tokenizer. The weights are read when the model is loaded.
+"""
 
 import re
 from dataclasses import dataclass
@@ -28,13 +31,20 @@ from specdec.model.config import ModelConfig
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.transformer import EncoderDecoder
 
-# T5's positions never end, but it was trained on sources of this length.
+# T5's relative positions set no limit, but it was trained on sources of this length.
 _RELATIVE_SOURCE_LIMIT = 512
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+# Tied tables are saved once, under any of these names.
+_TIED_TABLES = [
+    "shared.weight",
+    "decoder.embed_tokens.weight",
+    "encoder.embed_tokens.weight",
+    "lm_head.weight",
+]
 
 
 class Checkpoint:
-    # Its tokenizer takes languages by their codes.
+    # A Hugging Face checkpoint has no fixed language pair: its tokenizer takes language codes.
     languages: tuple[str, str] | None = None
 
     def __init__(self, name: str) -> None:
@@ -60,7 +70,7 @@ class Checkpoint:
             self.rules = checkpoint_rules(settings, self.config)
             self.beam_defaults = beam_defaults(settings)
         except (SpecDecError, TypeError, ValueError) as error:
-            # The checks are the flags', but here the user must look for a key in a file.
+            # The checks name flags, but here the mistake is in a file, so name the key instead.
             cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
@@ -90,39 +100,9 @@ class Checkpoint:
             return build_encoder_decoder(self.config, weights, backend)
 
 
-def _stored_config(name: str, folder: Path) -> dict:
-    if not (folder / "config.json").exists():
-        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
-    config = read_json(folder / "config.json")
-    if config.get("format") == DRAFTER_FORMAT:
-        raise cannot_verify(name)
-    if config.get("quantization_config"):
-        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
-    return config
-
-
-def _family(name: str, config: dict) -> Family:
-    model_type = str(config.get("model_type"))
-    if model_type not in FAMILIES:
-        supported = ", ".join(family.title for family in FAMILIES.values())
-        raise SpecDecError(
-            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
-        )
-    return FAMILIES[model_type]
-
-
-# Tied tables are saved once, under any of these names.
-_TIED_TABLES = [
-    "shared.weight",
-    "decoder.embed_tokens.weight",
-    "encoder.embed_tokens.weight",
-    "lm_head.weight",
-]
-
-
 @dataclass
 class CheckpointWeights:
-    """A `WeightReader`."""
+    """A `WeightReader` that finds our parameters in a Hugging Face checkpoint."""
 
     name: str
     files: WeightFiles
@@ -185,3 +165,24 @@ class CheckpointWeights:
         if (key := self._find(*keys)) is None:
             raise SpecDecError(f"the weights of {self.name} are incomplete: {keys[0]} is missing")
         return self.files.read(key)
+
+
+def _stored_config(name: str, folder: Path) -> dict:
+    if not (folder / "config.json").exists():
+        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("format") == DRAFTER_FORMAT:
+        raise cannot_verify(name)
+    if config.get("quantization_config"):
+        raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
+    return config
+
+
+def _family(name: str, config: dict) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(family.title for family in FAMILIES.values())
+        raise SpecDecError(
+            f"{name} has the architecture {model_type!r}; the supported ones are {supported}"
+        )
+    return FAMILIES[model_type]

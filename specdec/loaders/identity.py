@@ -1,4 +1,4 @@
-"""What tells a verifier from others, whatever its name, its folder and the type of its weights."""
+"""Recognise a verifier, whatever its name, its folder and the precision of its weights."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,24 +17,25 @@ from specdec.options import BATCHING, Options, flag
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES_A_MATRIX = 32
-# Twice the rounding of bfloat16, and float16's smallest step.
+_SAMPLES_PER_MATRIX = 32
+# Tolerances for weights saved in 16 bits: twice bfloat16's rounding, and float16's smallest step.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-7, 2.0**-24
-# Fine-tuning leaves the cosine near 1. For unrelated models it is 0, give or take 0.1.
-_RELATED = 0.5
+# Related weights have at least this cosine similarity. Fine-tuning leaves it near 1, and for
+# unrelated models it is within about 0.1 of 0.
+_MIN_COSINE = 0.5
 
 
 @dataclass(frozen=True)
 class VerifierIdentity:
-    # For messages only.
+    # The name is used in messages only.
     name: str
     width: int
-    # The encoder's and the decoder's.
+    # The numbers of encoder and decoder layers.
     layers: list[int]
     # A digest of the source's and the target's symbols.
     vocabulary: str
-    # Evenly spaced values of self-attention's queries, keys and values, which even LoRA changes,
-    # from the first and the last layer of each stack.
+    # Evenly spaced values from the self-attention weights of each stack's first and last layer.
+    # Those weights are sampled because even LoRA changes them.
     weight_samples: list[float]
 
     @classmethod
@@ -51,7 +52,7 @@ class VerifierIdentity:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "VerifierIdentity":
         samples = [float(value) for value in stored["weight_samples"]]
-        if len(samples) != 4 * _SAMPLES_A_MATRIX:
+        if len(samples) != 4 * _SAMPLES_PER_MATRIX:
             raise ValueError(f"it has {len(samples)} weight samples")
         return cls(stored["name"], stored["width"], stored["layers"], stored["vocabulary"], samples)
 
@@ -83,12 +84,12 @@ class VerifierIdentity:
         if (self.width, self.layers) != (other.width, other.layers):
             return "another size"
         own, others = np.array(self.weight_samples), np.array(other.weight_samples)
-        related = own @ others >= _RELATED * np.linalg.norm(own) * np.linalg.norm(others)
+        related = own @ others >= _MIN_COSINE * np.linalg.norm(own) * np.linalg.norm(others)
         return None if related else "unrelated weights"
 
 
 def portable_name(name: str) -> str:
-    """A hub name as it is. Of a path, which means nothing on another machine, its last part."""
+    """Keep a hub name, but shorten a local path to its last part, which is valid anywhere."""
     path = Path(name).expanduser()
     return path.absolute().name if path.exists() else name
 
@@ -99,8 +100,10 @@ def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
         shape = torch.Size([3 * stack.heads * stack.head_width, config.width])
         for layer in (0, stack.layers - 1):
             matrix = read(f"{name}.layers.{layer}.self_attention.qkv.weight", shape).flatten()
-            places = torch.arange(_SAMPLES_A_MATRIX) * (len(matrix) - 1) // (_SAMPLES_A_MATRIX - 1)
-            yield from (float(f"{value:.4g}") for value in matrix[places].tolist())
+            indices = (
+                torch.arange(_SAMPLES_PER_MATRIX) * (len(matrix) - 1) // (_SAMPLES_PER_MATRIX - 1)
+            )
+            yield from (float(f"{value:.4g}") for value in matrix[indices].tolist())
 
 
 def describe_decoding(
@@ -110,9 +113,9 @@ def describe_decoding(
     digest_files: Callable[[Iterable[Path]], str] = file_digest,
     **settings: Any,
 ) -> dict[str, Any]:
-    """All but the input that decides a run's outputs, under the names that an error would use."""
+    """Everything but the input that decides a run's outputs, keyed by the names used in errors."""
     named = {name: value for name, value in vars(options).items() if name not in BATCHING}
-    if options.beta == 1 and not options.is_random:  # drafts change nothing but the time
+    if options.beta == 1 and not options.is_random:  # drafts cannot change the output
         del named["block_size"]
     else:
         file = fairseq_file(drafter)

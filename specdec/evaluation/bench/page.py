@@ -1,4 +1,7 @@
-"""A benchmark report as one HTML page. All but the plots is escaped, so users' text stays text."""
+"""Render a benchmark report as one self-contained HTML page, with its plots as inline SVG.
+
+Everything but the plots is escaped, so the user's text cannot become markup.
+"""
 
 import io
 import warnings
@@ -14,7 +17,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from specdec.evaluation.bench import table
 from specdec.evaluation.bench.report import Report
-from specdec.evaluation.bench.table import title
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -28,10 +30,28 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.alpha": 0.3,
 }
-# So that colour is never the only difference.
+# Each system has its own marker, so that colour is never the only difference.
 _MARKERS = "osD^vP*X"
-# In the metric's points: closer scores than this should not look far apart.
+# The quality axis spans at least this many points, so that small differences look small.
 _NARROWEST_QUALITY_AXIS = 4
+
+
+def render_page(report: Report) -> str:
+    plots = {
+        "Speed against quality": speed_against_quality,
+        "Accepted lengths": accepted_lengths,
+        "Latency by batch size": latency,
+        "Throughput by batch size": throughput,
+    }
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    template = files(__package__).joinpath("template.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        date=report["date"],
+        signature=table.signature(report),
+        tables=[table.figures(report), table.speed_ups(report)],
+        plots={name: svg(plot, report) for name, plot in plots.items()},
+        traced={table.title(each): each["traces"] for each in report["systems"] if each["traces"]},
+    )
 
 
 def svg(plot: Callable[[Axes, Report], None], report: Report) -> str:
@@ -48,7 +68,14 @@ def svg(plot: Callable[[Axes, Report], None], report: Report) -> str:
 def speed_against_quality(axes: Axes, report: Report) -> None:
     for index, system in enumerate(report["systems"]):
         speed, quality = system["tokens"] / system["seconds"], system["quality"]["score"]
-        axes.plot(speed, quality, linestyle="", markersize=9, label=title(system), **_look(index))
+        axes.plot(
+            speed,
+            quality,
+            linestyle="",
+            markersize=9,
+            label=table.title(system),
+            **_line_style(index),
+        )
     low, high = axes.get_ylim()
     margin = max(_NARROWEST_QUALITY_AXIS - (high - low), 0) / 2
     axes.set(xlabel="tokens a second", ylabel=report["systems"][0]["quality"]["name"])
@@ -61,10 +88,12 @@ def accepted_lengths(axes: Axes, report: Report) -> None:
     ]
     drafting = [(index, each) for index, each in ours if len(each["passes_by_yield"]) > 1] or ours
     width = 0.8 / len(drafting)
-    for place, (index, system) in enumerate(drafting):
+    for column, (index, system) in enumerate(drafting):
         counts = np.array(system["passes_by_yield"])
-        middles = np.arange(1, len(counts) + 1) + (place + 0.5) * width - 0.4
-        axes.bar(middles, counts / counts.sum(), width, color=f"C{index}", label=title(system))
+        middles = np.arange(1, len(counts) + 1) + (column + 0.5) * width - 0.4
+        axes.bar(
+            middles, counts / counts.sum(), width, color=f"C{index}", label=table.title(system)
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     unit = "steps" if report["settings"].get("beams") else "tokens"
@@ -82,7 +111,7 @@ def throughput(axes: Axes, report: Report) -> None:
 def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     for index, system in enumerate(report["systems"]):
         points = [(point["batch_size"], point[key]) for point in system["by_batch_size"]]
-        axes.plot(*zip(*points, strict=True), label=title(system), **_look(index))
+        axes.plot(*zip(*points, strict=True), label=table.title(system), **_line_style(index))
     sizes = [point["batch_size"] for point in report["systems"][0]["by_batch_size"]]
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, list(map(str, sizes)))
@@ -90,25 +119,5 @@ def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     axes.set(xlabel="batch size", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
 
 
-def _look(index: int) -> dict:
+def _line_style(index: int) -> dict:
     return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
-
-
-_PLOTS = {
-    "Speed against quality": speed_against_quality,
-    "Accepted lengths": accepted_lengths,
-    "Latency by batch size": latency,
-    "Throughput by batch size": throughput,
-}
-
-
-def render_page(report: Report) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    template = files(__package__).joinpath("template.html").read_text("utf-8")
-    return environment.from_string(template).render(
-        date=report["date"],
-        signature=table.signature(report),
-        tables=[table.figures(report), table.speed_ups(report)],
-        plots={name: svg(plot, report) for name, plot in _PLOTS.items()},
-        traced={table.title(each): each["traces"] for each in report["systems"] if each["traces"]},
-    )

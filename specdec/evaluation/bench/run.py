@@ -17,7 +17,7 @@ from specdec.timing import in_turns
 
 logger = logging.getLogger(__name__)
 
-# Idle OpenMP threads spin for a moment, and would take cores from the next system.
+# Pause between systems: idle OpenMP threads spin for a moment, and would slow the next one.
 _SETTLING_SECONDS = 0.05
 
 
@@ -31,7 +31,7 @@ class Measurement:
     peak_memory: int = 0
     # One round at each other batch size.
     sweep: dict[int, "Measurement"] = field(default_factory=dict)
-    # Those of the first inputs.
+    # Traces of the first few inputs.
     traces: list[Trace] = field(default_factory=list)
 
 
@@ -48,11 +48,13 @@ def measure(
         for worker, result in zip(workers, results, strict=True):
             result.peak_memory = worker.peak_memory()
         for size in sweep:
-            able = workers[: len(workers) - len(plan.assistants)]  # those take one input at a time
+            batching = workers[: len(workers) - len(plan.assistants)]  # assistants cannot batch
             batches = plan.batches_of(size)
-            for worker in able:
+            for worker in batching:
                 worker.run(batches[0])  # warm-up
-            for result, other in zip(results, _take_turns(able, batches, on_batch), strict=False):
+            for result, other in zip(
+                results, _take_turns(batching, batches, on_batch), strict=False
+            ):
                 result.sweep[size] = other
         for system, worker, result in zip(plan.own_systems, workers, results, strict=False):
             result.lossy = system.lossy

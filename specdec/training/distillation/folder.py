@@ -1,4 +1,4 @@
-"""The output folder: parts while the work goes on, and in the end a data-bin."""
+"""The output folder of `specdec distill`. It holds parts, which are joined into a data-bin."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -74,8 +74,8 @@ class DistillationFolder(PartsFolder):
             for split in corpus.splits:
                 stem = self.path / f"{split}.{'-'.join(corpus.languages)}.{language}"
                 write_token_file(stem, self._examples(split, side), len(dictionary))
-        for name, kept in corpus.kept_files.items():
-            shutil.copyfile(kept, self.path / name)
+        for name, original in corpus.copied_files.items():
+            shutil.copyfile(original, self.path / name)
 
     def _examples(self, split: str, side: str) -> Iterator[np.ndarray]:
         for file in [self._file(part) for part in self.parts if part.split == split]:
@@ -88,5 +88,5 @@ class DistillationFolder(PartsFolder):
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty for a data-bin that `specdec distill` did not make."""
+    """Read `distill.json`. The record is empty if `specdec distill` did not make the folder."""
     return read_json(folder / RECORD) if (folder / RECORD).exists() else {}

@@ -1,4 +1,4 @@
-"""The stages of `specdec train`, in order. Each goes on from what an earlier run has left."""
+"""The stages of `specdec train`, in order. Each resumes from what an earlier run has saved."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -41,12 +41,12 @@ _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 120
 # fairseq-train's clock leaves out its start-up and its last validation.
 _UNCOUNTED_SECONDS = 40
 # Training gets this share of the time even if distillation has overrun.
-_LEAST_TRAINING_SHARE = 0.1
+_MIN_TRAINING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A new drafter beside plain greedy decoding, on held-out lines."""
+    """How a new drafter compares with plain greedy decoding, on held-out lines."""
 
     lines: int
     tokens_per_pass: float
@@ -62,15 +62,15 @@ class Trial:
 @dataclass
 class Training:
     checkpoint: AnyCheckpoint
-    # With no drafter.
+    # This engine has no drafter.
     engine: Engine
     work: Workspace
     shard: Shard
     seconds: float
-    # By `time.monotonic`: when the run began, as if it had never been interrupted.
+    # The `time.monotonic` at which the run would have begun, had it never been interrupted.
     began: float
     tell: Callable[[str], object]
-    # From a total and its unit.
+    # Makes a progress bar, given its total and its unit.
     progress: Callable[[int, str], AbstractContextManager[tqdm]]
 
     def distill(
@@ -81,7 +81,7 @@ class Training:
         settings: dict[str, Any],
         model_digest: str,
     ) -> Distilled:
-        """`settings` are the flags, beside the options, that decide what is stored."""
+        """`settings` holds the flags outside `options` that also affect the stored data."""
         checkpoint, work = self.checkpoint, self.work
 
         def planned() -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Training:
             write_sample(text, dev, plan.lines, work.train_text, work.valid_text)
             return asdict(plan)
 
-        plan = Plan(**work.settled("plan", planned))
+        plan = Plan(**work.decide_once("plan", planned))
         batch_size = options.batch_size or plan.batch_size
         options = replace(options, batch_size=batch_size, max_new_tokens=plan.max_new_tokens)
         with LineReader(str(work.train_text)) as train, LineReader(str(work.valid_text)) as valid:
@@ -112,13 +112,13 @@ class Training:
         return Distilled(work.distilled)
 
     def train(self, data: Distilled, more_flags: Sequence[str]) -> list[str]:
-        """Returns the flags that fairseq-train was given, but for the paths."""
+        """Run fairseq-train, and return the flags that it was given, without the paths."""
 
         def time_left() -> float:
-            kept_back = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
-            return max(self.seconds - kept_back, _LEAST_TRAINING_SHARE * self.seconds)
+            reserved = time.monotonic() - self.began + self._trial_seconds + _UNCOUNTED_SECONDS
+            return max(self.seconds - reserved, _MIN_TRAINING_SHARE * self.seconds)
 
-        seconds, work = self.work.settled("training_seconds", time_left), self.work
+        seconds, work = self.work.decide_once("training_seconds", time_left), self.work
         device = self.engine.model.device
         flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
@@ -140,7 +140,7 @@ class Training:
         return flags
 
     def finish(self, data: Distilled, provenance: Provenance) -> Trial:
-        """Try the drafter as it will be stored, and write its folder."""
+        """Measure the drafter in the form that will be stored, and write its folder."""
         checkpoint = self.checkpoint
         last = self.work.checkpoints / LAST_CHECKPOINT
         stored = StoredDrafter.from_fairseq(StoredModel.read(last))
@@ -175,7 +175,7 @@ def _hardware(engine: Engine) -> str:
 def _try_drafter(
     drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
 ) -> Trial:
-    """On as many lines as there is time for, and at least one."""
+    """Time both engines on as many lines as fit in `seconds`, and on at least one."""
 
     def decode(engine: Engine, line: int) -> Request:
         return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
