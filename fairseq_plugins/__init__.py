@@ -25,7 +25,7 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
 sys.excepthook = _report
 
 if find_spec("fairseq") is None:
-    from specdec.extras import missing_fairseq
+    from specdec.errors import missing_fairseq
 
     raise missing_fairseq()
 

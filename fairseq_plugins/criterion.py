@@ -15,7 +15,7 @@ from torch import Tensor
 from fairseq_plugins.flags import described
 from specdec.drafters.attached import loss as attached
 from specdec.drafters.attached.teacher import ShortlistCache
-from specdec.drafters.independent.loss import (
+from specdec.drafters.independent.training import (
     GlancingSchedule,
     count_passes,
     glancing_loss,

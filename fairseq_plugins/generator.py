@@ -1,4 +1,4 @@
-"""Our engine in the place of fairseq's beam search, on the model that fairseq has loaded."""
+"""A fairseq generator that decodes with our engine, on the model that fairseq has loaded."""
 
 import logging
 import weakref
@@ -18,7 +18,7 @@ from specdec.drafters.choice import choose_drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
-from specdec.loaders.fairseq.dictionary import EOS, PAD, UNK, Dictionary
+from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK, Dictionary
 from specdec.loaders.fairseq.stored import StoredModel, current_weights
 from specdec.model.backend import Backend
 from specdec.options import Options

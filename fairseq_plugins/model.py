@@ -13,15 +13,15 @@ from specdec.drafters.independent.checkpoint import (
     RELEASED_BLOCK_SIZE,
     config_from_flags,
 )
-from specdec.drafters.independent.initialization import (
+from specdec.drafters.independent.model import SpecDrafter
+from specdec.drafters.independent.training import (
     copy_authors_drafter,
     copy_stacks,
     initialize,
 )
-from specdec.drafters.independent.model import SpecDrafter
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.checkpoint import check_is_verifier
-from specdec.loaders.fairseq.dictionary import Dictionary, digest
+from specdec.loaders.fairseq.data_bin import Dictionary, digest
 from specdec.loaders.fairseq.stored import (
     DIGEST_SETTING,
     PREFIX,

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, Optional
 from weakref import WeakKeyDictionary
 
+import torch
+from fairseq.data import BaseWrapperDataset
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq.utils import split_paths
 from omegaconf import II
+from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
 from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
-from fairseq_plugins.dataset import PairsWithLengths, PairsWithStates
 from fairseq_plugins.flags import check_generation_flags, described, with_sampling
 from fairseq_plugins.generator import SpeculativeGenerator, check_sizes_on_loading, take_over
 from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
@@ -25,8 +27,8 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
-from specdec.training.distillation.finished import open_teacher, stored_states
-from specdec.training.distillation.folder import RECORD
+from specdec.training.distillation.folder import RECORD, open_teacher, stored_states
+from specdec.training.distillation.states import StoredStates
 
 logger = logging.getLogger(__name__)
 
@@ -189,3 +191,52 @@ class AuthorsTask(SpecDecTask):
         super().__init__(cfg, src_dict, tgt_dict)
         if cfg.noise != "block_mask":
             raise SpecDecError(f"--noise {cfg.noise} is not supported; a drafter needs block_mask")
+
+
+class PairsWithLengths(BaseWrapperDataset):
+    """Gives lengths, because fairseq's pad id may be a real token of the verifier's (T5's EOS)."""
+
+    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        if not examples:
+            return {}
+        sources = [example["source"] for example in examples]
+        targets = [example["target"] for example in examples]
+        return {
+            "id": torch.tensor([example["id"] for example in examples]),
+            "nsentences": len(examples),
+            "ntokens": sum(map(len, targets)),
+            "source": torch.cat(sources),
+            "source_lengths": [len(source) for source in sources],
+            "target": pad_sequence(targets, batch_first=True),
+            "target_lengths": torch.tensor([len(target) for target in targets]),
+        }
+
+    def filter_indices_by_size(self, indices: Any, max_sizes: Any) -> Any:
+        return self.dataset.filter_indices_by_size(indices, max_sizes)
+
+    def num_tokens_vec(self, indices: Any) -> Any:
+        return self.dataset.num_tokens_vec(indices)
+
+
+class PairsWithStates(PairsWithLengths):
+    """Adds the verifier's stored states. If there are none, the criterion computes them."""
+
+    def __init__(self, dataset: Any, states: StoredStates | None) -> None:
+        super().__init__(dataset)
+        self.states = states
+
+    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        if not examples:
+            return {}
+        states = self.states and [
+            self.states.read(int(each["id"]), len(each["source"]) + len(each["target"]))
+            for each in examples
+        ]
+        return {
+            "id": torch.tensor([example["id"] for example in examples]),
+            "nsentences": len(examples),
+            "ntokens": sum(len(example["target"]) for example in examples),
+            "sources": [example["source"] for example in examples],
+            "targets": [example["target"] for example in examples],
+            "states": states,
+        }

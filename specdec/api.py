@@ -14,7 +14,7 @@ from specdec.drafters.choice import choose_drafter
 from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
 from specdec.model.backend import Backend
 from specdec.options import Name, Options, TextFiles

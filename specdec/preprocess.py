@@ -10,7 +10,7 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.sampler import SamplingSettings
 from specdec.errors import SpecDecError
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.generation import overridden_rules
 from specdec.loaders.opening import AnyCheckpoint

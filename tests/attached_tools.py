@@ -7,7 +7,7 @@ import specdec
 from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.teacher import Teacher, count_generated_tokens, initialize_drafter
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
 

@@ -26,7 +26,7 @@ def test_which_tokens_are_acceptable(rule, acceptable):
     assert own.tolist() == [1]
 
 
-def test_relaxed_output_does_not_depend_on_batch_mates(bart):
+def test_relaxed_output_does_not_depend_on_the_rest_of_the_batch(bart):
     options = {"beta": 100, "tau": 5, "max_new_tokens": 30}
     alone, together = (bart.generate(SENTENCES, batch_size=size, **options) for size in (1, 5))
     strict = bart.generate(SENTENCES, max_new_tokens=30)

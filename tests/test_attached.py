@@ -23,7 +23,7 @@ from specdec.drafters.attached.pointer_generator import ExtendedVocabulary
 from specdec.drafters.attached.teacher import ShortlistCache
 from specdec.drafters.trees import Tree
 from specdec.model.backend import Backend
-from specdec.model.ragged import Ragged
+from specdec.model.blocks import Ragged
 from specdec.training.muon import Muon
 
 

@@ -16,7 +16,7 @@ from specdec.evaluation.bench import run as benchmark
 from specdec.evaluation.bench.plan import GREEDY, plan_benchmark
 from specdec.evaluation.bench.report import compare
 from specdec.evaluation.bench.run import Measurement
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.loaders.huggingface import Checkpoint
 from specdec.options import Options
 from specdec.preprocess import Preprocessor

@@ -17,7 +17,7 @@ from tiny import SENTENCES
 
 import specdec
 from specdec.engine import memory
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
 

@@ -20,7 +20,7 @@ def compare_with_stock(model, articles, *rules):
     flags = [*rules, "--prefix-size", 1, "--truncate-source", "--batch-size", 2, "--bpe", "gpt2"]
     flags += ["--gpt2-encoder-json", folder / "encoder.json"]
     flags += ["--gpt2-vocab-bpe", folder / "vocab.bpe"]
-    ours = generate(data, model, *flags, *PLUGIN, "--print-step")
+    ours = generate(data, model, *flags, *PLUGIN, "--print-step", "--block-size", 8)
     theirs = generate(data, model, *flags)
     gap = max(abs(a.score - b.score) for a, b in zip(ours, theirs, strict=True))
     print(f"largest gap in scores {gap:.1e}, {tokens_per_pass(ours):.2f} tokens per pass")

@@ -36,7 +36,7 @@ from tiny import DATA
 
 import specdec
 from specdec import SpecDecError
-from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.data_bin import Dictionary
 
 SHORT = ["--max-len-b", 11]
 GERMAN = (DATA / "captions.de").read_text("utf-8").splitlines()

@@ -15,7 +15,7 @@ from tiny import ARTICLE, SENTENCES
 import specdec
 from specdec.drafters.attached.drafter import AttachedDrafter
 from specdec.drafters.independent.drafter import IndependentDrafter
-from specdec.kernels import library
+from specdec.kernels import bindings
 from specdec.kernels import linear as kernels
 from specdec.kernels.linear import Int8Linear
 from specdec.model import backend
@@ -49,7 +49,7 @@ def build(request, monkeypatch):
 def open_built(name):
     found = find_spec(f"specdec.kernels._{name}")
     assert found, f"the {name} kernels were not built: see the output of pip install --verbose"
-    opened = library.open_build(found.origin)
+    opened = bindings.open_build(found.origin)
     assert opened, f"the {name} kernels do not load"
     return opened
 

@@ -7,7 +7,7 @@ import torch
 from tiny import SENTENCES
 
 import specdec
-from specdec.model import cache, recycling
+from specdec.model import cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")
 SIZE = 8 << 20
@@ -15,30 +15,30 @@ SIZE = 8 << 20
 
 @pytest.fixture(autouse=True)
 def no_spares():
-    recycling._spares.clear()
+    cache._spares.clear()
 
 
 def test_memory_comes_back_only_once_no_view_holds_it():
-    view = recycling.recycled_bytes(SIZE).fill_(7)[:100]
-    other = recycling.recycled_bytes(SIZE)
+    view = cache.recycled_bytes(SIZE).fill_(7)[:100]
+    other = cache.recycled_bytes(SIZE)
     address = view.data_ptr()
     assert other.data_ptr() != address
     assert view.eq(7).all()
     del view
-    assert len(recycling._spares) == 1
-    again = recycling.recycled_bytes(SIZE - 1000)
+    assert len(cache._spares) == 1
+    again = cache.recycled_bytes(SIZE - 1000)
     assert (again.data_ptr(), len(again)) == (address, SIZE - 1000)
 
 
 def test_only_a_few_spares_are_kept():
     for size in range(SIZE, SIZE + 10):
-        recycling.recycled_bytes(size)
-    assert len(recycling._spares) == 3
+        cache.recycled_bytes(size)
+    assert len(cache._spares) == 3
 
 
 def test_too_much_is_a_memory_error():
     with pytest.raises(MemoryError):
-        recycling.recycled_bytes(1 << 60)
+        cache.recycled_bytes(1 << 60)
 
 
 @pytest.mark.parametrize(

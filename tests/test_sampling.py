@@ -32,7 +32,7 @@ def drafted(tiny):
 
 
 @pytest.mark.parametrize("more", [{}, {"lenience": 0.3}, {"num_samples": 3, "top_p": 0.9}])
-def test_a_line_does_not_depend_on_its_batch_mates(more, drafted):
+def test_a_line_does_not_depend_on_the_rest_of_its_batch(more, drafted):
     options = SEEDED | more
     alone = tokens(drafted.generate(SENTENCES[:7], batch_size=1, **options))
     assert tokens(drafted.generate(SENTENCES[:7], batch_size=5, **options)) == alone

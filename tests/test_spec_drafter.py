@@ -24,14 +24,14 @@ from hypothesis import strategies as st
 
 import specdec
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
-from specdec.drafters.independent.loss import (
+from specdec.drafters.independent.model import EncodedSources, SpecDrafter
+from specdec.drafters.independent.training import (
     GlancingSchedule,
     count_passes,
     glancing_loss,
     mask_blocks,
     random_prefix_lengths,
 )
-from specdec.drafters.independent.model import EncodedSources, SpecDrafter
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.model.backend import Backend
 

@@ -25,7 +25,7 @@ from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
-from specdec.training.distillation.finished import open_teacher, stored_states
+from specdec.training.distillation.folder import open_teacher, stored_states
 from specdec.training.pipeline.plan import Text, make_plan, write_sample
 from specdec.training.pipeline.trainer import Distilled
 

@@ -11,7 +11,7 @@ import sentencepiece
 from specdec.errors import SpecDecError, failing_as
 from specdec.io.reading import LineReader
 from specdec.io.writing import LineWriter
-from specdec.loaders.fairseq.subwords import read_subwords
+from specdec.loaders.fairseq.tokenizer import read_subwords
 
 SPLITS = ("train", "valid", "test")
 MOST_LINES_TO_LEARN_FROM = 4_000_000

@@ -19,8 +19,7 @@ from specdec.cli.references import add_reference_flags, check_reference_flags, r
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import ASSISTED, PEERS
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
-from specdec.io.inputs import Input, parse_line
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader, parse_line
 from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
 
@@ -63,9 +62,8 @@ def run(flags: Namespace) -> None:
         }
 
         from specdec.evaluation.bench.plan import plan_benchmark
-        from specdec.evaluation.bench.report import make_report
+        from specdec.evaluation.bench.report import format_table, make_report
         from specdec.evaluation.bench.run import measure
-        from specdec.evaluation.bench.table import format_table
 
         plan = plan_benchmark(
             flags.model,

@@ -21,7 +21,6 @@ from specdec.decoding.request import Request
 from specdec.drafters.choice import choose_drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, unlogged
-from specdec.io.inputs import Input, parse_line
 from specdec.io.output import (
     OutputFolder,
     folder_for,
@@ -30,11 +29,11 @@ from specdec.io.output import (
     start_afresh,
 )
 from specdec.io.parts import Shard, claimed
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader, parse_line
 from specdec.io.records import check_same_run, file_digest, sampled_digest
 from specdec.io.writing import LineWriter, on_one_line
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.identity import describe_decoding
 from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
 from specdec.model.backend import Backend, choose_device

@@ -43,7 +43,7 @@ def run(flags: Namespace) -> None:
         file = files.enter_context(replacing(flags.output))
 
         from specdec.drafters.ngram import Ngrams, serialized
-        from specdec.loaders.fairseq.dictionary import digest
+        from specdec.loaders.fairseq.data_bin import digest
 
         checkpoint, outputs = _open(flags, reader)
         target = checkpoint.dictionaries()[1]
@@ -66,7 +66,7 @@ def _check_output(flags: Namespace, reader: LineReader | None) -> None:
 
 def _open(flags: Namespace, reader: LineReader | None) -> tuple[AnyCheckpoint, Iterator[list[int]]]:
     from specdec.loaders.opening import open_verifier
-    from specdec.training.distillation.finished import (
+    from specdec.training.distillation.folder import (
         FinishedFolder,
         distilled_outputs,
         open_for_data,

@@ -6,8 +6,7 @@ from contextlib import suppress
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import is_log
 from specdec.evaluation.metrics import TOKENIZERS
-from specdec.io.inputs import parse_line
-from specdec.io.reading import LineReader
+from specdec.io.reading import LineReader, parse_line
 
 
 def add_reference_flags(parser: ArgumentParser, about: str) -> None:

@@ -17,7 +17,7 @@ from specdec.evaluation.comet.client import DEFAULT_MODEL
 from specdec.evaluation.fairseq_log import read_log
 from specdec.evaluation.metrics import ALL_METRICS, check_comet, check_metrics, score
 from specdec.evaluation.significance import RESAMPLES, SEED, check_settings, compare
-from specdec.io.inputs import parse_line
+from specdec.io.reading import parse_line
 from specdec.io.writing import LineWriter
 
 _DEFAULT_METRICS = ("bleu", "chrf")

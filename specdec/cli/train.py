@@ -19,8 +19,7 @@ from tqdm import tqdm
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import add_input_flags, add_model_flags, checked_options, text_files
-from specdec.errors import SpecDecError, failing_as
-from specdec.extras import missing_fairseq
+from specdec.errors import SpecDecError, failing_as, missing_fairseq
 from specdec.io.reading import LineReader
 from specdec.options import BATCHING, Options, TextFiles, flag
 
@@ -79,7 +78,7 @@ def _train(
     from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
     from specdec.model.backend import Backend, choose_device
     from specdec.preprocess import Preprocessor
-    from specdec.training.distillation.finished import open_for_data, warn_of_another_teacher
+    from specdec.training.distillation.folder import open_for_data, warn_of_another_teacher
     from specdec.training.pipeline.card import Provenance
     from specdec.training.pipeline.plan import Text
     from specdec.training.pipeline.run import Training

@@ -19,8 +19,7 @@ from specdec.cli.flags import (
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
-from specdec.io.inputs import Input, parse_line
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader, parse_line
 from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
 

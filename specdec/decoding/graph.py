@@ -15,8 +15,7 @@ from specdec.decoding.graph_pass import DeviceRules, Inputs, forced_after, share
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Prune
-from specdec.model.graphs import Graphs, bucket, to_device
-from specdec.model.static import StaticCache, every_slot
+from specdec.model.graphs import Graphs, StaticCache, bucket, every_slot, to_device
 from specdec.model.transformer import EncoderDecoder
 
 _MOST_RULE_SETS = 32

@@ -11,7 +11,7 @@ from torch import Tensor
 from specdec.decoding.acceptance import AcceptanceRule
 from specdec.decoding.logit_rules import LogitRules
 from specdec.model.cache import KVCache
-from specdec.model.static import Extent, StaticPass
+from specdec.model.graphs import Extent, StaticPass
 from specdec.model.transformer import EncoderDecoder
 
 FREE, FIRST_FREE = -1, -2

@@ -13,8 +13,15 @@ from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
 from specdec.decoding.request import Request, shared_length
 from specdec.drafters.trees import Chain
 from specdec.model.blocks import Block
-from specdec.model.graphs import Graphs, bucket, to_device
-from specdec.model.static import Extent, StaticCache, StaticPass, every_slot
+from specdec.model.graphs import (
+    Extent,
+    Graphs,
+    StaticCache,
+    StaticPass,
+    bucket,
+    every_slot,
+    to_device,
+)
 from specdec.model.transformer import EncoderDecoder
 
 # A graph cannot stop at a doubtful token, so where the draft length adapts, a chain is this long.

@@ -16,10 +16,9 @@ from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
 from specdec.drafters.ngram import NgramDrafter, StoredNgrams
 from specdec.errors import SpecDecError
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
+from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, DIGEST_SETTING, StoredModel
-from specdec.loaders.fairseq.text_files import dictionaries_in
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face, target_ids
 from specdec.model.config import ModelConfig
 from specdec.model.transformer import EncoderDecoder

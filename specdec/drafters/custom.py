@@ -14,8 +14,7 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.sampler import Sampler
 from specdec.errors import SpecDecError
-from specdec.model.blocks import Block
-from specdec.model.ragged import Ragged
+from specdec.model.blocks import Block, Ragged
 
 State = TypeVar("State")
 

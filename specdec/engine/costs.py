@@ -14,7 +14,7 @@ from specdec.timing import in_turns
 
 # Below this many weights in a pass, Python takes most of its time, which is too uneven to measure.
 _WORTH_TIMING = 16_000_000
-_SOURCE_LENGTH, _ROUNDS = 32, 2
+_SOURCE_LENGTH, _MOST_ROUNDS, _AGREEMENT = 32, 6, 1.3
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,13 @@ def pass_costs(model: EncoderDecoder) -> PassCosts:
 
     # The kernel reads the weights once for each tile of tokens, so the cost jumps after a tile.
     counts = (1, tile // 2, tile, tile + 1, 2 * tile, 4 * tile)
-    rounds = in_turns({count: partial(run, count) for count in counts}, range(_ROUNDS))
-    best = np.min([[each.seconds for each in timed.values()] for timed in rounds], axis=0)
+    rounds = []
+    for timed in in_turns({count: partial(run, count) for count in counts}, range(_MOST_ROUNDS)):
+        rounds.append([each.seconds for each in timed.values()])
+        best, *others = np.sort(rounds, axis=0)
+        # The engine keeps these costs for life, so on a busy machine it goes on until they repeat.
+        if others and (others[0] < _AGREEMENT * best).all():
+            break
     # Noise only makes a timing too long, and no token costs more than a whole pass.
     best = np.minimum.accumulate(best[::-1])[::-1]
     costs = np.minimum(best / best[0], counts)

@@ -189,7 +189,7 @@ class DraftPolicy:
                 # The CUDA-graph step pads the batch to a power of two, by its last slot.
                 most = max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1)
                 limit, threshold = min(adaptive[0], most), adaptive[1]
-            # The verifier's own token must fit under the length limit too.
+            # The correction or bonus token must fit under the length limit too.
             request.draft_limit = min(limit, request.rules.max_new_tokens - len(request.tokens))
             request.draft_threshold = threshold
         return plan

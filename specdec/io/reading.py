@@ -1,16 +1,19 @@
-"""Read lines from a file or a pipe, whatever its compression, encoding and line ends."""
+"""Read lines from a file or a pipe, in any compression and encoding, and parse them as inputs."""
 
 import codecs
 import gzip
 import io
+import json
 import os
 import stat
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.options import check_text
 
 MAX_LINE_BYTES = 2**20
 _CHUNK_BYTES = 2**20
@@ -126,3 +129,51 @@ def bare_line(line: str) -> str:
 def check_size(label: str, text: str) -> None:
     if len(text) > MAX_LINE_BYTES // 4 and len(text.encode(errors="replace")) > MAX_LINE_BYTES:
         raise SpecDecError(f"{label} is over 1 MB long; give one example a line")
+
+
+@dataclass
+class Input:
+    # The name to use in messages, such as "line 3".
+    label: str
+    text: str
+    source_lang: str | None = None
+    target_lang: str | None = None
+    # The input's index, from 0. It seeds the input's random draws.
+    number: int = 0
+    # Why the line could not be read, if errors are to be reported instead of raised.
+    problem: str | None = None
+
+    def __post_init__(self) -> None:
+        check_text(self.label, self.text)
+        # Clean the text as a line of a file would be, so that both give the same output.
+        self.text = bare_line(self.text)
+        check_size(self.label, self.text)
+
+
+def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
+    """`input_format` is "text" or "jsonl". Unknown fields of a JSON row are ignored."""
+    label = f"line {number}"
+    try:
+        given = _parse(label, line, input_format)
+    except SpecDecError as error:
+        if not lenient:
+            raise
+        given = Input(label, "", problem=str(error))
+    given.number = number - 1
+    return given
+
+
+def _parse(label: str, line: str, input_format: str) -> Input:
+    if isinstance(line, BadLine):
+        raise SpecDecError(line)
+    if input_format == "text":
+        return Input(label, line)
+    if not line.strip():
+        return Input(label, "")
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise SpecDecError(f"{label} is not JSON: {getattr(error, 'msg', error)}") from None
+    if not isinstance(row, dict) or not isinstance(row.get("text"), str):
+        raise SpecDecError(f'{label} must be a JSON object with a string in "text"')
+    return Input(label, row["text"], row.get("source_lang"), row.get("target_lang"))

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.hardware import cpu_name
-from specdec.kernels.library import Int, Pointer, call, fields
+from specdec.kernels.bindings import Matrix, call
 
 # A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
@@ -47,12 +47,6 @@ def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
         if (packed := kernel(linear.weight, linear.bias)) is not None:
             return packed
     return linear
-
-
-class Matrix(ctypes.Structure):
-    """Mirrors `Matrix` in csrc/gemm.h, which describes the packed layout."""
-
-    _fields_ = fields((Pointer, "packed scales biases"), (Int, "storage inputs outputs"))
 
 
 class NativeLinear(nn.Module):

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
 from specdec.io.records import read_json
 from specdec.loaders.fairseq.checkpoint import cannot_verify
-from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.families import FAMILIES, IN_STACK, Family
 from specdec.loaders.files import DRAFTER_FORMAT, SMALL_FILES, WeightFiles, fetch, weight_paths
 from specdec.loaders.generation import (

@@ -11,7 +11,7 @@ import torch
 
 from specdec.errors import SpecDecError
 from specdec.io.records import file_digest
-from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file
 from specdec.options import BATCHING, Options, flag
 
@@ -72,7 +72,7 @@ class VerifierIdentity:
         if not self.is_same(given):
             logger.warning(
                 "the drafter %s was trained for %s, and %s seems to be a fine-tuned copy: "
-                "drafts may be kept less often",
+                "drafts may be accepted less often",
                 drafter,
                 self.name,
                 verifier.name,

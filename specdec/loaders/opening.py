@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.fairseq.dictionary import UNK
+from specdec.loaders.fairseq.data_bin import UNK
 from specdec.options import Name, Options, TextFiles, flag
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.errors import SpecDecError
-from specdec.kernels.library import find_library
+from specdec.kernels.bindings import find_library
 from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 from specdec.options import DTYPES

@@ -1,28 +1,34 @@
-"""The keys and values that a decoder keeps between passes."""
+"""The keys and values that a decoder keeps between passes, and the memory that they lie in."""
 
 import math
+import mmap
+import sys
+import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from ctypes import CDLL
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.library import call
-from specdec.model.blocks import PassInputs
+from specdec.kernels.bindings import call
+from specdec.model.blocks import PassInputs, padding_bias
 from specdec.model.config import StackConfig
 from specdec.model.layers import Context
-from specdec.model.ragged import padding_bias
-from specdec.model.recycling import recycled_bytes
 
 FIRST_CAPACITY = 64
+_WORTH_KEEPING = 4 << 20
+# Buffers of finished caches: enough for a source, a target and its enlargement.
+_spares: deque[mmap.mmap] = deque(maxlen=3)
 
 
 class KVCache:
     """Preallocated keys and values, with one length for each slot of the batch.
 
     `target` and `source` are [layers, slots, 2, heads, capacity, head_width]. A pass writes its
-    tokens just past a slot's length and `keep` then claims some of them, so rejecting is free.
+    tokens just past a slot's length and `keep` then commits some of them, so rejecting is free.
     """
 
     def __init__(
@@ -61,7 +67,7 @@ class KVCache:
         self._closed -= set(slots)
 
     def close(self, slot: int) -> None:
-        """Its output is finished. Its source stays, for others to share."""
+        """The slot's request has finished. Its source stays, for a later request to share."""
         self._closed.add(slot)
 
     def forget_sources(self) -> None:
@@ -74,7 +80,7 @@ class KVCache:
         )
 
     def reserve(self, length: int) -> None:
-        """Make room for `length` target tokens. Doubling keeps a generous limit from costing."""
+        """Make room for `length` target tokens. It doubles, so a high limit costs nothing."""
         if length > self.target.shape[4]:
             self.target = self._enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
 
@@ -93,7 +99,7 @@ class KVCache:
         call(self._library.store_sources, *given, store.data_ptr(), *store.shape[2:])
 
     def share_sources(self, origins: Mapping[int, int]) -> None:
-        """Give each of these slots the source that its origin holds."""
+        """Copy sources between slots. `origins` maps each slot to the one to copy from."""
         encoded = {slot: self.encoded[origin] for slot, origin in origins.items()}
         copies = {}
         for slot, origin in origins.items():
@@ -108,7 +114,7 @@ class KVCache:
     def context(self, inputs: PassInputs, bias: Tensor) -> Context:
         """What a pass attends to, with room for its tokens. `bias` is that of self-attention."""
         self.reserve(inputs.key_count)
-        source_lengths = [  # idle slots between the blocks stay at 1
+        source_lengths = [  # idle slots between the blocks get a length of 1
             self.source_lengths[slot] if size else 1
             for slot, size in enumerate(inputs.sizes, start=inputs.slots.start)
         ]
@@ -122,7 +128,7 @@ class KVCache:
         )
 
     def keep(self, slot: int, path: Sequence[int]) -> None:
-        """Claim the tokens at these rising indices of the slot's latest block."""
+        """Commit the tokens at these rising indices of the slot's latest block."""
         start = self.lengths[slot]
         if path[-1] != len(path) - 1:  # a tree's path has gaps to close
             block = self.target[:, slot, :, :, start:]
@@ -130,7 +136,7 @@ class KVCache:
         self.lengths[slot] = start + len(path)
 
     def _room_for(self, length: int) -> int:
-        """The C code reads whole panels of keys, and of a value's floats."""
+        """The C code reads keys and values in whole panels, so it needs some padding."""
         if self._library is None:
             return length
         panel = self._library.panel_width()
@@ -148,7 +154,46 @@ class KVCache:
             larger = store.new_empty(shape)
         if self._library is None:
             larger.zero_()  # PyTorch's attention multiplies even hidden values by their weight of 0
-        # The last rows of a batch often outgrow it, and pages that stay untouched cost nothing.
+        # Finished slots are not copied, as pages that stay untouched cost no memory.
         for slot in set(range(old_slots)) - (self._closed if store is self.target else set()):
             larger[:, slot, :, :, :old_capacity] = store[:, slot]
         return larger
+
+
+def recycled_bytes(size: int) -> Tensor:
+    """Uninitialised bytes, if possible from an earlier cache: fresh pages are slow to fault in.
+
+    While a buffer waits it is marked as free, so the kernel can take it back if it needs to.
+    """
+    if size < _WORTH_KEEPING or sys.platform != "linux":
+        return torch.empty(size, dtype=torch.uint8)
+    pages = _take_spare(size) or _fresh_pages(size)
+    array = np.frombuffer(pages, np.uint8, size)
+    weakref.finalize(array, _leave, pages).atexit = False
+    return torch.from_numpy(array)
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
+    for pages in sorted(_spares.copy(), key=len):
+        if len(pages) >= size:
+            with suppress(ValueError, IndexError):  # another thread took it first
+                _spares.remove(pages)
+                return pages
+    return None
+
+
+def _fresh_pages(size: int) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        _spares.clear()
+        raise MemoryError from error
+    with suppress(OSError):  # huge pages take an eighth of the time to fill
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def _leave(pages: mmap.mmap) -> None:
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_FREE)
+        _spares.append(pages)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from specdec.model.blocks import Ragged
 from specdec.model.config import ModelConfig, RelativePositions, StackConfig
-from specdec.model.ragged import Ragged
 
 # In place: a long source's second copy would be handed back to the system after every layer.
 _tanh_gelu = partial(torch.ops.aten.gelu_, approximate="tanh")

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from specdec.kernels.library import call
-from specdec.kernels.stack import LayerWeights, Norm, Pass, StackWeights, Store
-from specdec.model.blocks import Block, PassInputs, cells_needed
+from specdec.kernels.bindings import LayerWeights, Norm, Pass, StackWeights, Store, call
+from specdec.model.blocks import Block, PassInputs, Ragged, cells_needed, hide_unless, padding_bias
 from specdec.model.cache import KVCache
 from specdec.model.config import StackConfig
 from specdec.model.layers import ACTIVATIONS, Context, offset_bias, run_layers
-from specdec.model.ragged import Ragged, hide_unless, padding_bias
 
 # In the order of the C code's enum.
 _ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_new", "silu")]

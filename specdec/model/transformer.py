@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from specdec.model.backend import Backend
-from specdec.model.blocks import Block, tokens_and_positions
+from specdec.model.blocks import Block, Ragged, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Context, Layer, RelativeBias, make_norm, run_layers
-from specdec.model.ragged import Ragged
 from specdec.model.runners import LayerRunner, TorchRunner
 
 # A CPU is at full speed with this many tokens. More only add padding and page faults.
@@ -133,7 +132,7 @@ class EncoderDecoder(nn.Module):
     def decode(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         """One pass. Returns the blocks' states end to end, [tokens, width].
 
-        The new keys and values count only once `cache.keep` has claimed them.
+        The new keys and values count only once `cache.keep` has committed them.
         """
         states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
         return self.decoder.runner.decode(states, cache, blocks)

@@ -14,9 +14,8 @@ from specdec.drafters.attached.model import AttachedModel, recent_tokens
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
 from specdec.drafters.trees import Tree
 from specdec.model.backend import Backend
-from specdec.model.blocks import Block, tokens_and_positions
+from specdec.model.blocks import Block, Ragged, tokens_and_positions
 from specdec.model.cache import KVCache
-from specdec.model.ragged import Ragged
 
 _MOST_CHILDREN = 6
 

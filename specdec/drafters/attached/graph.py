@@ -11,9 +11,16 @@ from specdec.decoding.request import Request
 from specdec.drafters.attached.drafter import AttachedWeights, unread_anchors
 from specdec.drafters.attached.model import RECENT_TOKENS, recent_tokens
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, ExtendedVocabulary
-from specdec.model.graphs import Graphs, bucket, to_device
-from specdec.model.ragged import Ragged
-from specdec.model.static import Extent, StaticCache, StaticPass, every_slot
+from specdec.model.blocks import Ragged
+from specdec.model.graphs import (
+    Extent,
+    Graphs,
+    StaticCache,
+    StaticPass,
+    bucket,
+    every_slot,
+    to_device,
+)
 
 _FRONTIER_SIZE = 4
 

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from specdec.drafters.attached.model import AttachedModel
 from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
-from specdec.kernels.library import Int, Pointer, call, fields
-from specdec.kernels.linear import Matrix, NativeLinear
-from specdec.kernels.stack import Norm, Sublayer
+from specdec.kernels.bindings import Int, Matrix, Norm, Pointer, Sublayer, call, fields
+from specdec.kernels.linear import NativeLinear
 from specdec.model.backend import Backend
-from specdec.model.ragged import Ragged
+from specdec.model.blocks import Ragged
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from specdec.drafters.attached.model import RECENT_TOKENS, AttachedModel
 from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
+from specdec.model.blocks import Ragged, padding_bias
 from specdec.model.layers import Context
-from specdec.model.ragged import Ragged, padding_bias
 
 # A sampled softmax over about this many tokens keeps the output layer from dominating the cost.
 _SAMPLED_TOKENS = 384

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, PointerGenerator
+from specdec.model.blocks import Ragged, hide_unless
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
 from specdec.model.layers import Context, FeedForward, Layer, run_layers
-from specdec.model.ragged import Ragged, hide_unless
 
 # The head sees this many of the preceding tokens.
 RECENT_TOKENS = 2

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.model.ragged import Ragged
+from specdec.model.blocks import Ragged
 
 NO_TOKEN = -1
 # Coverage has four channels. Three decay by these factors with each output token, so they mark the

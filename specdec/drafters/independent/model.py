@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from specdec.model.blocks import Ragged, bias_past, padding_bias
 from specdec.model.config import ModelConfig
 from specdec.model.layers import Context, Layer, run_layers
-from specdec.model.ragged import Ragged, bias_past, padding_bias
 from specdec.model.transformer import Stack
 
 # fairseq's `<unk>`. Its embedding is a mask's input if there is no soft copy and no anchor.

@@ -15,8 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from specdec.evaluation.bench import table
-from specdec.evaluation.bench.report import Report
+from specdec.evaluation.bench.report import Report, figures, signature, speed_ups, title
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -47,10 +46,10 @@ def render_page(report: Report) -> str:
     template = files(__package__).joinpath("template.html").read_text("utf-8")
     return environment.from_string(template).render(
         date=report["date"],
-        signature=table.signature(report),
-        tables=[table.figures(report), table.speed_ups(report)],
+        signature=signature(report),
+        tables=[figures(report), speed_ups(report)],
         plots={name: svg(plot, report) for name, plot in plots.items()},
-        traced={table.title(each): each["traces"] for each in report["systems"] if each["traces"]},
+        traced={title(each): each["traces"] for each in report["systems"] if each["traces"]},
     )
 
 
@@ -73,7 +72,7 @@ def speed_against_quality(axes: Axes, report: Report) -> None:
             quality,
             linestyle="",
             markersize=9,
-            label=table.title(system),
+            label=title(system),
             **_line_style(index),
         )
     low, high = axes.get_ylim()
@@ -91,9 +90,7 @@ def accepted_lengths(axes: Axes, report: Report) -> None:
     for column, (index, system) in enumerate(drafting):
         counts = np.array(system["passes_by_yield"])
         middles = np.arange(1, len(counts) + 1) + (column + 0.5) * width - 0.4
-        axes.bar(
-            middles, counts / counts.sum(), width, color=f"C{index}", label=table.title(system)
-        )
+        axes.bar(middles, counts / counts.sum(), width, color=f"C{index}", label=title(system))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     unit = "steps" if report["settings"].get("beams") else "tokens"
@@ -111,7 +108,7 @@ def throughput(axes: Axes, report: Report) -> None:
 def _by_batch_size(axes: Axes, report: Report, key: str, label: str) -> None:
     for index, system in enumerate(report["systems"]):
         points = [(point["batch_size"], point[key]) for point in system["by_batch_size"]]
-        axes.plot(*zip(*points, strict=True), label=table.title(system), **_line_style(index))
+        axes.plot(*zip(*points, strict=True), label=title(system), **_line_style(index))
     sizes = [point["batch_size"] for point in report["systems"][0]["by_batch_size"]]
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, list(map(str, sizes)))

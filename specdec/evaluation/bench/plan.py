@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 from specdec.drafters.choice import DrafterChoice, choose_drafter
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, install_command
 from specdec.evaluation.bench import ASSISTED, PEERS, Setup
-from specdec.extras import install_command
-from specdec.io.inputs import Input
+from specdec.io.reading import Input
 from specdec.kernels.threads import thread_limit, threads_under
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings

@@ -78,7 +78,7 @@ def _build(root: Path, base: str) -> None:
     }
     for aim, command in steps.items():
         if subprocess.run(command, env=variables(), stdin=subprocess.DEVNULL).returncode:
-            raise SpecDecError(f"could not {aim} (see above): mend that and run `{SETUP_COMMAND}`")
+            raise SpecDecError(f"could not {aim} (see above): fix that and run `{SETUP_COMMAND}`")
     (root / _READY).touch()
 
 

@@ -1,24 +1,28 @@
-"""The steps of tuning, and the choice that they lead to."""
+"""The stages of tuning, the choice that they lead to, and the report in Markdown tables."""
 
+import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from tqdm import tqdm
 
 from specdec.decoding.request import Request
 from specdec.drafters.choice import DrafterChoice
 from specdec.engine.engine import Engine
-from specdec.evaluation.tuning import tables
-from specdec.evaluation.tuning.probe import probe, require_timed
+from specdec.evaluation.markdown import markdown, number, settings_given
+from specdec.evaluation.tuning.probe import Costs, Profile, probe, require_timed
 from specdec.evaluation.tuning.trials import (
     RELAXED_SETTINGS,
     Budget,
     Candidate,
+    Scored,
     Trial,
     run_trials,
     score_relaxed,
 )
+from specdec.hardware import cpu_name
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 
@@ -58,14 +62,12 @@ class Tuning:
         require_timed(costs, self.block_sizes or [])
         candidates = [c for c in candidates if (c.options.block_size or 0) in costs.one_pass]
         by_name = dict(zip((choice.name for choice in self.choices), profiles, strict=True))
-        yield tables.signature(
-            self.checkpoint.name, self.engine, self.options, sum(map(len, batches))
-        )
-        yield tables.pass_costs(costs)
-        yield tables.drafters(by_name, costs)
+        yield _signature(self.checkpoint.name, self.engine, self.options, sum(map(len, batches)))
+        yield _cost_table(costs)
+        yield _drafter_table(by_name, costs)
 
         trials = self._time(plain, candidates)
-        yield tables.speed_ups(trials, by_name, costs)
+        yield _speed_table(trials, by_name, costs)
         best = fastest(trials)
         if self.budget:
             own = [t for t in trials if t.candidate.engine is best.candidate.engine]
@@ -80,7 +82,7 @@ class Tuning:
             allowed = [scored.candidate for scored in scores[1:] if scored.within_budget]
             if allowed:
                 best, *trials = self._time(plain, [best.candidate, *allowed])
-            yield tables.quality(scores, trials if allowed else [], len(self.requests))
+            yield _quality_table(scores, trials if allowed else [], len(self.requests))
             best = _relaxed_if_faster(best, trials) if allowed else best
         yield advice(best, plain)
 
@@ -120,7 +122,89 @@ def advice(best: Trial, plain: Candidate) -> str:
     if best.speed_up < _MIN_SPEED_UP:
         verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
         verdict += " Leave out --lenience." if best.candidate.options.lenience else ""
-        return tables.verdict(verdict, plain)
+        return _verdict(verdict, plain)
     rule = best.candidate.options.lossy_rule
     lossy = f", with {rule} (lossy)" if rule else ""
-    return tables.verdict(f"The best setting has {gain}{lossy}.", best.candidate)
+    return _verdict(f"The best setting has {gain}{lossy}.", best.candidate)
+
+
+def _signature(model: str, engine: Engine, options: Options, lines: int) -> str:
+    device, dtype = engine.model.device, engine.model.backend.precision_name
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+    settings = [hardware, dtype, f"{engine.threads} threads"]
+    settings += settings_given(vars(options))
+    return f"{model}, timed on {lines} lines\n{', '.join(settings)}"
+
+
+def _cost_table(costs: Costs) -> str:
+    plain = costs.one_pass[0]
+    share = costs.encoder / (costs.encoder + costs.passes * plain)
+    table = markdown(
+        [
+            {"block size": title} | {str(k): show(s) for k, s in costs.one_pass.items()}
+            for title, show in (
+                ("a pass, in ms", lambda seconds: number(1000 * seconds, 1)),
+                ("over a plain one", lambda seconds: number(seconds / plain)),
+            )
+        ]
+    )
+    return f"{table}\n\nThe encoder takes {share:.0%} of plain decoding, whatever the drafter."
+
+
+def _drafter_table(profiles: Mapping[str, Profile], costs: Costs) -> str:
+    return markdown(
+        [
+            {"drafter": name, "alpha": number(p.alpha), "c": number(p.cost_ratio(costs), 3)}
+            for name, p in profiles.items()
+        ]
+    )
+
+
+def _speed_table(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: Costs) -> str:
+    def row(trial: Trial) -> dict[str, str]:
+        name, size = trial.candidate.engine.drafter.name, trial.candidate.options.block_size
+        profile = profiles[name]
+        return {
+            "drafter": name,
+            "block size": str(size or "default"),
+            "expected per pass": number(size and profile.expected_tokens(size)),
+            "per pass": number(trial.tokens_per_pass),
+            "ideal speed-up": _ratio(size and profile.ideal_speed_up(size, costs)),
+            "expected": _ratio(size and profile.expected_speed_up(size, costs)),
+            "measured": _ratio(trial.speed_up),
+        }
+
+    return markdown([row(trial) for trial in trials])
+
+
+def _quality_table(scores: Sequence[Scored], trials: Sequence[Trial], lines: int) -> str:
+    """`scores` starts with greedy decoding. `trials` times the settings within the budget."""
+    greedy, *relaxed = scores
+    rows = [
+        {
+            "relaxed (lossy)": f"beta {scored.candidate.options.beta}, "
+            f"tau {scored.candidate.options.tau:g}",
+            scored.metric_name: number(scored.score),
+            "change": f"{scored.score - greedy.score:+.2f}",
+            "in budget": "yes" if scored.within_budget else "no",
+            "per pass": number(trial.tokens_per_pass if trial else None),
+            "measured": _ratio(trial.speed_up if trial else None),
+        }
+        for scored, trial in zip(relaxed, [*trials, None], strict=False)
+    ]
+    drafted = relaxed[0].candidate
+    return (
+        f"On {lines} lines, greedy decoding scores {greedy.score:.2f}. With "
+        f"{drafted.engine.drafter.name} and blocks of {drafted.options.block_size}:\n\n"
+        + markdown(rows)
+    )
+
+
+def _verdict(finding: str, chosen: Candidate) -> str:
+    if chosen.options.batch_size == 1:
+        finding += "\nThese flags turn batching off. For whole files, tune with --batch-size 8."
+    return f"{finding}\nThe flags to use:\n\n{shlex.join(chosen.flags)}"
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"

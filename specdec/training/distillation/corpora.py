@@ -10,12 +10,10 @@ from typing import Protocol
 
 from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
-from specdec.io.inputs import Input
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader
 from specdec.io.records import file_digest
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.fairseq.data_bin import TokenFile, language_pairs
-from specdec.loaders.fairseq.dictionary import Dictionary
+from specdec.loaders.fairseq.data_bin import Dictionary, TokenFile, language_pairs
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
 from specdec.preprocess import Preprocessor

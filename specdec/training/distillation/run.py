@@ -13,7 +13,7 @@ from specdec.decoding.request import Request
 from specdec.engine.engine import Engine
 from specdec.errors import out_of_memory_advice, unlogged
 from specdec.io.parts import Part
-from specdec.loaders.fairseq.dictionary import digest
+from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.identity import VerifierIdentity, describe_decoding
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options

@@ -8,8 +8,7 @@ from pathlib import Path
 from specdec.decoding.request import Request
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice, unlogged
-from specdec.io.inputs import Input
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader
 from specdec.io.writing import LineWriter
 from specdec.preprocess import Preprocessor
 from specdec.training.distillation.corpora import Lines, held_out_count

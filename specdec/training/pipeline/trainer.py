@@ -17,7 +17,7 @@ from specdec.errors import SpecDecError
 from specdec.io.parts import Shard
 from specdec.kernels.linear import has_bfloat16_arithmetic
 from specdec.options import Options, flag
-from specdec.training.distillation.finished import FinishedFolder
+from specdec.training.distillation.folder import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 
 # The drafter is measured with plain greedy decoding, so these options are dropped.

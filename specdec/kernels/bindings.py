@@ -1,0 +1,128 @@
+"""Find the build of the C code that suits this CPU, and mirror its structures for ctypes.
+
+The structures are those of csrc/layers.h and csrc/gemm.h. They do not keep their tensors alive.
+"""
+
+import ctypes
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Int, Pointer = ctypes.c_int64, ctypes.c_void_p
+
+_BUILDS = {"AVX512": ("avx512_vnni", "avx512", "avx2"), "AVX2": ("avx2",)}
+_SIGNATURES = {
+    "runs_here": [],
+    "panel_width": [],
+    "tile_rows": [],
+    "group_size": [],
+    "linear": [Pointer, Pointer, Int, Pointer, Int],
+    "run_stack": [Pointer, Pointer, Pointer, Int],
+    "store_sources": [Pointer, Pointer, Int, Pointer, Int, Int, Int, Int],
+    "update_coverage": [Pointer, Pointer, Int, Pointer],
+    "expand_frontier": [Pointer, Int, Pointer, Int, Int, Pointer, Pointer, Int],
+}
+
+
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    """Build a ctypes `_fields_` list from pairs of a type and space-separated names."""
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+def call(function: Any, *arguments: object) -> None:
+    """Call an entry point with PyTorch's thread count, as the two share one OpenMP runtime."""
+    if not function(*arguments, torch.get_num_threads()):
+        raise MemoryError
+
+
+@cache
+def find_library() -> ctypes.CDLL | None:
+    """The best build that this CPU runs, or None if there is none."""
+    for name in _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ()):
+        found = find_spec(f"{__package__}._{name}")
+        if found and found.origin and (build := open_build(found.origin)) and build.runs_here():
+            return build
+    return None
+
+
+def open_build(path: str) -> ctypes.CDLL | None:
+    try:
+        build = ctypes.CDLL(path)
+        for name, types in _SIGNATURES.items():
+            function = getattr(build, name)
+            function.argtypes, function.restype = types, Int
+    except (OSError, AttributeError):
+        return None
+    return build
+
+
+class Matrix(ctypes.Structure):
+    """Mirrors `Matrix` in csrc/gemm.h, which describes the packed layout."""
+
+    _fields_ = fields((Pointer, "packed scales biases"), (Int, "storage inputs outputs"))
+
+
+class Norm(ctypes.Structure):
+    _fields_ = fields((Pointer, "weight bias"), (ctypes.c_double, "epsilon"))
+
+    @classmethod
+    def of(cls, norm: Any) -> "Norm":
+        if isinstance(norm, nn.Identity):
+            return cls()
+        bias = norm.bias.data_ptr() if isinstance(norm, nn.LayerNorm) else None
+        return cls(norm.weight.data_ptr(), bias, norm.eps)
+
+
+class Sublayer(ctypes.Structure):
+    _fields_ = fields((Norm, "norm"), (Matrix, "in_ out"))
+
+    @classmethod
+    def of(cls, norm: nn.Module, in_: Any, out: Any) -> "Sublayer":
+        return cls(Norm.of(norm), in_.matrix, out.matrix)
+
+
+class LayerWeights(ctypes.Structure):
+    _fields_ = fields((Sublayer, "self_attention cross_attention feed_forward"))
+
+    @classmethod
+    def of(cls, layer: Any) -> "LayerWeights":
+        own, forward, cross = layer.self_attention, layer.feed_forward, Sublayer()
+        if layer.is_decoder:
+            across = layer.cross_attention
+            cross = Sublayer.of(layer.cross_attention_norm, across.query, across.out)
+        return cls(
+            Sublayer.of(layer.self_attention_norm, own.qkv, own.out),
+            cross,
+            Sublayer.of(layer.feed_forward_norm, forward.up, forward.down),
+        )
+
+
+class StackWeights(ctypes.Structure):
+    _fields_ = fields(
+        (Pointer, "layers"),
+        (Int, "depth heads head_width pre_norm activation"),
+        (ctypes.c_double, "attention_scale"),
+        (Pointer, "bias"),
+        (Int, "reach"),
+        (Norm, "final_norm"),
+    )
+
+
+class Store(ctypes.Structure):
+    _fields_ = fields((Pointer, "data"), (Int, "slots capacity"))
+
+    @classmethod
+    def of(cls, store: Tensor) -> "Store":
+        return cls(store.data_ptr(), store.shape[1], store.shape[4])
+
+
+class Pass(ctypes.Structure):
+    _fields_ = fields(
+        (Pointer, "sequences"),
+        (Int, "sequence_count"),
+        (Pointer, "paths positions"),
+        (Store, "target source"),
+    )
