@@ -38,7 +38,9 @@ _ASSUMED_DRAFT_COST = 0.1
 # In plain passes: the most savings that are remembered, and the loss that starts a pause.
 _MOST_SAVINGS, _MOST_LOSS = 16.0, 1.5
 # A pause lasts this many times the loss. The factor doubles while drafting goes on losing.
-_FIRST_PAUSE_FACTOR, _LONGEST_PAUSE_FACTOR = 2, 64
+_FIRST_PAUSE_FACTOR, _LONGEST_PAUSE_FACTOR = 2, 256
+# In passes. This is how long it can take to notice that the text has changed.
+_LONGEST_PAUSE = 1024
 
 
 class BackOff:
@@ -55,11 +57,13 @@ class BackOff:
         """After each pass: the plain passes that it replaced, minus its own cost in those."""
         self.pause = max(self.pause - 1, 0)
         self._savings = min(self._savings + saved, _MOST_SAVINGS)
-        if self._savings > _MOST_LOSS:
+        if self._savings > _MOST_SAVINGS / 2:  # one lucky draft is not enough
             self._factor = self._first_factor
         elif self._savings < -_MOST_LOSS:
             # Cap the penalty: one slow pass may be noise rather than a slow drafter.
-            self.pause = round(min(-self._savings, _MOST_SAVINGS) * self._factor)
+            self.pause = min(
+                round(min(-self._savings, _MOST_SAVINGS) * self._factor), _LONGEST_PAUSE
+            )
             self._savings, self._factor = 0.0, min(2 * self._factor, _LONGEST_PAUSE_FACTOR)
 
 
@@ -85,11 +89,14 @@ class AdaptiveLength:
 
     def plan(self, requests: int) -> tuple[int, float]:
         """The draft limit and threshold for a pass over this many requests."""
+        if self._back_off(requests).pause:
+            self._is_drafting = False
+            return 0, 1.0
         tokens = requests * self._beams
         drafted = self._typical * tokens
         extra_cost = self._costs.of(tokens + drafted) - self._costs.of(tokens)
         threshold = max(self._price(requests) * extra_cost / drafted, self._lowest)
-        self._is_drafting = not self._back_off(requests).pause and threshold < _HOPELESS
+        self._is_drafting = threshold < _HOPELESS
         return self._limit if self._is_drafting else 0, threshold
 
     def cutoff(self, requests: int, tokens: int, path_probs: Sequence[float]) -> float:
