@@ -73,7 +73,7 @@ class World:
         if not isinstance(drafter, partial):
             return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
         plain = self.generator("none")
-        choice = DrafterChoice("built in", lambda _: LoadedDrafter(drafter), samples=True)
+        choice = DrafterChoice("built in", lambda _: LoadedDrafter(drafter))
         return specdec.Generator(plain._checkpoint, plain._engine.with_drafter(choice))
 
     def sample(self, drafter, count=SAMPLES, **options):

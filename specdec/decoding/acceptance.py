@@ -151,7 +151,7 @@ class Strict:
         self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
     ) -> tuple[Tensor, Tensor]:
         best = top_tokens(scores)
-        return drafted == best[parents], best
+        return drafted == best.index_select(0, parents), best
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ class Sampling:
                 weights.new_tensor([uniforms[row] for row in rows]),
             )
         next_tokens = draw(weights, streams)
-        return drafted == next_tokens[parents], next_tokens
+        return drafted == next_tokens.index_select(0, parents), next_tokens
 
     def _distributions(self, block: Block, scores: Tensor) -> dict[int, Tensor]:
         """By index in the block: q for the token that follows."""

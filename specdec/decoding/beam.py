@@ -74,6 +74,9 @@ class BeamStep:
         pairs = list(zip(searches, nodes, strict=True))
         states = self.model.decode(self.cache, [search.block(own) for search, own in pairs])
         flat = [(search, node) for search, own in pairs for node in own]
+        if self.proposer.reads_states or any(s.request.settings.keeps_states for s in searches):
+            for (_, node), state in zip(flat, states.split(1), strict=True):
+                node.state = state
         needed = max(search.candidates_needed for search in searches)
         for first in range(0, len(flat), NODES_AT_ONCE):
             part = slice(first, first + NODES_AT_ONCE)
@@ -82,11 +85,9 @@ class BeamStep:
             apply_rules(scores, ((search.rules, node.tokens) for search, node in flat[part]))
             best, tokens = scores.topk(min(needed, scores.shape[1]))
             columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()
-            for (search, node), state, ids, after, before in zip(
-                flat[part], states[part].split(1), *columns, strict=True
-            ):
+            for (search, node), ids, after, before in zip(flat[part], *columns, strict=True):
                 candidates = map(Candidate, ids[: search.candidates_needed], after, before)
-                node.state, node.candidates = state, [c for c in candidates if c.score > -math.inf]
+                node.candidates = [each for each in candidates if each.score > -math.inf]
                 if error := overflow_error(before):
                     search.request.error = error
 
@@ -99,6 +100,8 @@ class BeamStep:
             for guess in _predicted(search)
             if guess.path_prob >= search.request.draft_threshold
         ]
+        if not frontier:
+            return [[] for _ in searches]
         # The beams themselves are scored anyway.
         guesses = [guess for guess in frontier if guess.path_prob < 1] + self._drafted(frontier)
         # A drafter may name a token twice.

@@ -103,8 +103,8 @@ class Search:
                 "the logit rules ban every token, so beam search has no output"
             )
             return steps
-        outputs = [beam.node.tokens for beam in rivals]
-        request.tokens = outputs[0][: shared_length(outputs)]
+        tails = [beam.node.tokens[len(request.tokens) :] for beam in rivals]
+        request.tokens = request.tokens + tails[0][: shared_length(tails)]
         if not self.beams:
             # If the logit rules leave too few outputs, the last one fills the list.
             padded = self.finished + self.finished[-1:] * self.settings.outputs

@@ -37,8 +37,9 @@ class DrafterChoice:
     load: Callable[[EncoderDecoder], LoadedDrafter]
     # The longest block that it can draft, if there is a limit.
     max_block_size: int | None = None
-    # Whether it may draw its tokens at random, under sampling.
-    samples: bool = False
+    # Whether it may draw its tokens at random, under sampling. Then a draft can change a seeded
+    # sample, so its length must not depend on timing.
+    samples: bool = True
     is_hugging_face_model: bool = False
 
     def check(self, options: Options) -> None:
@@ -56,21 +57,31 @@ class DrafterChoice:
 NO_DRAFTER = DrafterChoice("none", lambda _: LoadedDrafter(NoDrafter), max_block_size=0)
 
 
+def _copy(verifier: AnyCheckpoint) -> DrafterChoice:
+    def load(_: EncoderDecoder) -> LoadedDrafter:
+        return LoadedDrafter(partial(CopyDrafter, target_ids(verifier)))
+
+    return DrafterChoice("copy", load, samples=False)
+
+
+# The drafters that need no file, by name.
+BUILT_IN: dict[str, Callable[[AnyCheckpoint], DrafterChoice]] = {
+    "copy": _copy,
+    "none": lambda _: NO_DRAFTER,
+}
+
+
 def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     if isinstance(drafter, Drafter) and not isinstance(drafter, type):
         adapter = partial(CustomDrafter, drafter, verifier.config.decoder.vocab_size)
-        return DrafterChoice(type(drafter).__name__, lambda _: LoadedDrafter(adapter), samples=True)
+        return DrafterChoice(type(drafter).__name__, lambda _: LoadedDrafter(adapter))
     if not isinstance(drafter, str | os.PathLike):
         raise SpecDecError(
-            "the drafter must be 'copy', 'none', a model, or an object with the methods "
-            f"start and draft, not {drafter!r}"
+            f"the drafter must be {', '.join(map(repr, BUILT_IN))}, a model, or an object with "
+            f"the methods start and draft, not {drafter!r}"
         )
-    if drafter == "copy":
-        return DrafterChoice(
-            "copy", lambda _: LoadedDrafter(partial(CopyDrafter, target_ids(verifier)))
-        )
-    if drafter == "none":
-        return NO_DRAFTER
+    if isinstance(drafter, str) and drafter in BUILT_IN:
+        return BUILT_IN[drafter](verifier)
     opened = _open(os.fspath(drafter))
     if isinstance(opened, StoredNgrams):
         return _ngrams(opened, verifier)
@@ -95,7 +106,7 @@ def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint
             return StoredDrafter.from_fairseq(stored) if is_attached else stored
         return StoredDrafter.find(name) or open_hugging_face(name)
     except SpecDecError as error:
-        names = ", ".join(["copy", "none", *shipped_drafters()])
+        names = ", ".join([*BUILT_IN, *shipped_drafters()])
         raise SpecDecError(f"--drafter takes {names} or a model, but {error}") from error
 
 
@@ -107,12 +118,14 @@ def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:
     def load(_: EncoderDecoder) -> LoadedDrafter:
         return LoadedDrafter(partial(NgramDrafter, stored.load(len(target))))
 
-    return DrafterChoice(stored.name, load, samples=True)
+    return DrafterChoice(stored.name, load)
 
 
 def attached_choice(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
     stored.verifier.check(verifier, stored.name)
-    return DrafterChoice(stored.name, lambda model: stored.load(model, target_ids(verifier)))
+    return DrafterChoice(
+        stored.name, lambda model: stored.load(model, target_ids(verifier)), samples=False
+    )
 
 
 def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
@@ -131,6 +144,7 @@ def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice
         stored.name,
         lambda model: independent_drafter(checkpoint.load_model(model.backend)),
         checkpoint.config.block_size,
+        samples=False,
     )
 
 
@@ -140,7 +154,7 @@ def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
         return autoregressive_drafter(model, verifier.config.decoder.vocab_size)
 
     is_hugging_face = not isinstance(checkpoint, FairseqCheckpoint)
-    return DrafterChoice(checkpoint.name, load, samples=True, is_hugging_face_model=is_hugging_face)
+    return DrafterChoice(checkpoint.name, load, is_hugging_face_model=is_hugging_face)
 
 
 def _check_sizes(

@@ -1,6 +1,7 @@
 """The encoder-decoder."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,9 @@ class Stack(nn.Module):
         return self.final_norm(run_layers(self.layers, self.embed(tokens, positions), context))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        states = self.embedding(tokens) * self.embedding_scale
+        states = self.embedding(tokens)
+        if self.embedding_scale != 1:
+            states = states * self.embedding_scale
         if self.positions is not None:
             signal = self.positions(positions)
             if self.unpositioned_token is not None:
@@ -69,7 +72,7 @@ class EncoderDecoder(nn.Module):
         self.decoder = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.width, config.decoder.vocab_size, config.output_bias)
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.decoder.embedding.weight.device
 
