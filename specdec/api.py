@@ -134,6 +134,8 @@ class Generator:
                 if len(text) > len(sent) and text.startswith(sent):
                     yield text[len(sent) :]
                     sent = text
+        if request.restarts and not text.startswith(sent):  # rounding may depend on the batch
+            raise SpecDecError("the output changed when it had to be decoded again; try once more")
 
     def _preprocessor(self, keywords: Mapping[str, Any]) -> Preprocessor:
         preprocessor = Preprocessor(self._checkpoint, Options.from_keywords(keywords))

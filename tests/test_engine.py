@@ -2,14 +2,18 @@
 
 import gc
 import math
+import os
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import groupby
+from unittest.mock import Mock
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Scripted
@@ -194,6 +198,108 @@ def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypat
     list(generator._engine.run([good, bad]))
     assert "not numbers" in str(bad.error)
     assert (good.outputs[0].tokens, len(sizes)) == (expected, good.passes)
+
+
+@pytest.mark.parametrize(("graphs", "options"), [("0", {}), ("0", {"beam": 2}), ("1", {})])
+def test_an_overflow_leaves_no_nan_for_later_requests(graphs, options, tiny, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")  # the C code never reads a hidden cell
+    monkeypatch.setenv("SPECDEC_STATIC", graphs)
+    generator = specdec.load(tiny("bart"), drafter="none", device="cpu")
+    options, texts = options | {"batch_size": 2}, ["abcd", "abc", "ab", "a"]
+    expected, model = [solo(generator, text, **options) for text in texts], generator._engine.model
+    bad, *good = [request_for(generator, text, **options) for text in [SENTENCES[0], *texts]]
+    encode = model.encode
+
+    def overflows(sources):
+        states = encode(sources)
+        if list(sources[0]) == bad.source:
+            states[: len(bad.source)] = math.nan
+        return states
+
+    monkeypatch.setattr(model, "encode", overflows)
+    list(generator._engine.run([bad, *good]))
+    assert "not numbers" in str(bad.error)
+    assert [request.outputs[0].tokens for request in good] == expected
+    list(generator._engine.run([replace(bad)]))
+    assert solo(generator, "a", **options) == expected[-1]
+
+
+def test_one_calls_lack_of_memory_does_not_shrink_anothers_batches(scripted, monkeypatch):
+    def guess(source, output, limit):
+        if len(source) > 20:
+            raise MemoryError
+        return []
+
+    generator = scripted(guess)
+    other = generator.generate_iter(list("abcdefghij") * 5, **SHORT)
+    next(other)
+    with pytest.raises(specdec.SpecDecError, match="out of memory"):
+        solo(generator, "a b " * 10)
+    sizes = watch_passes(generator, monkeypatch)
+    assert len(list(other)) == 49
+    assert max(sizes) == 8
+
+
+def test_a_callers_autocast_reaches_no_request(tiny, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
+    generator = specdec.load(tiny("bart"), drafter="none", device="cpu")
+    expected = generator.generate(["a"], **SHORT)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        assert generator.generate(["a"], **SHORT) == expected
+
+
+FORK = """
+import os, signal, sys, threading, specdec
+
+class Stalls:
+    def start(self, state, rows): ...
+    def draft(self, state, rows):
+        if os.getpid() == parent:
+            is_stepping.set()
+            threading.Event().wait()
+        return specdec.Draft.from_lists([[] for _ in rows])
+
+parent, is_stepping = os.getpid(), threading.Event()
+generator = specdec.load(sys.argv[1], drafter=Stalls(), device="cpu", threads=1)
+threading.Thread(target=generator.generate, args=[["a"]], daemon=True).start()
+is_stepping.wait()
+if not os.fork():
+    signal.alarm(60)
+    [result] = generator.generate(["b"], min_new_tokens=3, max_new_tokens=3)
+    print(len(result.token_ids), flush=True)
+    os._exit(0)
+os.wait()
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_decodes_though_it_was_forked_in_the_middle_of_a_step(tiny):
+    command = [sys.executable, "-c", FORK, tiny("bart")]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3\n"
+
+
+def test_a_request_survives_an_interrupt_of_the_recovery_too(scripted, monkeypatch):
+    generator = scripted(lambda *_: [])
+    engine = generator._engine
+    engine.add(request := request_for(generator))
+    monkeypatch.setattr(engine._scheduler, "_new_step", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    monkeypatch.undo()
+    drain(engine)
+    assert request.outputs[0].tokens == solo(generator)
+
+
+def test_a_stream_whose_text_changes_on_a_restart_is_an_error(tiny, monkeypatch):
+    generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
+    stream = generator.stream(SENTENCES[0], min_new_tokens=30, max_new_tokens=30)
+    next(stream)
+    model, logits = generator._engine.model, generator._engine.model.logits
+    monkeypatch.setattr(model, "logits", lambda states: -logits(states), raising=False)
+    generator._engine._scheduler.restart_all()
+    with pytest.raises(specdec.SpecDecError, match="decoded again"):
+        list(stream)
 
 
 def test_an_interrupt_loses_no_other_callers_request(scripted):

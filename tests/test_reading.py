@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import os
+import zlib
 
 import pytest
 from hypothesis import given
@@ -80,6 +81,27 @@ def test_where_a_pipes_chunks_end_makes_no_difference(lines, end, encoding, zipp
         os.close(source)
         patch.setattr(reading, "_CHUNK_BYTES", chunk)
         assert [line for _, line in reader] == lines
+
+
+def test_a_gzipped_pipe_gives_a_line_as_soon_as_it_is_flushed():
+    source, sink = os.pipe()
+    packer = zlib.compressobj(wbits=31)
+    os.write(sink, packer.compress(b"one\ntw") + packer.flush(zlib.Z_SYNC_FLUSH))
+    with LineReader(f"/dev/fd/{source}") as reader:
+        assert next(iter(reader)) == (1, "one")
+    os.close(source)
+    os.close(sink)
+
+
+def test_a_pipe_that_will_not_wait_is_an_error_and_not_an_early_end():
+    source, sink = os.pipe()
+    os.write(sink, b"one\ntw")
+    with LineReader(f"/dev/fd/{source}") as reader:
+        os.set_blocking(reader._file.fileno(), False)
+        with pytest.raises(SpecDecError, match="cannot read"):
+            list(reader)
+    os.close(source)
+    os.close(sink)
 
 
 def test_a_named_encoding(read):

@@ -80,6 +80,8 @@ class Request:
     outputs: list[Output] = field(default_factory=list, init=False)
     error: Exception | None = field(default=None, init=False)
     is_aborted: bool = field(default=False, init=False)
+    # How often the scheduler has made it start again.
+    restarts: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         sampling, beams = self.settings.sampling, self.settings.beams

@@ -1,11 +1,13 @@
 """One engine for a loaded model. Every caller adds requests to it, so all can share its passes."""
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
+from weakref import WeakSet
 
 import torch
 
@@ -54,12 +56,18 @@ class Engine:
         # The time spent on sources so far: the encoder, and cross-attention's keys and values.
         self.encoder_seconds = 0.0
 
-        # Held for a whole step, so requests arrive through a queue and need not wait for it.
-        self._stepping = threading.Lock()
+        # Requests arrive through a queue, so that they need not wait for a step to end.
         self._arrivals: deque[Request] = deque()
+        self._make_locks()
+        _engines.add(self)
+
+    def _make_locks(self) -> None:
+        self._stepping = threading.Lock()
         # The thread that steps for the waiting callers, and how it wakes them.
         self._driver: int | None = None
-        self._news = threading.Condition()
+        # `with` on a bare lock survives an interrupt at any point. On a Condition it does not.
+        self._news_lock = threading.RLock()
+        self._news = threading.Condition(self._news_lock)
 
     @classmethod
     def load(
@@ -89,16 +97,14 @@ class Engine:
         self._arrivals.append(request)
 
     def abort(self, *requests: Request) -> None:
-        """Stop those that are unfinished. It never waits, as a finalizer may call it."""
+        """Stop those that are unfinished. A finalizer may call it, even in the middle of a step."""
         for request in requests:
             request.is_aborted = not request.outputs
         # Otherwise the next step frees their memory.
-        if self._stepping.acquire(blocking=False):
-            try:
+        if not self._stepping.locked():
+            with self._stepping:
                 self._take_arrivals()
                 self._scheduler.drop_finished()
-            finally:
-                self._stepping.release()
 
     def step(self) -> list[Request]:
         """Run one pass for the batch whose turn it is, and return that batch's requests.
@@ -114,8 +120,7 @@ class Engine:
                 self._scheduler.restart_all()
                 raise
         if any(request.is_finished or request.settings.streams for request in requests):
-            with self._news:
-                self._news.notify_all()
+            self._wake_waiters()
         return requests
 
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
@@ -172,6 +177,9 @@ class Engine:
             plan.record(step.run(requests, plan.prune))
         except Exception as error:
             self._scheduler.recover(batch, error)
+        else:
+            if any(request.error for request in requests):
+                self._scheduler.retire(batch)
         return requests
 
     def _encode(self, step: Step, requests: list[Request]) -> None:
@@ -196,15 +204,35 @@ class Engine:
         if self._driver == thread:
             raise SpecDecError("a drafter cannot decode with the Generator that it drafts for")
         try:
-            with self._news:
-                self._news.wait_for(lambda: self._driver is None or is_ready())
+            with self._news_lock:
+                # With a timeout, as an interrupt can cost the driver its wake-up call.
+                while not self._news.wait_for(lambda: self._driver is None or is_ready(), 1.0):
+                    pass
                 if self._driver is not None:
                     return
                 self._driver = thread
-            while not is_ready():
-                self.step()
+            # This caller's autocast must not reach the requests of others.
+            with torch.autocast(self.model.device.type, enabled=False):
+                while not is_ready():
+                    self.step()
         finally:
             if self._driver == thread:
-                with self._news:
-                    self._driver = None
-                    self._news.notify_all()
+                self._driver = None
+                self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        with self._news_lock:
+            self._news.notify_all()
+
+    @staticmethod
+    def _after_fork() -> None:
+        """The thread that was stepping does not exist in the child."""
+        for engine in _engines:
+            if engine._stepping.locked():
+                engine._scheduler.restart_all()
+            engine._make_locks()
+
+
+_engines: WeakSet[Engine] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Engine._after_fork)

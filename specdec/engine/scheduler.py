@@ -43,8 +43,8 @@ class _Ticket:
     number: int
     # How much of the output cache it is to start with.
     cells: int
-    # After a failed pass, this shows whether the fault is its own.
-    runs_alone: bool = False
+    # After a failed pass: a smaller batch size than its call's.
+    batch_size: int | None = None
 
 
 class Scheduler:
@@ -72,6 +72,8 @@ class Scheduler:
     def schedule(self) -> Batch | None:
         """The batch whose turn it is, with its free slots filled. None if there is no work."""
         self.drop_finished()
+        if self._tickets and not self._batches:  # `restart_all` was itself interrupted
+            self.restart_all()
         for key in list(self._batches):
             batch = self._batches[key] = self._batches.pop(key)
             self._grow_or_preempt(batch)
@@ -91,9 +93,19 @@ class Scheduler:
                 del self._tickets[batch.waiting.popleft()]
             if not (batch.running or batch.waiting):
                 del self._batches[key]
-                if batch.step.is_reusable:
+                if batch.step.is_reusable and key is not batch:
                     batch.step.cache.forget_sources()
                     self._spare = batch
+
+    def retire(self, batch: Batch) -> None:
+        """Let its running requests finish, but never use its cache for another.
+
+        An overflow leaves NaNs there, and attention's mask does not hide those.
+        """
+        # It is its own key, which no request asks for.
+        self._batches = {batch if b is batch else key: b for key, b in self._batches.items()}
+        while batch.waiting:
+            self._enqueue(batch.waiting.popleft())
 
     def recover(self, batch: Batch, error: Exception) -> None:
         """After a failed pass, whose cache is in no known state: retry in smaller batches.
@@ -106,23 +118,23 @@ class Scheduler:
         if lacks_memory:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors of the pass
             self._spare = None
+        size = len(batch.running) // 2 if lacks_memory else 1
         if len(batch.running) == 1:
             for request in requests:
                 # It may have inherited a large cache, so it gets one try with a fresh one.
-                if not lacks_memory or self._tickets[request].runs_alone:
+                if not lacks_memory or self._tickets[request].batch_size == 1:
                     request.error = error
-                self._tickets[request].runs_alone = True
-        elif lacks_memory:
-            size = len(batch.running) // 2
-            logger.warning("out of memory: going on with --batch-size %d", size)
-            for request in requests:
-                request.settings.batch_size = size
-        else:
+        elif not lacks_memory:
             logger.warning(
                 "a pass failed (%s), so its requests go on one by one", first_line(error)
             )
-            for request in requests:
-                self._tickets[request].runs_alone = True
+        else:
+            logger.warning("out of memory: going on with --batch-size %d", size)
+            # In a shared batch the cause may be another call, so no call's later requests change.
+            if len({request.settings for request in requests}) == 1:
+                requests[0].settings.batch_size = size
+        for request in requests:
+            self._tickets[request].batch_size = max(size, 1)
         self._start_again([*batch.requests(), *batch.waiting])
 
     def restart_all(self) -> None:
@@ -136,10 +148,12 @@ class Scheduler:
                 del self._tickets[request]
             else:
                 request.restart()
+                request.restarts += 1
                 self._enqueue(request)
 
     def _enqueue(self, request: Request) -> None:
-        size = 1 if self._tickets[request].runs_alone else self._budget.batch_size(request.settings)
+        size = self._budget.batch_size(request.settings)
+        size = min(self._tickets[request].batch_size or size, size)
         kind = self._step_type(request)
         if (key := (size, kind, kind.batch_key(request))) not in self._batches:
             if self._spare and isinstance(self._spare.step, kind):

@@ -7,7 +7,7 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -37,6 +37,20 @@ class BadLine(str):
     """Stands in for a line that cannot be read, and says what is wrong with it."""
 
 
+class _Peeked(io.RawIOBase):
+    """A stream whose first bytes are known. Unlike a buffered one, it never waits to fill up."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self.head, more = b"", b"?"
+        while more and any(mark.startswith(self.head) for mark in (_GZIP_MAGIC, *_BOMS)):
+            self.head += (more := read(_CHUNK_BYTES))
+        # A terminal reports its end only once.
+        self._unread, self._read = io.BytesIO(self.head), read if more else io.BytesIO().read
+
+    def read(self, size: int = -1) -> bytes:
+        return self._unread.read(size) or self._read(size)
+
+
 class LineReader:
     """The lines of a path, or of standard input for "-"."""
 
@@ -49,7 +63,7 @@ class LineReader:
         except (LookupError, ValueError):
             raise SpecDecError(f"--encoding {encoding!r} is not a text encoding") from None
         with failing_as(f"cannot read {self.name}", OSError):
-            self._file = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
+            self._file = open(0 if path == "-" else path, "rb", 0, closefd=path != "-")  # noqa: SIM115
         self.stat = os.fstat(self._file.fileno())
         # Only a regular file can be read twice.
         self.is_regular = stat.S_ISREG(self.stat.st_mode)
@@ -92,17 +106,16 @@ class LineReader:
     def _decoded(self) -> tuple[str, Iterator[str]]:
         if self.is_regular:
             self._file.seek(self._start)
-        file: io.BufferedIOBase = self._file
-        if (head := self._file.peek()).startswith(_GZIP_MAGIC):
-            file = unzipped = gzip.GzipFile(fileobj=self._file)
-            head = unzipped.peek(4)
-        marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
+        file = _Peeked(partial(os.read, self._file.fileno()))
+        if file.head.startswith(_GZIP_MAGIC):
+            unzipped = gzip.GzipFile(fileobj=file, mode="rb")
+            file = _Peeked(unzipped.read if self.is_regular else unzipped.read1)
+        marked = next((name for bom, name in _BOMS.items() if file.head.startswith(bom)), None)
         encoding = self._encoding or marked or "utf-8"
         if marked and not codecs.lookup(encoding).name.startswith(marked):
             raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {encoding} is wrong")
-        chunks = iter(partial(file.read if self.is_regular else file.read1, _CHUNK_BYTES), b"")
-        # A terminal reports its end only once, and `peek` may have taken that.
-        return encoding, codecs.iterdecode(chunks if head else [], encoding, "specdec.mark")
+        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+        return encoding, codecs.iterdecode(chunks, encoding, "specdec.mark")
 
     def _checked(self, number: int, line: str, encoding: str) -> tuple[int, str]:
         line, label = bare_line(line), f"line {number} of {self.name}"
