@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -49,7 +50,8 @@ def accept(logits: Tensor, drafts: Drafts) -> list[Accepted]:
     for _, neighbours in groupby(drafts, key=_rule_and_temperatures):
         group = list(neighbours)
         end = first + sum(len(block.tokens) for _, block in group)
-        accepted += _accept_group(logits[first:end], group, first)
+        own = logits if len(group) == len(drafts) else logits[first:end]
+        accepted += _accept_group(own, group, first)
         first = end
     return accepted
 
@@ -71,7 +73,10 @@ def _accept_group(logits: Tensor, drafts: Drafts, first_row: int) -> list[Accept
         contexts += [(request.rules, history) for history in histories]
     scores = logits.clone()
     apply_rules(scores, contexts)
-    edges = to_device(drafted, scores.device), to_device(parents, scores.device)
+    edges = [
+        to_device(each, scores.device) if each else _none(scores.device)
+        for each in (drafted, parents)
+    ]
     verdicts, next_tokens = (t.tolist() for t in settings.acceptance.judge(scores, *edges, drafts))
 
     paths, additions, rows = [], [], []
@@ -91,6 +96,12 @@ def _accept_group(logits: Tensor, drafts: Drafts, first_row: int) -> list[Accept
     ]
 
 
+@cache
+def _none(device: torch.device) -> Tensor:
+    """No draft tokens. Making even this tensor would take a hundredth of a small model's pass."""
+    return torch.zeros(0, dtype=torch.long, device=device)
+
+
 def _longest_path(block: Block, acceptable: list[bool]) -> list[int]:
     """`acceptable` has a verdict for each token after the root."""
     paths = (path for path in block.paths if all(acceptable[index - 1] for index in path[1:]))
@@ -108,6 +119,8 @@ def _log_probs(
 
 def select_rows(tensor: Tensor, rising: list[int]) -> Tensor:
     """Rows that lie together are not copied."""
+    if len(rising) == tensor.shape[0]:
+        return tensor
     is_unbroken = rising[-1] - rising[0] == len(rising) - 1
     return tensor[rising[0] : rising[-1] + 1] if is_unbroken else tensor[rising]
 

@@ -23,7 +23,7 @@ class Stack(nn.Module):
     def __init__(self, config: ModelConfig, is_decoder: bool) -> None:
         super().__init__()
         size = config.decoder if is_decoder else config.encoder
-        self.embedding_scale = config.embedding_scale
+        self.embedding_scale, self._scale = config.embedding_scale, _factor(config.embedding_scale)
         self.embedding = nn.Embedding(size.vocab_size, config.width)
         self.positions: nn.Embedding | None = None
         self.relative_bias: RelativeBias | None = None
@@ -52,8 +52,8 @@ class Stack(nn.Module):
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         states = self.embedding(tokens)
-        if self.embedding_scale != 1:
-            states = states * self.embedding_scale
+        if self._scale is not None:
+            states = states * self._scale
         if self.positions is not None:
             signal = self.positions(positions)
             if self.unpositioned_token is not None:
@@ -71,6 +71,7 @@ class EncoderDecoder(nn.Module):
         self.encoder = Stack(config, is_decoder=False)
         self.decoder = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.width, config.decoder.vocab_size, config.output_bias)
+        self._scale = _factor(config.output_scale)
 
     @cached_property
     def device(self) -> torch.device:
@@ -142,5 +143,9 @@ class EncoderDecoder(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""
-        scale = self.config.output_scale
-        return self.output(states if scale == 1 else states * scale).float()
+        return self.output(states if self._scale is None else states * self._scale).float()
+
+
+def _factor(scale: float) -> Tensor | None:
+    """As a tensor, since PyTorch takes longer to convert a Python number than to multiply by it."""
+    return None if scale == 1 else torch.tensor(scale, dtype=torch.float32, device="cpu")
