@@ -370,6 +370,19 @@ def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
 
 
+def test_short_sources_count_with_their_padding(within, monkeypatch):
+    generator, held = within(1 << 20), []
+    model, decode = generator._engine.model, generator._engine.model.decode
+
+    def watched(cache, blocks):
+        held.append(cache.source.nbytes + cache.target.nbytes)
+        return decode(cache, blocks)
+
+    monkeypatch.setattr(model, "decode", watched, raising=False)
+    generator.generate(["a"] * 200, batch_size=200, batch_tokens=1000, max_new_tokens=2)
+    assert 1 << 18 < max(held) <= 1 << 20
+
+
 def test_a_request_over_the_budget_runs_alone_and_is_not_starved(within):
     generator = within(1 << 19)
     small = [request_for(generator, "a", batch_tokens=1000) for _ in range(6)]
@@ -404,7 +417,7 @@ print(resident("VmHWM") - before, 16384 * generator._engine.model.token_bytes)
     ("lines", "options"), [(4000, {"batch_size": 100_000}), (16, {"beam": 200, "batch_size": 16})]
 )
 def test_resident_memory_stays_within_the_stated_budget(lines, options, tiny):
-    """Without a budget, the logits of this vocabulary take over 1.4 GB in both cases."""
+    """With this vocabulary, one copy of all the logits takes over 500 MB in both cases."""
     command = [sys.executable, "-c", PEAK, tiny("t5", vocab_size=40_000), str(lines), repr(options)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     grown, cache = map(int, done.stdout.split())

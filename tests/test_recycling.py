@@ -31,9 +31,16 @@ def test_memory_comes_back_only_once_no_view_holds_it():
 
 
 def test_only_a_few_spares_are_kept():
-    for size in range(SIZE, SIZE + 10):
-        cache.recycled_bytes(size)
+    buffers = [cache.recycled_bytes(SIZE) for _ in range(10)]
+    buffers.clear()
     assert len(cache._spares) == 3
+
+
+def test_spares_that_are_too_small_are_given_up():
+    cache.recycled_bytes(SIZE)
+    assert cache._spares
+    larger = cache.recycled_bytes(2 * SIZE)
+    assert (len(larger), len(cache._spares)) == (2 * SIZE, 0)
 
 
 def test_too_much_is_a_memory_error():

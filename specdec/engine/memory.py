@@ -67,6 +67,7 @@ class MemoryBudget:
         self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter.token_bytes
         self._state_bytes = config.width * model.dtype.itemsize
         self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
+        self._source_room = model.new_cache().room_for
         self._rounds_up = model.backend.uses_graphs
         self._allowance = _CPU_ALLOWANCE
         if self._device_type == "cuda":
@@ -86,6 +87,7 @@ class MemoryBudget:
     def cost(self, footprint: Footprint, load: Load) -> int:
         """In bytes."""
         slots, source, output = map(bucket, footprint) if self._rounds_up else footprint
+        source = self._source_room(source)
         drafter_slots = DRAFTER_SLOTS_A_BEAM * load.beams or 1
         token_bytes = self._token_bytes + self._state_bytes
         caches = slots * (source + output) * token_bytes

@@ -169,7 +169,7 @@ class Scheduler:
         if len(batch.running) == batch.size:
             return
         running, others = batch.running, self._memory_of_others(batch)
-        load = Load.of(running.values())
+        load, allocated = Load.of(running.values()), batch.footprint
         longest = max((len(request.source) for request in running.values()), default=0)
         for slot in (slot for slot in range(batch.size) if slot not in running):
             while batch.waiting and batch.waiting[0].is_finished:
@@ -181,9 +181,12 @@ class Scheduler:
             footprint = self._grown(batch.footprint, slot, longest, request)
             if not running and not self._fits(request, footprint, load, others):
                 self._free_cache(batch)  # earlier requests have left it too large
+                allocated = batch.footprint
                 footprint = self._grown(batch.footprint, slot, longest, request)
+            # Adding a slot copies the cache, so the old one counts too.
+            old = self._budget.cost(allocated, Load()) if slot >= allocated.slots else 0
             # A request that is too large for the budget runs when nothing else does.
-            if (running or others) and not self._fits(request, footprint, load, others):
+            if (running or others) and not self._fits(request, footprint, load, others + old):
                 batch.needs_memory = True
                 break
             request.slot, batch.footprint = slot, footprint

@@ -52,13 +52,13 @@ class KVCache:
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
         in_use = self.source_lengths.keys() - self._closed - set(slots)
-        room = self._room_for(max([*source_lengths, *map(self.source_lengths.__getitem__, in_use)]))
+        room = self.room_for(max([*source_lengths, *map(self.source_lengths.__getitem__, in_use)]))
         if max(slots) >= self.source.shape[1]:  # new slots need no room for finished sources
             self.source = self.source[:, :, :, :, :room]
             self.encoded = {
                 slot: held
                 for slot, held in self.encoded.items()
-                if self._room_for(len(held[0])) <= room
+                if self.room_for(len(held[0])) <= room
             }
         self.source = self._enlarged(self.source, max(slots) + 1, room)
         self.target = self._enlarged(self.target, max(slots) + 1, FIRST_CAPACITY)
@@ -104,7 +104,7 @@ class KVCache:
         copies = {}
         for slot, origin in origins.items():
             if self.encoded.get(slot, [None])[0] != (source := encoded[slot][0]):
-                stored = self.source[:, origin, :, :, : self._room_for(len(source))]
+                stored = self.source[:, origin, :, :, : self.room_for(len(source))]
                 overwritten = origins.get(origin, origin) != origin
                 copies[slot] = stored.clone() if overwritten else stored
         for slot, stored in copies.items():
@@ -135,7 +135,7 @@ class KVCache:
             block[:, :, :, : len(path)] = block[:, :, :, list(path)]
         self.lengths[slot] = start + len(path)
 
-    def _room_for(self, length: int) -> int:
+    def room_for(self, length: int) -> int:
         """The C code reads keys and values in whole panels, so it needs some padding."""
         if self._library is None:
             return length
@@ -183,10 +183,10 @@ def _take_spare(size: int) -> mmap.mmap | None:
 
 
 def _fresh_pages(size: int) -> mmap.mmap:
+    _spares.clear()  # they are too small, and would stay resident beside the new pages
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
-        _spares.clear()
         raise MemoryError from error
     with suppress(OSError):  # huge pages take an eighth of the time to fill
         pages.madvise(mmap.MADV_HUGEPAGE)

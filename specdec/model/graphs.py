@@ -176,13 +176,13 @@ class StaticCache(KVCache):
         longest, longest_source = map(max, zip(*lengths, strict=True))
         keys = bucket(longest + new_tokens, _FEWEST_KEYS)
         self.reserve(keys)
-        return Extent(keys, self._room_for(longest_source))
+        return Extent(keys, self.room_for(longest_source))
 
     @property
     def stores(self) -> tuple[Tensor, Tensor]:
         return self.target, self.source
 
-    def _room_for(self, length: int) -> int:
+    def room_for(self, length: int) -> int:
         return bucket(length, _FEWEST_KEYS)
 
 
