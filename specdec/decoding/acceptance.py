@@ -73,10 +73,10 @@ def _accept_group(logits: Tensor, drafts: Drafts, first_row: int) -> list[Accept
         contexts += [(request.rules, history) for history in histories]
     scores = logits.clone()
     apply_rules(scores, contexts)
-    edges = [
-        to_device(each, scores.device) if each else _none(scores.device)
-        for each in (drafted, parents)
-    ]
+    if drafted:
+        edges = to_device(drafted, scores.device), to_device(parents, scores.device)
+    else:
+        edges = _no_edges(scores.device)
     verdicts, next_tokens = (t.tolist() for t in settings.acceptance.judge(scores, *edges, drafts))
 
     paths, additions, rows = [], [], []
@@ -97,9 +97,10 @@ def _accept_group(logits: Tensor, drafts: Drafts, first_row: int) -> list[Accept
 
 
 @cache
-def _none(device: torch.device) -> Tensor:
-    """No draft tokens. Making even this tensor would take a hundredth of a small model's pass."""
-    return torch.zeros(0, dtype=torch.long, device=device)
+def _no_edges(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Kept, as making even empty tensors takes a hundredth of a small model's pass."""
+    empty = torch.zeros(0, dtype=torch.long, device=device)
+    return empty, empty
 
 
 def _longest_path(block: Block, acceptable: list[bool]) -> list[int]:
