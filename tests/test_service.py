@@ -162,3 +162,23 @@ def test_passes_keep_to_the_usable_cpus_and_leave_the_count_alone(tiny, monkeypa
     finally:
         torch.set_num_threads(before)
     assert seen == [1, 3, 2, 2]
+
+
+FORKED_POOL = """
+import multiprocessing, sys, specdec
+
+def tokens(text):
+    return generator.generate([text], max_new_tokens=5)[0].token_ids
+
+generator = specdec.load(sys.argv[1], device="cpu", threads=2)
+texts = ["A dog runs.", "Two men sit."]
+expected = list(map(tokens, texts))
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map_async(tokens, texts).get(60) == expected
+assert list(map(tokens, texts)) == expected
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_pool_decodes_after_its_parent_has_used_two_threads(tiny):
+    subprocess.run([sys.executable, "-c", FORKED_POOL, tiny("bart")], check=True)

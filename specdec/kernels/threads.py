@@ -1,4 +1,4 @@
-"""Keep to the CPUs that this process may use, without changing PyTorch's global thread count."""
+"""OpenMP's threads: keep them to the CPUs that this process may use, and let them survive fork."""
 
 import ctypes
 import os
@@ -9,6 +9,8 @@ from functools import cache
 import torch
 
 from specdec.hardware import usable_cpus
+
+_SET_COUNT, _SOFT_PAUSE = "omp_set_num_threads", 1
 
 
 def thread_limit() -> int | None:
@@ -25,7 +27,7 @@ def threads_under(limit: int | None) -> int:
 
 def at_most_threads(limit: int | None) -> AbstractContextManager[None]:
     """Limit the OpenMP threads that the calling thread starts. Other threads are unaffected."""
-    if limit is None or torch.get_num_threads() <= limit or not (setter := _openmp_setter()):
+    if limit is None or torch.get_num_threads() <= limit or not (setter := _openmp(_SET_COUNT)):
         return nullcontext()
     return _temporarily_set(setter, limit)
 
@@ -41,6 +43,16 @@ def _temporarily_set(setter: Callable[[int], object], count: int) -> Iterator[No
 
 
 @cache
-def _openmp_setter() -> Callable[[int], object] | None:
-    """`omp_set_num_threads` from the OpenMP runtime that PyTorch has loaded, if there is one."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)
+def _openmp(name: str) -> Callable[[int], object] | None:
+    """A function of the OpenMP runtime that PyTorch has loaded, if it has that one."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+
+
+def _end_idle_threads() -> None:
+    """A forked child would wait forever for them. Parent and child each start new ones."""
+    if pause := _openmp("omp_pause_resource_all"):
+        pause(_SOFT_PAUSE)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads)
