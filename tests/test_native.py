@@ -89,6 +89,29 @@ def test_gemm_matches_pytorch(shape, rows, build):
     torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), **close)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 13])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
+def test_the_4_bit_gemm_rounds_each_block_to_its_nearest_levels(shape, rows, build):
+    torch.manual_seed(0)
+    weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
+    blocks = map(kernels.quantized, inputs.split(32, dim=1))
+    in_8_bits = torch.cat([levels * scales[:, None] for levels, scales in blocks], dim=1)
+    for stored in (weight, weight.half().float()):
+        layer = kernels.native_float32(build, stored, bias).rounded()
+        rounded = (layer(torch.eye(shape[1])) - bias).T
+        for before, after in zip(stored.split(32, dim=1), rounded.split(32, dim=1), strict=True):
+            low, high = before.aminmax(dim=1, keepdim=True)
+            # Half a level, and the rounding of the minimum and the scale to bfloat16.
+            assert ((after - before).abs() <= (high - low) / 30 + low.abs() / 128 + 1e-5).all()
+        torch.testing.assert_close(layer(inputs), in_8_bits @ rounded.T + bias, atol=1e-3, rtol=0)
+
+
+def test_the_4_bit_gemm_holds_the_largest_sums(build):
+    weight, inputs = torch.full([1, 64], 15.0), torch.full([1, 64], -127.0)
+    weight[0, 0] = weight[0, 32] = 0
+    assert kernels.native_float32(build, weight, None).rounded()(inputs).item() == -62 * 15 * 127
+
+
 @pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
 def test_both_backends_match_greedy_decoding(name, both_backends, tiny, reference):
     texts = [*SENTENCES[:3], ARTICLE[:500]]

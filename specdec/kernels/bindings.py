@@ -20,6 +20,8 @@ _SIGNATURES = {
     "tile_rows": [],
     "group_size": [],
     "linear": [Pointer, Pointer, Int, Pointer, Int],
+    "int4_bytes": [Pointer],
+    "round_to_int4": [Pointer, Pointer, Int],
     "run_stack": [Pointer, Pointer, Pointer, Int],
     "store_sources": [Pointer, Pointer, Int, Pointer, Int, Int, Int, Int],
     "update_coverage": [Pointer, Pointer, Int, Pointer],

@@ -8,6 +8,7 @@ These layers pack them once. They rely on our C code or on private PyTorch opera
 import ctypes
 import math
 from collections.abc import Callable
+from copy import copy
 from ctypes import CDLL
 from functools import cache, partial
 
@@ -22,7 +23,7 @@ from specdec.kernels.bindings import Matrix, call
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
 
 # In the order of `Storage` in csrc/gemm.h.
-_STORAGES = (torch.float32, torch.float16, torch.int8)
+_STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
 # Weights are converted this many outputs at a time, so that the copies stay in the CPU's cache.
 _SLICE = 128
 
@@ -82,6 +83,16 @@ class NativeLinear(nn.Module):
         rows = inputs.numel() // matrix.inputs
         call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
         return outputs if self._padded_width == matrix.outputs else outputs[..., : matrix.outputs]
+
+    def rounded(self) -> "NativeLinear":
+        """A copy of a float layer, with 4-bit weights: see csrc/int4.h."""
+        original, layer = ctypes.byref(self.matrix), copy(self)
+        packed = torch.empty(self.library.int4_bytes(original), dtype=torch.uint8)
+        call(self.library.round_to_int4, original, packed.data_ptr())
+        layer._kept, layer.weight_bytes = [packed, *self._kept[1:]], packed.nbytes
+        layer.matrix = matrix = Matrix.from_buffer_copy(self.matrix)
+        matrix.packed, matrix.storage = packed.data_ptr(), _STORAGES.index("int4")
+        return layer
 
 
 def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:

@@ -4,13 +4,13 @@
 #include <stdlib.h>
 
 #include "barrier.h"
-#include "rows.h"
+#include "int4.h"
 
-typedef enum { FLOAT32, FLOAT16, INT8, FLOAT16_TO_EXPAND } Storage;
+typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
 
 // A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
 // BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
-// in int8.
+// in int8. int4.h describes the steps of 4-bit weights.
 typedef struct {
     const char *packed;
     // [outputs] each. An output is its sum times its scale, plus its bias.
@@ -18,12 +18,11 @@ typedef struct {
     int64_t storage, inputs, outputs;
 } Matrix;
 
+static const int64_t panel_step_bytes[] = {
+    [FLOAT32] = 4 * PANEL, [FLOAT16] = 2 * PANEL, [INT8] = GROUP * PANEL, [INT4] = sizeof(Ints)};
+
 // Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. In
 // int8, the last two words of a row hold its scale and its sum.
-typedef union {
-    float real;
-    int32_t group;
-} Word;
 enum { ROW_SCALE = -2, ROW_SUM = -1 };
 
 // The microkernel's arguments: up to TILE_ROWS rows of inputs, times one panel.
@@ -108,9 +107,20 @@ INLINE void sum_integers(int rows, const Tile *tile, Floats scaled[][2]) {
     }
 }
 
+INLINE void sum_int4(int rows, const Tile *tile, Floats sums[][2]) {
+    const Ints *weights = (const Ints *)tile->weights;
+    for (int64_t step = 0; step < tile->steps; step += INT4_STEPS) {
+        prefetch(tile->fetch + step * tile->fetch_step, INT4_STEPS * tile->fetch_step);
+        const Word *inputs = tile->inputs + step;
+        for (int row = 0; row < rows; row++, inputs += tile->input_stride)
+            add_int4_block(weights + step, inputs, sums[row]);
+    }
+}
+
 INLINE void run_tile(int rows, Storage storage, const Tile *tile) {
     Floats sums[TILE_ROWS][2] = {0};
     if (storage == INT8) sum_integers(rows, tile, sums);
+    else if (storage == INT4) sum_int4(rows, tile, sums);
     else sum_floats(rows, storage, tile, sums);
     EACH_ROW {
         Floats *outputs = (Floats *)(tile->outputs + row * tile->output_stride);
@@ -135,11 +145,16 @@ INLINE void run_tile(int rows, Storage storage, const Tile *tile) {
     }
 
 static __attribute__((noinline)) void microkernel(int rows, Storage storage, const Tile *tile) {
+    if (storage == INT4) {  // it updates its sums only once a block
+        run_tile(rows, INT4, tile);
+        return;
+    }
     TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
     TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
 }
 
 INLINE int64_t steps_of(const Matrix *matrix) {
+    if (matrix->storage == INT4) return int4_steps(matrix->inputs);
     return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
 }
 
@@ -150,6 +165,10 @@ INLINE int64_t staged_stride(const Matrix *matrix) { return ROUND_UP(steps_of(ma
 static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row) {
     int64_t size = matrix->inputs, stride = staged_stride(matrix);
     Word *words = staged + row * stride;
+    if (matrix->storage == INT4) {
+        stage_for_int4(values, size, words);
+        return;
+    }
     if (matrix->storage != INT8) {
         memcpy(words, values, size * sizeof(float));
         return;
@@ -201,9 +220,8 @@ static void *allocate(int64_t words) { return aligned_alloc(64, ROUND_UP(4 * wor
 // Compute the panels from `first` up to `last`. A row of `outputs` must have room for whole panels.
 static void gemm_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                         int64_t output_stride, int64_t first, int64_t last) {
-    static const int64_t bytes[] = {[FLOAT32] = 4, [FLOAT16] = 2, [INT8] = GROUP};
     Tile tile = {.input_stride = staged_stride(matrix), .steps = steps_of(matrix),
-                 .step_bytes = bytes[matrix->storage] * PANEL, .output_stride = output_stride};
+                 .step_bytes = panel_step_bytes[matrix->storage], .output_stride = output_stride};
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
     if (matrix->storage == FLOAT16 && rows > TILE_ROWS)
         tile.expanded = allocate(tile.steps * PANEL);
@@ -246,5 +264,28 @@ EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, f
         gemm(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
     }
     free(staged);
+    return 1;
+}
+
+// The size of a matrix's weights in 4 bits.
+EXPORT int64_t int4_bytes(const Matrix *matrix) {
+    return ROUND_UP(matrix->outputs, PANEL) / PANEL * int4_steps(matrix->inputs) * sizeof(Ints);
+}
+
+// Round a FLOAT32 or FLOAT16 matrix's weights. Its scales and biases serve the result too.
+EXPORT int64_t round_to_int4(const Matrix *matrix, Ints *rounded, int64_t threads) {
+    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
+#pragma omp parallel for num_threads(threads)
+    for (int64_t panel = 0; panel < ROUND_UP(matrix->outputs, PANEL) / PANEL; panel++) {
+        for (int64_t first = 0; first < inputs; first += INT4_BLOCK) {
+            const char *weights = matrix->packed + (panel * inputs + first) * bytes;
+            int count = MIN(inputs - first, INT4_BLOCK);
+            Floats block[2 * INT4_BLOCK];
+            for (int i = 0; i < 2 * count; i++, weights += bytes / 2)
+                block[i] = matrix->storage == FLOAT16 ? load_halves(weights) : *(Floats *)weights;
+            Ints *own = rounded + panel * int4_steps(inputs) + int4_steps(first);
+            round_int4_block((const float *)block, count, own);
+        }
+    }
     return 1;
 }

@@ -14,9 +14,13 @@
 #ifdef WITH_AVX512
 #define LANES 16
 #define TILE_ROWS 12
+#define INTRINSIC(name) _mm512_##name
+typedef __m512i Register;
 #else
 #define LANES 8
 #define TILE_ROWS 6
+#define INTRINSIC(name) _mm256_##name
+typedef __m256i Register;
 #endif
 #define PANEL (2 * LANES)
 
@@ -52,6 +56,25 @@ INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
 }
 #endif
 #endif
+
+// In each lane, `multiply_add_nibbles` adds the dot product of four 4-bit weights and int8 inputs.
+// Without VNNI, a lane holds two 16-bit sums, which eight calls cannot overflow.
+#if defined(WITH_VNNI)
+INLINE Ints multiply_add_nibbles(Ints sums, Ints weights, int32_t inputs) {
+    return multiply_add(sums, weights, inputs);
+}
+INLINE Ints total_of_nibbles(Ints sums) { return sums; }
+#else
+INLINE Ints multiply_add_nibbles(Ints sums, Ints weights, int32_t inputs) {
+    Register products = INTRINSIC(maddubs_epi16)((Register)weights, INTRINSIC(set1_epi32)(inputs));
+    return (Ints)INTRINSIC(add_epi16)((Register)sums, products);
+}
+INLINE Ints total_of_nibbles(Ints sums) {
+    return (Ints)INTRINSIC(madd_epi16)((Register)sums, INTRINSIC(set1_epi16)(1));
+}
+#endif
+
+INLINE Floats lesser(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
 
 #ifdef WITH_AVX512
 INLINE Floats load_halves(const void *at) {
