@@ -16,6 +16,7 @@ from specdec.drafters.choice import DrafterChoice
 from specdec.drafters.independent.drafter import IndependentDrafter
 from specdec.drafters.independent.model import SpecDrafter, SpecDrafterConfig
 from specdec.drafters.ngram import NgramDrafter, Ngrams
+from specdec.kernels.bindings import find_library
 from specdec.loaders.opening import open_verifier
 
 TEXT = "to a of the to"
@@ -48,6 +49,9 @@ class Fixed:
         return specdec.Draft.from_lists(drafts, probabilities=stated)
 
 
+SELF = pytest.param("self", marks=pytest.mark.skipif(not find_library(), reason="needs the C code"))
+
+
 class World:
     """A tiny BART that may say five tokens, under rules that depend on what it has said."""
 
@@ -68,7 +72,7 @@ class World:
         self.generator = cache(self.load)
 
     def load(self, drafter):
-        if isinstance(drafter, str) and drafter not in ("none", "copy"):
+        if isinstance(drafter, str) and drafter not in ("none", "copy", "self"):
             drafter = getattr(self, drafter)()
         if not isinstance(drafter, partial):
             return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
@@ -121,11 +125,13 @@ def outputs(results):
 
 @pytest.mark.parametrize("shaping", SHAPINGS)
 @pytest.mark.parametrize(
-    "drafter", ["none", "copy", "model", "ngram", "attached", "independent", "liar"]
+    "drafter", ["none", "copy", SELF, "model", "ngram", "attached", "independent", "liar"]
 )
 def test_whole_outputs_have_the_verifiers_probabilities(drafter, shaping, world):
     # The default block size drops tokens by their confidence, and a fixed one does not.
-    adapts = drafter == "none" or (drafter in ("model", "ngram") and shaping == "temperature")
+    adapts = drafter == "none" or (
+        drafter in ("self", "model", "ngram") and shaping == "temperature"
+    )
     block_size = None if adapts else 3
     results = world.sample(drafter, block_size=block_size, **SHAPINGS[shaping])
     assert p_value(outputs(results), world.exact(**SHAPINGS[shaping])) > SIGNIFICANCE

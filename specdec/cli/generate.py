@@ -27,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
         "--drafter",
         default="copy",
         metavar="NAME",
-        help="copy (default), none, a drafter or a model",
+        help="copy (default), self, none, a drafter or a model",
     )
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specdec.decoding.request import Request
 from specdec.model.blocks import Block
+from specdec.model.cache import KVCache
 
 
 class Proposer(ABC):
@@ -17,6 +18,9 @@ class Proposer(ABC):
 
     # Whether it calls `Request.last_states`. If not, those states are not kept.
     reads_states = False
+
+    def share_cache(self, cache: KVCache) -> None:  # noqa: B027
+        """The eager step's cache. A drafter may read it, and write past each slot's length."""
 
     def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """These requests have taken their slots. Costly work should wait for the first draft."""

@@ -60,6 +60,7 @@ class EagerStep:
 
     def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
         self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
+        self.proposer.share_cache(self.cache)
 
     @staticmethod
     def batch_key(request: Request) -> Hashable:

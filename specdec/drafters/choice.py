@@ -15,6 +15,7 @@ from specdec.drafters.custom import CustomDrafter, Drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
 from specdec.drafters.ngram import NgramDrafter, StoredNgrams
+from specdec.drafters.self_drafter import self_drafter
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
@@ -40,9 +41,12 @@ class DrafterChoice:
     # Whether it may draw its tokens at random, under sampling. Then a draft can change a seeded
     # sample, so its length must not depend on timing.
     samples: bool = True
+    serves_beams: bool = True
     is_hugging_face_model: bool = False
 
     def check(self, options: Options) -> None:
+        if not self.serves_beams and options.has_beams:
+            raise SpecDecError(f"--drafter {self.name} does not draft for beam search")
         if self.max_block_size == 0 and (options.block_size or options.lossy_rule):
             raise SpecDecError(
                 "--block-size, --beta and --lenience act on drafts, and --drafter none makes none"
@@ -67,6 +71,7 @@ def _copy(verifier: AnyCheckpoint) -> DrafterChoice:
 # The drafters that need no file, by name.
 BUILT_IN: dict[str, Callable[[AnyCheckpoint], DrafterChoice]] = {
     "copy": _copy,
+    "self": lambda _: DrafterChoice("self", self_drafter, serves_beams=False),
     "none": lambda _: NO_DRAFTER,
 }
 

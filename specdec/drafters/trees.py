@@ -81,10 +81,16 @@ class Chain:
         return has_room and self.block.path_probs[-1] >= threshold
 
     @staticmethod
-    def grow(chains: Sequence["Chain"], scores: Tensor) -> None:
-        """Add the top token of each row of [chains, vocabulary] scores; under sampling, a draw."""
+    def grow(
+        chains: Sequence["Chain"], scores: Tensor, confidence: Sequence[float] | None = None
+    ) -> None:
+        """Add the top token of each row of [chains, vocabulary] scores; under sampling, a draw.
+
+        `confidence` is the probability that each is accepted: by default, the top token's.
+        """
         # Taken before the temperature, as a low one makes any drafter look sure.
-        confidence, tokens = scores.softmax(dim=-1).amax(dim=-1), top_tokens(scores).tolist()
+        confidence = confidence or scores.softmax(dim=-1).amax(dim=-1).tolist()
+        tokens = top_tokens(scores).tolist()
         samplers = {
             row: s for row, chain in enumerate(chains) if (s := chain.request.draft_sampler)
         }
@@ -94,7 +100,7 @@ class Chain:
             for row, token, distribution in zip(rows, *drawn, strict=True):
                 block, tokens[row] = chains[row].block, token
                 block.distributions[len(block.tokens) - 1] = distribution
-        for chain, token, probability in zip(chains, tokens, confidence.tolist(), strict=True):
+        for chain, token, probability in zip(chains, tokens, confidence, strict=True):
             block = chain.block
             chain.history.append(token)
             block.add(token, len(block.tokens) - 1, block.path_probs[-1] * probability)

@@ -18,6 +18,7 @@ from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError
 from specdec.evaluation.tuning.trials import Candidate, decode
 from specdec.model.blocks import Block
+from specdec.model.cache import KVCache
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,10 @@ class _Probe(Proposer):
     def for_new_batch(self) -> "_Probe":
         self._proposers = [each.drafter.new_proposer() for each in self.watched]
         return self
+
+    def share_cache(self, cache: KVCache) -> None:
+        for proposer in self._proposers:
+            proposer.share_cache(cache)
 
     def start(self, requests: Sequence[Request]) -> None:
         for each, proposer in zip(self.watched, self._proposers, strict=True):

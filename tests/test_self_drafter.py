@@ -1,0 +1,77 @@
+"""The verifier's rounded decoder as its drafter."""
+
+import pytest
+from fairseq_tools import CAPTIONS, VERIFIER
+from tiny import ARTICLE, DATA, SENTENCES
+
+import specdec
+from specdec.kernels.bindings import find_library
+
+pytestmark = pytest.mark.skipif(not find_library(), reason="needs the C code")
+
+
+def outputs(results):
+    return [(result.token_ids, result.log_probs) for result in results]
+
+
+def tokens_per_pass(results):
+    return sum(len(each.token_ids) for each in results) / sum(each.passes for each in results)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
+def test_its_writes_to_the_shared_cache_change_no_bit_of_the_output(name, dtype, tiny):
+    plain, drafted = (
+        specdec.load(tiny(name), drafter=drafter, dtype=dtype, device="cpu")
+        for drafter in ("none", "self")
+    )
+    texts = [*SENTENCES[:4], ARTICLE[:300]]
+    # Up to the last position or, with T5, until the cache grows in the middle of a draft.
+    length = 70 if "t5" in name else 64
+    options = {"min_new_tokens": length, "max_new_tokens": length, "batch_size": 3}
+    expected = outputs(plain.generate(texts, **options))
+    for block_size in (None, 1, 14):
+        results = drafted.generate(texts, block_size=block_size, **options)
+        assert outputs(results) == expected
+    assert tokens_per_pass(results) > 1.2
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return specdec.load(VERIFIER, drafter="self", device="cpu")
+
+
+def test_most_of_its_guesses_are_right_on_a_trained_model(trained):
+    assert tokens_per_pass(trained.generate(CAPTIONS, block_size=7)) > 5
+
+
+def test_it_follows_the_logit_rules(trained):
+    rules = {"no_repeat_ngram_size": 1, "min_new_tokens": 30, "max_new_tokens": 30}
+    assert tokens_per_pass(trained.generate(CAPTIONS, block_size=7, **rules)) > 3
+
+
+@pytest.mark.parametrize("options", [{"sample": True, "seed": 1}, {"beta": 3, "tau": 1}])
+def test_a_draft_that_affects_the_text_does_not_depend_on_the_batch(options, trained):
+    alone = trained.generate(CAPTIONS, batch_size=1, **options)
+    assert trained.generate(CAPTIONS, batch_size=5, **options) == alone
+    assert tokens_per_pass(alone) > 2
+
+
+def test_tune_measures_it(command):
+    flags = ["--drafter", "self", "--block-size", 3, "--device", "cpu", "--timed-lines", 4]
+    code, report, _ = command("tune", VERIFIER, "-i", DATA / "captions.en", *flags)
+    assert code == 0
+    row = next(line for line in report.splitlines() if line.startswith("| self"))
+    assert float(row.split("|")[2]) > 0.8  # its acceptance rate
+
+
+@pytest.mark.parametrize(("dtype", "native"), [("int8", "1"), ("float16", "1"), ("float32", "0")])
+def test_it_is_refused_where_it_cannot_run(dtype, native, tiny, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", native)
+    with pytest.raises(specdec.SpecDecError, match="--drafter self needs"):
+        specdec.load(tiny("bart"), drafter="self", dtype=dtype, device="cpu")
+
+
+def test_beam_search_is_refused(trained):
+    with pytest.raises(specdec.SpecDecError, match="does not draft for beam search"):
+        trained.generate(CAPTIONS, beam=2)
