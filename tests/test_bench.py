@@ -219,6 +219,7 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["-i", "/dev/null"], "no text"),
         (["--json", SAMPLE], "it is the input file"),
         (["--drafter", "none", "--beta", "3"], "--drafter none"),
+        (["--drafter", "self", "--beam", "2", "--beta", "3"], "beam search"),
         (["--peers", "assisted"], "a Hugging Face model"),
         (["--peers", "assisted", "--batch-size", "2"], "--batch-size 1 only"),
         (["--peers", "ctranslate2"], "[ctranslate2]"),

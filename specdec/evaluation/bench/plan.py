@@ -76,7 +76,9 @@ def plan_benchmark(
     # Check `none` only if it is the only drafter: beside others, it runs without draft options.
     choices = [choose_drafter(drafter, checkpoint) for drafter in drafters or ["none"]]
     for choice in choices:
-        choice.check(relaxed or options)
+        choice.check(options)
+        if relaxed:
+            choice.check(relaxed)
     if isinstance(checkpoint, FairseqCheckpoint):
         peers = peers or []
         if set(peers) - {"ctranslate2"}:
