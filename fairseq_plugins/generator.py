@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class SpeculativeGenerator:
         self._totals: Counter[str] = Counter()
         self._times_seen: Counter[int] = Counter()
         # fairseq tells a generator nothing when it is done, but it does drop it.
-        weakref.finalize(self, _log_summary, self._totals, options)
+        weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
 
     def generate(
         self,
@@ -141,12 +142,16 @@ class SpeculativeGenerator:
         }
 
 
-def _log_summary(totals: Counter[str], options: Options) -> None:
+def _log_summary(
+    totals: Counter[str], options: Options, drafters_used: Callable[[], str | None]
+) -> None:
     if totals:
         rule = f"sampled with seed {options.seed}" if options.sample else "strict acceptance"
         if lossy := options.lossy_rule:
             rule = f"{rule}, {lossy} (lossy)" if options.sample else f"{lossy} (lossy)"
         logger.info("%.2f tokens per pass, %s", totals["tokens"] / totals["passes"], rule)
+        if used := drafters_used():
+            logger.info("--drafter auto: %s", used)
 
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:

@@ -49,7 +49,7 @@ _DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
 class SpecDecConfig(TranslationConfig):
     # fairseq's flag parser understands `Optional`, but not `| None`.
     drafter: Optional[str] = described(
-        None, "a Spec-Drafter, a smaller model, copy (default) or none"
+        None, "a Spec-Drafter, a smaller model, auto (default), copy, self or none"
     )
     block_size: Optional[int] = described(None, "tokens to draft in each pass")
     beta: Optional[int] = described(None, "lossy above 1: accept draft tokens in the top B")
@@ -173,7 +173,7 @@ class SpecDecTask(TranslationTask):
                 "pass --distributed-world-size and --distributed-rank"
             )
         if models[0] not in self._loaded:
-            drafter, dictionaries = self.cfg.drafter or "copy", task_dictionaries(self)
+            drafter, dictionaries = self.cfg.drafter or "auto", task_dictionaries(self)
             self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, options)
         return SpeculativeGenerator(*self._loaded[models[0]], options, flags)
 

@@ -31,7 +31,7 @@ Languages = str | Iterable[str | None] | None
 def load(
     model: Name,
     *,
-    drafter: Name | Drafter[Any] = "copy",
+    drafter: Name | Drafter[Any] = "auto",
     device: str | torch.device | None = None,
     dtype: str = "float32",
     threads: int | None = None,
@@ -42,8 +42,9 @@ def load(
 ) -> "Generator":
     """Load a Hugging Face checkpoint, by hub name or folder, or a fairseq checkpoint's file.
 
-    drafter: "copy", "self", "none", a Spec-Drafter by its name, folder or file, an n-gram file, a
-        smaller model with the same vocabulary, or your own `Drafter`.
+    drafter: "auto" uses whichever drafter is paying. The others are "copy", "self", "none", a
+        Spec-Drafter by its name, folder or file, an n-gram file, a smaller model with the same
+        vocabulary, or your own `Drafter`.
     device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one.
     dtype: "float32", "bfloat16", "float16" or, on a CPU, "int8".
     threads: sets PyTorch's thread count, for the whole process. Without it, none is changed.

@@ -1,9 +1,11 @@
-"""Drafters that follow a script."""
+"""Drafters that follow a script, and a way to watch the passes."""
 
 import specdec
 from specdec.decoding.acceptance import Strict
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.model.transformer import EncoderDecoder
 
 
 class Scripted:
@@ -40,3 +42,19 @@ def running_request(source, tokens, limit, threshold=0.0, rules=None, slot=0):
     request.slot, request.tokens = slot, tokens
     request.draft_limit, request.draft_threshold = limit, threshold
     return request
+
+
+def before_each_pass(monkeypatch, watch):
+    """Call `watch(cache, blocks)` before each pass of a step, in PyTorch or in C."""
+    decode, verify = EncoderDecoder.decode, NativeStep.verify
+
+    def watched_decode(model, cache, blocks):
+        watch(cache, blocks)
+        return decode(model, cache, blocks)
+
+    def watched_verify(step, requests, blocks, most_passes=1):
+        watch(step.cache, blocks)
+        return verify(step, requests, blocks)
+
+    monkeypatch.setattr(EncoderDecoder, "decode", watched_decode)
+    monkeypatch.setattr(NativeStep, "verify", watched_verify)

@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import Scripted
+from scripted import Scripted, before_each_pass
 from tiny import SENTENCES
 
 import specdec
@@ -50,17 +50,10 @@ def drain(engine):
     return list(iter(engine.step, []))
 
 
-def watch_passes(generator, monkeypatch, before=lambda blocks: None):
+def watch_passes(monkeypatch, before=lambda blocks: None):
     """A list that gets the number of requests in each pass of the verifier."""
-    sizes, model = [], generator._engine.model
-    decode = model.decode
-
-    def watched(cache, blocks):
-        sizes.append(len(blocks))
-        before(blocks)
-        return decode(cache, blocks)
-
-    monkeypatch.setattr(model, "decode", watched, raising=False)
+    sizes = []
+    before_each_pass(monkeypatch, lambda _, blocks: sizes.append(len(blocks)) or before(blocks))
     return sizes
 
 
@@ -126,7 +119,7 @@ def test_calls_from_several_threads_share_passes(tiny, monkeypatch):
             all_added.set()
 
     monkeypatch.setattr(engine, "add", counted)
-    sizes = watch_passes(generator, monkeypatch, lambda _: all_added.wait(60))
+    sizes = watch_passes(monkeypatch, lambda _: all_added.wait(60))
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda text: generator.generate([text], **SHORT)[0], SENTENCES[:8]))
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
@@ -138,7 +131,7 @@ def test_a_short_call_does_not_wait_for_a_long_one(scripted, monkeypatch):
     generator = scripted(lambda *_: [])
     long_call = generator.generate_iter(SENTENCES * 8, **SHORT)
     next(long_call)
-    sizes = watch_passes(generator, monkeypatch)
+    sizes = watch_passes(monkeypatch)
     generator.generate(["a"], **SHORT)
     assert len(sizes) <= 20  # a batch of the other call at most, then its own
     assert len(list(long_call)) == len(SENTENCES) * 8 - 1
@@ -151,7 +144,7 @@ def test_an_abandoned_stream_leaves_nothing_behind(scripted, monkeypatch):
     assert generator._engine._scheduler._batches
     del stream
     assert not generator._engine._scheduler._batches
-    sizes = watch_passes(generator, monkeypatch)
+    sizes = watch_passes(monkeypatch)
     generator.generate(["a"], **SHORT)
     assert set(sizes) == {1}
 
@@ -186,15 +179,15 @@ def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypat
     generator = specdec.load(tiny("bart"), drafter="none", device="cpu")
     expected, model = solo(generator, **options), generator._engine.model
     good, bad = request_for(generator, **options), request_for(generator, "a", **options)
-    encode = model.encode
+    start = model.start
 
-    def overflows(sources):
-        states = encode(sources)
-        states[len(good.source) :] = math.nan
+    def overflows(cache, slots, sources):
+        states = start(cache, slots, sources)
+        cache.source[:, bad.slot] = math.nan
         return states
 
-    monkeypatch.setattr(model, "encode", overflows)
-    sizes = watch_passes(generator, monkeypatch)
+    monkeypatch.setattr(model, "start", overflows)
+    sizes = watch_passes(monkeypatch)
     list(generator._engine.run([good, bad]))
     assert "not numbers" in str(bad.error)
     assert (good.outputs[0].tokens, len(sizes)) == (expected, good.passes)
@@ -231,11 +224,11 @@ def test_one_calls_lack_of_memory_does_not_shrink_anothers_batches(scripted, mon
         return []
 
     generator = scripted(guess)
-    other = generator.generate_iter(list("abcdefghij") * 5, **SHORT)
+    other = generator.generate_iter(list("abcdefghij") * 5, batch_size=8, **SHORT)
     next(other)
     with pytest.raises(specdec.SpecDecError, match="out of memory"):
-        solo(generator, "a b " * 10)
-    sizes = watch_passes(generator, monkeypatch)
+        solo(generator, "a b " * 10, batch_size=8)
+    sizes = watch_passes(monkeypatch)
     assert len(list(other)) == 49
     assert max(sizes) == 8
 
@@ -292,6 +285,7 @@ def test_a_request_survives_an_interrupt_of_the_recovery_too(scripted, monkeypat
 
 
 def test_a_stream_whose_text_changes_on_a_restart_is_an_error(tiny, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")  # the C code does not round by the batch
     generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
     stream = generator.stream(SENTENCES[0], min_new_tokens=30, max_new_tokens=30)
     next(stream)
@@ -355,14 +349,14 @@ def within(tiny, monkeypatch):
 def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny, monkeypatch):
     options = {"min_new_tokens": 150, "max_new_tokens": 150, "batch_tokens": 1000, **options}
     texts, generator, held = list("abcdefghijkl"), within(1 << 20), []
-    model, decode = generator._engine.model, generator._engine.model.decode
+    step = generator._engine._run_pass
 
-    def watched(cache, blocks):
-        states = decode(cache, blocks)
-        held.append((len(blocks), cache.source.nbytes + cache.target.nbytes))
-        return states
+    def watched(batch):
+        requests, cache = step(batch), batch.step.cache
+        held.append((len(requests), cache.source.nbytes + cache.target.nbytes))
+        return requests
 
-    monkeypatch.setattr(model, "decode", watched, raising=False)
+    monkeypatch.setattr(generator._engine, "_run_pass", watched)
     results = generator.generate(texts, batch_size=100, **options)
     assert max(count for count, _ in held) > 1
     assert max(size for _, size in held) <= 1 << 20
@@ -372,13 +366,7 @@ def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny
 
 def test_short_sources_count_with_their_padding(within, monkeypatch):
     generator, held = within(1 << 20), []
-    model, decode = generator._engine.model, generator._engine.model.decode
-
-    def watched(cache, blocks):
-        held.append(cache.source.nbytes + cache.target.nbytes)
-        return decode(cache, blocks)
-
-    monkeypatch.setattr(model, "decode", watched, raising=False)
+    before_each_pass(monkeypatch, lambda c, _: held.append(c.source.nbytes + c.target.nbytes))
     generator.generate(["a"] * 200, batch_size=200, batch_tokens=1000, max_new_tokens=2)
     assert 1 << 18 < max(held) <= 1 << 20
 

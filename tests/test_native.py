@@ -13,8 +13,7 @@ from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
 
 import specdec
-from specdec.drafters.attached.drafter import AttachedDrafter
-from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.decoding import step
 from specdec.kernels import bindings
 from specdec.kernels import linear as kernels
 from specdec.kernels.linear import Int8Linear
@@ -122,7 +121,7 @@ def test_both_backends_match_greedy_decoding(name, both_backends, tiny, referenc
             assert_greedy(result, each)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
 def test_no_score_depends_on_its_block_or_batch(dtype, build, tiny):
     plain, drafted = (
         specdec.load(tiny("t5"), drafter=drafter, dtype=dtype, device="cpu")
@@ -147,14 +146,8 @@ def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monke
     drafter = DRAFTER
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
-    proposer = AttachedDrafter if kind == "attached" else IndependentDrafter
-    drafts, draft = [], proposer.draft
-
-    def recorded(*arguments):
-        drafts[-1] += (blocks := draft(*arguments))
-        return blocks
-
-    monkeypatch.setattr(proposer, "draft", recorded)
+    drafts, trimmed = [], step.trimmed
+    monkeypatch.setattr(step, "trimmed", lambda *a: drafts[-1].append(a[0]) or trimmed(*a))
     for generator in both_backends(VERIFIER, drafter=drafter):
         drafts.append([])
         generator.generate(CAPTIONS[:3], block_size=4, batch_size=2)

@@ -1,17 +1,20 @@
-"""The adaptive draft length, on made-up costs and with no clock."""
+"""The adaptive draft length and the choice of a drafter, on made-up costs and with no clock."""
 
 import math
+import random
+from collections import Counter
+from itertools import takewhile
 
 import pytest
-from scripted import Scripted
+from scripted import Scripted, running_request
 from tiny import ARTICLE, SENTENCES
 
 from specdec.decoding.step import PassReport
+from specdec.engine.adaptive import AdaptiveLength, Selection
 from specdec.engine.costs import PassCosts
-from specdec.engine.policy import AdaptiveLength
 
 # Six tokens are almost free, and past those each costs a sixth of a plain pass.
-COSTS = PassCosts((1, 6, 12), (1.0, 1.1, 2.1), seconds=1.0)
+COSTS = PassCosts((1, 6, 12), (1.0, 1.1, 2.1), are_timed=True)
 
 
 def test_costs_between_and_beyond_those_that_were_timed():
@@ -20,7 +23,8 @@ def test_costs_between_and_beyond_those_that_were_timed():
 
 def report(path_probs, accepted, draft_seconds, requests=1):
     tokens = requests * (1 + len(path_probs))
-    return PassReport([path_probs] * requests, [accepted] * requests, tokens, draft_seconds)
+    seconds = draft_seconds, COSTS.of(tokens)
+    return PassReport([path_probs] * requests, [accepted] * requests, tokens, *seconds)
 
 
 def test_a_token_must_be_worth_its_row():
@@ -36,28 +40,66 @@ def test_speculation_shrinks_away_in_a_full_batch():
     assert (bool(limits[1]), limits[2]) == (True, 0)
 
 
-@pytest.mark.parametrize("draft_seconds", [0.05, 0.3, 2.0])
-def test_a_useless_drafter_costs_under_a_twentieth(draft_seconds):
-    learner, spent, passes = AdaptiveLength(COSTS), 0.0, 2000
+def selection_of(*token_costs):
+    lengths = [AdaptiveLength(COSTS, token_cost=cost) for cost in token_costs]
+    return Selection(dict(enumerate(lengths)), requests=1)
+
+
+def simulate(selection, drafters, passes):
+    """Each drafter is its acceptance rate and its seconds. Gives the speed-up, and who drafted."""
+    chance, made, spent, used = random.Random(0).random, 0, 0.0, Counter()
     for _ in range(passes):
-        limit, _ = learner.plan(1)
-        stated = [0.9**depth for depth in range(1, limit + 1)]
-        verified = [path_prob for path_prob in stated if path_prob >= learner.cutoff(1, 1, stated)]
-        seconds = draft_seconds if limit else 0
-        learner.record(report(verified, 0, seconds))
-        spent += COSTS.of(1 + len(verified)) + seconds
-    assert passes < spent < 1.05 * passes
+        verified, accepted, seconds = [], 0, 0.0
+        if (index := selection.choose()) is not None:
+            (rate, seconds), length = drafters[index], selection.lengths[index]
+            stated = [0.9**depth for depth in range(1, length.plan(1)[0] + 1)]
+            verified = [each for each in stated if each >= length.cutoff(1, 1, stated)]
+            accepted = len(list(takewhile(lambda _, rate=rate: chance() < rate, verified)))
+        selection.record(index, report(verified, accepted, seconds))
+        used[index] += 1
+        made, spent = made + 1 + accepted, spent + COSTS.of(1 + len(verified)) + seconds
+    return made / spent, used
 
 
-def test_wins_on_one_request_do_not_end_the_pause_of_a_batch():
-    learner = AdaptiveLength(COSTS)
-    assert learner.plan(4)[0]
-    learner.record(report([0.9], 0, draft_seconds=5, requests=4))
+@pytest.mark.parametrize("seconds", [0.05, 0.3, 2.0])
+@pytest.mark.parametrize("count", [1, 3])
+def test_useless_drafters_cost_under_three_hundredths(count, seconds):
+    speed_up, _ = simulate(selection_of(*[0] * count), [(0, seconds)] * count, 4000)
+    assert 0.97 < speed_up < 1
+
+
+@pytest.mark.parametrize("best", range(3))
+def test_the_best_drafter_gets_nearly_all_the_passes(best):
+    drafters = [(0.1, 0.05), (0.6, 0.5)]
+    drafters.insert(best, (0.8, 0.2))
+    alone, _ = simulate(selection_of(0), [drafters[best]], 3000)
+    speed_up, used = simulate(selection_of(0, 0, 0), drafters, 3000)
+    assert used[best] > 2700
+    assert speed_up > 0.95 * alone
+
+
+def test_it_changes_drafters_when_the_text_changes():
+    selection, good, bad = selection_of(0, 0), (0.8, 0.2), (0.05, 0.2)
+    assert simulate(selection, [good, bad], 3000)[1][0] > 2900
+    assert simulate(selection, [bad, good], 3000)[1][1] > 2700
+
+
+def test_a_drafter_that_cannot_beat_the_leader_is_never_asked():
+    assert 1 not in simulate(selection_of(0, 0.4), [(0.85, 0.1), (1, 3.0)], 3000)[1]
+
+
+def test_wins_on_one_request_do_not_end_the_pause_of_a_batch(scripted):
+    policy = scripted(lambda *_: [])._engine._policy
+    batch = [running_request([5], [0], 0, slot=slot) for slot in range(4)]
+    for _ in range(3):
+        plan = policy.plan(batch, object)
+        policy.record(plan, batch, report([0.9] * batch[0].draft_limit, 0, 0, requests=4))
     for _ in range(100):
-        assert learner.plan(1)[0]
-        learner.record(report([0.9] * 3, 3, draft_seconds=0.1))
-    learner._made = learner._made_plainly  # so that only the pause can be the reason
-    assert not learner.plan(4)[0]
+        plan = policy.plan(batch[:1], object)
+        assert batch[0].draft_limit
+        policy.record(plan, batch[:1], report([0.9] * 3, 3, draft_seconds=0.1))
+    policy.plan(batch, object)
+    assert not batch[0].draft_limit
 
 
 def test_what_is_learned_outlives_the_call(scripted):

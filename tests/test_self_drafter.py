@@ -18,7 +18,7 @@ def tokens_per_pass(results):
     return sum(len(each.token_ids) for each in results) / sum(each.passes for each in results)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
 def test_its_writes_to_the_shared_cache_change_no_bit_of_the_output(name, dtype, tiny):
     plain, drafted = (
@@ -50,11 +50,21 @@ def test_it_follows_the_logit_rules(trained):
     assert tokens_per_pass(trained.generate(CAPTIONS, block_size=7, **rules)) > 3
 
 
-@pytest.mark.parametrize("options", [{"sample": True, "seed": 1}, {"beta": 3, "tau": 1}])
+@pytest.mark.parametrize(
+    "options", [{"sample": True, "seed": 1, "lenience": 0.5}, {"beta": 3, "tau": 1}]
+)
 def test_a_draft_that_affects_the_text_does_not_depend_on_the_batch(options, trained):
     alone = trained.generate(CAPTIONS, batch_size=1, **options)
     assert trained.generate(CAPTIONS, batch_size=5, **options) == alone
     assert tokens_per_pass(alone) > 2
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "top_p": 0.9}])
+def test_its_drafts_change_no_seeded_sample(options, trained):
+    options = {"sample": True, "seed": 2, **options}
+    drafted = trained.generate(CAPTIONS, block_size=7, **options)
+    assert drafted == specdec.load(VERIFIER, drafter="none").generate(CAPTIONS, **options)
+    assert tokens_per_pass(drafted) > 3
 
 
 def test_tune_measures_it(command):
@@ -65,7 +75,7 @@ def test_tune_measures_it(command):
     assert float(row.split("|")[2]) > 0.8  # its acceptance rate
 
 
-@pytest.mark.parametrize(("dtype", "native"), [("int8", "1"), ("float16", "1"), ("float32", "0")])
+@pytest.mark.parametrize(("dtype", "native"), [("int8", "1"), ("float32", "0")])
 def test_it_is_refused_where_it_cannot_run(dtype, native, tiny, monkeypatch):
     monkeypatch.setenv("SPECDEC_NATIVE", native)
     with pytest.raises(specdec.SpecDecError, match="--drafter self needs"):

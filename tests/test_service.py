@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from attached_tools import Untrained
-from scripted import Scripted
+from scripted import Scripted, before_each_pass
 from tiny import SENTENCES
 
 import specdec
@@ -63,20 +63,18 @@ def test_it_is_usable_after_an_exception(kind, options, scripted):
 
 
 @pytest.mark.parametrize("options", [{}, {"sample": True, "seed": 1, "num_samples": 2}])
-def test_running_out_of_memory_halves_the_batch(options, tiny, caplog):
+def test_running_out_of_memory_halves_the_batch(options, tiny, caplog, monkeypatch):
     generator = specdec.load(tiny("bart"), device="cpu")
     expected = generator.generate(SENTENCES, max_new_tokens=12, **options)
-    model, passes = generator._engine.model, []
-    decode = model.decode
+    passes = []
 
     def within_memory(cache, blocks):
         passes.append(1)
         if len(passes) > 13 and len(blocks) > 2:  # by now, some rows are done
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return decode(cache, blocks)
 
-    model.decode = within_memory
-    results = generator.generate(SENTENCES, max_new_tokens=12, **options)
+    before_each_pass(monkeypatch, within_memory)
+    results = generator.generate(SENTENCES, max_new_tokens=12, batch_size=8, **options)
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
     assert caplog.messages[-1] == "out of memory: going on with --batch-size 2"
 

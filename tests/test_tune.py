@@ -6,17 +6,16 @@ import shlex
 import pytest
 import torch
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from scripted import before_each_pass
 from tiny import DATA, SENTENCES
 
 import specdec
 from specdec import timing
-from specdec.decoding import step
-from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.drafters.independent.drafter import IndependentDrafter, NativeIndependentDrafter
 from specdec.engine import engine
 from specdec.evaluation.metrics import score
 from specdec.evaluation.tuning import probe
 from specdec.evaluation.tuning.probe import Costs, Profile
-from specdec.model.transformer import EncoderDecoder
 
 TEXT = ["-i", DATA / "captions.en"]
 
@@ -32,19 +31,22 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock, decode, draft = Clock(), EncoderDecoder.decode, IndependentDrafter.draft
+    clock = Clock()
 
-    def timed_decode(model, cache, blocks):
+    def timed_pass(cache, blocks):
         clock.now += 1 + clock.token * (max(len(block.tokens) for block in blocks) - 1)
-        return decode(model, cache, blocks)
 
-    def timed_draft(*arguments):
-        clock.now += clock.draft
-        return draft(*arguments)
+    def timed(draft):
+        def timed_draft(*arguments):
+            clock.now += clock.draft
+            return draft(*arguments)
 
-    monkeypatch.setattr(EncoderDecoder, "decode", timed_decode)
-    monkeypatch.setattr(IndependentDrafter, "draft", timed_draft)
-    for module in (probe, timing, engine, step):
+        return timed_draft
+
+    before_each_pass(monkeypatch, timed_pass)
+    for kind in (IndependentDrafter, NativeIndependentDrafter):
+        monkeypatch.setattr(kind, "draft", timed(kind.draft))
+    for module in (probe, timing, engine):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -29,7 +29,7 @@ _TRACED_INPUTS = 3
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--drafter", action="append", metavar="NAME", help="can be repeated (default: copy)")
+    add("--drafter", action="append", metavar="NAME", help="can be repeated (default: auto)")
     add(
         "--peers",
         nargs="*",
@@ -69,7 +69,7 @@ def run(flags: Namespace) -> None:
             flags.model,
             inputs,
             options,
-            drafters=flags.drafter or ["copy"],
+            drafters=flags.drafter or ["auto"],
             peers=flags.peers,
             device=flags.device,
             dtype=flags.dtype,

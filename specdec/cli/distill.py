@@ -34,7 +34,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="run again to resume")
     add("--data-bin", type=Path, metavar="DIR", help="distill its sources instead of -i")
     add("--valid", metavar="FILE", help="dev text for -i (default: hold out its last lines)")
-    add("--drafter", default="none", metavar="NAME", help="none (default), copy, self or a model")
+    add(
+        "--drafter",
+        default="none",
+        metavar="NAME",
+        help="none (default), auto, copy, self or a model",
+    )
     add("--part-size", type=int, default=2048, metavar="N", help="lines saved at a time")
     add("--keep-states", action=BooleanOptionalAction, help="store states for an attached drafter")
     add_input_flags(parser)

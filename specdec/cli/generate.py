@@ -25,9 +25,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--input-format", choices=formats, default="text", help="jsonl: text and its languages")
     add(
         "--drafter",
-        default="copy",
         metavar="NAME",
-        help="copy (default), self, none, a drafter or a model",
+        help="auto (default), copy, self, none, a drafter or a model",
     )
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
@@ -42,7 +41,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_input_flags(parser)
     add_beam_flags(parser)
     add_sampling_flags(parser)
-    add_decoding_flags(parser, batch_default="8 on a CPU, 32 on a GPU")
+    add_decoding_flags(parser, batch_default="it suits the machine and the model")
 
 
 def run(flags: Namespace) -> None:

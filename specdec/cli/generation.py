@@ -61,6 +61,8 @@ class Summary:
     # Inputs whose output an earlier run had written.
     resumed: int = 0
     waits: bool = False
+    # Under `--drafter auto`, what that has used.
+    drafters: str | None = None
 
     def add(self, result: Result) -> None:
         self.lines += 1
@@ -75,6 +77,7 @@ class Summary:
         if self.passes:
             parts.append(f"{self.tokens / self.passes:.2f} tokens per pass")
             parts.append(f"{self.tokens / self.seconds:.1f} tokens per second")
+            parts += [self.drafters] if self.drafters else []
         counts = {
             "hit the length limit (see --max-new-tokens)": self.at_limit,
             "had a truncated source": self.truncated,
@@ -102,7 +105,8 @@ class Generation:
         self._backend = Backend.choose(
             choose_device(flags.device, flags.dtype, own_gpu), flags.dtype
         )
-        self._drafter = choose_drafter(flags.drafter, self._checkpoint)
+        self._drafter_name = "auto" if flags.drafter is None else flags.drafter
+        self._drafter = choose_drafter(self._drafter_name, self._checkpoint)
         self._drafter.check(options)
         with unlogged():
             preprocessor = Preprocessor(self._checkpoint, options)
@@ -153,6 +157,9 @@ class Generation:
         earlier = (
             record_to_resume(flags.output) if (resumes and is_unfinished) or may_be_finished else {}
         )
+        if flags.drafter is None and earlier and earlier["run"].get("--drafter") == "copy":
+            # That was once the default, and a run must end with the drafter that it began with.
+            self._drafter_name, self._drafter = "copy", choose_drafter("copy", self._checkpoint)
         run = self._described(file_digest if earlier.get("format_version") == 1 else sampled_digest)
         if may_be_finished:
             if earlier:
@@ -180,11 +187,12 @@ class Generation:
     def _described(self, digest_files: Callable[[Iterable[Path]], str]) -> dict[str, Any]:
         """All that decides the output. A seed that was not given is the first run's."""
         flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
+        drafter = self._drafter_name
         settings = {name: vars(flags)[name] for name in ("dtype", "tokenizer", "format", "seed")}
-        run = describe_decoding(checkpoint, options, flags.drafter, digest_files, **settings)
+        run = describe_decoding(checkpoint, options, drafter, digest_files, **settings)
         if isinstance(checkpoint, FairseqCheckpoint):
             run["dictionary"] = digest(checkpoint.dictionaries())
-        if "--drafter" in run and (weights := sorted(Path(flags.drafter).glob("*.safetensors"))):
+        if "--drafter" in run and (weights := sorted(Path(drafter).glob("*.safetensors"))):
             run["--drafter"] = digest_files(weights)
         return run | {"input": self._digest.hexdigest()}
 
@@ -231,6 +239,7 @@ class Generation:
             write(_format(result, self._flags.format))
             self._summary.add(result)
         self._summary.seconds += time.perf_counter() - began
+        self._summary.drafters = engine.drafters_used()
 
     def _parsed(self, lines: Lines) -> Iterator[Input]:
         input_format = self._flags.input_format

@@ -31,7 +31,13 @@ _TIMED_LINES, _TIMED_BATCHES = 20, 12
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--drafter", action="extend", nargs="+", metavar="NAME", help="default: copy")
+    add(
+        "--drafter",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="default: those that auto chooses among",
+    )
     add(
         "--block-size",
         action="extend",
@@ -94,7 +100,7 @@ def _load(
     timed_lines: int,
     references: list[list[str]],
 ) -> Tuning:
-    from specdec.drafters.choice import NO_DRAFTER, choose_drafter
+    from specdec.drafters.choice import NO_DRAFTER, choose_drafter, names_in_auto
     from specdec.engine.engine import Engine
     from specdec.evaluation.tuning.run import Tuning
     from specdec.evaluation.tuning.trials import Budget
@@ -103,8 +109,11 @@ def _load(
     from specdec.preprocess import Preprocessor
 
     checkpoint = open_verifier(flags.model, text_files(flags))
-    names = [name for name in dict.fromkeys(flags.drafter or ["copy"]) if name != "none"]
-    choices = [choose_drafter(name, checkpoint) for name in names]
+    backend = Backend.choose(flags.device, flags.dtype)
+    names: list[str] = []
+    for name in flags.drafter or ["auto"]:
+        names += names_in_auto(checkpoint, backend) if name == "auto" else [name]
+    choices = [choose_drafter(name, checkpoint) for name in dict.fromkeys(names) if name != "none"]
     for choice in choices:
         for size in flags.block_sizes or []:
             choice.check(replace(options, block_size=size))
@@ -112,7 +121,6 @@ def _load(
     if not any(request.source for request in requests):
         raise SpecDecError("the input has no text to time")
     budget = Budget(Yardstick(references, flags.metric or "bleu", flags.tokenize), flags.max_drop)
-    backend = Backend.choose(flags.device, flags.dtype)
     engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
     warn_of_unapplied_settings(checkpoint)
     return Tuning(

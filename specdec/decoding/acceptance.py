@@ -42,8 +42,11 @@ class Accepted(NamedTuple):
         return TracedPass(self.tokens[:count], rejected, self.tokens[count:], len(block.tokens) - 1)
 
 
-def accept(logits: Tensor, drafts: Drafts) -> list[Accepted]:
-    """Decide each request's new tokens, from the [tokens, vocabulary] logits of their blocks."""
+def accept(logits: Tensor, drafts: Drafts, first_row: int = 0) -> list[Accepted]:
+    """Decide each request's new tokens, from the [tokens, vocabulary] logits of their blocks.
+
+    `first_row` is the row of the pass at which these blocks start.
+    """
     accepted: list[Accepted] = []
     first = 0
     # Neighbours with the same rule are judged together.
@@ -51,7 +54,7 @@ def accept(logits: Tensor, drafts: Drafts) -> list[Accepted]:
         group = list(neighbours)
         end = first + sum(len(block.tokens) for _, block in group)
         own = logits if len(group) == len(drafts) else logits[first:end]
-        accepted += _accept_group(own, group, first)
+        accepted += _accept_group(own, group, first_row + first)
         first = end
     return accepted
 

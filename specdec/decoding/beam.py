@@ -5,18 +5,25 @@ search then takes as many steps as it has scores for. A request's `draft_limit` 
 ahead of its beams to look.
 """
 
+import ctypes
 import math
 import time
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from copy import copy
+from itertools import islice
+from struct import Struct
 from typing import ClassVar, NamedTuple
+
+from torch import Tensor
 
 from specdec.decoding.acceptance import overflow_error
 from specdec.decoding.beam_search import Candidate, Node, Search
 from specdec.decoding.drafting import LoadedDrafter, trimmed
 from specdec.decoding.logit_rules import apply_rules
+from specdec.decoding.packing import PackedRequests, check_rules
 from specdec.decoding.request import Request
-from specdec.decoding.step import PassReport, Prune
+from specdec.decoding.step import PassReport, Plan
+from specdec.kernels.bindings import call
 from specdec.model.transformer import EncoderDecoder
 
 # The logits of at most this many nodes are in memory at once.
@@ -26,6 +33,7 @@ DRAFTER_SLOTS_A_BEAM = 2
 # Chosen on summaries of CNN validation articles.
 _STEP_PROBABILITY = 0.9  # that a predicted step goes as predicted
 _USUAL_SCORE = -0.3  # of the best token after a beam that has no scores yet
+_CANDIDATE = Struct("qff")
 
 
 class Guess(NamedTuple):
@@ -42,35 +50,38 @@ class BeamStep:
     def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
         self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
         self._searches: dict[int, Search] = {}
-        # By the drafter's slot: the search that used it last, and the tokens that it was shown.
-        self._shown: dict[int, tuple[Search, list[int]]] = {}
+        # By the drafter's slot: the search that used it last, which of `auto`'s drafters that
+        # asked, and the tokens that it was shown.
+        self._shown: dict[int, tuple[Search, int, list[int]]] = {}
 
     @staticmethod
     def batch_key(request: Request) -> Hashable:
         return request.settings.beams and request.settings.beams.size
 
     def start(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            check_rules(request.rules, self.model.config.decoder)
         self._searches |= {request.slot: Search(request) for request in requests}
 
-    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
         began = time.perf_counter()
         searches = [self._searches[request.slot] for request in requests]
         nodes = [[b.node for b in search.beams if b.node.candidates is None] for search in searches]
         guesses = self._guess(searches)
-        prune(requests, [[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
+        plan.prune(requests, [[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
         path_probs = []
         for request, own_nodes, own_guesses in zip(requests, nodes, guesses, strict=True):
             likely = [guess for guess in own_guesses if guess.path_prob >= request.draft_threshold]
             own_nodes += [guess.node for guess in likely]
             path_probs.append([guess.path_prob for guess in likely])
-        draft_seconds = time.perf_counter() - began
+        drafted = time.perf_counter()
 
         self._score(searches, nodes)
         saved = [0 if search.request.error else search.advance() - 1 for search in searches]
-        return PassReport(path_probs, saved, sum(map(len, nodes)), draft_seconds)
+        seconds = drafted - began, time.perf_counter() - drafted
+        return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds)
 
     def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:
-        """As in transformers' beam search, the logit rules act on log-probabilities."""
         pairs = list(zip(searches, nodes, strict=True))
         states = self.model.decode(self.cache, [search.block(own) for search, own in pairs])
         flat = [(search, node) for search, own in pairs for node in own]
@@ -78,17 +89,15 @@ class BeamStep:
             for (_, node), state in zip(flat, states.split(1), strict=True):
                 node.state = state
         needed = max(search.candidates_needed for search in searches)
+        needed = min(needed, self.model.config.decoder.vocab_size)
+        best_candidates = _native_candidates if self.model.native else _best_candidates
         for first in range(0, len(flat), NODES_AT_ONCE):
             part = slice(first, first + NODES_AT_ONCE)
-            log_probs = self.model.logits(states[part]).log_softmax(dim=-1)
-            scores = log_probs.clone()
-            apply_rules(scores, ((search.rules, node.tokens) for search, node in flat[part]))
-            best, tokens = scores.topk(min(needed, scores.shape[1]))
-            columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()
-            for (search, node), ids, after, before in zip(flat[part], *columns, strict=True):
-                candidates = map(Candidate, ids[: search.candidates_needed], after, before)
-                node.candidates = [each for each in candidates if each.score > -math.inf]
-                if error := overflow_error(before):
+            found = best_candidates(self.model, states[part], flat[part], needed)
+            for (search, node), candidates in zip(flat[part], found, strict=True):
+                wanted = candidates[: search.candidates_needed]
+                node.candidates = [each for each in wanted if each.score > -math.inf]
+                if error := overflow_error([candidates[0].log_prob]):
                     search.request.error = error
 
     def _guess(self, searches: list[Search]) -> list[list[Guess]]:
@@ -153,7 +162,7 @@ class BeamStep:
             return None
         slot = max(free, key=lambda slot: self._tokens_seen(slot, search, tokens))
         seen = self._tokens_seen(slot, search, tokens)
-        self._shown[slot] = search, tokens
+        self._shown[slot] = search, request.drafter, tokens
 
         branch = copy(request)
         branch.slot, branch.tokens, branch.draft_limit = slot, tokens, limit
@@ -164,9 +173,39 @@ class BeamStep:
 
     def _tokens_seen(self, slot: int, search: Search, tokens: list[int]) -> int:
         """How many of these tokens the slot has seen, or 0 if it has seen any others."""
-        owner, seen = self._shown.get(slot, (None, []))
-        continues = owner is search and len(seen) < len(tokens) and tokens[: len(seen)] == seen
+        owner, drafter, seen = self._shown.get(slot, (None, 0, []))
+        is_own = owner is search and drafter == search.request.drafter
+        continues = is_own and len(seen) < len(tokens) and tokens[: len(seen)] == seen
         return len(seen) if continues else 0
+
+
+def _best_candidates(
+    model: EncoderDecoder, states: Tensor, nodes: list[tuple[Search, Node]], count: int
+) -> Iterable[list[Candidate]]:
+    """Each node's best next tokens, from the nodes' [nodes, width] states.
+
+    As in transformers' beam search, the logit rules act on log-probabilities.
+    """
+    log_probs = model.logits(states).log_softmax(dim=-1)
+    scores = log_probs.clone()
+    apply_rules(scores, ((search.rules, node.tokens) for search, node in nodes))
+    best, tokens = scores.topk(count)
+    columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()
+    return (list(map(Candidate, *own)) for own in zip(*columns, strict=True))
+
+
+def _native_candidates(
+    model: EncoderDecoder, states: Tensor, nodes: list[tuple[Search, Node]], count: int
+) -> Iterable[list[Candidate]]:
+    """The same in one call to the C code."""
+    native = model.native
+    assert native
+    packed = PackedRequests((s.request for s, _ in nodes), (node.tokens for _, node in nodes))
+    found = ctypes.create_string_buffer(len(nodes) * count * _CANDIDATE.size)
+    given = native.decoder, packed, states.data_ptr(), len(nodes), count
+    call(native.library.best_candidates, *given, found)
+    candidates = map(Candidate._make, _CANDIDATE.iter_unpack(found))
+    return (list(islice(candidates, count)) for _ in nodes)
 
 
 def _predicted(search: Search) -> list[Guess]:

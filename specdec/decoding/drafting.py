@@ -18,6 +18,8 @@ class Proposer(ABC):
 
     # Whether it calls `Request.last_states`. If not, those states are not kept.
     reads_states = False
+    # Whether passes that draft nothing may go by without a call to `draft`.
+    may_skip_passes = True
 
     def share_cache(self, cache: KVCache) -> None:  # noqa: B027
         """The eager step's cache. A drafter may read it, and write past each slot's length."""
@@ -27,7 +29,7 @@ class Proposer(ABC):
 
     @abstractmethod
     def draft(self, requests: Sequence[Request]) -> list[Block]:
-        """A block for each request, in order. It is called before every pass.
+        """A block for each request, in order.
 
         A request's `draft_limit` may be 0. Tokens past it, or below `draft_threshold`, are dropped.
         """
@@ -76,6 +78,22 @@ class LoadedDrafter:
     new_graph_proposer: Callable[[], GraphProposer] | None = None
     # What it caches for each token of a request, in bytes.
     token_bytes: int = 0
+    # The drafters that `auto` chooses among, the likeliest to pay first.
+    members: Sequence["Member"] = ()
+
+
+@dataclass(frozen=True)
+class Member:
+    """One of `auto`'s drafters, as far as it is known before it is built."""
+
+    name: str
+    # It builds the drafter at its first call.
+    load: Callable[[], LoadedDrafter]
+    token_bytes: int = 0
+    # About what each drafted token costs, in plain passes, where that is much.
+    token_cost: float = 0.0
+    reads_states: bool = False
+    serves_beams: bool = True
 
 
 def trimmed(block: Block, request: Request, vocab_size: int) -> Block:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.decoding.acceptance import overflow_error
-from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer, trimmed
+from specdec.decoding.drafting import GraphProposer, LoadedDrafter, PaddedDraft, Proposer, trimmed
 from specdec.decoding.graph_pass import DeviceRules, Inputs, forced_after, shared_part, verify
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request
-from specdec.decoding.step import PassReport, Prune
+from specdec.decoding.step import PassReport, Plan
 from specdec.model.graphs import Graphs, StaticCache, bucket, every_slot, to_device
 from specdec.model.transformer import EncoderDecoder
 
@@ -30,8 +30,7 @@ class GraphStep:
     def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
         self.model, self._graphs = model, Graphs(model.device)
         self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
-        in_graph = drafter.new_graph_proposer
-        self.proposer = in_graph() if in_graph else _OnHost(drafter.new_proposer(), model)
+        self.proposer = graph_proposer(drafter, model)
         self._rules: dict[LogitRules, DeviceRules] = {}
 
     @staticmethod
@@ -42,7 +41,7 @@ class GraphStep:
     def start(self, requests: Sequence[Request]) -> None:
         self.proposer.start(requests)
 
-    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
         draft = self.proposer.draft(requests)
         longest = min(draft.tokens.shape[1], max(r.draft_limit for r in requests)) if draft else 0
         size = bucket(1 + longest)
@@ -69,7 +68,7 @@ class GraphStep:
             needs_states = self.proposer.reads_states or request.settings.keeps_states
             own_states = states[request.slot, : len(tokens)] if needs_states else None
             request.extend(tokens, log_probs, own_states)
-        return PassReport(drafted, accepted, len(requests) + sum(map(len, drafted)), 0.0)
+        return PassReport(drafted, accepted, len(requests) + sum(map(len, drafted)))
 
     def _inputs(
         self, requests: Sequence[Request], draft: PaddedDraft | None, size: int, keys: int
@@ -104,6 +103,11 @@ class GraphStep:
             vocab_size = self.model.config.decoder.vocab_size
             self._rules[shared] = DeviceRules(shared, vocab_size, self.model.device)
         return self._rules[shared]
+
+
+def graph_proposer(drafter: LoadedDrafter, model: EncoderDecoder) -> GraphProposer:
+    in_graph = drafter.new_graph_proposer
+    return in_graph() if in_graph else _OnHost(drafter.new_proposer(), model)
 
 
 class _OnHost:

@@ -1,20 +1,31 @@
 """The interface of a step, and the eager step, which the others are tested against."""
 
-import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
-from specdec.decoding.acceptance import accept, overflow_error, select_rows
-from specdec.decoding.drafting import LoadedDrafter, trimmed, with_forced_prefix
+from torch import Tensor
+
+from specdec.decoding.acceptance import Accepted, accept, overflow_error, select_rows
+from specdec.decoding.drafting import LoadedDrafter, Proposer, trimmed, with_forced_prefix
 from specdec.decoding.request import Request
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
 from specdec.model.transformer import EncoderDecoder
 
-# The draft policy's say between drafting and verifying. It is given each request's path
-# probabilities and the number of tokens that the pass reads anyway. It may raise the requests'
-# `draft_threshold`, and returns whether it did.
-Prune = Callable[[Sequence[Request], Sequence[Sequence[float]], int], bool]
+
+class Plan(Protocol):
+    """The draft policy's say in a step."""
+
+    # How many passes in a row may go without drafts, before the policy is asked again.
+    plain_passes: int
+
+    def prune(
+        self, requests: Sequence[Request], path_probs: Sequence[Sequence[float]], tokens: int
+    ) -> bool:
+        """Called between drafting and verifying. Returns whether it raised a `draft_threshold`.
+
+        It is given each request's path probabilities, and how many tokens the pass reads anyway.
+        """
 
 
 class PassReport(NamedTuple):
@@ -25,7 +36,11 @@ class PassReport(NamedTuple):
     accepted: list[int]
     # All the tokens that the verifier read.
     tokens: int
-    draft_seconds: float
+    # Only the steps that run on the C code are timed.
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    # More than one only if nothing was drafted. The other fields hold for each.
+    passes: int = 1
 
 
 class Step(Protocol):
@@ -49,7 +64,7 @@ class Step(Protocol):
     def start(self, requests: Sequence[Request]) -> None:
         """These requests have taken their slots, and their sources are in the cache."""
 
-    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
+    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
         """One round for all the batch's requests, in rising order of slot."""
 
 
@@ -69,10 +84,8 @@ class EagerStep:
     def start(self, requests: Sequence[Request]) -> None:
         self.proposer.start(requests)
 
-    def run(self, requests: Sequence[Request], prune: Prune) -> PassReport:
-        began = time.perf_counter()
-        blocks = self._draft(requests, prune)
-        draft_seconds = time.perf_counter() - began
+    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
+        blocks = drafted_blocks(self.proposer, requests, plan, self.model.config.decoder.vocab_size)
 
         states = self.model.decode(self.cache, blocks)
         drafts = list(zip(requests, blocks, strict=True))
@@ -80,20 +93,36 @@ class EagerStep:
 
         for (request, block), accepted in zip(drafts, results, strict=True):
             self.cache.keep(request.slot, accepted.path)
-            if request.settings.traces:
-                request.trace.append(accepted.traced(block))
-            if error := overflow_error(accepted.log_probs):
-                request.error = error
-                continue
-            needs_states = self.proposer.reads_states or request.settings.keeps_states
-            own_states = select_rows(states, accepted.rows) if needs_states else None
-            request.extend(accepted.tokens, accepted.log_probs, own_states)
+            add_to_output(request, block, accepted, states, self.proposer.reads_states)
         counts = [len(accepted.path) - 1 for accepted in results]
-        return PassReport([b.path_probs[1:] for b in blocks], counts, len(states), draft_seconds)
+        return PassReport([b.path_probs[1:] for b in blocks], counts, len(states))
 
-    def _draft(self, requests: Sequence[Request], prune: Prune) -> list[Block]:
-        vocab_sizes = [self.model.config.decoder.vocab_size] * len(requests)
-        blocks = list(map(trimmed, self.proposer.draft(requests), requests, vocab_sizes))
-        if prune(requests, [block.path_probs[1:] for block in blocks], len(requests)):
-            blocks = list(map(trimmed, blocks, requests, vocab_sizes))
-        return list(map(with_forced_prefix, blocks, requests))
+
+def drafted_blocks(
+    proposer: Proposer, requests: Sequence[Request], plan: Plan, vocab_size: int
+) -> list[Block]:
+    """Each request's block, cut down to what is worth verifying."""
+    vocab_sizes = [vocab_size] * len(requests)
+    blocks = list(map(trimmed, proposer.draft(requests), requests, vocab_sizes))
+    if plan.prune(requests, [block.path_probs[1:] for block in blocks], len(requests)):
+        blocks = list(map(trimmed, blocks, requests, vocab_sizes))
+    return list(map(with_forced_prefix, blocks, requests))
+
+
+def add_to_output(
+    request: Request,
+    block: Block,
+    accepted: Accepted,
+    states: Tensor,
+    drafter_reads_states: bool,
+    passes: int = 1,
+) -> None:
+    """`states` are those of the whole batch, [tokens, width]."""
+    if request.settings.traces:
+        request.trace.append(accepted.traced(block))
+    if error := overflow_error(accepted.log_probs):
+        request.error = error
+        return
+    needs_states = drafter_reads_states or request.settings.keeps_states
+    own_states = select_rows(states, accepted.rows) if needs_states else None
+    request.extend(accepted.tokens, accepted.log_probs, own_states, passes)

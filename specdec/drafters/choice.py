@@ -3,24 +3,30 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from specdec.decoding.drafting import LoadedDrafter, NoDrafter
-from specdec.drafters.attached.checkpoint import StoredDrafter, shipped_drafters
+from specdec.decoding.drafting import LoadedDrafter, Member, NoDrafter
+from specdec.drafters.attached.checkpoint import (
+    StoredDrafter,
+    shipped_drafters,
+    shipped_drafters_for,
+)
+from specdec.drafters.auto import auto_drafter
 from specdec.drafters.autoregressive import autoregressive_drafter
-from specdec.drafters.copy import CopyDrafter
+from specdec.drafters.copy import copy_drafter
 from specdec.drafters.custom import CustomDrafter, Drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
 from specdec.drafters.ngram import NgramDrafter, StoredNgrams
-from specdec.drafters.self_drafter import self_drafter
+from specdec.drafters.self_drafter import can_draft_for_itself, rounded_token_cost, self_drafter
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, DIGEST_SETTING, StoredModel
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face, target_ids
+from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import Options
@@ -62,16 +68,44 @@ NO_DRAFTER = DrafterChoice("none", lambda _: LoadedDrafter(NoDrafter), max_block
 
 
 def _copy(verifier: AnyCheckpoint) -> DrafterChoice:
-    def load(_: EncoderDecoder) -> LoadedDrafter:
-        return LoadedDrafter(partial(CopyDrafter, target_ids(verifier)))
+    return DrafterChoice("copy", lambda m: copy_drafter(m, target_ids(verifier)), samples=False)
 
-    return DrafterChoice("copy", load, samples=False)
+
+_SELF = DrafterChoice("self", self_drafter, samples=False, serves_beams=False)
+
+
+def _auto(verifier: AnyCheckpoint) -> DrafterChoice:
+    trained = shipped_drafters_for(verifier)
+
+    def load(model: EncoderDecoder) -> LoadedDrafter:
+        def member(choice: DrafterChoice, **facts: Any) -> Member:
+            return Member(choice.name, cache(partial(choice.load, model)), **facts)
+
+        members = [
+            member(
+                _attached(each, verifier), token_bytes=each.config.token_bytes, reads_states=True
+            )
+            for each in trained
+        ]
+        members.append(member(_copy(verifier)))
+        if can_draft_for_itself(model.backend):
+            members.append(member(_SELF, token_cost=rounded_token_cost(model), serves_beams=False))
+        return auto_drafter(model, members)
+
+    return DrafterChoice("auto", load, samples=False)
+
+
+def names_in_auto(verifier: AnyCheckpoint, backend: Backend) -> list[str]:
+    """The drafters that `auto` chooses among."""
+    names = [stored.name for stored in shipped_drafters_for(verifier)]
+    return [*names, "copy", *["self"] * can_draft_for_itself(backend)]
 
 
 # The drafters that need no file, by name.
 BUILT_IN: dict[str, Callable[[AnyCheckpoint], DrafterChoice]] = {
+    "auto": _auto,
     "copy": _copy,
-    "self": lambda _: DrafterChoice("self", self_drafter, serves_beams=False),
+    "self": lambda _: _SELF,
     "none": lambda _: NO_DRAFTER,
 }
 
@@ -128,6 +162,10 @@ def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:
 
 def attached_choice(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
     stored.verifier.check(verifier, stored.name)
+    return _attached(stored, verifier)
+
+
+def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
     return DrafterChoice(
         stored.name, lambda model: stored.load(model, target_ids(verifier)), samples=False
     )

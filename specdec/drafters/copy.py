@@ -1,13 +1,19 @@
 """Draft by copying from the source. It needs no training, and suits summaries and edits."""
 
+import ctypes
+from array import array
 from collections.abc import Sequence
+from functools import partial
+from struct import pack
 
 import numpy as np
 
-from specdec.decoding.drafting import Proposer
+from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.request import Request
-from specdec.drafters.trees import Tree
+from specdec.drafters.trees import Tree, native_drafts
+from specdec.kernels.bindings import call
 from specdec.model.blocks import Block
+from specdec.model.transformer import EncoderDecoder
 
 # How an output moves through its source. Chosen on summaries of CNN validation articles.
 _GOES_ON = 0.8  # after a copied token, the next one in the source follows
@@ -20,6 +26,12 @@ _MOST_CHILDREN = 4
 # After a pause, tokens further back than this hardly affect the alignment.
 _REMEMBERED = 16
 _SKIPS = (1 - _SKIP_DECAY) * _SKIP_DECAY ** np.arange(24)
+
+
+def copy_drafter(model: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
+    if model.native:
+        return LoadedDrafter(partial(NativeCopyDrafter, model.native.library, target_ids))
+    return LoadedDrafter(partial(CopyDrafter, target_ids))
 
 
 class _Source:
@@ -38,6 +50,12 @@ class _Source:
         self._alignment = self._after_jump(np.eye(1, len(tokens))[0])
         # How many of the output's tokens that has taken in. The start token is never copied.
         self._seen = 1
+
+    def packed(self) -> array:
+        """As the `CopySource` of copy.h, which from then on updates the alignment."""
+        arrays = self.tokens, self.kinds, self.distinct, self.jumps, self._alignment
+        sizes = len(self.tokens), len(self.distinct), self._seen
+        return array("q", [*(each.ctypes.data for each in arrays), *sizes])
 
     def alignment_after(self, output: list[int]) -> np.ndarray:
         for token in output[max(self._seen, len(output) - _REMEMBERED) :]:
@@ -81,9 +99,7 @@ class CopyDrafter(Proposer):
 
     def _draft(self, request: Request) -> Block:
         if (source := self._sources.get(request.slot)) is None:
-            ids = self._target_ids
-            tokens = request.source if ids is None else [ids[token] for token in request.source]
-            source = self._sources[request.slot] = _Source(tokens)
+            source = self._sources[request.slot] = _Source(request.source_as(self._target_ids))
         # For each node of the frontier.
         tree, alignments = Tree(request), [source.alignment_after(request.tokens)]
         while tree.frontier:
@@ -92,3 +108,32 @@ class CopyDrafter(Proposer):
             grown = zip(parents, tree.frontier, strict=True)
             alignments = [source.after(alignments[old], node.history[-1]) for old, node in grown]
         return tree.block()
+
+
+class NativeCopyDrafter(Proposer):
+    """The same drafts from one call to the C code."""
+
+    _MODEL = pack(
+        "3d3qP",
+        *(_GOES_ON, _STAYS_NEAR, _NOVELTY),
+        *(_MOST_CHILDREN, _REMEMBERED, len(_SKIPS), _SKIPS.ctypes.data),
+    )
+
+    def __init__(self, library: ctypes.CDLL, target_ids: Sequence[int] | None) -> None:
+        self._library, self._target_ids = library, target_ids
+        self._sources: dict[int, tuple[array, _Source]] = {}
+
+    def start(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._sources.pop(request.slot, None)
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        return native_drafts(requests, self._draft)
+
+    def _draft(self, requests: list[Request], *packed: object) -> None:
+        for request in requests:
+            if request.slot not in self._sources:
+                source = _Source(request.source_as(self._target_ids))
+                self._sources[request.slot] = source.packed(), source
+        sources = array("q", [self._sources[r.slot][0].buffer_info()[0] for r in requests])
+        call(self._library.draft_copies, self._MODEL, sources.tobytes(), *packed)

@@ -120,7 +120,7 @@ class Drafter(Protocol[State]):
 class CustomDrafter(Proposer):
     """Shows a `Drafter` each call's requests apart, so it never meets the rows of another call."""
 
-    reads_states = True
+    reads_states, may_skip_passes = True, False
 
     def __init__(self, drafter: Drafter[Any], vocab_size: int) -> None:
         self._drafter, self._vocab_size = drafter, vocab_size

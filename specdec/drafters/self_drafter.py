@@ -5,40 +5,49 @@ just past them, where the verifier's next pass overwrites them.
 """
 
 import math
+from array import array
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.logit_rules import apply_rules
 from specdec.decoding.request import Request
-from specdec.drafters.trees import Chain
+from specdec.drafters.trees import Chain, native_drafts
 from specdec.errors import SpecDecError
+from specdec.kernels.bindings import Decoder, call
 from specdec.kernels.linear import NativeLinear
+from specdec.model.backend import Backend
 from specdec.model.blocks import Block, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.layers import ACTIVATIONS
+from specdec.model.runners import NativeRunner
 from specdec.model.transformer import EncoderDecoder
 
 # These were chosen on newstest2013.
 # In nats: about how far rounding moves the gap between the two best tokens.
 _ROUNDING_NOISE = 0.35
-# How often a drawn token is accepted, which depends little on the scores.
+# How often a drawn token is accepted, if nothing more is known.
 _SAMPLED_ACCEPTANCE = 0.9
 # Another token costs a pass of the rounded decoder, so a chain stops below this path probability.
 _WORTH_GOING_ON = 0.7
-_LONGEST_CHAIN = 10
+
+
+def can_draft_for_itself(backend: Backend) -> bool:
+    return backend.library is not None and backend.precision.is_floating_point
+
+
+def rounded_token_cost(model: EncoderDecoder) -> float:
+    """In plain passes. A weight takes 5 bits, and attention is no faster than the verifier's."""
+    assert model.native
+    return 0.05 + 5 / (8 * model.native.weight_bytes)
 
 
 def self_drafter(model: EncoderDecoder) -> LoadedDrafter:
-    if model.backend.name != "c" or model.backend.precision not in (torch.float32, torch.bfloat16):
-        raise SpecDecError(
-            "--drafter self needs a CPU with the C kernels, and --dtype float32 or bfloat16"
-        )
+    if not can_draft_for_itself(model.backend):
+        raise SpecDecError("--drafter self needs a CPU with the C kernels, and no --dtype int8")
     return LoadedDrafter(partial(SelfDrafter, RoundedDecoder(model)))
 
 
@@ -54,9 +63,12 @@ class RoundedDecoder:
                 replacements[id(module)] = module if "key_value" in name else module.rounded()
         layers = list(deepcopy(decoder.layers, replacements))
         bias = decoder.relative_bias.by_offset() if decoder.relative_bias else None
-        self._runner = model.backend.runner(layers, decoder.final_norm, bias)
+        self._runner = NativeRunner(layers, decoder.final_norm, bias)
         assert isinstance(model.output, NativeLinear)
-        self._output = model.output.rounded()
+        assert model.native
+        self._output, self.library = model.output.rounded(), model.native.library
+        self.native = Decoder.from_buffer_copy(model.native.decoder)
+        self.native.stack, self.native.output = self._runner.address, self._output.matrix
 
     def logits(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         """One pass: [tokens, vocabulary]."""
@@ -75,43 +87,39 @@ class SelfDrafter(Proposer):
         self._cache = cache
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
-        chains = [Chain(request) for request in requests]
-        runners_up: list[tuple[float, int, int, Block]] = []
-        while growing := [chain for chain in chains if _can_grow(chain)]:
+        greedy = [request for request in requests if not request.sampler]
+        blocks = iter(native_drafts(greedy, self._draft_greedily))
+        drawn = iter(self._draw([Chain(request) for request in requests if request.sampler]))
+        return [next(drawn if request.sampler else blocks) for request in requests]
+
+    def _draft_greedily(self, requests: list[Request], *packed: object) -> None:
+        decoder, cache = self._decoder, self._cache
+        cache.reserve(max(len(request.tokens) + request.draft_limit for request in requests))
+        thresholds = array("d", map(_worth_going_on, requests)).tobytes()
+        given = decoder.native, cache.native_stores(), thresholds, _ROUNDING_NOISE
+        call(decoder.library.draft_self, *given, *packed)
+
+    def _draw(self, chains: list[Chain]) -> list[Block]:
+        while growing := [c for c in chains if c.can_grow(_worth_going_on(c.request))]:
             scores = self._decoder.logits(self._cache, [_newest(c.block) for c in growing])
             apply_rules(scores, ((chain.request.rules, chain.history) for chain in growing))
-            confidence = []
-            for chain, own_scores in zip(growing, scores.numpy(), strict=True):
-                if chain.request.sampler:
-                    confidence.append(_SAMPLED_ACCEPTANCE)
+            for chain, own in zip(growing, scores.split(1), strict=True):
+                if chain.request.settings.acceptance.is_lossy:
+                    Chain.grow([chain], own, [_SAMPLED_ACCEPTANCE])
                     continue
-                block, (token, upset) = chain.block, _runner_up(own_scores)
-                confidence.append(1 - upset)
-                if upset:
-                    parent = len(block.tokens) - 1
-                    runners_up.append((block.path_probs[parent] * upset, token, parent, block))
-            Chain.grow(growing, scores, confidence)
-        for path_prob, token, parent, block in sorted(runners_up, key=lambda each: -each[0]):
-            block.add(token, parent, path_prob)
+                # With the verifier's own random numbers, the draft cannot change the sample.
+                assert chain.request.sampler
+                token, lead = chain.request.sampler.anticipate(own, len(chain.history))
+                chain.add(token, 1 / (1 + math.exp(-lead / _ROUNDING_NOISE)))
         return [chain.block for chain in chains]
 
 
-def _can_grow(chain: Chain) -> bool:
-    if chain.request.settings.block_size is not None:
-        return chain.can_grow(0.0)
-    threshold = max(_WORTH_GOING_ON, chain.request.draft_threshold)
-    return chain.can_grow(threshold) and len(chain.block.tokens) <= _LONGEST_CHAIN
+def _worth_going_on(request: Request) -> float:
+    if request.settings.block_size is not None:
+        return 0.0
+    return max(_WORTH_GOING_ON, request.draft_threshold)
 
 
 def _newest(chain: Block) -> Block:
     """A block of the chain's last token alone. Those before it are in their cells already."""
     return Block(chain.slot, chain.tokens[-1:], [], [], chain.paths[-1:])
-
-
-def _runner_up(scores: np.ndarray) -> tuple[int, float]:
-    """The second-best of [vocabulary] scores, and the probability that the verifier prefers it."""
-    best = scores.argmax()
-    top, scores[best] = float(scores[best]), -math.inf
-    second = int(scores.argmax())
-    odds, scores[best] = math.exp((float(scores[second]) - top) / _ROUNDING_NOISE), top
-    return second, odds / (1 + odds)

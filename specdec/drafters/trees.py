@@ -1,14 +1,39 @@
 """The two ways to grow a draft: a tree of the likeliest continuations, or a single chain."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from struct import Struct
 
 from torch import Tensor
 
 from specdec.decoding.acceptance import top_tokens
+from specdec.decoding.packing import PackedRequests
 from specdec.decoding.request import Request
 from specdec.decoding.sampler import sample_drafts
 from specdec.model.blocks import Block
+
+# As in trees.h.
+_NODE, _DRAFTS = Struct("qqd24x"), Struct("PPq")
+
+
+def native_drafts(requests: Sequence[Request], draft: Callable[..., None]) -> list[Block]:
+    """The blocks of a drafter in C. `draft` gets the requests that may draft, if there are any.
+
+    Its other arguments are the last ones of every drafter's entry point.
+    """
+    blocks = {request: request.empty_block() for request in requests}
+    if drafting := [request for request in requests if request.draft_limit]:
+        room = 1 + max(request.draft_limit for request in drafting)
+        nodes = array("B", bytes(len(drafting) * room * _NODE.size))
+        sizes = array("q", bytes(8 * len(drafting)))
+        drafts = _DRAFTS.pack(nodes.buffer_info()[0], sizes.buffer_info()[0], room)
+        draft(drafting, PackedRequests(drafting), len(drafting), drafts)
+        for index, (request, size) in enumerate(zip(drafting, sizes, strict=True)):
+            own = nodes[(index * room + 1) * _NODE.size : (index * room + size) * _NODE.size]
+            for node in _NODE.iter_unpack(own):
+                blocks[request].add(*node)
+    return list(blocks.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +105,11 @@ class Chain:
         has_room = drafted < self.request.draft_limit and not has_ended
         return has_room and self.block.path_probs[-1] >= threshold
 
+    def add(self, token: int, probability: float) -> None:
+        block = self.block
+        self.history.append(token)
+        block.add(token, len(block.tokens) - 1, block.path_probs[-1] * probability)
+
     @staticmethod
     def grow(
         chains: Sequence["Chain"], scores: Tensor, confidence: Sequence[float] | None = None
@@ -101,6 +131,4 @@ class Chain:
                 block, tokens[row] = chains[row].block, token
                 block.distributions[len(block.tokens) - 1] = distribution
         for chain, token, probability in zip(chains, tokens, confidence, strict=True):
-            block = chain.block
-            chain.history.append(token)
-            block.add(token, len(block.tokens) - 1, block.path_probs[-1] * probability)
+            chain.add(token, probability)

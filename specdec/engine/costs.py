@@ -8,13 +8,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from specdec.model.blocks import Block
+from specdec.decoding.acceptance import Strict
+from specdec.decoding.drafting import LoadedDrafter, NoDrafter
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.native import NativeStep
+from specdec.decoding.request import Request, Settings
 from specdec.model.transformer import EncoderDecoder
 from specdec.timing import in_turns
 
-# Below this many weights in a pass, Python takes most of its time, which is too uneven to measure.
+# Below this many weights in a pass, Python takes much of its time, which is uneven.
 _WORTH_TIMING = 16_000_000
 _SOURCE_LENGTH, _MOST_ROUNDS, _AGREEMENT = 32, 6, 1.3
+_TIMED_TOKENS = (1, 3, 6, 12, 24)
 
 
 @dataclass(frozen=True)
@@ -23,8 +28,7 @@ class PassCosts:
 
     tokens: tuple[int, ...]
     costs: tuple[float, ...]
-    # How long a plain pass takes, if the costs were timed.
-    seconds: float | None = None
+    are_timed: bool = False
 
     def of(self, tokens: int) -> float:
         end = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
@@ -44,29 +48,36 @@ _ASSUMED = {
 }
 
 
-def pass_costs(model: EncoderDecoder) -> PassCosts:
-    """Timed only where the size of a block cannot change a score, and otherwise assumed.
+def assumed_costs(model: EncoderDecoder) -> PassCosts:
+    return _ASSUMED[model.device.type]
+
+
+def is_worth_timing(model: EncoderDecoder) -> bool:
+    config = model.config
+    per_layer = 6 * config.width + 2 * config.decoder.feed_forward_width
+    weights = config.width * (config.decoder.layers * per_layer + config.decoder.vocab_size)
+    return weights >= _WORTH_TIMING
+
+
+def timed_costs(model: EncoderDecoder) -> PassCosts:
+    """Only for the C code, where the size of a block cannot change a score.
 
     PyTorch's kernels round differently for each shape, so there timing would make outputs vary.
     """
-    config, tile = model.config, model.decoder.runner.tile_rows
-    per_layer = 6 * config.width + 2 * config.decoder.feed_forward_width
-    weights = config.width * (config.decoder.layers * per_layer + config.decoder.vocab_size)
-    if tile is None or weights < _WORTH_TIMING:
-        return _ASSUMED[model.device.type]
-    cache = model.new_cache()
-    cache.open([0], [_SOURCE_LENGTH])
+    step = NativeStep(model, LoadedDrafter(NoDrafter))
+    step.cache.open([0], [_SOURCE_LENGTH])
+    step.cache.source.zero_()
+    request = Request([0] * _SOURCE_LENGTH, LogitRules(0, (), 2), Settings(Strict()))
+    request.slot = 0
 
     def run(count: int, _: int) -> None:
-        block = Block.root(0, 0)
+        block = request.empty_block()
         for _ in range(count - 1):
             block.add(0, 0, 1.0)
-        model.logits(model.decode(cache, [block]))
+        step.verify([request], [block])
 
-    # The kernel reads the weights once for each tile of tokens, so the cost jumps after a tile.
-    counts = (1, tile // 2, tile, tile + 1, 2 * tile, 4 * tile)
     rounds = []
-    for timed in in_turns({count: partial(run, count) for count in counts}, range(_MOST_ROUNDS)):
+    for timed in in_turns({n: partial(run, n) for n in _TIMED_TOKENS}, range(_MOST_ROUNDS)):
         rounds.append([each.seconds for each in timed.values()])
         best, *others = np.sort(rounds, axis=0)
         # The engine keeps these costs for life, so on a busy machine it goes on until they repeat.
@@ -74,5 +85,5 @@ def pass_costs(model: EncoderDecoder) -> PassCosts:
             break
     # Noise only makes a timing too long, and no token costs more than a whole pass.
     best = np.minimum.accumulate(best[::-1])[::-1]
-    costs = np.minimum(best / best[0], counts)
-    return PassCosts(counts, tuple(costs.tolist()), float(best[0]))
+    costs = np.minimum(best / best[0], _TIMED_TOKENS)
+    return PassCosts(_TIMED_TOKENS, tuple(costs.tolist()), are_timed=True)

@@ -14,6 +14,7 @@ import torch
 from specdec.decoding.acceptance import Relaxed, Strict
 from specdec.decoding.beam import BeamStep
 from specdec.decoding.graph import GraphStep
+from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request
 from specdec.decoding.step import EagerStep, Step
 from specdec.drafters.choice import DrafterChoice
@@ -28,12 +29,14 @@ from specdec.model.transformer import EncoderDecoder
 from specdec.options import check_threads
 
 
-def step_type(backend: Backend, request: Request) -> type[Step]:
+def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
     settings = request.settings
     if settings.beams:
         return BeamStep
     fits_a_graph = isinstance(settings.acceptance, Strict | Relaxed) and not settings.traces
-    return GraphStep if backend.uses_graphs and fits_a_graph else EagerStep
+    if model.backend.uses_graphs and fits_a_graph:
+        return GraphStep
+    return NativeStep if model.native else EagerStep
 
 
 class Engine:
@@ -48,11 +51,11 @@ class Engine:
         self.model, self.drafter, self.max_threads = model, drafter, max_threads
         with at_most_threads(max_threads):
             self.loaded_drafter = loaded = drafter.load(model)
-        self.budget = MemoryBudget(model, loaded)
+            self.budget = MemoryBudget(model, loaded)
         self._scheduler = Scheduler(
-            self.budget, partial(step_type, model.backend), lambda kind: kind(model, loaded)
+            self.budget, partial(step_type, model), lambda kind: kind(model, loaded)
         )
-        self._policy = DraftPolicy(model, drafter)
+        self._policy = DraftPolicy(model, drafter, loaded)
         # The time spent on sources so far: the encoder, and cross-attention's keys and values.
         self.encoder_seconds = 0.0
 
@@ -93,6 +96,10 @@ class Engine:
     def threads(self) -> int:
         return threads_under(self.max_threads)
 
+    def drafters_used(self) -> str | None:
+        """In words, what `auto` has drafted with so far. None for any other drafter."""
+        return self._policy.summary() if self.loaded_drafter.members else None
+
     def add(self, request: Request) -> None:
         self._arrivals.append(request)
 
@@ -109,6 +116,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Run one pass for the batch whose turn it is, and return that batch's requests.
 
+        Where nothing is drafted and passes are short, it may run a few.
         A request that fails gets an `error`. Only an interrupt is raised, and it loses no request.
         """
         with self._stepping, torch.inference_mode(), at_most_threads(self.max_threads):
@@ -174,7 +182,7 @@ class Engine:
                 self._encode(step, new)
                 step.start(new)
             plan = self._policy.plan(requests, type(step))
-            plan.record(step.run(requests, plan.prune))
+            self._policy.record(plan, requests, step.run(requests, plan))
         except Exception as error:
             self._scheduler.recover(batch, error)
         else:

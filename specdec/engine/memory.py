@@ -8,12 +8,14 @@ import torch
 from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
 from specdec.decoding.drafting import LoadedDrafter
 from specdec.decoding.request import Request, Settings
-from specdec.engine.policy import LONGEST_DRAFT, MOST_ADAPTIVE_TOKENS
+from specdec.engine.adaptive import LONGEST_DRAFT
+from specdec.engine.policy import MOST_ADAPTIVE_TOKENS
 from specdec.model.cache import FIRST_CAPACITY
 from specdec.model.graphs import bucket
 from specdec.model.transformer import EncoderDecoder
 
 _DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
+_SMALLEST_NATIVE_BATCH, _LARGEST_NATIVE_BATCH = 16, 64
 _DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 # The budget is a KV cache of `batch_tokens` tokens, and this much more.
 _CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
@@ -69,13 +71,14 @@ class MemoryBudget:
         self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
         self._source_room = model.new_cache().room_for
         self._rounds_up = model.backend.uses_graphs
+        self._default_batch_size = default_batch_size(model)
         self._allowance = _CPU_ALLOWANCE
         if self._device_type == "cuda":
             total = torch.cuda.get_device_properties(model.device).total_memory
             self._allowance = int(_GPU_ALLOWANCE_SHARE * total)
 
     def batch_size(self, settings: Settings) -> int:
-        return settings.batch_size or _DEFAULT_BATCH_SIZES[self._device_type]
+        return settings.batch_size or self._default_batch_size
 
     def batch_tokens(self, settings: Settings) -> int:
         return settings.batch_tokens or _DEFAULT_BATCH_TOKENS[self._device_type]
@@ -106,6 +109,14 @@ class MemoryBudget:
         count = max(min(self.batch_size(settings), self.batch_tokens(settings) // length), 1)
         slot_bytes = (length + expected_cells(request)) * self._token_bytes
         return max(min(count, self.limit(settings) // slot_bytes), 1)
+
+
+def default_batch_size(model: EncoderDecoder) -> int:
+    """Large enough that a pass spends its time on arithmetic, and not on reading weights."""
+    if not model.native:
+        return _DEFAULT_BATCH_SIZES[model.device.type]
+    size = 4 * model.native.balanced_tokens(torch.get_num_threads())
+    return min(max(size, _SMALLEST_NATIVE_BATCH), _LARGEST_NATIVE_BATCH)
 
 
 def expected_cells(request: Request) -> int:

@@ -1,142 +1,49 @@
-"""The draft policy: how many tokens each request drafts, and how many of those are verified.
+"""The draft policy: which drafter each request asks, and how many tokens are drafted and verified.
 
-A request with a block size drafts that many. If its draft can change its text, the draft length
-depends only on the request's earlier passes, so the output is reproducible. For all others it
-adapts, to make the most tokens a second, and the engine keeps what it learns from call to call.
+A request with a block size drafts that many. If its draft can change its text, the drafter and the
+draft length depend only on the request's earlier passes, so the output is reproducible. For all
+others they adapt, to make the most tokens a second, and the engine keeps what it learns.
 """
 
-import math
+import logging
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
 import torch
 
+from specdec.decoding.drafting import LoadedDrafter, Member
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport
 from specdec.drafters.choice import DrafterChoice
-from specdec.engine.costs import PassCosts, pass_costs
+from specdec.engine.adaptive import LONGEST_DRAFT, AdaptiveLength, Selection
+from specdec.engine.costs import PassCosts, assumed_costs, is_worth_timing, timed_costs
+from specdec.errors import is_out_of_memory
 from specdec.model.graphs import bucket
 from specdec.model.transformer import EncoderDecoder
 
-LONGEST_DRAFT = 15
+logger = logging.getLogger(__name__)
+
 # Adaptive drafts fill a pass to about this many tokens. Up to there, a GPU's pass costs no more.
 MOST_ADAPTIVE_TOKENS = 256
+# Timing passes and building a second drafter each take about this many passes. So they wait until
+# the engine has made as many tokens, and a short job never pays for them.
+_SETTLING_TOKENS = 48
 
 # Reproducible drafts: their length, the range of their threshold, and when they pause.
 _REPRODUCIBLE_LIMIT, _LOWEST_THRESHOLD, _HIGHEST_THRESHOLD = 11, 0.1, 0.7
-_MISSES_BEFORE_PAUSING, _LONGEST_OWN_PAUSE = 6, 8
-
-# A drafter is not asked at all if its tokens would need to be likelier than this.
-_HOPELESS = 0.85
-# How much of the running averages is left after a pass.
-_DECAY = 0.95
-# A drafter's probabilities are believed until about this many accepted tokens say otherwise.
-_TRUST_PRIOR = 4.0
-# Where passes are not timed: what a draft is taken to cost, in plain passes.
-_ASSUMED_DRAFT_COST = 0.1
-# In plain passes: the most savings that are remembered, and the loss that starts a pause.
-_MOST_SAVINGS, _MOST_LOSS = 16.0, 1.5
-# A pause lasts this many times the loss. The factor doubles while drafting goes on losing.
-_FIRST_PAUSE_FACTOR, _LONGEST_PAUSE_FACTOR = 2, 256
-# In passes. This is how long it can take to notice that the text has changed.
-_LONGEST_PAUSE = 1024
-
-
-class BackOff:
-    """Adds up the time that drafts save or lose, and pauses a drafter that loses."""
-
-    def __init__(self, requests: int) -> None:
-        # The larger the batch, the less there is to win by trying again.
-        self._first_factor = min(_FIRST_PAUSE_FACTOR * requests, _LONGEST_PAUSE_FACTOR)
-        self._savings, self._factor = 0.0, self._first_factor
-        # In passes.
-        self.pause = 0
-
-    def record(self, saved: float) -> None:
-        """After each pass: the plain passes that it replaced, minus its own cost in those."""
-        self.pause = max(self.pause - 1, 0)
-        self._savings = min(self._savings + saved, _MOST_SAVINGS)
-        if self._savings > _MOST_SAVINGS / 2:  # one lucky draft is not enough
-            self._factor = self._first_factor
-        elif self._savings < -_MOST_LOSS:
-            # Cap the penalty: one slow pass may be noise rather than a slow drafter.
-            self.pause = min(
-                round(min(-self._savings, _MOST_SAVINGS) * self._factor), _LONGEST_PAUSE
-            )
-            self._savings, self._factor = 0.0, min(2 * self._factor, _LONGEST_PAUSE_FACTOR)
-
-
-class AdaptiveLength:
-    """Verifies the likeliest draft tokens of a batch, as long as each is worth its time.
-
-    A large batch is bound by arithmetic. There a draft token costs as much as a real one, and
-    speculation fades out.
-    """
-
-    def __init__(self, costs: PassCosts, beams: int = 1) -> None:
-        self._costs, self._beams = costs, beams
-        # For a request or a beam: the longest draft, a typical one, and the lowest threshold.
-        self._limit, self._typical, self._lowest = (
-            (LONGEST_DRAFT, 5, 0.03) if beams == 1 else (6, 2, 0.2)
-        )
-        # Running sums: tokens made, and the tokens that plain passes would make in the same time.
-        self._made = self._made_plainly = 1.0
-        # Running sums: draft tokens accepted, and how many the drafter expected to be.
-        self._accepted = self._expected = 0.0
-        self._back_offs: dict[int, BackOff] = {}
-        self._is_drafting = False
-
-    def plan(self, requests: int) -> tuple[int, float]:
-        """The draft limit and threshold for a pass over this many requests."""
-        if self._back_off(requests).pause:
-            self._is_drafting = False
-            return 0, 1.0
-        tokens = requests * self._beams
-        drafted = self._typical * tokens
-        extra_cost = self._costs.of(tokens + drafted) - self._costs.of(tokens)
-        threshold = max(self._price(requests) * extra_cost / drafted, self._lowest)
-        self._is_drafting = threshold < _HOPELESS
-        return self._limit if self._is_drafting else 0, threshold
-
-    def cutoff(self, requests: int, tokens: int, path_probs: Sequence[float]) -> float:
-        """The least path probability that is worth verifying, beside `tokens` other tokens."""
-        ranked = sorted(path_probs, reverse=True)
-        trust = (self._accepted + _TRUST_PRIOR) / (self._expected + _TRUST_PRIOR)
-        gains = [min(trust * path_prob, 1) for path_prob in ranked]
-        count = self._costs.worth_adding(tokens, gains, self._price(requests))
-        return ranked[count - 1] if count else math.inf
-
-    def record(self, report: PassReport) -> None:
-        requests, accepted, costs = len(report.accepted), sum(report.accepted), self._costs
-        cost = costs.of(report.tokens)
-        if self._is_drafting:
-            cost += report.draft_seconds / costs.seconds if costs.seconds else _ASSUMED_DRAFT_COST
-        made, spent = 1 + accepted / requests, cost / costs.of(requests * self._beams)
-        self._back_off(requests).record(made - spent)
-        if self._beams == 1:  # a beam's guesses are not accepted one by one, so they teach nothing
-            self._made = _DECAY * self._made + made
-            self._made_plainly = _DECAY * self._made_plainly + spent
-            self._accepted = _DECAY * self._accepted + accepted
-            self._expected = _DECAY * self._expected + sum(map(sum, report.path_probs))
-
-    def _back_off(self, requests: int) -> BackOff:
-        """One for each power of two: what pays for two requests may not pay for sixteen."""
-        if (size := 1 << requests.bit_length() - 1) not in self._back_offs:
-            self._back_offs[size] = BackOff(size)
-        return self._back_offs[size]
-
-    def _price(self, requests: int) -> float:
-        """How many tokens this batch makes in the time of a plain pass over one token."""
-        tokens = requests * self._beams
-        return max(self._made / self._made_plainly, 1) * tokens / self._costs.of(tokens)
+_MISSES_BEFORE_SWITCHING, _MISSES_BEFORE_PAUSING, _LONGEST_OWN_PAUSE = 3, 6, 8
 
 
 @dataclass
 class Plan:
-    """The policy's part in one pass."""
+    """The policy's part in one step."""
 
-    learner: AdaptiveLength | None = None
+    plain_passes: int = 1
+    selection: Selection | None = None
+    # The drafter that the selection chose, if any.
+    chosen: int | None = None
     adaptive: set[Request] = field(default_factory=set)
     # With their indices in the batch.
     reproducible: dict[int, Request] = field(default_factory=dict)
@@ -144,74 +51,164 @@ class Plan:
     def prune(
         self, requests: Sequence[Request], path_probs: Sequence[Sequence[float]], tokens: int
     ) -> bool:
-        """See `Prune`."""
-        if self.learner is None or not any(path_probs):
+        if not (self.selection and self.chosen is not None and self.adaptive and any(path_probs)):
             return False
         pairs = zip(requests, path_probs, strict=True)
         optional = list(chain.from_iterable(own for r, own in pairs if r in self.adaptive))
         tokens += sum(map(len, path_probs)) - len(optional)
-        cutoff = self.learner.cutoff(len(requests), tokens, optional)
+        cutoff = self.selection.lengths[self.chosen].cutoff(len(requests), tokens, optional)
         for request in self.adaptive:
             request.draft_threshold = max(request.draft_threshold, cutoff)
         return any(path_prob < cutoff for path_prob in optional)
 
-    def record(self, report: PassReport) -> None:
-        if self.learner:
-            self.learner.record(report)
-        for index, request in self.reproducible.items():
-            if report.accepted[index]:
-                request.draft_misses = 0
-            elif report.path_probs[index]:
-                request.draft_misses += 1
-                too_many = request.draft_misses - _MISSES_BEFORE_PAUSING
-                request.draft_pause = min(max(too_many, 0), _LONGEST_OWN_PAUSE)
-            elif request.draft_pause:
-                request.draft_pause -= 1
-
 
 class DraftPolicy:
-    def __init__(self, model: EncoderDecoder, drafter: DrafterChoice) -> None:
-        self._model, self._drafter = model, drafter
+    def __init__(self, model: EncoderDecoder, choice: DrafterChoice, loaded: LoadedDrafter) -> None:
+        self._model, self._choice = model, choice
+        self._members = loaded.members or [Member(choice.name, lambda: loaded)]
+        # A graph has one drafter for its whole batch, so there a request keeps to the first.
+        reproducible = [i for i, member in enumerate(self._members) if not member.token_cost]
+        self._reproducible = reproducible[:1] if model.backend.uses_graphs else reproducible
+        # A drafter that the user named for a tiny model is trusted, as such timings are uneven.
+        self._times_passes = bool(model.native) and (bool(loaded.members) or is_worth_timing(model))
         # By the number of threads.
         self._costs: dict[int, PassCosts] = {}
-        self._learners: dict[Hashable, AdaptiveLength] = {}
+        self._selections: dict[Hashable, Selection] = {}
+        self._tokens_made = 0
+        self._left_out: set[int] = set()
+        # Each request's passes count: all of them, and those that each drafter drafted for.
+        self._passes = 0
+        self._drafted_passes: Counter[str] = Counter()
 
     def plan(self, requests: Sequence[Request], step_type: type) -> Plan:
-        """Set each request's `draft_limit` and `draft_threshold` for the next pass."""
-        plan, adaptive = Plan(), (0, 0.0)
-        if self._drafter.max_block_size == 0:
+        """Set each request's `drafter`, `draft_limit` and `draft_threshold` for the next pass."""
+        plan, with_block_size = Plan(), []
+        if self._choice.max_block_size == 0:
+            plan.plain_passes = _most_plain_passes(requests)
             return plan
         for index, request in enumerate(requests):
             settings = request.settings
-            if settings.block_size is not None:
-                limit, threshold = settings.block_size, 0.0
-            elif settings.acceptance.is_lossy or (settings.sampling and self._drafter.samples):
+            if settings.acceptance.is_lossy or (settings.sampling and self._choice.samples):
                 plan.reproducible[index] = request
-                limit, threshold = _reproducible_length(request)
-            else:
-                if plan.learner is None:
-                    plan.learner = self._learner(request, step_type)
-                    adaptive = plan.learner.plan(len(requests))
+                self._assign(request, self._own_drafter(request), *_reproducible_length(request))
+            elif settings.block_size is None:
                 plan.adaptive.add(request)
-                # The CUDA-graph step pads the batch to a power of two, by its last slot.
-                most = max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1)
-                limit, threshold = min(adaptive[0], most), adaptive[1]
-            # The correction or bonus token must fit under the length limit too.
-            request.draft_limit = min(limit, request.rules.max_new_tokens - len(request.tokens))
-            request.draft_threshold = threshold
+            else:
+                with_block_size.append(request)
+
+        drafter = 0
+        if plan.adaptive or (with_block_size and len(self._members) > 1):
+            fixed_size = None if plan.adaptive else with_block_size[0].settings.block_size
+            plan.selection = selection = self._selection(requests, step_type, fixed_size)
+            plan.chosen = selection.choose()
+            drafter = selection.leader if plan.chosen is None else plan.chosen
+            if plan.adaptive:
+                self._adapt(plan, requests, drafter)
+            else:
+                plan.chosen = drafter
+        for request in with_block_size:
+            self._assign(request, drafter, request.settings.block_size or 0, 0.0)
         return plan
 
-    def _learner(self, request: Request, step_type: type) -> AdaptiveLength:
-        beams = request.settings.beams.size if request.settings.beams else 1
-        threads = torch.get_num_threads()
-        if (key := (step_type, beams, threads)) not in self._learners:
-            if threads not in self._costs:
-                self._costs[threads] = pass_costs(self._model)
-            self._learners[key] = AdaptiveLength(self._costs[threads], beams)
-        return self._learners[key]
+    def record(self, plan: Plan, requests: Sequence[Request], report: PassReport) -> None:
+        self._tokens_made += report.passes + max(report.accepted)
+        self._passes += report.passes * len(requests)
+        if plan.selection:
+            plan.selection.record(plan.chosen, report)
+        for request, path_probs in zip(requests, report.path_probs, strict=True):
+            if path_probs and request.draft_limit:
+                self._drafted_passes[self._members[request.drafter].name] += 1
+        for index, request in plan.reproducible.items():
+            if report.accepted[index]:
+                request.draft_misses = 0
+            elif report.path_probs[index] or (len(self._reproducible) > 1 and request.draft_limit):
+                request.draft_misses += 1
+                too_many = request.draft_misses - _MISSES_BEFORE_PAUSING
+                request.draft_pause = min(max(too_many, 0), _LONGEST_OWN_PAUSE)
+                request.drafter_switches += request.draft_misses % _MISSES_BEFORE_SWITCHING == 0
+            elif request.draft_pause:
+                request.draft_pause -= 1
+
+    def summary(self) -> str:
+        shares = [
+            f"{name} in {max(count / self._passes, 0.01):.0%}"
+            for name, count in self._drafted_passes.most_common()
+        ]
+        return f"drafted by {' and '.join(shares)} of passes" if shares else "no drafts"
+
+    def _adapt(self, plan: Plan, requests: Sequence[Request], drafter: int) -> None:
+        assert plan.selection
+        limit, threshold = 0, 1.0
+        if plan.chosen is not None:
+            limit, threshold = plan.selection.lengths[drafter].plan(len(requests))
+            # The CUDA-graph step pads the batch to a power of two, by its last slot.
+            limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
+        for request in plan.adaptive:
+            self._assign(request, drafter, limit, threshold)
+        if not limit:
+            plan.chosen = None
+            if len(plan.adaptive) == len(requests):
+                most = _most_plain_passes(requests)
+                plan.plain_passes = int(min(most, plan.selection.plain_passes()))
+
+    def _assign(self, request: Request, drafter: int, limit: int, threshold: float) -> None:
+        # The correction or bonus token must fit under the length limit too.
+        request.draft_limit = min(limit, request.rules.max_new_tokens - len(request.tokens))
+        request.drafter, request.draft_threshold = drafter, threshold
+        if limit and not self._build(drafter):
+            request.draft_limit = 0
+
+    def _build(self, drafter: int) -> bool:
+        """Here and not in the step, so that it is not taken for the time of a draft."""
+        if drafter in self._left_out:
+            return False
+        member = self._members[drafter]
+        try:
+            member.load()
+        except Exception as error:
+            # Without a drafter that decides the text, the output would not be reproducible.
+            if drafter in self._reproducible or not is_out_of_memory(error):
+                raise
+            logger.warning("there is no memory for the drafter %s, so it is left out", member.name)
+            self._left_out.add(drafter)
+            self._selections.clear()
+        return drafter not in self._left_out
+
+    def _own_drafter(self, request: Request) -> int:
+        return self._reproducible[request.drafter_switches % len(self._reproducible)]
+
+    def _selection(
+        self, requests: Sequence[Request], step_type: type, block_size: int | None
+    ) -> Selection:
+        beams = requests[0].settings.beams.size if requests[0].settings.beams else 1
+        threads, has_settled = torch.get_num_threads(), self._tokens_made >= _SETTLING_TOKENS
+        # One for each power of two: what pays for two requests may not pay for sixteen.
+        size = 1 << len(requests).bit_length() - 1
+        is_timed = has_settled and self._times_passes
+        is_complete = has_settled or len(self._members) == 1
+        key = step_type, beams, threads, size, block_size, is_timed, is_complete
+        if key not in self._selections:
+            if is_timed and threads not in self._costs:
+                self._costs[threads] = timed_costs(self._model)
+            costs = self._costs[threads] if is_timed else assumed_costs(self._model)
+            lengths = {
+                index: AdaptiveLength(costs, beams, member.token_cost)
+                for index, member in enumerate(self._members[: None if is_complete else 1])
+                if (member.serves_beams or beams == 1) and index not in self._left_out
+            }
+            self._selections[key] = Selection(lengths, size)
+        return self._selections[key]
+
+
+def _most_plain_passes(requests: Sequence[Request]) -> int:
+    """The scheduler leaves room in the cache for as many tokens as the longest draft makes."""
+    is_watched = any(request.settings.streams or request.settings.traces for request in requests)
+    return 1 if is_watched else 1 + LONGEST_DRAFT
 
 
 def _reproducible_length(request: Request) -> tuple[int, float]:
     """The threshold rises with each draft that is rejected whole, until drafting pauses."""
+    if request.settings.block_size is not None:
+        return request.settings.block_size, 0.0
     threshold = min(_LOWEST_THRESHOLD * (1 + request.draft_misses / 4), _HIGHEST_THRESHOLD)
     return 0 if request.draft_pause else _REPRODUCIBLE_LIMIT, threshold

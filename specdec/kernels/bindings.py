@@ -1,6 +1,6 @@
 """Find the build of the C code that suits this CPU, and mirror its structures for ctypes.
 
-The structures are those of csrc/layers.h and csrc/gemm.h. They do not keep their tensors alive.
+The structures are those of csrc/gemm.h, layers.h and model.h. They do not keep their tensors alive.
 """
 
 import ctypes
@@ -14,19 +14,10 @@ from torch import Tensor, nn
 Int, Pointer = ctypes.c_int64, ctypes.c_void_p
 
 _BUILDS = {"AVX512": ("avx512_vnni", "avx512", "avx2"), "AVX2": ("avx2",)}
-_SIGNATURES = {
-    "runs_here": [],
-    "panel_width": [],
-    "tile_rows": [],
-    "group_size": [],
-    "linear": [Pointer, Pointer, Int, Pointer, Int],
-    "int4_bytes": [Pointer],
-    "round_to_int4": [Pointer, Pointer, Int],
-    "run_stack": [Pointer, Pointer, Pointer, Int],
-    "store_sources": [Pointer, Pointer, Int, Pointer, Int, Int, Int, Int],
-    "update_coverage": [Pointer, Pointer, Int, Pointer],
-    "expand_frontier": [Pointer, Int, Pointer, Int, Int, Pointer, Pointer, Int],
-}
+# In the order of `Storage` in csrc/gemm.h.
+STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
+# As in csrc/logits.h: a row of logits is padded to a multiple of this.
+LOGITS_CHUNK = 256
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -53,7 +44,7 @@ def find_library() -> ctypes.CDLL | None:
 def open_build(path: str) -> ctypes.CDLL | None:
     try:
         build = ctypes.CDLL(path)
-        for name, types in _SIGNATURES.items():
+        for name, types in _signatures().items():
             function = getattr(build, name)
             function.argtypes, function.restype = types, Int
     except (OSError, AttributeError):
@@ -114,11 +105,11 @@ class StackWeights(ctypes.Structure):
 
 
 class Store(ctypes.Structure):
-    _fields_ = fields((Pointer, "data"), (Int, "slots capacity"))
+    _fields_ = fields((Pointer, "data"), (Int, "slots capacity storage"))
 
     @classmethod
     def of(cls, store: Tensor) -> "Store":
-        return cls(store.data_ptr(), store.shape[1], store.shape[4])
+        return cls(store.data_ptr(), store.shape[1], store.shape[4], STORAGES.index(store.dtype))
 
 
 class Pass(ctypes.Structure):
@@ -128,3 +119,63 @@ class Pass(ctypes.Structure):
         (Pointer, "paths positions"),
         (Store, "target source"),
     )
+
+
+class Embedding(ctypes.Structure):
+    _fields_ = fields(
+        (Pointer, "table row_scales positions"),
+        (Int, "width unpositioned_token"),
+        (ctypes.c_double, "scale"),
+        (Norm, "norm"),
+    )
+
+    @classmethod
+    def of(cls, stack: Any) -> "Embedding":
+        table, scales = stack.embedding.weight, getattr(stack.embedding, "scales", None)
+        return cls(
+            table.data_ptr(),
+            None if scales is None else scales.data_ptr(),
+            None if stack.positions is None else stack.positions.weight.data_ptr(),
+            table.shape[1],
+            -1 if stack.unpositioned_token is None else stack.unpositioned_token,
+            stack.embedding_scale,
+            Norm.of(stack.embedding_norm),
+        )
+
+
+class Encoder(ctypes.Structure):
+    _fields_ = fields((Embedding, "embedding"), (Pointer, "stack"))
+
+
+class Decoder(ctypes.Structure):
+    _fields_ = fields(
+        (Embedding, "embedding"),
+        (Pointer, "stack key_values"),
+        (Matrix, "output"),
+        (ctypes.c_double, "output_scale"),
+    )
+
+
+def _signatures() -> dict[str, list[Any]]:
+    encoder, decoder, pass_ = map(ctypes.POINTER, (Encoder, Decoder, Pass))
+    # Every drafter's last arguments: the requests, their count, the drafts and the threads.
+    drafting = [Pointer, Int, Pointer, Int]
+    return {
+        "runs_here": [],
+        "panel_width": [],
+        "group_size": [],
+        "team_size": [Int],
+        "linear": [Pointer, Pointer, Int, Pointer, Int],
+        "int4_bytes": [Pointer],
+        "round_to_int4": [Pointer, Pointer, Int],
+        "run_stack": [Pointer, Pointer, Pointer, Int],
+        "encode": [encoder, decoder, pass_, Pointer, Pointer, Int],
+        "verify": [decoder, pass_, Pointer, Pointer, Int, Int, Pointer, Pointer, Pointer, Int],
+        "best_candidates": [decoder, Pointer, Pointer, Int, Int, Pointer, Int],
+        "candidates_bytes": [Pointer, Int],
+        "read_source": [Pointer, pass_, Pointer, Pointer, Pointer, Int],
+        "draft_attached": [Pointer, pass_, Pointer, *drafting],
+        "draft_copies": [Pointer, Pointer, *drafting],
+        "draft_independent": [Pointer, Pointer, Pointer, Pointer, *drafting],
+        "draft_self": [decoder, pass_, Pointer, ctypes.c_double, *drafting],
+    }

@@ -17,13 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.hardware import cpu_name
-from specdec.kernels.bindings import Matrix, call
+from specdec.kernels.bindings import STORAGES, Matrix, call
 
 # A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
 
-# In the order of `Storage` in csrc/gemm.h.
-_STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
 # Weights are converted this many outputs at a time, so that the copies stay in the CPU's cache.
 _SLICE = 128
 
@@ -71,7 +69,7 @@ class NativeLinear(nn.Module):
             torch.zeros(outputs + padding) if bias is None else F.pad(bias.float(), (0, padding)),
         ]
         addresses = (tensor.data_ptr() for tensor in self._kept)
-        self.matrix = Matrix(*addresses, _STORAGES.index(stored.dtype), inputs, outputs)
+        self.matrix = Matrix(*addresses, STORAGES.index(stored.dtype), inputs, outputs)
         self._padded_width, self.weight_bytes = outputs + padding, packed.nbytes
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -91,7 +89,7 @@ class NativeLinear(nn.Module):
         call(self.library.round_to_int4, original, packed.data_ptr())
         layer._kept, layer.weight_bytes = [packed, *self._kept[1:]], packed.nbytes
         layer.matrix = matrix = Matrix.from_buffer_copy(self.matrix)
-        matrix.packed, matrix.storage = packed.data_ptr(), _STORAGES.index("int4")
+        matrix.packed, matrix.storage = packed.data_ptr(), STORAGES.index("int4")
         return layer
 
 

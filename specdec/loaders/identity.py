@@ -61,6 +61,15 @@ class VerifierIdentity:
             self.weight_samples, other.weight_samples, _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING
         )
 
+    def is_related_to(self, verifier: AnyCheckpoint) -> bool:
+        """Whether it is this one or a fine-tuned copy. For most others, this reads nothing."""
+        config = verifier.config
+        same_size = self.width == config.width and self.layers == [
+            config.encoder.layers,
+            config.decoder.layers,
+        ]
+        return same_size and not self._difference(self.of(verifier))
+
     def check(self, verifier: AnyCheckpoint, drafter: str) -> None:
         """Refuse a verifier that is not this one, and warn of a fine-tuned copy."""
         given = self.of(verifier)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ctypes import CDLL
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,17 +38,12 @@ class Backend:
         if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
             raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         device = choose_device(device, dtype)
-        wants_c = device.type == "cpu" and os.environ.get("SPECDEC_NATIVE") != "0"
-        # The C code has no float16 arithmetic, but an attached drafter can use it even then.
-        library = find_library() if wants_c else None
         wants_graphs = os.environ.get("SPECDEC_STATIC", str(int(device.type == "cuda"))) == "1"
-        uses_graphs = wants_graphs and (library is None or dtype == "float16")
+        wants_c = device.type == "cpu" and os.environ.get("SPECDEC_NATIVE") != "0"
+        # On a CPU, graphs in float16 are a rehearsal of a GPU's arithmetic.
+        library = find_library() if wants_c and not (wants_graphs and dtype == "float16") else None
+        uses_graphs = wants_graphs and library is None
         return cls(device, getattr(torch, dtype), library, uses_graphs)
-
-    @property
-    def name(self) -> Literal["c", "torch"]:
-        """A drafter with C code of its own looks up its implementation by this."""
-        return "c" if self.library else "torch"
 
     @property
     def precision_name(self) -> str:
@@ -64,11 +59,12 @@ class Backend:
     def compute_dtype(self, stored: torch.dtype, for_encoder: bool = False) -> torch.dtype:
         """The type of a model's states, if its weights are rounded to `stored`.
 
-        A pass is bound by memory, and the C code stores bfloat16 weights in 16 bits anyway. An
+        A pass is bound by memory, and the C code stores 16-bit weights in 16 bits anyway. An
         encoder is bound by arithmetic, which some CPUs do faster in bfloat16.
         """
-        if stored == torch.bfloat16 and self.library:
-            return stored if for_encoder and is_faster_in_bfloat16() else torch.float32
+        if self.library:
+            is_faster = stored == torch.bfloat16 and for_encoder and is_faster_in_bfloat16()
+            return stored if is_faster else torch.float32
         return torch.float32 if stored == torch.int8 else stored
 
     def runner(

@@ -46,7 +46,8 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
     model, dtype, device = _without_weights(make), backend.precision, backend.device
     is_verifier = isinstance(model, EncoderDecoder)
     # T5's feed-forward outputs overflow float16, and so does the sum that its norms read.
-    overflows = dtype == torch.float16 and any(isinstance(m, nn.RMSNorm) for m in model.modules())
+    is_t5 = any(isinstance(module, nn.RMSNorm) for module in model.modules())
+    overflows = is_t5 and backend.compute_dtype(dtype) == torch.float16
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(module_name)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.bindings import call
+from specdec.kernels.bindings import Pass, Store
 from specdec.model.blocks import PassInputs, padding_bias
 from specdec.model.config import StackConfig
 from specdec.model.layers import Context
@@ -37,17 +37,19 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
         library: CDLL | None = None,
+        source_dtype: torch.dtype | None = None,
     ) -> None:
         """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
         self._library = library
         shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
         self.target = torch.zeros(shape, dtype=dtype, device=device)
-        self.source = torch.zeros(shape, dtype=dtype, device=device)
+        self.source = torch.zeros(shape, dtype=source_dtype or dtype, device=device)
         self.lengths: dict[int, int] = {}
         self.source_lengths: dict[int, int] = {}
         # By slot: the source that it holds, and the encoder's states for it.
         self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
         self._closed: set[int] = set()
+        self._native_stores: tuple[Tensor, Tensor, Pass] | None = None
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
@@ -88,15 +90,17 @@ class KVCache:
         self, layer: int, slots: Sequence[int], lengths: Sequence[int], memory: Tensor
     ) -> None:
         """Cross-attention's keys and values, end to end: [tokens, 2, heads, head_width]."""
-        store = self.source[layer]
-        if self._library is None:
-            for slot, own in zip(slots, memory.split(list(lengths)), strict=True):
-                store[slot, :, :, : len(own)] = own.movedim(0, 2)
-            return
-        memory = memory.float().contiguous()
-        rows = np.array([np.cumsum(lengths) - lengths, lengths, slots], np.int64).T.copy()
-        given = memory.data_ptr(), rows.ctypes.data, len(rows)
-        call(self._library.store_sources, *given, store.data_ptr(), *store.shape[2:])
+        assert self._library is None, "the C code stores them itself"
+        for slot, own in zip(slots, memory.split(list(lengths)), strict=True):
+            self.source[layer, slot, :, :, : len(own)] = own.movedim(0, 2)
+
+    def native_stores(self) -> Pass:
+        """Where the C code finds the keys and values, until the cache next grows."""
+        known = self._native_stores
+        if not (known and known[0] is self.target and known[1] is self.source):
+            stores = Pass(target=Store.of(self.target), source=Store.of(self.source))
+            known = self._native_stores = self.target, self.source, stores
+        return known[2]
 
     def share_sources(self, origins: Mapping[int, int]) -> None:
         """Copy sources between slots. `origins` maps each slot to the one to copy from."""
@@ -147,6 +151,7 @@ class KVCache:
         layers, old_slots, _, heads, old_capacity, head_width = store.shape
         if slots <= old_slots and capacity <= old_capacity:
             return store
+        self._native_stores = None  # it would keep the old one alive
         shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
         if store.is_cpu:
             larger = recycled_bytes(math.prod(shape) * store.itemsize).view(store.dtype).view(shape)

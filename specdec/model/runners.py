@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from specdec.kernels.bindings import LayerWeights, Norm, Pass, StackWeights, Store, call
+from specdec.kernels.bindings import STORAGES, LayerWeights, Norm, Pass, StackWeights, Store, call
 from specdec.model.blocks import Block, PassInputs, Ragged, cells_needed, hide_unless, padding_bias
 from specdec.model.cache import KVCache
 from specdec.model.config import StackConfig
@@ -29,13 +29,6 @@ class LayerRunner(Protocol):
     [heads, 2 * reach + 1], which is indexed by a key's position minus the query's.
     """
 
-    @property
-    def tile_rows(self) -> int | None:
-        """How many tokens share one reading of the weights, if that is known.
-
-        Where it is known, a token's result does not depend on the other tokens of its pass.
-        """
-
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
         """An empty cache, in the layout that `decode` reads."""
 
@@ -53,8 +46,6 @@ class LayerRunner(Protocol):
 
 
 class TorchRunner:
-    tile_rows = None
-
     def __init__(self, layers: Iterable[Any], final_norm: nn.Module, bias: Tensor | None) -> None:
         self._layers, self._final_norm, self._bias = layers, final_norm, bias
 
@@ -95,7 +86,6 @@ class NativeRunner:
         layers = list(layers)
         first, bias = layers[0], None if bias is None else bias.contiguous()
         self._library = first.feed_forward.up.library
-        self.tile_rows: int = self._library.tile_rows()
         weights = (LayerWeights * len(layers))(*map(LayerWeights.of, layers))
         # The C code points into these, so they must outlive it.
         self._kept = layers, final_norm, bias, weights
@@ -110,9 +100,14 @@ class NativeRunner:
             0 if bias is None else bias.shape[1] // 2,
             Norm.of(final_norm),
         )
+        self.address = ctypes.addressof(self._stack)
+        # Beside int8 weights, a source's keys and values in float32 would be most of what a pass
+        # reads, and their rounding to 16 bits is slight beside that of the weights.
+        is_int8 = STORAGES[first.feed_forward.up.matrix.storage] == torch.int8
+        self._source_dtype = torch.float16 if is_int8 else None
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        return KVCache(config, dtype, device, self._library)
+        return KVCache(config, dtype, device, self._library, self._source_dtype)
 
     def bidirectional(
         self,
@@ -145,6 +140,5 @@ class NativeRunner:
 
     def _run(self, states: Tensor, inputs: Pass) -> Tensor:
         states = states.to(torch.float32).contiguous()
-        stack = ctypes.byref(self._stack)
-        call(self._library.run_stack, stack, ctypes.byref(inputs), states.data_ptr())
+        call(self._library.run_stack, self.address, ctypes.byref(inputs), states.data_ptr())
         return states

@@ -11,7 +11,8 @@ from specdec.model.blocks import Block, Ragged, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Context, Layer, RelativeBias, make_norm, run_layers
-from specdec.model.runners import LayerRunner, TorchRunner
+from specdec.model.native import NativeModel, check_input
+from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 
 # A CPU is at full speed with this many tokens. More only add padding and page faults.
 _CPU_ENCODER_TOKENS = 1024
@@ -81,6 +82,13 @@ class EncoderDecoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.decoder.dtype
 
+    @cached_property
+    def native(self) -> NativeModel | None:
+        """The loaded model for the C code, if that runs it."""
+        if not isinstance(self.decoder.runner, NativeRunner):
+            return None
+        return NativeModel(self.encoder, self.decoder, self.output, self.config.output_scale)
+
     @property
     def token_bytes(self) -> int:
         """What its cache holds for each token of a source or an output."""
@@ -126,10 +134,17 @@ class EncoderDecoder(nn.Module):
         self, cache: KVCache, slots: Sequence[int], sources: Sequence[tuple[int, ...]]
     ) -> None:
         lengths = [len(source) for source in sources]
-        states = self.encode(sources)
-        for index, layer in enumerate(self.decoder.layers):
-            assert isinstance(layer, Layer)
-            cache.store_sources(index, slots, lengths, layer.cross_attention.project_source(states))
+        if native := self.native:
+            for source in sources:
+                check_input(source, len(source), self.config.encoder)
+            given = None if native.encoder else self.encode(sources).contiguous()
+            states = native.encode(cache, slots, sources, given)
+        else:
+            states = self.encode(sources)
+            for index, layer in enumerate(self.decoder.layers):
+                assert isinstance(layer, Layer)
+                memory = layer.cross_attention.project_source(states)
+                cache.store_sources(index, slots, lengths, memory)
         for slot, source, own_states in zip(slots, sources, states.split(lengths), strict=True):
             cache.encoded[slot] = source, own_states
 

@@ -15,12 +15,14 @@ from specdec.decoding.drafting import LoadedDrafter
 from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
 from specdec.drafters.attached.graph import AttachedGraphDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
+from specdec.drafters.attached.native import NativeAttachedDrafter, NativeWeights
 from specdec.errors import SpecDecError, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
 from specdec.loaders.files import DRAFTER_FORMAT, fetch
 from specdec.loaders.identity import VerifierIdentity
+from specdec.loaders.opening import AnyCheckpoint
 from specdec.model.backend import Backend
 from specdec.model.build import build_small_model
 from specdec.model.transformer import EncoderDecoder
@@ -48,6 +50,12 @@ def shipped_drafters() -> dict[str, Path]:
     return {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{CONFIG}"))}
 
 
+def shipped_drafters_for(verifier: AnyCheckpoint) -> list["StoredDrafter"]:
+    """Those that were trained for this verifier, or for the one that it was fine-tuned from."""
+    shipped = (StoredDrafter.find(name, folder) for name, folder in shipped_drafters().items())
+    return [stored for stored in shipped if stored and stored.verifier.is_related_to(verifier)]
+
+
 @dataclass(frozen=True)
 class StoredDrafter:
     name: str
@@ -56,9 +64,10 @@ class StoredDrafter:
     read_tensors: Callable[[], dict[str, Tensor]]
 
     @classmethod
-    def find(cls, name: str) -> "StoredDrafter | None":
+    def find(cls, name: str, path: Path | None = None) -> "StoredDrafter | None":
         """Open a folder, a shipped drafter or a hub name. Returns None for any other model."""
-        location = name if Path(name).exists() else str(shipped_drafters().get(name, name))
+        path = path or (None if Path(name).exists() else shipped_drafters().get(name))
+        location = str(path or name)
         folder = fetch(location, [CONFIG])
         if not (folder / CONFIG).exists():
             if (folder / WORK).is_dir():
@@ -99,8 +108,12 @@ class StoredDrafter:
     def load(self, verifier: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
         model = self._load_model(verifier.config.decoder.vocab_size, verifier.backend)
         weights = AttachedWeights(model, verifier.decoder.embedding, verifier.backend, target_ids)
+        token_bytes = self.config.token_bytes
+        if verifier.native:
+            native = NativeWeights(weights, verifier.native.decoder.embedding)
+            return LoadedDrafter(partial(NativeAttachedDrafter, native), None, token_bytes)
         eager, in_graph = partial(AttachedDrafter, weights), partial(AttachedGraphDrafter, weights)
-        return LoadedDrafter(eager, in_graph, weights.token_bytes)
+        return LoadedDrafter(eager, in_graph, token_bytes)
 
     def _load_model(self, vocab_size: int, backend: Backend) -> AttachedModel:
         with failing_as(f"the weights of {self.name} are damaged or missing", Exception):

@@ -1,4 +1,4 @@
-"""Draft a tree with the attached drafter, from the verifier's own states."""
+"""Draft a tree with the attached drafter in PyTorch, which native.py is tested against."""
 
 from collections.abc import Sequence
 from itertools import accumulate, islice
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from specdec.decoding.drafting import Proposer
 from specdec.decoding.request import Request
-from specdec.drafters.attached.head import Frontier, head_type
+from specdec.drafters.attached.head import Frontier, Head
 from specdec.drafters.attached.model import AttachedModel, recent_tokens
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
 from specdec.drafters.trees import Tree
@@ -34,31 +34,23 @@ class AttachedWeights:
         table = embedding.weight
         assert isinstance(table, Tensor)
         self.model, self.embedding, self.device = model, table, backend.device
-        self._target_ids = target_ids
+        self.target_ids = target_ids
         shortlist_table = model.shortlist_table(table)
         # An int8 table has a scale for each row. Only the shortlist needs it, because every other
         # use layer-normalises the rows.
         if (scales := getattr(embedding, "scales", None)) is not None:
             shortlist_table *= scales[model.vocabulary, None]
-        self._shortlist_logits = backend.rounded_linear(shortlist_table)
+        self.shortlist_logits = backend.rounded_linear(shortlist_table)
         self.vocabulary_logits = backend.rounded_linear(
             model.output_vectors(table, model.vocabulary), model.vocabulary_bias
         )
         self.runner = backend.runner(list(model.layers), nn.Identity(), model.bias_by_offset())
-        self.head_type = head_type(backend, table)
-
-    @property
-    def token_bytes(self) -> int:
-        """The memory that the drafter needs for each cached token."""
-        config = self.model.config
-        return 4 * (config.stack.cached_values + (3 + config.glosses) * config.width)
 
     def read_source(self, cache: KVCache, request: Request) -> CopyCandidates:
         """Store a source's keys and values in its slot, and return its copy candidates."""
-        model, ids = self.model, self._target_ids
-        source = request.source if ids is None else [ids[token] for token in request.source]
+        model, source = self.model, request.source_as(self.target_ids)
         tokens, encoded = torch.tensor(source, device=self.device), request.encoder_states.float()
-        shortlist = model.shortlist(self._shortlist_logits, encoded)
+        shortlist = model.shortlist(self.shortlist_logits, encoded)
         layout = Ragged([len(tokens)], self.device)
         keys_values, candidates = model.read_sources(
             self.embedding, tokens, encoded, shortlist, layout
@@ -75,7 +67,7 @@ class AttachedDrafter(Proposer):
         self._weights, self._model = weights, weights.model
         stack = weights.model.config.stack
         self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
-        self._head = weights.head_type(weights.model, weights.embedding, weights.vocabulary_logits)
+        self._head = Head(weights.model, weights.embedding, weights.vocabulary_logits)
         # A source is read at its first draft, so a request that never drafts costs nothing.
         self._unread_slots: set[int] = set()
 

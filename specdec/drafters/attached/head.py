@@ -1,23 +1,14 @@
-"""Run the attached drafter's head in decoding, to expand the frontier of each draft tree.
+"""Run the attached drafter's head in PyTorch, to expand the frontier of each draft tree."""
 
-`TorchHead` is the reference. `NativeHead` does the same in one call to the C code in head.h.
-"""
-
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.drafters.attached.model import AttachedModel
 from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
-from specdec.kernels.bindings import Int, Matrix, Norm, Pointer, Sublayer, call, fields
-from specdec.kernels.linear import NativeLinear
-from specdec.model.backend import Backend
 from specdec.model.blocks import Ragged
 
 
@@ -34,28 +25,9 @@ class Frontier:
     parents: list[int] | None
 
 
-class Head(Protocol):
+class Head:
     """Predicts next tokens. It keeps the copy candidates and the coverage of each cache slot."""
 
-    def start(self, slot: int, candidates: CopyCandidates) -> None: ...
-
-    def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
-        """Update the slot's coverage with its newly committed tokens."""
-
-    def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The probabilities and ids of each node's likeliest next tokens, [nodes, count] each.
-
-        `hidden` is the backbone's output at this depth, [requests, width].
-        """
-
-
-def head_type(backend: Backend, embedding: Tensor) -> Callable[[AttachedModel, Tensor, Any], Head]:
-    if embedding.dtype == torch.float16:  # the C code reads float32 and int8 tables only
-        return TorchHead
-    return {"torch": TorchHead, "c": NativeHead}[backend.name]
-
-
-class TorchHead:
     def __init__(
         self, model: AttachedModel, embedding: Tensor, vocabulary_logits: Callable[[Tensor], Tensor]
     ) -> None:
@@ -72,6 +44,7 @@ class TorchHead:
         self._last = None
 
     def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
+        """Update the slot's coverage with its newly committed tokens."""
         candidates = self._candidates[slot]
         for token in self._tensor(tokens):
             self._coverage[slot] = candidates.update_coverage(
@@ -79,6 +52,10 @@ class TorchHead:
             )
 
     def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The probabilities and ids of each node's likeliest next tokens, [nodes, count] each.
+
+        `hidden` is the backbone's output at this depth, [requests, width].
+        """
         candidates, extended = self._sources(frontier.slots)
         layout, recent = Ragged(frontier.counts, hidden.device), self._tensor(frontier.recent)
         if frontier.parents is None:
@@ -103,102 +80,3 @@ class TorchHead:
 
     def _tensor(self, values: Sequence) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._embedding.device)
-
-
-class _Candidates(ctypes.Structure):
-    """Mirrors `CopyCandidates` in head.h."""
-
-    _fields_ = fields(
-        (Pointer, "tokens columns extended strengths scores vectors keys values"),
-        (Int, "length ranks"),
-    )
-
-
-class _Weights(ctypes.Structure):
-    """Mirrors `DraftHead` in head.h."""
-
-    _fields_ = fields(
-        (Pointer, "embedding mean deviation"),
-        (Int, "embedding_is_int8"),
-        (Matrix, "token_input recent_input query coverage_weights read rank_weights vocabulary"),
-        (Norm, "pointer_norm final_norm"),
-        (Sublayer, "feed_forward"),
-    )
-
-
-class _Source:
-    """One slot's candidates and coverage. It keeps alive the tensors that the C code reads."""
-
-    def __init__(self, candidates: CopyCandidates, vocabulary: Tensor) -> None:
-        extended = ExtendedVocabulary(vocabulary, candidates)
-        arrays = [candidates.tokens, extended.columns, extended.tokens, candidates.strengths]
-        arrays += [candidates.scores, candidates.vectors, candidates.keys, candidates.values]
-        self._kept = [array.contiguous() for array in arrays]
-        addresses = (array.data_ptr() for array in self._kept)
-        self._struct = _Candidates(*addresses, *candidates.tokens.shape[1:])
-        self.address = ctypes.addressof(self._struct)
-        self.coverage = candidates.empty_coverage()
-
-
-class NativeHead:
-    """The `Head` in C. It needs packed layers, and a float32 or int8 embedding table."""
-
-    def __init__(self, model: AttachedModel, embedding: Tensor, vocabulary: NativeLinear) -> None:
-        self._model, self._kept, self._library = model, (embedding, vocabulary), vocabulary.library
-        tokens, pointer, forward = model.token_input, model.pointer, model.feed_forward
-        linears: list[Any] = [tokens.linear, model.recent_input, pointer.query]
-        linears += [pointer.trail_weights, pointer.out, pointer.rank_weights, vocabulary]
-        self._weights = _Weights(
-            *(table.data_ptr() for table in (embedding, tokens.mean, tokens.deviation)),
-            embedding.dtype == torch.int8,
-            *(linear.matrix for linear in linears),
-            Norm.of(pointer.norm),
-            Norm.of(model.final_norm),
-            Sublayer.of(model.feed_forward_norm, forward.up, forward.down),
-        )
-        up: Any = forward.up
-        matrices = [linear.matrix for linear in [*linears, up]]
-        self._widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices)
-        self._sources: dict[int, _Source] = {}
-        # The addresses of the last frontier's coverage, and the array that keeps them valid.
-        self._frontier_coverage: list[int] = []
-        self._coverage_memory: np.ndarray | None = None
-
-    def start(self, slot: int, candidates: CopyCandidates) -> None:
-        self._sources[slot] = _Source(candidates, self._model.vocabulary)
-
-    def update_coverage(self, slot: int, tokens: Sequence[int]) -> None:
-        source = self._sources[slot]
-        for token in tokens:
-            coverage = source.coverage.data_ptr()
-            self._library.update_coverage(source.address, coverage, token, coverage)
-
-    def expand(self, frontier: Frontier, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        requests = [request for request, n in enumerate(frontier.counts) for _ in range(n)]
-        sources = [self._sources[frontier.slots[request]] for request in requests]
-        size = max(source.coverage.numel() for source in sources)
-        memory = np.empty((len(requests), size), np.float32)
-        if frontier.parents is None:
-            before = after = [source.coverage.data_ptr() for source in sources]
-        else:
-            before = [self._frontier_coverage[parent] for parent in frontier.parents]
-            first = memory.ctypes.data
-            after = [first + node * memory.strides[0] for node in range(len(requests))]
-        states = [hidden.data_ptr() + 4 * request * hidden.stride(0) for request in requests]
-        # Each row is a `FrontierNode` of head.h.
-        nodes = np.array(
-            [
-                (source.address, *addresses, *recent)
-                for source, recent, *addresses in zip(
-                    sources, frontier.recent, states, before, after, strict=True
-                )
-            ],
-            np.int64,
-        )
-        probabilities = torch.zeros(len(requests), count, dtype=torch.float32)
-        tokens = torch.zeros(len(requests), count, dtype=torch.long)
-        inputs = ctypes.byref(self._weights), self._widest, nodes.ctypes.data, len(requests)
-        outputs = tokens.data_ptr(), probabilities.data_ptr()
-        call(self._library.expand_frontier, *inputs, count, *outputs)
-        self._frontier_coverage, self._coverage_memory = after, memory
-        return probabilities, tokens

@@ -60,6 +60,11 @@ class AttachedConfig:
         sizes = (self.layers, self.heads, self.width // self.heads, self.feed_forward_width)
         return StackConfig(self.vocabulary_size, *sizes, pre_norm=True)
 
+    @property
+    def token_bytes(self) -> int:
+        """The memory that the drafter needs for each cached token."""
+        return 4 * (self.stack.cached_values + (3 + self.glosses) * self.width)
+
 
 class Projection(nn.Module):
     """Standardises each feature, then projects from the verifier's width to the drafter's."""
@@ -219,16 +224,17 @@ class AttachedModel(nn.Module):
         states = self.final_norm(states)
         return states, self.pointer.logits(states, log_probs, candidates, layout)
 
+    def sinusoid_rates(self) -> Tensor:
+        """[width / 2]"""
+        waves = torch.arange(self.config.width // 2, device=self.vocabulary.device)
+        return (waves * -math.log(_SINUSOID_BASE) / len(waves)).exp()
+
     def _slopes(self) -> Tensor:
         heads = torch.arange(self.config.heads, device=self.vocabulary.device)
         return _FIRST_SLOPE * (heads[:, None] * math.log(_SLOPE_RATIO)).exp()
 
     def _sinusoids(self, positions: Tensor) -> Tensor:
-        waves = self.config.width // 2
-        rates = (
-            torch.arange(waves, device=positions.device) * -math.log(_SINUSOID_BASE) / waves
-        ).exp()
-        angles = positions[:, None] * rates
+        angles = positions[:, None] * self.sinusoid_rates()
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
     def _dropout(self, states: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """Draft a whole block in one pass of the independent drafter."""
 
+import ctypes
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +13,12 @@ from torch import Tensor
 
 from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
 from specdec.decoding.request import Request
-from specdec.drafters.independent.model import EncodedSources, SpecDrafter
+from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources, SpecDrafter
+from specdec.drafters.trees import native_drafts
+from specdec.kernels.bindings import Decoder, Embedding, Int, Pointer, Store, call, fields
 from specdec.model.blocks import Block
 from specdec.model.graphs import Graphs, bucket, to_device
+from specdec.model.runners import NativeRunner
 
 _MASK = -1
 _SHORTEST_GRAPH_INPUT = 32
@@ -22,11 +28,11 @@ def independent_drafter(model: SpecDrafter) -> LoadedDrafter:
     config = model.config.model
     # Each source is held twice: by itself, and joined with the others of its batch.
     values = 2 * (config.decoder.cached_values + 2 * config.width)
-    return LoadedDrafter(
-        partial(IndependentDrafter, model),
-        partial(IndependentGraphDrafter, model),
-        values * model.decoder.dtype.itemsize,
-    )
+    token_bytes = values * model.decoder.dtype.itemsize
+    if isinstance(model.decoder.runner, NativeRunner):
+        return LoadedDrafter(partial(NativeIndependentDrafter, _Weights(model)), None, token_bytes)
+    eager, in_graph = partial(IndependentDrafter, model), partial(IndependentGraphDrafter, model)
+    return LoadedDrafter(eager, in_graph, token_bytes)
 
 
 class IndependentDrafter(Proposer):
@@ -57,6 +63,47 @@ class IndependentDrafter(Proposer):
             for parent, (token, probability) in enumerate(islice(drafted, counts.get(request, 0))):
                 block.add(token, parent, block.path_probs[parent] * probability)
         return blocks
+
+
+class _Weights(ctypes.Structure):
+    """Mirrors `Independent` in drafter.h."""
+
+    _fields_ = fields(
+        (Decoder, "decoder"),
+        (Pointer, "distances copy_queries"),
+        (Int, "mask_token block_size max_positions"),
+    )
+
+    def __init__(self, model: Any) -> None:
+        decoder, self.model, self.library = model.decoder, model, model.output.library
+        self._queries = None
+        if model.copy_query is not None:
+            self._queries = model.copy_query(decoder.positions.weight).contiguous()
+        super().__init__(
+            Decoder(Embedding.of(decoder), decoder.runner.address, None, model.output.matrix, 1),
+            None if model.distances is None else model.distances.weight.data_ptr(),
+            None if self._queries is None else self._queries.data_ptr(),
+            *(MASK_TOKEN, model.config.block_size, model.max_positions),
+        )
+
+
+class NativeIndependentDrafter(Proposer):
+    """The same drafts from one call to the C code."""
+
+    def __init__(self, weights: _Weights) -> None:
+        self._weights, self._sources = weights, _Sources(weights.model)
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        fitting = [request for request in requests if _mask_count(self._weights.model, request)]
+        blocks = iter(native_drafts(fitting, partial(self._draft, requests)))
+        return [next(blocks) if r in fitting else r.empty_block() for r in requests]
+
+    def _draft(self, batch: Sequence[Request], requests: list[Request], *packed: object) -> None:
+        sources = self._sources.of(requests, batch)
+        attended, copied = sources.attended.contiguous(), sources.copied.contiguous()
+        given = ctypes.byref(self._weights), ctypes.byref(Store.of(attended)), copied.data_ptr()
+        lengths = array("q", sources.lengths).tobytes()
+        call(self._weights.library.draft_independent, *given, lengths, *packed)
 
 
 class IndependentGraphDrafter:

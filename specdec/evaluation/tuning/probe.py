@@ -80,7 +80,7 @@ class _Probe(Proposer):
     tokens is one sample of alpha. The block size changes from pass to pass.
     """
 
-    reads_states, is_lossy = True, False
+    reads_states, may_skip_passes, is_lossy = True, False, False
 
     def __init__(self, drafters: Sequence[Engine], sizes: Sequence[int], lenience: float) -> None:
         self.watched = [_Watched(engine.loaded_drafter) for engine in drafters]

@@ -202,7 +202,7 @@ def _quality_table(scores: Sequence[Scored], trials: Sequence[Trial], lines: int
 
 def _verdict(finding: str, chosen: Candidate) -> str:
     if chosen.options.batch_size == 1:
-        finding += "\nThese flags turn batching off. For whole files, tune with --batch-size 8."
+        finding += "\nThese flags turn batching off. For whole files, tune with --batch-size 32."
     return f"{finding}\nThe flags to use:\n\n{shlex.join(chosen.flags)}"
 
 

@@ -1,10 +1,8 @@
 // GEMM on packed weights. Each output is summed in a fixed order, so the result for one row does
 // not depend on the other rows in the batch.
 #pragma once
-#include <stdlib.h>
-
-#include "barrier.h"
 #include "int4.h"
+#include "team.h"
 
 typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
 
@@ -21,17 +19,19 @@ typedef struct {
 static const int64_t panel_step_bytes[] = {
     [FLOAT32] = 4 * PANEL, [FLOAT16] = 2 * PANEL, [INT8] = GROUP * PANEL, [INT4] = sizeof(Ints)};
 
-// Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. In
-// int8, the last two words of a row hold its scale and its sum.
-enum { ROW_SCALE = -2, ROW_SUM = -1 };
+// Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. Each
+// tile's rows lie together, as [lines, TILE_ROWS, LINE] words, so one register addresses them all.
+// In int8, one more line holds each row's scale and sum. For 4-bit weights, rows are [steps] words.
+enum { LINE = 16, TILE_LINE = TILE_ROWS * LINE, ROW_SCALE = 0, ROW_SUM };
 
 // The microkernel's arguments: up to TILE_ROWS rows of inputs, times one panel.
 typedef struct {
+    // They are staged, or else their rows are `input_stride` words apart.
     const Word *inputs;
     int64_t input_stride, steps;
     const char *weights;
+    // Only for inputs that are not staged. The others meet packed weights.
     int64_t step_bytes;
-    // NULL means a scale of 1 and a bias of 0.
     const float *scales, *biases;
     float *outputs;
     int64_t output_stride;
@@ -54,55 +54,61 @@ INLINE void prefetch(const char *at, int bytes) {
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
 }
 
-// Point to the end of each row's inputs. The empty asm hides how the pointers are related, so the
-// compiler keeps each in its own register.
-INLINE void find_ends(int rows, const Tile *tile, const Word *ends[]) {
-    EACH_ROW {
-        ends[row] = tile->inputs + row * tile->input_stride + tile->steps;
-        __asm__("" : "+r"(ends[row]));
-    }
-}
+// The microkernel's sums, and where it has got to.
+typedef struct {
+    Floats reals[TILE_ROWS][2];
+    Ints wholes[TILE_ROWS][2];
+    const char *weights, *fetch;
+    Floats *expanded;
+} Sums;
 
-INLINE void sum_floats(int rows, Storage storage, const Tile *tile, Floats sums[][2]) {
-    const char *weights = tile->weights, *fetch = tile->fetch;
-    int64_t bytes = storage == FLOAT32 ? tile->step_bytes : 2 * PANEL,
-            fetch_step = tile->fetch_step;
-    Floats *expanded = tile->expanded;
-    const Word *ends[TILE_ROWS];
-    find_ends(rows, tile, ends);
-    for (int64_t step = -tile->steps; step < 0; step++, weights += bytes, fetch += fetch_step) {
-        prefetch(fetch, (storage == FLOAT32 ? 4 : 2) * PANEL);
-        const Floats *whole = (const Floats *)weights;
-        Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
-        Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
-        if (storage == FLOAT16_TO_EXPAND) *expanded++ = low, *expanded++ = high;
-        EACH_ROW {
-            float input = ends[row][step].real;
-            sums[row][0] += input * low;
-            sums[row][1] += input * high;
-        }
-    }
-}
-
-INLINE void sum_integers(int rows, const Tile *tile, Floats scaled[][2]) {
-    Ints sums[TILE_ROWS][2] = {0};
-    const char *weights = tile->weights, *fetch = tile->fetch;
-    const Word *ends[TILE_ROWS];
-    find_ends(rows, tile, ends);
-    for (int64_t step = -tile->steps; step < 0; step++, weights += GROUP * PANEL) {
-        prefetch(fetch += tile->fetch_step, GROUP * PANEL);
+// Add the products of one step. Its inputs are `stride` words apart.
+INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stride,
+                     int64_t step_bytes, int64_t fetch_step, Sums *sums) {
+    const char *weights = sums->weights;
+    prefetch(sums->fetch, storage == FLOAT32 ? 4 * PANEL : storage == INT8 ? GROUP * PANEL : 2 * PANEL);
+    sums->weights += step_bytes, sums->fetch += fetch_step;
+    if (storage == INT8) {
         Ints low = load_bytes(weights), high = load_bytes(weights + GROUP * LANES);
         EACH_ROW {
-            int32_t inputs = ends[row][step].group;
-            sums[row][0] = multiply_add(sums[row][0], low, inputs);
-            sums[row][1] = multiply_add(sums[row][1], high, inputs);
+            int32_t group = inputs[row * stride].group;
+            sums->wholes[row][0] = multiply_add(sums->wholes[row][0], low, group);
+            sums->wholes[row][1] = multiply_add(sums->wholes[row][1], high, group);
+        }
+        return;
+    }
+    const Floats *whole = (const Floats *)weights;
+    Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
+    Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
+    if (storage == FLOAT16_TO_EXPAND) *sums->expanded++ = low, *sums->expanded++ = high;
+    EACH_ROW {
+        // Reading an input twice saves an instruction. For every row, that would be too many loads.
+        int reads_twice = stride == LINE && row % 3 != 2;
+        add_products(sums->reals[row], low, high, &inputs[row * stride].real, reads_twice);
+    }
+}
+
+INLINE void sum_staged(int rows, Storage storage, const Tile *tile, Sums *sums) {
+    int64_t bytes = storage == FLOAT32 ? 4 * PANEL : storage == INT8 ? GROUP * PANEL : 2 * PANEL;
+    int64_t left = tile->steps, fetch_step = tile->fetch_step;
+    const Word *inputs = tile->inputs;
+    for (; left >= LINE; left -= LINE, inputs += TILE_LINE - LINE) {
+#pragma GCC unroll 1
+        for (const Word *end = inputs + LINE; inputs < end;) {
+            add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
+            // Two steps at a time, but for 16-bit products, which have no registers to spare.
+            if (storage != INT8 || GROUP == 4)
+                add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
         }
     }
+#pragma GCC unroll 1
+    for (; left; left--) add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
+    if (storage != INT8) return;
     EACH_ROW {
-        const Word *end = tile->inputs + (row + 1) * tile->input_stride;
+        const Word *last = tile->inputs + ROUND_UP(tile->steps, LINE) * TILE_ROWS + row * LINE;
         for (int half = 0; half < 2; half++) {
-            Ints sum = sums[row][half] - WEIGHT_OFFSET * end[ROW_SUM].group;
-            scaled[row][half] = __builtin_convertvector(sum, Floats) * end[ROW_SCALE].real;
+            Ints sum = sums->wholes[row][half] - WEIGHT_OFFSET * last[ROW_SUM].group;
+            sums->reals[row][half] = __builtin_convertvector(sum, Floats) * last[ROW_SCALE].real;
         }
     }
 }
@@ -117,166 +123,197 @@ INLINE void sum_int4(int rows, const Tile *tile, Floats sums[][2]) {
     }
 }
 
-INLINE void run_tile(int rows, Storage storage, const Tile *tile) {
-    Floats sums[TILE_ROWS][2] = {0};
-    if (storage == INT8) sum_integers(rows, tile, sums);
-    else if (storage == INT4) sum_int4(rows, tile, sums);
-    else sum_floats(rows, storage, tile, sums);
+INLINE void run_tile(int rows, Storage storage, int is_staged, const Tile *tile) {
+    Sums sums;
+    sums.weights = tile->weights, sums.fetch = tile->fetch, sums.expanded = tile->expanded;
     EACH_ROW {
-        Floats *outputs = (Floats *)(tile->outputs + row * tile->output_stride);
+        sums.reals[row][0] = sums.reals[row][1] = (Floats){0};
+        sums.wholes[row][0] = sums.wholes[row][1] = (Ints){0};
+    }
+    if (storage == INT4) sum_int4(rows, tile, sums.reals);
+    else if (is_staged) sum_staged(rows, storage, tile, &sums);
+    else
+        for (const Word *at = tile->inputs, *end = at + tile->steps; at < end; at++)
+            add_step(rows, storage, at, tile->input_stride, tile->step_bytes, tile->fetch_step, &sums);
+    const Floats *scales = (const Floats *)tile->scales, *biases = (const Floats *)tile->biases;
+    float *outputs = tile->outputs;
+    int64_t stride = tile->output_stride;
+    EACH_ROW {
         for (int half = 0; half < 2; half++) {
-            outputs[half] = sums[row][half];
-            if (!tile->scales) continue;
-            const Floats *scales = (const Floats *)tile->scales,
-                         *biases = (const Floats *)tile->biases;
-            outputs[half] = sums[row][half] * scales[half] + biases[half];
+            Floats sum = sums.reals[row][half];
+            if (is_staged) sum = sum * scales[half] + biases[half];
+            ((Floats *)(outputs + row * stride))[half] = sum;
         }
     }
 }
 
-// Specialise the microkernel for each row count and storage type, so its sums stay in registers.
-#define TILE_OF(n)                                                                              \
-    if (n <= TILE_ROWS && rows == n) {                                                          \
-        if (storage == FLOAT32) run_tile(MIN(n, TILE_ROWS), FLOAT32, tile);                     \
-        if (storage == FLOAT16) run_tile(MIN(n, TILE_ROWS), FLOAT16, tile);                     \
-        if (storage == FLOAT16_TO_EXPAND) run_tile(MIN(n, TILE_ROWS), FLOAT16_TO_EXPAND, tile); \
-        if (storage == INT8) run_tile(MIN(n, TILE_ROWS), INT8, tile);                           \
-        return;                                                                                 \
+// Specialise a microkernel for each row count, so that its sums stay in registers.
+#define TILE_OF(n, storage, is_staged) \
+    if (n <= TILE_ROWS && rows == n) run_tile(MIN(n, TILE_ROWS), storage, is_staged, tile);
+#define MICROKERNEL(name, ...)                                                         \
+    static __attribute__((noinline)) void name(int rows, const Tile *tile) {           \
+        TILE_OF(1, __VA_ARGS__) TILE_OF(2, __VA_ARGS__) TILE_OF(3, __VA_ARGS__)        \
+        TILE_OF(4, __VA_ARGS__) TILE_OF(5, __VA_ARGS__) TILE_OF(6, __VA_ARGS__)        \
+        TILE_OF(7, __VA_ARGS__) TILE_OF(8, __VA_ARGS__) TILE_OF(9, __VA_ARGS__)        \
+        TILE_OF(10, __VA_ARGS__) TILE_OF(11, __VA_ARGS__) TILE_OF(12, __VA_ARGS__)     \
     }
 
-static __attribute__((noinline)) void microkernel(int rows, Storage storage, const Tile *tile) {
-    if (storage == INT4) {  // it updates its sums only once a block
-        run_tile(rows, INT4, tile);
-        return;
-    }
-    TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
-    TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
+MICROKERNEL(float32_tile, FLOAT32, 1)
+MICROKERNEL(float16_tile, FLOAT16, 1)
+MICROKERNEL(int8_tile, INT8, 1)
+MICROKERNEL(expanding_tile, FLOAT16_TO_EXPAND, 1)
+// Attention's inputs are not staged, and it has no scales or biases.
+MICROKERNEL(strided_float32_tile, FLOAT32, 0)
+MICROKERNEL(strided_float16_tile, FLOAT16, 0)
+
+// It updates its sums only once a block, so they need not be in registers.
+static void int4_tile(int rows, const Tile *tile) {
+    if (rows == 1) run_tile(1, INT4, 1, tile);
+    else run_tile(rows, INT4, 1, tile);
 }
+
+typedef void Microkernel(int rows, const Tile *tile);
+static Microkernel *const microkernels[] = {float32_tile, float16_tile, int8_tile, int4_tile,
+                                            expanding_tile};
 
 INLINE int64_t steps_of(const Matrix *matrix) {
     if (matrix->storage == INT4) return int4_steps(matrix->inputs);
     return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
 }
 
-// The stride in words. The spare cache line also keeps rows from competing for one cache set.
-INLINE int64_t staged_stride(const Matrix *matrix) { return ROUND_UP(steps_of(matrix), 16) + 16; }
+INLINE int64_t panel_count(const Matrix *matrix) { return (matrix->outputs + PANEL - 1) / PANEL; }
 
-// Stage `values` as row `row` of the inputs. In int8, each row is quantised with its own scale.
-static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row) {
-    int64_t size = matrix->inputs, stride = staged_stride(matrix);
-    Word *words = staged + row * stride;
+// Rows are split evenly among the tiles, because a tile with few rows has too few independent sums
+// to hide the latency of a multiply-add. Tile t starts at row `rows * t / tiles`.
+INLINE int64_t tile_count(int64_t rows) { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
+INLINE int64_t tile_words(int64_t steps) { return (ROUND_UP(steps, LINE) + LINE) * TILE_ROWS; }
+
+// Room to stage these rows for any matrix with at most this many inputs.
+static Word *take_staged(Arena *arena, int64_t rows, int64_t inputs) {
+    return TAKE(arena, Word, tile_count(rows) * tile_words(inputs));
+}
+
+// Stage `values` as one of `rows` rows of inputs. In int8, each row is quantised with its own scale.
+static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row, int64_t rows) {
+    int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
+    int64_t tile = ((row + 1) * tiles - 1) / rows;
+    staged += tile * tile_words(steps), row -= rows * tile / tiles;
     if (matrix->storage == INT4) {
-        stage_for_int4(values, size, words);
+        stage_for_int4(values, size, staged + row * steps);
         return;
     }
-    if (matrix->storage != INT8) {
-        memcpy(words, values, size * sizeof(float));
-        return;
-    }
-    float top = 1e-30f;
-#pragma omp simd reduction(max : top)
-    for (int64_t i = 0; i < size; i++) top = MAX(fabsf(values[i]), top);
-    float scale = top / 127;
-    int32_t sum = 0;
-    Quantized *restrict quantized = (Quantized *)words;
-    words[steps_of(matrix) - 1].group = 0;
+    const Word *words = (const Word *)values;
+    Word levels[matrix->storage == INT8 ? steps : 1];
+    staged += row * LINE;
+    if (matrix->storage == INT8) {
+        float scale = largest_magnitude(values, size) / 127;
+        int32_t sum = 0;
+        Quantized *restrict quantized = (Quantized *)levels;
+        levels[steps - 1].group = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < size; i++) {
-        int32_t level = (int32_t)rintf(values[i] / scale);
-        quantized[i] = level;
-        sum += level;
-    }
-    // Rounding would hide a NaN, which must reach the scores to be reported.
-    words[stride + ROW_SCALE].real = isnan(dot(values, values, size)) ? NAN : scale;
-    words[stride + ROW_SUM].group = sum;
-}
-
-// Multiply some rows by one panel. The rows are split evenly among the tiles, because a tile with
-// few rows has too few independent sums to hide the latency of a multiply-add.
-static void gemm_panel(Storage storage, Tile tile, int64_t rows) {
-    int64_t tiles = ROUND_UP(rows, TILE_ROWS) / TILE_ROWS,
-            panel_bytes = tile.steps * tile.step_bytes;
-    // Only the first tile reads this panel from memory, so the tiles share prefetching the next.
-    tile.fetch = tile.weights + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
-    tile.fetch_step = ROUND_UP(tile.step_bytes, tiles) / tiles;
-    if (storage == FLOAT16 && tiles > 1 && tile.expanded) storage = FLOAT16_TO_EXPAND;
-    for (; tiles; tiles--) {
-        int height = rows / tiles;
-        microkernel(height, storage, &tile);
-        rows -= height;
-        tile.inputs += height * tile.input_stride;
-        tile.outputs += height * tile.output_stride;
-        tile.fetch += tile.steps * tile.fetch_step;
-        if (storage == FLOAT16_TO_EXPAND) {
-            storage = FLOAT32;
-            tile.weights = (const char *)tile.expanded;
-            tile.step_bytes = 4 * PANEL;
+        for (int64_t i = 0; i < size; i++) {
+            int32_t level = (int32_t)rintf(values[i] / scale);
+            quantized[i] = level;
+            sum += level;
         }
+        Word *last = staged + ROUND_UP(steps, LINE) * TILE_ROWS;
+        // Rounding would hide a NaN, which must reach the scores to be reported.
+        last[ROW_SCALE].real = isnan(dot(values, values, size)) ? NAN : scale;
+        last[ROW_SUM].group = sum;
+        words = levels;
     }
+    int64_t step = 0;
+    for (; step + LINE <= steps; step += LINE) memcpy(staged + step * TILE_ROWS, words + step, 4 * LINE);
+    if (step < steps) memcpy(staged + step * TILE_ROWS, words + step, 4 * (steps - step));
 }
-
-static void *allocate(int64_t words) { return aligned_alloc(64, ROUND_UP(4 * words + 1, 64)); }
 
 // Compute the panels from `first` up to `last`. A row of `outputs` must have room for whole panels.
 static void gemm_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                         int64_t output_stride, int64_t first, int64_t last) {
-    Tile tile = {.input_stride = staged_stride(matrix), .steps = steps_of(matrix),
-                 .step_bytes = panel_step_bytes[matrix->storage], .output_stride = output_stride};
+    int64_t steps = steps_of(matrix), tiles = tile_count(rows), words = tile_words(steps);
+    int64_t step_bytes = panel_step_bytes[matrix->storage], panel_bytes = steps * step_bytes;
+    Tile tile = {.input_stride = steps, .steps = steps, .output_stride = output_stride};
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
-    if (matrix->storage == FLOAT16 && rows > TILE_ROWS)
-        tile.expanded = allocate(tile.steps * PANEL);
-    int64_t block = MAX(BLOCK_BYTES / (4 * tile.input_stride) / TILE_ROWS, 8) * TILE_ROWS;
-    for (int64_t top = 0; top < rows; top += block) {
-        tile.inputs = staged + top * tile.input_stride;
+    if (matrix->storage == FLOAT16 && tiles > 2) tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
+    int64_t at_once = MAX(BLOCK_BYTES / (4 * words), 8);
+    for (int64_t top = 0; top < tiles; top += at_once) {
+        int64_t count = MIN(at_once, tiles - top), starts[count + 1];
+        for (int64_t t = 0; t <= count; t++) starts[t] = rows * (top + t) / tiles;
+        tile.fetch_step = (step_bytes + count - 1) / count;
         for (int64_t panel = first; panel < last; panel++) {
-            tile.weights = matrix->packed + panel * tile.steps * tile.step_bytes;
+            Storage storage = tile.expanded ? FLOAT16_TO_EXPAND : matrix->storage;
+            tile.weights = matrix->packed + panel * panel_bytes;
             tile.scales = matrix->scales + panel * PANEL;
             tile.biases = matrix->biases + panel * PANEL;
-            tile.outputs = outputs + top * output_stride + panel * PANEL;
-            gemm_panel(matrix->storage, tile, MIN(block, rows - top));
+            // Only the first tile reads the panel from memory, so they share prefetching the next.
+            tile.fetch = tile.weights + (count == 1 ? PREFETCH_BYTES : panel_bytes);
+            for (int64_t t = 0; t < count; t++, tile.fetch += steps * tile.fetch_step) {
+                tile.inputs = staged + (top + t) * words;
+                tile.outputs = outputs + starts[t] * output_stride + panel * PANEL;
+                microkernels[storage](starts[t + 1] - starts[t], &tile);
+                if (tile.expanded) storage = FLOAT32, tile.weights = (const char *)tile.expanded;
+            }
         }
     }
     free(tile.expanded);
 }
 
-// Every thread calls this, and computes its own share of the panels.
+// Every thread calls this once it has staged its rows, and computes its own share of the panels.
 static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                  int64_t output_stride) {
-    int64_t panels = ROUND_UP(matrix->outputs, PANEL) / PANEL;
-    int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    gemm_panels(matrix, staged, rows, outputs, output_stride, panels * thread / threads,
-                panels * (thread + 1) / threads);
+    int64_t panels = panel_count(matrix), first = SHARE_START(panels, team.thread);
+    int64_t panel_bytes = steps_of(matrix) * panel_step_bytes[matrix->storage];
+    prefetch(matrix->packed + first * panel_bytes, PREFETCH_BYTES);
+    barrier();
+    gemm_panels(matrix, staged, rows, outputs, output_stride, first,
+                SHARE_START(panels, team.thread + 1));
+    barrier();
 }
 
-// [rows, inputs] -> [rows, outputs rounded up to whole panels]. Like every entry point that
-// allocates, it returns 0 if there is not enough memory.
-EXPORT int64_t linear(const Matrix *matrix, const float *inputs, int64_t rows, float *outputs,
+// Rows of floats, `stride` apart, or some columns of them.
+typedef struct {
+    float *first;
+    int64_t stride, count;
+} StridedView;
+
+INLINE float *row_of(StridedView rows, int64_t index) { return rows.first + index * rows.stride; }
+
+// Stage and multiply, on all threads. A thread stages the rows that `FOR_SHARE` gives it.
+static void project(const Matrix *matrix, StridedView from, Word *staged, StridedView to) {
+    FOR_SHARE(row, from.count) stage(matrix, row_of(from, row), staged, row, from.count);
+    gemm(matrix, staged, from.count, to.first, to.stride);
+}
+
+typedef struct {
+    const Matrix *matrix;
+    StridedView from, to;
+    Word *staged;
+} Projection;
+
+static void linear_job(void *arguments) {
+    Projection *job = arguments;
+    project(job->matrix, job->from, job->staged, job->to);
+}
+
+// [rows, inputs] -> [rows, outputs rounded up to whole panels].
+EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *outputs,
                       int64_t threads) {
-    Word *staged = allocate(rows * staged_stride(matrix));
-    if (!staged) return 0;
-    Barrier barrier = {0};
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for nowait
-        for (int64_t row = 0; row < rows; row++)
-            stage(matrix, inputs + row * matrix->inputs, staged, row);
-        barrier_wait(&barrier);
-        gemm(matrix, staged, rows, outputs, ROUND_UP(matrix->outputs, PANEL));
-    }
-    free(staged);
-    return 1;
+    Arena *arena = open_arena();
+    Projection job = {matrix, {inputs, matrix->inputs, rows}, {outputs, panel_count(matrix) * PANEL},
+                      take_staged(arena, rows, matrix->inputs)};
+    return run_on_team(arena, linear_job, &job, threads);
 }
 
 // The size of a matrix's weights in 4 bits.
 EXPORT int64_t int4_bytes(const Matrix *matrix) {
-    return ROUND_UP(matrix->outputs, PANEL) / PANEL * int4_steps(matrix->inputs) * sizeof(Ints);
+    return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
 }
 
 // Round a FLOAT32 or FLOAT16 matrix's weights. Its scales and biases serve the result too.
 EXPORT int64_t round_to_int4(const Matrix *matrix, Ints *rounded, int64_t threads) {
     int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
-#pragma omp parallel for num_threads(threads)
-    for (int64_t panel = 0; panel < ROUND_UP(matrix->outputs, PANEL) / PANEL; panel++) {
+#pragma omp parallel for num_threads(team_size(threads))
+    for (int64_t panel = 0; panel < panel_count(matrix); panel++) {
         for (int64_t first = 0; first < inputs; first += INT4_BLOCK) {
             const char *weights = matrix->packed + (panel * inputs + first) * bytes;
             int count = MIN(inputs - first, INT4_BLOCK);

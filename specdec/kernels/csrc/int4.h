@@ -33,17 +33,16 @@ INLINE Floats bfloat16_at(Ints pairs, int half) {
 
 static void stage_for_int4(const float *values, int64_t size, Word *words) {
     for (int64_t first = 0; first < size; first += INT4_BLOCK, words += INT4_STEPS) {
-        float block[INT4_BLOCK] = {0}, top = 1e-30f, sum = 0;
+        float block[INT4_BLOCK] = {0};
         if (first + INT4_BLOCK <= size) memcpy(block, values + first, sizeof(block));
         else memcpy(block, values + first, (size - first) * sizeof(float));
-#pragma omp simd reduction(max : top)
-        for (int i = 0; i < INT4_BLOCK; i++) top = MAX(fabsf(block[i]), top);
         int8_t *restrict levels = (int8_t *)words;
-        float inverse = 127 / top;
+        float top = largest_magnitude(block, INT4_BLOCK), inverse = 127 / top;
+        int32_t sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (int i = 0; i < INT4_BLOCK; i++) {
-            float level = rintf(block[i] * inverse);
-            levels[i] = (int32_t)level;
+            int32_t level = (int32_t)rintf(block[i] * inverse);
+            levels[i] = level;
             sum += level;
         }
         words[INT4_SCALE].real = top / 127;
@@ -74,7 +73,7 @@ static void round_int4_block(const float *values, int count, Ints *rounded) {
         Floats low = *(const Floats *)own, high = low;
         for (int i = 1; i < count; i++) {
             low = lesser(low, *(const Floats *)(own + i * PANEL));
-            high = -lesser(-high, -*(const Floats *)(own + i * PANEL));
+            high = greater(high, *(const Floats *)(own + i * PANEL));
         }
         // The levels are chosen for the scales and minimums as they are stored.
         Floats parts[] = {[INT4_SCALE] = (high - low) / 15 + 1e-30f, [INT4_OFFSET] = low};
@@ -86,7 +85,7 @@ static void round_int4_block(const float *values, int count, Ints *rounded) {
         low = bfloat16_at(rounded[INT4_OFFSET], half);
         for (int i = 0; i < count; i++) {
             Floats level = (*(const Floats *)(own + i * PANEL) - low) * inverse + 0.5f;
-            level = lesser(-lesser(-level, zeros), zeros + 15);
+            level = lesser(greater(level, zeros), zeros + 15);
             rounded[i / 4] |= __builtin_convertvector(level, Ints) << (i % 4 * 8 + 4 * half);
         }
     }

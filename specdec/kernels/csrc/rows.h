@@ -1,4 +1,4 @@
-// Arithmetic on one row of floats, written for the compiler to vectorise.
+// Arithmetic on one row of floats.
 #pragma once
 #include <math.h>
 
@@ -17,11 +17,27 @@ INLINE float dot(const float *a, const float *b, int64_t size) {
     int64_t i = 0;
     for (; i + LANES <= size; i += LANES)
         sums += *(const Floats *)(a + i) * *(const Floats *)(b + i);
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    float sum = sum_of_lanes(sums);
     for (; i < size; i++) sum += a[i] * b[i];
     return sum;
+}
+
+// It is never 0, so that it can be divided by.
+INLINE float largest_magnitude(const float *row, int64_t size) {
+    Floats tops = broadcast(1e-30f);
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES)
+        tops = greater((Floats)(*(const Ints *)(row + i) & INT32_MAX), tops);
+    float top = max_of_lanes(tops);
+    for (; i < size; i++) top = MAX(fabsf(row[i]), top);
+    return top;
+}
+
+// NaNs are left out. `size` is a multiple of LANES.
+INLINE float maximum(const float *row, int64_t size) {
+    Floats tops = broadcast(-INFINITY);
+    for (int64_t i = 0; i < size; i += LANES) tops = greater(*(const Floats *)(row + i), tops);
+    return max_of_lanes(tops);
 }
 
 INLINE void add_scaled(float *restrict to, const float *restrict from, float scale, int64_t size) {
@@ -30,49 +46,59 @@ INLINE void add_scaled(float *restrict to, const float *restrict from, float sca
 }
 
 // e^x to within 2e-7. Clamping x avoids infinity, and subnormal numbers, which are slow.
-INLINE float exponential(float x) {
-    x = x < -60.0f ? -60.0f : x;
-    x = x > 60.0f ? 60.0f : x;
-    float doublings = rintf(x * 1.44269504f);
-    float rest = x - doublings * 0.693359375f + doublings * 2.12194440e-4f;  // ln 2, in two parts
-    float series = 1.0f / 720 + rest / 5040;
+INLINE Floats exponentials(Floats x) {
+    x = lesser(broadcast(60), greater(broadcast(-60), x));
+    Ints whole = (Ints)INTRINSIC(cvtps_epi32)(x * 1.44269504f);
+    Floats doublings = __builtin_convertvector(whole, Floats);
+    Floats rest = x - doublings * 0.693359375f + doublings * 2.12194440e-4f;  // ln 2, in two parts
+    Floats series = 1.0f / 720 + rest * (1.0f / 5040);
     series = 1.0f / 6 + rest * (1.0f / 24 + rest * (1.0f / 120 + rest * series));
     series = 1 + rest * (1 + rest * (0.5f + rest * series));
-    union { int32_t bits; float value; } power = {((int32_t)doublings + 127) << 23};
-    return series * power.value;
+    return series * (Floats)((whole + 127) << 23);
 }
 
 // Abramowitz and Stegun's formula 7.1.26 for the error function, which is good to 2e-7.
-INLINE float gelu(float x) {
-    float t = 1 / (1 + 0.3275911f * 0.70710678f * fabsf(x));
-    float series = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
+INLINE Floats gelu(Floats x) {
+    Floats t = 1 / (1 + 0.3275911f * 0.70710678f * (Floats)((Ints)x & INT32_MAX));
+    Floats series = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
     series = t * (0.254829592f + t * (-0.284496736f + t * series));
-    float tail = 0.5f * series * exponential(-0.5f * x * x);
-    return x * (x < 0 ? tail : 1 - tail);
+    Floats tail = 0.5f * series * exponentials(-0.5f * x * x);
+    Ints is_negative = x < 0;
+    return x * (Floats)((is_negative & (Ints)tail) | (~is_negative & (Ints)(1 - tail)));
 }
 
-#define MAP(x, expression)                                   \
-    _Pragma("omp simd") for (int64_t i = 0; i < size; i++) { \
-        float x = row[i];                                    \
-        row[i] = expression;                                 \
-    }
+INLINE Floats activated(Activation kind, Floats x) {
+    if (kind == RELU) return greater(broadcast(0), x);
+    if (kind == GELU) return gelu(x);
+    if (kind == SILU) return x / (1 + exponentials(-x));
+    return x / (1 + exponentials(-1.59576912f * x * (1 + 0.044715f * x * x)));
+}
 
 static void activate(Activation kind, float *row, int64_t size) {
-    if (kind == RELU) MAP(x, x < 0 ? 0 : x)
-    if (kind == GELU) MAP(x, gelu(x))
-    if (kind == TANH_GELU) MAP(x, x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x))))
-    if (kind == SILU) MAP(x, x / (1 + exponential(-x)))
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES)
+        *(Floats *)(row + i) = activated(kind, *(Floats *)(row + i));
+    for (; i < size; i++) row[i] = activated(kind, broadcast(row[i]))[0];
 }
 
-// Works in place, and returns the log-sum-exp of the row.
-static float softmax(float *row, int64_t size) {
-    float top = -INFINITY, sum = 0;
-#pragma omp simd reduction(max : top)
-    for (int64_t i = 0; i < size; i++) top = MAX(row[i], top);
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < size; i++) sum += row[i] = exponential(row[i] - top);
-    float inverse = 1 / sum;
-    MAP(x, x * inverse)
+// The sum of e^(x - top), whose terms also go to `terms` unless that is NULL. `size` is a multiple
+// of LANES.
+INLINE float sum_of_exponentials(const float *row, int64_t size, float top, float *terms) {
+    Floats sums = {0};
+    for (int64_t i = 0; i < size; i += LANES) {
+        Floats own = exponentials(*(const Floats *)(row + i) - top);
+        if (terms) *(Floats *)(terms + i) = own;
+        sums += own;
+    }
+    return sum_of_lanes(sums);
+}
+
+// Works in place, and returns the log-sum-exp. The row must have room for a whole last vector.
+INLINE float softmax(float *row, int64_t count) {
+    int64_t size = ROUND_UP(count, LANES);
+    for (int64_t i = count; i < size; i++) row[i] = -INFINITY;
+    float top = maximum(row, size), sum = sum_of_exponentials(row, size, top, row);
+    for (int64_t i = 0; i < size; i += LANES) *(Floats *)(row + i) *= 1 / sum;
     return top + logf(sum);
 }
 

@@ -74,18 +74,54 @@ INLINE Ints total_of_nibbles(Ints sums) {
 }
 #endif
 
+// Each gives `b` where either is NaN.
 INLINE Floats lesser(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
+INLINE Floats greater(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
+INLINE Floats broadcast(float value) { return INTRINSIC(set1_ps)(value); }
+
+// sums += *input * {low, high}. With `reads_twice`, AVX-512 broadcasts the input within each of the
+// two instructions, which compilers will not do.
+INLINE void add_products(Floats sums[2], Floats low, Floats high, const float *input,
+                         int reads_twice) {
+#ifdef WITH_AVX512
+    if (reads_twice) {
+        __asm__("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums[0]) : "v"(low), "m"(*input));
+        __asm__("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums[1]) : "v"(high), "m"(*input));
+        return;
+    }
+#endif
+    sums[0] = INTRINSIC(fmadd_ps)(broadcast(*input), low, sums[0]);
+    sums[1] = INTRINSIC(fmadd_ps)(broadcast(*input), high, sums[1]);
+}
 
 #ifdef WITH_AVX512
 INLINE Floats load_halves(const void *at) {
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(at));
 }
+INLINE float sum_of_lanes(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
+INLINE float max_of_lanes(Floats lanes) { return _mm512_reduce_max_ps(lanes); }
 #else
 INLINE Floats load_halves(const void *at) { return (Floats)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
+#define REDUCE(lanes, combine)                                                             \
+    __m128 four = combine(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1)); \
+    __m128 two = combine(four, _mm_movehl_ps(four, four));                                 \
+    return _mm_cvtss_f32(combine(two, _mm_movehdup_ps(two)));
+INLINE float sum_of_lanes(Floats lanes) { REDUCE(lanes, _mm_add_ps) }
+INLINE float max_of_lanes(Floats lanes) { REDUCE(lanes, _mm_max_ps) }
 #endif
 
+// The nearest float16 values, or the largest one where that would overflow.
+INLINE void store_halves(const float *from, int64_t size, uint16_t *to) {
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES) {
+        Floats own = greater(broadcast(-65504), lesser(broadcast(65504), *(Floats *)(from + i)));
+        __auto_type halves = INTRINSIC(cvtps_ph)(own, 0);
+        memcpy(to + i, &halves, sizeof(halves));
+    }
+    for (; i < size; i++) to[i] = _cvtss_sh(MAX(-65504, MIN(65504, from[i])), 0);
+}
+
 EXPORT int64_t panel_width(void) { return PANEL; }
-EXPORT int64_t tile_rows(void) { return TILE_ROWS; }
 EXPORT int64_t group_size(void) { return GROUP; }
 
 EXPORT int64_t runs_here(void) {

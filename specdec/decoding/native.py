@@ -1,0 +1,131 @@
+"""The native step: one call to the C code verifies, accepts and commits. See csrc/round.h."""
+
+import time
+from array import array
+from collections.abc import Hashable, Sequence
+from itertools import groupby
+from struct import Struct
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.acceptance import Accepted, Drafts, Relaxed, Strict, accept
+from specdec.decoding.drafting import LoadedDrafter
+from specdec.decoding.packing import NO_TOKEN, PackedRequests, check_rules
+from specdec.decoding.request import Request, Settings
+from specdec.decoding.step import PassReport, Plan, add_to_output, drafted_blocks
+from specdec.kernels.bindings import LOGITS_CHUNK, call
+from specdec.model.blocks import Block
+from specdec.model.transformer import EncoderDecoder
+
+_BLOCK, _ACCEPTED = Struct("P2qd"), Struct("4Pq")
+# As a beta and a tau: the C code gives the request's logits, and Python's `accept` does the rest.
+_LEFT_TO_PYTHON = 0, 0.0
+
+
+class NativeStep:
+    """Takes any drafter. Sampled requests share the pass, but their draws are made in Python."""
+
+    is_reusable: ClassVar[bool] = False
+
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
+        assert model.native
+        self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
+        self.proposer.share_cache(self.cache)
+        self._native, self._vocab_size = model.native, model.config.decoder.vocab_size
+
+    @staticmethod
+    def batch_key(request: Request) -> Hashable:
+        return None
+
+    def start(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            check_rules(request.rules, self.model.config.decoder)
+        self.proposer.start(requests)
+
+    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
+        began = time.perf_counter()
+        blocks = drafted_blocks(self.proposer, requests, plan, self._vocab_size)
+        most_passes = plan.plain_passes if self.proposer.may_skip_passes else 1
+        verify_began = time.perf_counter()
+        states, results = self.verify(requests, blocks, most_passes)
+        verify_seconds = time.perf_counter() - verify_began
+
+        tokens = sum(len(block.tokens) for block in blocks)
+        passes = len(results[0].path) if tokens == len(blocks) else 1
+        for request, block, accepted in zip(requests, blocks, results, strict=True):
+            add_to_output(request, block, accepted, states, self.proposer.reads_states, passes)
+        counts = [len(accepted.path) - passes for accepted in results]
+        # Plain passes share one step's work in Python, so all of that counts against a draft.
+        seconds = time.perf_counter() - began - verify_seconds, verify_seconds
+        return PassReport([b.path_probs[1:] for b in blocks], counts, tokens, *seconds, passes)
+
+    def verify(
+        self, requests: Sequence[Request], blocks: list[Block], most_passes: int = 1
+    ) -> tuple[Tensor, list[Accepted]]:
+        """The [passes * tokens, width] states, and what the passes add to each request.
+
+        With no drafts, it goes on for up to `most_passes`, and stops when an output ends.
+        """
+        rules = [_beta_and_tau(request.settings) for request in requests]
+        tokens = sum(len(block.tokens) for block in blocks)
+        if tokens > len(blocks) or _LEFT_TO_PYTHON in rules:
+            most_passes = 1
+        cache, count, native = self.cache, len(blocks), self._native
+        room = max(most_passes, *(len(block.tokens) for block in blocks))
+        cache.reserve(max(len(request.tokens) for request in requests) - 1 + room)
+        trees = [array("q", block.tokens + block.parents) for block in blocks]
+        packed_blocks = b"".join(
+            _BLOCK.pack(tree.buffer_info()[0], len(tree) // 2, *rule)
+            for tree, rule in zip(trees, rules, strict=True)
+        )
+        states = torch.empty(most_passes * tokens, self.model.config.width, dtype=torch.float32)
+        logits = None
+        if _LEFT_TO_PYTHON in rules:
+            logits = states.new_empty(tokens, self._vocab_size + -self._vocab_size % LOGITS_CHUNK)
+        zeros = bytes(8 * count * room)
+        rows, added, counts = array("q", zeros), array("q", zeros), array("q", zeros)
+        log_probs = array("f", zeros)
+        outputs = (each.buffer_info()[0] for each in (rows, added, log_probs, counts))
+        call(
+            native.library.verify,
+            *(native.decoder, cache.native_stores(), PackedRequests(requests), packed_blocks),
+            *(count, most_passes, states.data_ptr(), None if logits is None else logits.data_ptr()),
+            _ACCEPTED.pack(*outputs, room),
+        )
+
+        results: list[Accepted] = []
+        first = 0
+        for is_done, indices in groupby(range(count), key=lambda index: counts[index] > 0):
+            if not is_done:
+                assert logits is not None
+                results += self._accept(logits, [(requests[i], blocks[i]) for i in indices], first)
+                first = sum(len(block.tokens) for block in blocks[: len(results)])
+                continue
+            for index in indices:
+                start, end = index * room, index * room + counts[index]
+                path = [row - first for row in rows[start:end]]
+                made = slice(start, end - (added[end - 1] == NO_TOKEN))
+                own = added[made].tolist(), log_probs[made].tolist(), rows[made].tolist()
+                results.append(Accepted(path, *own))
+                cache.lengths[requests[index].slot] += len(path)
+                first += len(blocks[index].tokens)
+        return states, results
+
+    def _accept(self, logits: Tensor, drafts: Drafts, first_row: int) -> list[Accepted]:
+        """Accept and commit as the eager step does. `logits` are the whole pass's, padded."""
+        end = first_row + sum(len(block.tokens) for _, block in drafts)
+        results = accept(logits[first_row:end, : self._vocab_size], drafts, first_row)
+        for (request, _), accepted in zip(drafts, results, strict=True):
+            self.cache.keep(request.slot, accepted.path)
+        return results
+
+
+def _beta_and_tau(settings: Settings) -> tuple[int, float]:
+    rule = settings.acceptance
+    if settings.log_prob_temperature != 1:
+        return _LEFT_TO_PYTHON
+    if isinstance(rule, Strict):
+        return 1, 0.0
+    return (rule.beta, rule.tau) if isinstance(rule, Relaxed) else _LEFT_TO_PYTHON

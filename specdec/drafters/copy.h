@@ -1,0 +1,113 @@
+// The copy drafter in C. It mirrors copy.py, which explains the terms.
+#pragma once
+#include "trees.h"
+
+// The arrays of a `_Source`.
+typedef struct {
+    const int64_t *tokens, *kinds, *distinct;
+    const double *jumps;
+    double *alignment;
+    int64_t length, kind_count, seen;
+} CopySource;
+
+typedef struct {
+    double goes_on, stays_near, novelty;
+    int64_t most_children, remembered, skip_count;
+    const double *skips;
+} CopyModel;
+
+// Write the alignment once `token` has been written. `to` may be the same array as `from`.
+static void align(const CopyModel *model, const CopySource *source, const double *from,
+                  int64_t token, double *to, double *restrict strayed) {
+    int64_t length = source->length;
+    double total = model->novelty, left = 0;
+    for (int64_t pos = length - 1; pos >= 0; pos--) {
+        double copied = pos && source->tokens[pos - 1] == token ? from[pos - 1] : 0;
+        strayed[pos] = (1 - model->goes_on) * copied + model->novelty * from[pos];
+        to[pos] = model->goes_on * copied;
+        total += copied;
+    }
+    double before = 0, after = 0;
+#pragma omp simd reduction(+ : left, before)
+    for (int64_t pos = 0; pos < length; pos++) left += strayed[pos], before += to[pos];
+    for (int64_t skip = 0; skip < model->skip_count; skip++) {
+        double weight = model->stays_near * model->skips[skip];
+        for (int64_t pos = skip; pos < length; pos++) to[pos] += weight * strayed[pos - skip];
+    }
+#pragma omp simd reduction(+ : after)
+    for (int64_t pos = 0; pos < length; pos++) after += to[pos];
+    left -= after - before;  // what did not stay near jumps
+    for (int64_t pos = 0; pos < length; pos++)
+        to[pos] = (to[pos] + left * source->jumps[pos]) / total;
+}
+
+static Guesses likeliest_copies(const CopyModel *model, const CopySource *source,
+                                const double *alignment, const Rules *rules, Tokens history,
+                                double *by_kind) {
+    Guesses guesses = {0};
+    memset(by_kind, 0, source->kind_count * sizeof(double));
+    for (int64_t pos = 0; pos < source->length; pos++) by_kind[source->kinds[pos]] += alignment[pos];
+    for (int64_t kind = 0; kind < source->kind_count; kind++)
+        if (is_among_the_best(&guesses, model->most_children, by_kind[kind])
+            && !is_banned(rules, history, source->distinct[kind]))
+            offer(&guesses, model->most_children, source->distinct[kind], by_kind[kind]);
+    return guesses;
+}
+
+typedef struct {
+    const CopyModel *model;
+    CopySource **sources;
+    const Request *requests;
+    int64_t count;
+    const Drafts *drafts;
+    int64_t longest, scratch_each;
+    double *scratch;
+} CopyJob;
+
+static void copy_job(void *arguments) {
+    CopyJob *job = arguments;
+    int64_t longest = job->longest, room = job->drafts->room;
+    double *spare = job->scratch + team.thread * job->scratch_each;
+    int64_t *tokens = (int64_t *)spare + longest;
+    // The frontier's alignments, at even and at odd depths.
+    double *alignments[2] = {spare + 2 * longest, spare + (2 + room) * longest};
+    FOR_SHARE(request, job->count) {
+        Tree tree = tree_of(job->drafts, job->requests, request);
+        CopySource *source = job->sources[request];
+        Tokens output = tree.request->history;
+        int64_t unseen = MAX(source->seen, output.length - job->model->remembered);
+        for (; unseen < output.length; unseen++)
+            align(job->model, source, source->alignment, output.tokens[unseen], source->alignment,
+                  spare);
+        source->seen = output.length;
+        plant(tree);
+        for (int64_t depth = 0, expanded = 1; expanded; depth++) {
+            expanded = 0;
+            // Children land after their parent, so this meets each node once.
+            for (int64_t index = 0; index < *tree.size; index++) {
+                if (!is_frontier(tree, index, depth)) continue;
+                Node *node = &tree.nodes[index];
+                double *own = alignments[depth % 2] + (node->number = expanded++) * longest;
+                if (depth) {
+                    double *above = alignments[1 - depth % 2] + node->parent_number * longest;
+                    align(job->model, source, above, node->token, own, spare);
+                } else {
+                    memcpy(own, source->alignment, source->length * sizeof(double));
+                }
+                Tokens history = history_of(tree, index, tokens);
+                const Rules *rules = tree.request->rules;
+                grow(tree, index, history,
+                     likeliest_copies(job->model, source, own, rules, history, spare));
+            }
+        }
+    }
+}
+
+EXPORT int64_t draft_copies(const CopyModel *model, CopySource **sources, const Request *requests,
+                            int64_t count, const Drafts *drafts, int64_t threads) {
+    Arena *arena = open_arena();
+    CopyJob job = {model, sources, requests, count, drafts, longest_of(requests, count)};
+    job.scratch_each = (2 + 2 * drafts->room) * job.longest;
+    job.scratch = TAKE(arena, double, threads * job.scratch_each);
+    return run_on_team(arena, copy_job, &job, count > 1 ? threads : 1);
+}

@@ -1,0 +1,126 @@
+// The independent drafter's one pass. It mirrors `SpecDrafter.decode` in model.py.
+#pragma once
+#include "drafters/trees.h"
+
+typedef struct {
+    Decoder decoder;
+    // [block size, width], or NULL.
+    const float *distances;
+    // [positions, width]: the soft copy's query at each position, or NULL.
+    const float *copy_queries;
+    int64_t mask_token, block_size, max_positions;
+} Independent;
+
+typedef struct {
+    const Independent *model;
+    // Its `source` has a slot for each request.
+    Pass pass;
+    // [requests, 2, capacity, width]: the soft copy's keys and values.
+    const float *copied;
+    const int64_t *source_lengths;
+    const Request *requests;
+    const Drafts *drafts;
+    Sequence *sequences;
+    Work work;
+    Logits logits;
+    // [tokens, width] each, and [requests * block size, width].
+    float *states, *positions, *masks;
+} IndependentJob;
+
+static void embed_mask(const IndependentJob *job, int64_t index, int64_t distance, float *to) {
+    const Independent *model = job->model;
+    const Embedding *embedding = &model->decoder.embedding;
+    Tokens history = job->requests[index].history;
+    int64_t width = embedding->width, length = job->source_lengths[index];
+    float vector[width];
+    memset(to, 0, sizeof(vector));
+    if (model->copy_queries) {
+        const float *query = model->copy_queries + (history.length - 1 + distance) * width;
+        const float *keys = job->copied + index * 2 * job->pass.source.capacity * width;
+        const float *values = keys + job->pass.source.capacity * width;
+        float *weights = job->work.scratch + team.thread * job->work.scratch_each;
+        for (int64_t pos = 0; pos < length; pos++)
+            weights[pos] = dot(query, keys + pos * width, width);
+        softmax(weights, length);
+        for (int64_t pos = 0; pos < length; pos++)
+            add_scaled(to, values + pos * width, weights[pos], width);
+    }
+    if (model->distances) add_scaled(to, model->distances + distance * width, embedding->scale, width);
+    if (model->distances ? history.length > 1 : !model->copy_queries) {
+        look_up(embedding, model->distances ? last_of(history) : model->mask_token, vector);
+        add_scaled(to, vector, embedding->scale, width);
+    }
+}
+
+static void independent_job(void *arguments) {
+    IndependentJob *job = arguments;
+    const Embedding *embedding = &job->model->decoder.embedding;
+    int64_t width = embedding->width, count = job->pass.sequence_count;
+    int64_t block_size = job->model->block_size;
+    for (int64_t index = 0, first = 0; index < count && !team.thread; index++) {
+        int64_t known = job->requests[index].history.length - 1;
+        int64_t size = MIN(known + block_size, job->model->max_positions);
+        job->sequences[index] = (Sequence){first, size, index, 0, job->source_lengths[index]};
+        first += size;
+    }
+    barrier();
+    for (int64_t index = 0; index < count; index++) {
+        Tokens history = job->requests[index].history;
+        FOR_SHARE(position, job->sequences[index].count) {
+            int64_t at = (job->sequences[index].first + position) * width;
+            float *state = job->states + at;
+            if (position < history.length - 1) {
+                look_up(embedding, history.tokens[position + 1], state);
+                for (int64_t i = 0; i < width; i++) state[i] *= (float)embedding->scale;
+            } else {
+                embed_mask(job, index, position - (history.length - 1), state);
+            }
+            memcpy(job->positions + at, embedding->positions + position * width, 4 * width);
+            add_scaled(state, job->positions + at, 1, width);
+        }
+    }
+    barrier();
+    run_layers(job->work, &job->pass, job->states);
+    barrier();
+
+    int64_t each = MIN(job->drafts->room - 1, block_size);
+    FOR_SHARE(row, count * each) {
+        const Sequence *seq = &job->sequences[row / each];
+        int64_t position = job->requests[row / each].history.length - 1 + row % each;
+        const float *state = job->states + (seq->first + MIN(position, seq->count - 1)) * width;
+        memcpy(job->masks + row * width, state, 4 * width);
+    }
+    compute_logits(&job->logits, (StridedView){job->masks, width, count * each}, 1);
+    FOR_SHARE(index, count) {
+        Tree tree = tree_of(job->drafts, job->requests, index);
+        int64_t masks = job->sequences[index].count - (tree.request->history.length - 1);
+        plant(tree);
+        for (int64_t depth = 0; depth < MIN(masks, tree.request->draft_limit); depth++) {
+            Scores scores = scores_of(&job->logits, index * each + depth);
+            int64_t best = best_token(&scores);
+            double path_prob = tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
+            tree.nodes[(*tree.size)++] = (Node){best, depth, path_prob};
+        }
+    }
+}
+
+// Each request must have room for a mask.
+EXPORT int64_t draft_independent(const Independent *model, const Store *attended,
+                                 const float *copied, const int64_t *source_lengths,
+                                 const Request *requests, int64_t count, const Drafts *drafts,
+                                 int64_t threads) {
+    IndependentJob job = {model, {.sequence_count = count, .source = *attended}, copied,
+                          source_lengths, requests, drafts};
+    int64_t tokens = 0, width = model->decoder.embedding.width;
+    for (int64_t index = 0; index < count; index++)
+        tokens += requests[index].history.length + model->block_size;
+    int64_t longest = longest_of(requests, count) + model->block_size;
+    Arena *arena = open_arena();
+    job.work = take_work(arena, model->decoder.stack, tokens, longest, 1, threads);
+    job.logits = take_logits(arena, &model->decoder.output, count * model->block_size, NULL);
+    job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
+    job.pass.positions = job.positions = TAKE(arena, float, tokens * width);
+    job.states = TAKE(arena, float, tokens * width);
+    job.masks = TAKE(arena, float, count * model->block_size * width);
+    return run_on_team(arena, independent_job, &job, threads);
+}

@@ -1,0 +1,110 @@
+// The output layer, fused with what argmax, top-k and log-sum-exp need of it.
+//
+// The vocabulary is cut into chunks. While a chunk's logits are in the CPU's cache, it gets its
+// maximum and its sum of exponentials. After that, a row is seldom read again as a whole.
+#pragma once
+#include <float.h>
+
+#include "gemm.h"
+
+#define CHUNK 256
+
+// [rows, chunks * CHUNK] logits, padded with -infinity, and [rows, chunks] maxima and sums.
+typedef struct {
+    const Matrix *output;
+    int64_t chunks;
+    float *values, *maxima, *sums;
+    Word *staged;
+} Logits;
+
+// One row of those.
+typedef struct {
+    float *values, *maxima;
+    int64_t chunks, size;
+    float log_sum;
+} Scores;
+
+// `values` is the caller's own memory, or NULL.
+static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows, float *values) {
+    Logits logits = {output, ROUND_UP(output->outputs, CHUNK) / CHUNK};
+    logits.values = values ? values : TAKE(arena, float, rows * logits.chunks * CHUNK);
+    logits.maxima = TAKE(arena, float, rows * logits.chunks);
+    logits.sums = TAKE(arena, float, rows * logits.chunks);
+    logits.staged = take_staged(arena, rows, output->inputs);
+    return logits;
+}
+
+// Every thread calls this, and reads the states that `FOR_SHARE` gives it.
+static void compute_logits(const Logits *logits, StridedView states, float scale) {
+    const Matrix *output = logits->output;
+    int64_t stride = logits->chunks * CHUNK;
+    FOR_SHARE(row, states.count) {
+        float scaled[output->inputs];
+        for (int64_t i = 0; i < output->inputs; i++) scaled[i] = row_of(states, row)[i] * scale;
+        stage(output, scaled, logits->staged, row, states.count);
+    }
+    barrier();
+    FOR_SHARE(chunk, logits->chunks) {
+        int64_t first = chunk * CHUNK, last_panel = MIN((first + CHUNK) / PANEL, panel_count(output));
+        gemm_panels(output, logits->staged, states.count, logits->values, stride, first / PANEL,
+                    last_panel);
+        for (int64_t row = 0; row < states.count; row++) {
+            float *own = logits->values + row * stride + first;
+            for (int64_t i = output->outputs - first; i < CHUNK; i++) own[i] = -INFINITY;
+            float top = logits->maxima[row * logits->chunks + chunk] = maximum(own, CHUNK);
+            logits->sums[row * logits->chunks + chunk] =
+                sum_of_exponentials(own, CHUNK, MAX(top, -FLT_MAX), NULL);
+        }
+    }
+    barrier();
+}
+
+// The first chunk with the highest maximum.
+static int64_t best_chunk(const Scores *scores) {
+    int64_t best = 0;
+    for (int64_t chunk = 1; chunk < scores->chunks; chunk++)
+        if (scores->maxima[chunk] > scores->maxima[best]) best = chunk;
+    return best;
+}
+
+static Scores scores_of(const Logits *logits, int64_t row) {
+    int64_t chunks = logits->chunks;
+    Scores scores = {logits->values + row * chunks * CHUNK, logits->maxima + row * chunks, chunks, logits->output->outputs};
+    float top = scores.maxima[best_chunk(&scores)], shares[ROUND_UP(chunks, LANES)];
+    memset(shares, 0, sizeof(shares));
+    memcpy(shares, scores.maxima, chunks * sizeof(float));
+    sum_of_exponentials(shares, ROUND_UP(chunks, LANES), top, shares);
+    scores.log_sum = top + logf(dot(shares, logits->sums + row * chunks, chunks));
+    return scores;
+}
+
+// The lowest of the tokens with the highest score. It is 0 if no score is a number.
+static int64_t best_token(const Scores *scores) {
+    int64_t chunk = best_chunk(scores);
+    for (int64_t token = chunk * CHUNK; token < MIN((chunk + 1) * CHUNK, scores->size); token++)
+        if (scores->values[token] == scores->maxima[chunk]) return token;
+    return 0;
+}
+
+static void set_score(Scores *scores, int64_t token, float score) {
+    int64_t chunk = token / CHUNK, was_top = scores->values[token] == scores->maxima[chunk];
+    scores->values[token] = score;
+    if (was_top || score > scores->maxima[chunk])
+        scores->maxima[chunk] = maximum(scores->values + chunk * CHUNK, CHUNK);
+}
+
+// Return the best token, give its score, and leave it out from now on.
+static int64_t pop_best(Scores *scores, float *score) {
+    int64_t token = best_token(scores);
+    *score = scores->values[token];
+    set_score(scores, token, -INFINITY);
+    return token;
+}
+
+static int64_t count_above(const Scores *scores, float score) {
+    int64_t count = 0;
+    for (int64_t chunk = 0; chunk < scores->chunks; chunk++)
+        if (scores->maxima[chunk] > score)
+            for (int64_t i = 0; i < CHUNK; i++) count += scores->values[chunk * CHUNK + i] > score;
+    return count;
+}

@@ -1,0 +1,150 @@
+// The encoder-decoder: embeddings around the stacks. It mirrors model/transformer.py.
+#pragma once
+#include "layers.h"
+#include "rules.h"
+
+typedef struct {
+    // [vocabulary, width]: float32, or int8 with one of `row_scales` for each token.
+    const void *table;
+    const float *row_scales, *positions;
+    int64_t width, unpositioned_token;
+    double scale;
+    Norm norm;
+} Embedding;
+
+typedef struct {
+    Embedding embedding;
+    const Stack *stack;
+} Encoder;
+
+typedef struct {
+    Embedding embedding;
+    const Stack *stack;
+    // For each layer, the projection of the encoder's states to cross-attention's keys and values.
+    const Matrix *key_values;
+    Matrix output;
+    double output_scale;
+} Decoder;
+
+// A token's row of the table.
+static void look_up(const Embedding *embedding, int64_t token, float *restrict to) {
+    int64_t width = embedding->width;
+    if (!embedding->row_scales) {
+        memcpy(to, (const float *)embedding->table + token * width, width * sizeof(float));
+        return;
+    }
+    const int8_t *restrict levels = (const int8_t *)embedding->table + token * width;
+    for (int64_t i = 0; i < width; i++) to[i] = levels[i] * embedding->row_scales[token];
+}
+
+static void embed(const Embedding *embedding, int64_t token, int64_t position, float *to) {
+    int64_t width = embedding->width;
+    look_up(embedding, token, to);
+    for (int64_t i = 0; i < width; i++) to[i] *= (float)embedding->scale;
+    if (embedding->positions && token != embedding->unpositioned_token)
+        add_scaled(to, embedding->positions + position * width, 1, width);
+    if (embedding->norm.weight) normalize(&embedding->norm, to, to, width);
+}
+
+// A decoder pass, which one thread lays out a block at a time.
+typedef struct {
+    Pass pass;
+    Sequence *sequences;
+    // [tokens] each.
+    int64_t *tokens, *positions, *sequence_of;
+    // See `Pass`. Its paths start at `first_path`.
+    int64_t *paths, first_path, count;
+} Layout;
+
+// `cells` is the most that the lengths of all tokens' paths add up to.
+static Layout take_layout(Arena *arena, const Pass *stores, int64_t sequences, int64_t tokens,
+                          int64_t cells) {
+    Layout layout = {*stores, TAKE(arena, Sequence, sequences), TAKE(arena, int64_t, tokens),
+                     TAKE(arena, int64_t, tokens), TAKE(arena, int64_t, tokens),
+                     TAKE(arena, int64_t, tokens + 1 + cells), tokens + 1};
+    layout.pass.sequences = layout.sequences, layout.pass.paths = layout.paths;
+    return layout;
+}
+
+static void clear_layout(Layout *layout) {
+    layout->pass.sequence_count = layout->count = 0;
+    layout->paths[0] = layout->first_path;
+}
+
+static void add_block(Layout *layout, const Request *request, int64_t cached) {
+    layout->sequences[layout->pass.sequence_count++] =
+        (Sequence){layout->count, 0, request->slot, cached, request->source_length};
+}
+
+// The cells of a token's ancestors and its own, which are indices in its block.
+INLINE Tokens path_of(const Layout *layout, int64_t row) {
+    const int64_t *bounds = layout->paths + row;
+    return (Tokens){layout->paths + bounds[0], bounds[1] - bounds[0]};
+}
+
+// Add a token to the latest block, under the one at index `parent`. A root's parent is -1.
+static void add_token(Layout *layout, int64_t token, int64_t parent) {
+    int64_t row = layout->count++, *path = layout->paths + layout->paths[row], length = 0;
+    Sequence *block = &layout->sequences[layout->sequence_of[row] = layout->pass.sequence_count - 1];
+    if (parent >= 0) {
+        Tokens above = path_of(layout, block->first + parent);
+        memcpy(path, above.tokens, (length = above.length) * sizeof(int64_t));
+    }
+    path[length] = block->count++;
+    layout->paths[row + 1] = layout->paths[row] + length + 1;
+    layout->tokens[row] = token, layout->positions[row] = block->cached + length;
+}
+
+// Every thread calls this. `states` gets the [tokens, width] results.
+static void decode(const Decoder *decoder, Work work, const Layout *layout, float *states,
+                   const Logits *logits) {
+    int64_t width = decoder->embedding.width;
+    FOR_SHARE(row, layout->count)
+        embed(&decoder->embedding, layout->tokens[row], layout->positions[row], states + row * width);
+    run_layers(work, &layout->pass, states);
+    compute_logits(logits, (StridedView){states, width, layout->count}, decoder->output_scale);
+}
+
+typedef struct {
+    const Encoder *encoder;
+    const Decoder *decoder;
+    const Pass *pass;
+    const int64_t *tokens;
+    StridedView states, keys_values;
+    Word *staged;
+    Work work;
+} EncoderJob;
+
+static void encoder_job(void *arguments) {
+    EncoderJob *job = arguments;
+    const Pass *pass = job->pass;
+    if (job->encoder) {
+        const Embedding *embedding = &job->encoder->embedding;
+        FOR_SHARE(index, pass->sequence_count) {
+            const Sequence *seq = &pass->sequences[index];
+            for (int64_t row = seq->first, position = 0; row < seq->first + seq->count; row++) {
+                embed(embedding, job->tokens[row], position, row_of(job->states, row));
+                position += job->tokens[row] != embedding->unpositioned_token;
+            }
+        }
+        barrier();
+        run_layers(job->work, pass, job->states.first);
+    }
+    for (int64_t layer = 0; layer < job->decoder->stack->depth; layer++) {
+        project(&job->decoder->key_values[layer], job->states, job->staged, job->keys_values);
+        store_sources(job->decoder->stack, pass, layer, job->keys_values);
+    }
+}
+
+// Encode the concatenated sources into [tokens, width] `states`, and store their keys and values in
+// `pass->source`. With no `encoder`, the states are given.
+EXPORT int64_t encode(const Encoder *encoder, const Decoder *decoder, const Pass *pass,
+                      const int64_t *tokens, float *states, int64_t threads) {
+    Arena *arena = open_arena();
+    int64_t count = token_count(pass), stride = (panel_count(decoder->key_values) + 1) * PANEL;
+    EncoderJob job = {encoder, decoder, pass, tokens, {states, decoder->embedding.width, count}};
+    if (encoder) job.work = take_work_for(arena, encoder->stack, pass, threads);
+    job.keys_values = (StridedView){TAKE(arena, float, count * stride), stride, count};
+    job.staged = take_staged(arena, count, job.states.stride);
+    return run_on_team(arena, encoder_job, &job, threads);
+}

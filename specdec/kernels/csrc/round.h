@@ -1,0 +1,242 @@
+// Verify, accept and commit in one call, and score beams in another. They mirror decoding/step.py,
+// decoding/acceptance.py and decoding/beam.py. decoding/native.py has the bindings.
+#pragma once
+#include "model.h"
+
+// A request's block of this round, and its acceptance rule.
+typedef struct {
+    // [size] tokens, then [size] parents.
+    const int64_t *tokens;
+    int64_t size;
+    // 1 is strict acceptance, and more is relaxed. 0 leaves accepting and committing to the caller.
+    int64_t beta;
+    double tau;
+} Block;
+
+// A request's results: one entry for each token of its accepted path, in each of the passes.
+typedef struct {
+    // That token's row of the states, and the token that follows it. NO_TOKEN follows an EOS.
+    int64_t *rows, *tokens;
+    float *log_probs;
+    // How many entries each request has, and has room for.
+    int64_t *counts, room;
+} Accepted;
+
+// What the verifier makes of one token of a block.
+typedef struct {
+    // Whether the token is acceptable after its parent, and its log-probability there.
+    int64_t is_acceptable;
+    float log_prob;
+    // The same for the verifier's own next token.
+    float next_log_prob;
+    int64_t next;
+} Verdict;
+
+typedef struct {
+    const Decoder *decoder;
+    const Request *requests;
+    const Block *blocks;
+    int64_t count, most_passes;
+    float *states;
+    const Accepted *accepted;
+    Layout layout;
+    Work work;
+    Logits logits;
+    Verdict *verdicts;
+    // For each thread.
+    float *scratch;
+    int64_t *histories, longest;
+    int is_over;
+} Round;
+
+// A call returns after about this many nanoseconds, so that other requests can join the batch.
+#define LONGEST_CALL 10000000
+
+static void lay_out(Round *round, int64_t pass) {
+    clear_layout(&round->layout);
+    for (int64_t index = 0; index < round->count; index++) {
+        const Request *request = &round->requests[index];
+        const Block *block = &round->blocks[index];
+        const int64_t *added = round->accepted->tokens + index * round->accepted->room;
+        add_block(&round->layout, request, request->history.length - 1 + pass);
+        if (pass) add_token(&round->layout, added[pass - 1], -1);
+        for (int64_t i = 0; !pass && i < block->size; i++)
+            add_token(&round->layout, block->tokens[i], block->tokens[block->size + i]);
+    }
+}
+
+// The request's tokens, then those of this call's earlier passes, then the draft up to this row.
+static Tokens history_at(const Round *round, int64_t row, int64_t pass) {
+    const Layout *layout = &round->layout;
+    int64_t index = layout->sequence_of[row], first = layout->sequences[index].first;
+    int64_t *tokens = round->histories + team.thread * round->longest;
+    Tokens known = round->requests[index].history, path = path_of(layout, row);
+    memcpy(tokens, known.tokens, known.length * sizeof(int64_t));
+    memcpy(tokens + known.length, round->accepted->tokens + index * round->accepted->room, 8 * pass);
+    int64_t length = known.length + pass;
+    for (int64_t i = 1; i < path.length; i++)
+        tokens[length++] = layout->tokens[first + path.tokens[i]];
+    return (Tokens){tokens, length};
+}
+
+// Choose the token after this row's, and judge the draft tokens that follow it.
+static void judge(const Round *round, int64_t row, int64_t pass) {
+    int64_t index = round->layout.sequence_of[row], first = round->layout.sequences[index].first;
+    const Block *block = &round->blocks[index];
+    if (!block->beta) return;
+    float *scratch = round->scratch + team.thread * rules_scratch(&round->logits);
+    RuledScores ruled = apply_rules(&round->logits, row, round->requests[index].rules,
+                                    history_at(round, row, pass), 0, scratch);
+    int64_t best = round->verdicts[row].next = best_token(&ruled.scores);
+    round->verdicts[row].next_log_prob = log_prob_of(&ruled, best);
+    for (int64_t child = 1; child < block->size; child++) {
+        if (first + block->tokens[block->size + child] != row) continue;
+        int64_t token = block->tokens[child];
+        float score = ruled.scores.values[token], gap = ruled.scores.values[best] - score;
+        Verdict *verdict = &round->verdicts[first + child];
+        verdict->log_prob = log_prob_of(&ruled, token);
+        verdict->is_acceptable = block->beta == 1
+                                     ? token == best
+                                     : isfinite(gap) && gap <= (float)block->tau
+                                           && count_above(&ruled.scores, score) < block->beta;
+    }
+}
+
+// Accept the first of the longest acceptable paths. Returns whether the output ends there.
+static int accept_path(const Round *round, int64_t index, int64_t pass) {
+    const Layout *layout = &round->layout;
+    const Block *block = &round->blocks[index];
+    const Accepted *accepted = round->accepted;
+    const Rules *rules = round->requests[index].rules;
+    int64_t first = layout->sequences[index].first;
+    Verdict *verdicts = round->verdicts + first;
+    Tokens path = path_of(layout, first);
+    verdicts[0].is_acceptable = 1;
+    for (int64_t i = 1; i < block->size; i++) {
+        verdicts[i].is_acceptable &= verdicts[block->tokens[block->size + i]].is_acceptable;
+        if (verdicts[i].is_acceptable && path_of(layout, first + i).length > path.length)
+            path = path_of(layout, first + i);
+    }
+    int64_t at = index * accepted->room + pass, last = last_of(path);
+    for (int64_t step = 0; step + 1 < path.length; step++, at++) {
+        accepted->rows[at] = first + path.tokens[step];
+        accepted->tokens[at] = block->tokens[path.tokens[step + 1]];
+        accepted->log_probs[at] = verdicts[path.tokens[step + 1]].log_prob;
+    }
+    int has_ended = last && is_among(block->tokens[last], rules->eos);
+    accepted->rows[at] = pass * layout->count + first + last;
+    accepted->tokens[at] = has_ended ? NO_TOKEN : verdicts[last].next;
+    accepted->log_probs[at] = verdicts[last].next_log_prob;
+    accepted->counts[index] = pass + path.length;
+    return is_among(verdicts[last].next, rules->eos) || isnan(verdicts[last].next_log_prob)
+           || round->requests[index].history.length + pass >= rules->max_new_tokens;
+}
+
+// Close the gaps that a tree's accepted path leaves in the cache.
+static void commit(const Round *round, int64_t index) {
+    const Stack *stack = round->decoder->stack;
+    const Sequence *seq = &round->layout.sequences[index];
+    const int64_t *rows = round->accepted->rows + index * round->accepted->room;
+    int64_t length = round->accepted->counts[index], bytes = stack->head_width * sizeof(float);
+    if (!length || rows[length - 1] - seq->first == length - 1) return;
+    FOR_SHARE(task, stack->heads * stack->depth) {
+        KeyValues cache = stored_kv(round->layout.pass.target, stack, task % stack->depth,
+                                    seq->slot, task / stack->depth, 0);
+        for (int64_t step = 1; step < length; step++) {
+            int64_t from = seq->cached + rows[step] - seq->first, to = seq->cached + step;
+            if (from == to) continue;
+            memcpy((char *)cache.keys + to * bytes, (char *)cache.keys + from * bytes, bytes);
+            memcpy((char *)cache.values + to * bytes, (char *)cache.values + from * bytes, bytes);
+        }
+    }
+}
+
+static void round_job(void *arguments) {
+    Round *round = arguments;
+    const Layout *layout = &round->layout;
+    int64_t began = nanoseconds(CLOCK_MONOTONIC);
+    if (!team.thread) lay_out(round, 0);
+    barrier();
+    for (int64_t pass = 0; !round->is_over; pass++) {
+        float *states = round->states + pass * layout->count * round->work.width;
+        decode(round->decoder, round->work, layout, states, &round->logits);
+        FOR_SHARE(row, layout->count) judge(round, row, pass);
+        barrier();
+        if (!team.thread) {
+            int is_over = pass + 1 == round->most_passes;
+            for (int64_t index = 0; index < round->count; index++) {
+                if (round->blocks[index].beta) is_over |= accept_path(round, index, pass);
+                else round->accepted->counts[index] = 0;
+            }
+            round->is_over = is_over || nanoseconds(CLOCK_MONOTONIC) - began > LONGEST_CALL;
+            if (!round->is_over) lay_out(round, pass + 1);
+        }
+        barrier();
+    }
+    for (int64_t index = 0; round->most_passes == 1 && index < round->count; index++)
+        commit(round, index);
+}
+
+// `most_passes` above 1 is for blocks with no draft: it goes on until an output ends. `states` is
+// [most_passes * tokens, width]. `logits` is NULL, or [tokens, vocabulary in whole chunks].
+EXPORT int64_t verify(const Decoder *decoder, const Pass *stores, const Request *requests,
+                      const Block *blocks, int64_t count, int64_t most_passes, float *states,
+                      float *logits, const Accepted *accepted, int64_t threads) {
+    Round round = {decoder, requests, blocks, count, most_passes, states, accepted};
+    int64_t tokens = 0, cells = 0;
+    for (int64_t index = 0; index < count; index++) {
+        int64_t size = blocks[index].size, keys = requests[index].history.length + size + most_passes;
+        tokens += size, cells += size * (size + 1) / 2;
+        round.longest = MAX(round.longest, MAX(keys, requests[index].source_length));
+    }
+    Arena *arena = open_arena();
+    round.work = take_work(arena, decoder->stack, tokens, round.longest, 0, threads);
+    round.logits = take_logits(arena, &decoder->output, tokens, logits);
+    round.layout = take_layout(arena, stores, count, tokens, cells);
+    round.verdicts = TAKE(arena, Verdict, tokens);
+    round.scratch = TAKE(arena, float, threads * rules_scratch(&round.logits));
+    round.histories = TAKE(arena, int64_t, threads * round.longest);
+    return run_on_team(arena, round_job, &round, threads);
+}
+
+// As in decoding/beam_search.py.
+typedef struct {
+    int64_t token;
+    float score, log_prob;
+} Candidate;
+
+typedef struct {
+    const Decoder *decoder;
+    const Request *nodes;
+    StridedView states;
+    int64_t k;
+    Candidate *candidates;
+    Logits logits;
+    float *scratch;
+} BeamJob;
+
+static void beam_job(void *arguments) {
+    BeamJob *job = arguments;
+    compute_logits(&job->logits, job->states, job->decoder->output_scale);
+    FOR_SHARE(row, job->states.count) {
+        float *scratch = job->scratch + team.thread * rules_scratch(&job->logits);
+        const Request *node = &job->nodes[row];
+        RuledScores ruled = apply_rules(&job->logits, row, node->rules, node->history, 1, scratch);
+        for (int64_t rank = 0; rank < job->k; rank++) {
+            int64_t token = best_token(&ruled.scores);
+            float score = ruled.scores.values[token] - ruled.scores.log_sum;
+            job->candidates[row * job->k + rank] = (Candidate){token, score, log_prob_of(&ruled, token)};
+            ban_token(&ruled, token);
+        }
+    }
+}
+
+// Each node's `k` best next tokens, the best first, from the nodes' [count, width] states.
+EXPORT int64_t best_candidates(const Decoder *decoder, const Request *nodes, float *states,
+                               int64_t count, int64_t k, Candidate *candidates, int64_t threads) {
+    Arena *arena = open_arena();
+    BeamJob job = {decoder, nodes, {states, decoder->embedding.width, count}, k, candidates,
+                   take_logits(arena, &decoder->output, count, NULL)};
+    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
+    return run_on_team(arena, beam_job, &job, threads);
+}

@@ -1,0 +1,150 @@
+// The threads and the memory of one call from Python.
+//
+// An entry point opens an arena, takes its buffers from it, and calls `run_on_team`. Every thread
+// then runs the same function, and does its own share of each loop.
+#pragma once
+#include <omp.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "vectors.h"
+
+#define MOST_BUFFERS 40
+// Larger buffers are freed after the call. Long sources need them, and a pass does not.
+#define LARGEST_KEPT_BUFFER (16 << 20)
+
+// Buffers that outlive the call: fresh pages would take longer to fault in than a small pass takes.
+typedef struct {
+    void *buffers[MOST_BUFFERS];
+    int64_t sizes[MOST_BUFFERS], taken, has_failed;
+} Arena;
+
+static _Atomic(Arena *) idle_arena;
+
+// NULL if there is no memory, which `take` and `run_on_team` pass on.
+static Arena *open_arena(void) {
+    Arena *arena = atomic_exchange(&idle_arena, NULL);
+    return arena ? arena : calloc(1, sizeof(Arena));
+}
+
+static void *take(Arena *arena, int64_t bytes) {
+    if (!arena) return NULL;
+    int64_t index = arena->taken++, size = ROUND_UP(bytes + bytes / 8 + 1, 64);
+    if (arena->sizes[index] <= bytes) {
+        free(arena->buffers[index]);
+        arena->buffers[index] = aligned_alloc(64, size);
+        arena->sizes[index] = arena->buffers[index] ? size : 0;
+        arena->has_failed |= !arena->buffers[index];
+    }
+    return arena->buffers[index];
+}
+
+#define TAKE(arena, type, count) ((type *)take(arena, (count) * (int64_t)sizeof(type)))
+
+static void free_buffers_over(Arena *arena, int64_t size) {
+    for (int index = 0; index < MOST_BUFFERS; index++) {
+        if (arena->sizes[index] <= size) continue;
+        free(arena->buffers[index]);
+        arena->buffers[index] = NULL, arena->sizes[index] = 0;
+    }
+}
+
+static void close_arena(Arena *arena) {
+    free_buffers_over(arena, LARGEST_KEPT_BUFFER);
+    arena->taken = arena->has_failed = 0;
+    if (!(arena = atomic_exchange(&idle_arena, arena))) return;
+    free_buffers_over(arena, 0);  // that of a call on another thread
+    free(arena);
+}
+
+static _Thread_local struct {
+    int64_t thread, threads;
+    atomic_int_fast64_t *arrivals;
+} team;
+
+// This thread's share of the indices below `count`. Thread 0 gets the first.
+#define SHARE_START(count, thread) (((count) * (thread) + team.threads - 1) / team.threads)
+#define FOR_SHARE(index, count)                             \
+    for (int64_t index = SHARE_START(count, team.thread),   \
+                 end = SHARE_START(count, team.thread + 1); \
+         index < end; index++)
+
+#define SPINS_BEFORE_YIELDING 256
+
+// OpenMP's own barrier sleeps when a process has more OpenMP threads than cores, as it does when
+// one thread loads a model and another decodes. A pass has hundreds of barriers, so this one spins.
+static void barrier(void) {
+    if (team.threads == 1) return;
+    int64_t all_arrived = ROUND_UP(atomic_fetch_add(team.arrivals, 1) + 1, team.threads);
+    for (int64_t spins = 0; atomic_load(team.arrivals) < all_arrived; spins++) {
+        if (spins < SPINS_BEFORE_YIELDING) _mm_pause();
+        else sched_yield();
+    }
+}
+
+static int64_t nanoseconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+// A thread that loses its core holds up the others at every barrier. So when the threads get fewer
+// cores than they ask for, calls use only as many as they got, and try again after a pause.
+static struct {
+    atomic_flag is_locked;
+    // In nanoseconds, over the latest calls: their wall time, and the cores' time asked and got.
+    int64_t wall, asked, got;
+    int64_t pause;
+    _Atomic int64_t limit, limited_until;
+} cores;
+
+#define CORES_WINDOW 100000000
+#define FIRST_CORES_PAUSE (4 * (int64_t)CORES_WINDOW)
+#define LONGEST_CORES_PAUSE (16 * FIRST_CORES_PAUSE)
+
+static void note_core_time(int64_t wall, int64_t threads, int64_t got) {
+    if (atomic_flag_test_and_set(&cores.is_locked)) return;
+    cores.wall += wall, cores.asked += threads * wall, cores.got += got;
+    if (cores.wall > CORES_WINDOW) {
+        if (cores.asked - cores.got > 0.4 * cores.wall) {
+            cores.pause = MIN(MAX(2 * cores.pause, FIRST_CORES_PAUSE), LONGEST_CORES_PAUSE);
+            cores.limit = MAX((cores.got + cores.wall / 4) / cores.wall, 1);
+            cores.limited_until = nanoseconds(CLOCK_MONOTONIC) + cores.pause;
+        } else if (threads > cores.limit) {
+            cores.pause = 0;
+        }
+        cores.wall = cores.asked = cores.got = 0;
+    }
+    atomic_flag_clear(&cores.is_locked);
+}
+
+// How many of these threads a call would use now.
+EXPORT int64_t team_size(int64_t threads) {
+    return nanoseconds(CLOCK_MONOTONIC) < cores.limited_until ? MIN(threads, cores.limit) : threads;
+}
+
+// Run `job(arguments)` on at most this many threads, and close the arena. Like every entry point
+// that takes threads, it returns 0 if there was not enough memory.
+static int64_t run_on_team(Arena *arena, void (*job)(void *), void *arguments, int64_t threads) {
+    if (!arena) return 0;
+    int64_t has_memory = !arena->has_failed, size = team_size(threads), got = 0;
+    if (has_memory) {
+        struct { _Alignas(64) atomic_int_fast64_t count; } arrivals = {0};
+        int64_t began = nanoseconds(CLOCK_MONOTONIC);
+#pragma omp parallel num_threads(size) reduction(+ : got)
+        {
+            got -= nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+            team.thread = omp_get_thread_num(), team.threads = omp_get_num_threads();
+            team.arrivals = &arrivals.count;
+            job(arguments);
+            barrier();
+            got += nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+        }
+        if (team.threads > 1)
+            note_core_time(nanoseconds(CLOCK_MONOTONIC) - began, team.threads, got);
+    }
+    close_arena(arena);
+    return has_memory;
+}

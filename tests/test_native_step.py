@@ -1,0 +1,169 @@
+"""The round in C against the eager step, and the drafters in C against those in Python."""
+
+import math
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripted import running_request
+from tiny import POSITIONS
+
+import specdec
+from specdec.decoding.acceptance import Relaxed, Strict
+from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.native import NativeStep
+from specdec.decoding.request import Request, Settings
+from specdec.decoding.step import EagerStep
+from specdec.drafters.copy import CopyDrafter, NativeCopyDrafter
+from specdec.engine.policy import Plan
+from specdec.kernels.bindings import find_library
+from specdec.options import BeamSettings
+
+pytestmark = pytest.mark.skipif(not find_library(), reason="needs the C code")
+
+# Few, so that bans, repeats and guesses often meet. The last is in another chunk of the logits.
+FEW = [2, 10, 11, 12, 300]
+tokens = st.sampled_from(FEW)
+lists = st.lists(tokens, max_size=2).map(tuple)
+any_rules = st.builds(
+    LogitRules,
+    start_token=st.just(0),
+    eos_tokens=st.sampled_from([(), (2,), (2, 300)]),
+    max_new_tokens=st.integers(1, 14),
+    min_new_tokens=st.integers(0, 9),
+    forced_first_token=st.none() | tokens,
+    forced_last_token=st.none() | tokens,
+    no_repeat_ngram_size=st.integers(0, 3),
+    repetition_penalty=st.sampled_from([1.0, 0.5, 1.7]),
+    bad_words_ids=st.lists(st.lists(tokens, min_size=1, max_size=3).map(tuple), max_size=2).map(
+        tuple
+    ),
+    suppress_tokens=lists,
+    begin_suppress_tokens=lists,
+    forced_prefix=st.lists(tokens, max_size=3).map(tuple),
+    # A bonus for the few, so that the verifier chooses among them too.
+    penalties=st.sampled_from([(), tuple((token, -20.0) for token in FEW)]),
+)
+
+
+class Trees(Proposer):
+    def __init__(self, guesses):
+        self.guesses = guesses
+
+    def draft(self, requests):
+        blocks = [request.empty_block() for request in requests]
+        for request, block in zip(requests, blocks, strict=True):
+            for token, parent in self.guesses[len(request.tokens) % 3 :]:
+                block.add(token, parent % len(block.tokens), 1.0)
+        return blocks
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return cache(
+        lambda name: (
+            specdec.load(tiny(name, vocab_size=400), drafter="none", device="cpu")._engine.model
+        )
+    )
+
+
+def decoded(step_type, model, requests, guesses):
+    step = step_type(model, LoadedDrafter(lambda: Trees(guesses)))
+    requests = [replace(request) for request in requests]
+    for slot, request in enumerate(requests):
+        request.slot = slot
+    encoded = model.start(step.cache, range(len(requests)), [r.source for r in requests])
+    for request, states in zip(requests, encoded, strict=True):
+        request.encoder_states = states
+    while running := [request for request in requests if not request.is_finished]:
+        for request in running:
+            request.draft_limit = request.rules.max_new_tokens - len(request.tokens)
+        step.run(running, Plan(plain_passes=5))
+    return requests
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+@settings(max_examples=80)
+@given(
+    each=st.lists(
+        st.tuples(any_rules, st.sampled_from([Strict(), Relaxed(3, 2.0), Relaxed(99, 50.0)])),
+        min_size=1,
+        max_size=3,
+    ),
+    guesses=st.lists(st.tuples(tokens, st.integers(-1, 9)), max_size=14),
+)
+def test_it_agrees_with_the_eager_step(name, model, each, guesses):
+    requests = [
+        Request([5 + index, 6, 7, 2][index:], rules, Settings(rule, keeps_states=True))
+        for index, (rules, rule) in enumerate(each)
+    ]
+    results = (decoded(kind, model(name), requests, guesses) for kind in (NativeStep, EagerStep))
+    for native, eager in zip(*results, strict=True):
+        [ours], [expected] = native.outputs, eager.outputs
+        assert (ours.tokens, ours.finish_reason) == (expected.tokens, expected.finish_reason)
+        assert native.accepted_lengths == eager.accepted_lengths
+        assert ours.log_probs == pytest.approx(expected.log_probs, abs=1e-3)
+        assert ours.states.allclose(expected.states, atol=1e-3)
+
+
+@given(
+    source=st.lists(tokens, min_size=1, max_size=40),
+    output=st.lists(tokens, max_size=25),
+    rules=any_rules,
+    limit=st.integers(0, 12),
+    threshold=st.sampled_from([1e-4, 0.05]),
+)
+def test_both_copy_drafters_make_the_same_drafts(source, output, rules, limit, threshold):
+    drafters = CopyDrafter(), NativeCopyDrafter(find_library(), None)
+    for length in sorted({0, len(output) // 4, len(output)}):
+        request = running_request(source, [0, *output[:length]], limit, threshold, rules)
+        [expected], [native] = (drafter.draft([request]) for drafter in drafters)
+        assert (native.tokens, native.parents) == (expected.tokens, expected.parents)
+        assert all(map(math.isclose, native.path_probs, expected.path_probs))
+
+
+@pytest.mark.parametrize("beams", [None, BeamSettings(2)])
+@pytest.mark.parametrize(
+    ("source", "changes", "cause"),
+    [
+        ([5, 10**6], {}, "token id 1000000"),
+        ([-1, 5], {}, "token id -1"),
+        ([5] * (POSITIONS + 1), {}, "last position"),
+        ([5], {"max_new_tokens": POSITIONS + 1}, "last position"),
+        ([5], {"forced_prefix": (7, 10**6)}, "token id 1000000"),
+        ([5], {"bad_words_ids": ((7, -2),)}, "token id -2"),
+    ],
+)
+def test_nothing_outside_the_models_tables_reaches_the_c_code(source, changes, cause, beams, bart):
+    rules = replace(bart._checkpoint.rules, **changes)
+    with pytest.raises(specdec.SpecDecError, match=cause):
+        bart._engine.complete([Request(source, rules, Settings(Strict(), beams=beams))])
+
+
+ON_ONE_CORE = """
+import os, sys, time, specdec
+generator = specdec.load(sys.argv[1], drafter="none", device="cpu", threads=2)
+expected, library = generator.generate(["a b c"]), generator._engine.model.native.library
+core = min(os.sched_getaffinity(0))
+for thread in os.listdir("/proc/self/task"):
+    os.sched_setaffinity(int(thread), [core])
+for _ in range(2000):
+    assert generator.generate(["a b c"]) == expected
+    if library.team_size(2) == 1:
+        break
+else:
+    sys.exit("it kept two threads")
+while library.team_size(2) == 1:  # it tries again after a pause
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_threads_that_share_a_core_give_way_to_one(tiny):
+    subprocess.run([sys.executable, "-c", ON_ONE_CORE, tiny("bart")], check=True, timeout=120)
