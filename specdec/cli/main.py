@@ -1,6 +1,8 @@
 """Parse the command line, run the command, and turn each way of failing into an exit code."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -17,6 +19,7 @@ _USER_ERROR = 2
 # A shell reports a process that a signal killed as 128 plus the signal's number.
 _SIGNALLED = 128
 _SIGPIPE = 13
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,6 +28,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is this command's own
+        # Importing torch makes a million objects that last. Looking for garbage among them, then
+        # and at exit, would take a fifth of a short run.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     # Abbreviations are off, as each new flag would break some of them.
     parser = _Parser(
         prog="specdec",

@@ -166,6 +166,7 @@ def _signatures() -> dict[str, list[Any]]:
         "group_size": [],
         "team_size": [Int],
         "linear": [Pointer, Pointer, Int, Pointer, Int],
+        "pack_floats": [Pointer, Pointer, ctypes.c_float, Int],
         "int4_bytes": [Pointer],
         "round_to_int4": [Pointer, Pointer, Int],
         "run_stack": [Pointer, Pointer, Pointer, Int],

@@ -51,25 +51,21 @@ def pack(linear: nn.Linear, kernels: list[Kernel]) -> nn.Module:
 class NativeLinear(nn.Module):
     """The C GEMM, with float32 in and out. It computes `scales * (stored @ inputs) + bias`."""
 
-    def __init__(self, library: CDLL, stored: Tensor, scales: Tensor, bias: Tensor | None) -> None:
-        """`stored` is [outputs, inputs] in float32, float16 or int8, and `scales` is [outputs]."""
+    def __init__(
+        self, library: CDLL, packed: Tensor, inputs: int, scales: Tensor, bias: Tensor | None
+    ) -> None:
+        """`packed` is in float32, float16 or int8, as in csrc/gemm.h. `scales` is [outputs]."""
         super().__init__()
-        self.library = library
-        outputs, inputs = stored.shape
-        panel = library.panel_width()
-        group = library.group_size() if stored.dtype == torch.int8 else 1
-        padding = -outputs % panel
-        if padding or inputs % group:
-            stored = F.pad(stored, (0, -inputs % group, 0, padding))
-        packed = stored.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
+        self.library, outputs = library, len(scales)
+        padding = -outputs % library.panel_width()
         # `matrix` points into these tensors, so they must stay alive.
         self._kept = [
-            packed.clone(memory_format=torch.contiguous_format),
+            packed,
             F.pad(scales.float(), (0, padding)),
             torch.zeros(outputs + padding) if bias is None else F.pad(bias.float(), (0, padding)),
         ]
         addresses = (tensor.data_ptr() for tensor in self._kept)
-        self.matrix = Matrix(*addresses, STORAGES.index(stored.dtype), inputs, outputs)
+        self.matrix = Matrix(*addresses, STORAGES.index(packed.dtype), inputs, outputs)
         self._padded_width, self.weight_bytes = outputs + padding, packed.nbytes
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -95,13 +91,25 @@ class NativeLinear(nn.Module):
 
 def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
     """Our C kernel. Like FBGEMM's, it stores the weights in 16 bits if that is lossless."""
-    if (scale := _exact_half_scale(weight)) is not None:
-        weight = (weight if scale == 1 else weight * scale).half()
-    return NativeLinear(build, weight, torch.full([len(weight)], 1 / (scale or 1)), bias)
+    weight = weight.float().contiguous()
+    outputs, inputs = weight.shape
+    for scale in (*_half_scales(weight), None):
+        dtype = torch.float32 if scale is None else torch.float16
+        packed = torch.empty(outputs + -outputs % build.panel_width(), inputs, dtype=dtype)
+        layer = NativeLinear(build, packed, inputs, torch.full([outputs], 1 / (scale or 1)), bias)
+        given = ctypes.byref(layer.matrix), weight.data_ptr(), scale or 1
+        if build.pack_floats(*given, torch.get_num_threads()):
+            break
+    return layer
 
 
 def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
-    return NativeLinear(build, *quantized_weights(weight), bias)
+    levels, scales = quantized_weights(weight)
+    (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
+    if outputs % panel or inputs % group:
+        levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
+    packed = levels.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
+    return NativeLinear(build, packed.contiguous(), inputs, scales, bias)
 
 
 class HalfStoredLinear(nn.Module):
@@ -120,7 +128,9 @@ class HalfStoredLinear(nn.Module):
 
     @classmethod
     def if_exact(cls, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
-        scale = _exact_half_scale(weight)
+        # A scale of 1 spares it a multiplication in every call.
+        scales = (1.0, *scales) if (scales := _half_scales(weight)) else ()
+        scale = next((scale for scale in scales if _fits_float16(weight, scale)), None)
         return None if scale is None else cls(weight, bias, scale)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -200,13 +210,14 @@ def is_faster_in_bfloat16() -> bool:
     return has_bfloat16_arithmetic() and (has_amx() or "Intel" not in cpu_name())
 
 
-def _exact_half_scale(weight: Tensor) -> float | None:
-    """A power of two that makes every weight exact in float16, or None if none is found."""
+def _half_scales(weight: Tensor) -> tuple[float, ...]:
+    """The powers of two that may make every weight exact in float16."""
     low, high = weight.aminmax()
-    largest = max(-low.item(), high.item())
+    if not math.isfinite(largest := max(-low.item(), high.item())):
+        return ()
     # bfloat16's small values underflow in float16 unless they are scaled up first.
-    scales = (1.0, 2.0 ** min(15 - math.frexp(largest)[1], 24)) if math.isfinite(largest) else ()
-    return next((scale for scale in scales if _fits_float16(weight, scale)), None)
+    scale = 2.0 ** min(15 - math.frexp(largest)[1], 24)
+    return (scale,) if scale >= 1 else (1.0, scale)
 
 
 def _fits_float16(weight: Tensor, scale: float) -> bool:

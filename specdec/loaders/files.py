@@ -54,10 +54,12 @@ def fetch(name: str, patterns: list[str]) -> Path:
 class WeightFiles:
     """A checkpoint's tensors, whole or sharded, in safetensors or PyTorch files."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, paths: list[Path], copies: bool = True) -> None:
+        """Without `copies`, a tensor maps its file, and must not be kept: the file may change."""
+        self._copies = copies
         self._pickled: dict[str, Tensor] = {}
         self._file_by_key: dict[str, Path] = {}
-        for path in weight_paths(name):
+        for path in paths:
             with failing_as(f"the weights in {path} are damaged", Exception):
                 if path.suffix == ".safetensors":
                     with safe_open(path, "pt") as file:
@@ -70,15 +72,17 @@ class WeightFiles:
         return key in self._file_by_key or key in self._pickled
 
     def read(self, key: str) -> Tensor:
-        """Return a copy of the tensor, so that the model is safe if the file changes."""
-        if key in self._pickled:
-            return self._pickled[key].clone()
-        # Reopen the file for each tensor: mapped pages stay in memory until the file is closed.
-        with safe_open(self._file_by_key[key], "pt") as file:
-            return file.get_tensor(key).clone()
+        if (tensor := self._pickled.get(key)) is None:
+            # Reopen the file for each tensor: mapped pages stay in memory until it is closed.
+            with safe_open(self._file_by_key[key], "pt") as file:
+                tensor = file.get_tensor(key)
+        return tensor.clone() if self._copies else tensor
 
 
-def weight_paths(name: str) -> list[Path]:
+def weight_paths(name: str, folder: Path | None = None) -> list[Path]:
+    """`folder` is where its other files are. The hub is not asked again for weights that are too."""
+    if folder and (usual := folder / next(iter(_WEIGHT_FORMATS))).exists():
+        return [usual]
     for filename, pattern in _WEIGHT_FORMATS.items():
         folder = fetch(name, [pattern, f"{filename}.index.json"])
         if (folder / filename).exists():

@@ -6,13 +6,14 @@ Opening reads only the settings and the tokenizer. The weights are read when the
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
 from specdec.io.records import read_json
+from specdec.loaders.direct import direct_config
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.families import FAMILIES, IN_STACK, Family
@@ -55,7 +56,7 @@ class Checkpoint:
         self._family = _family(name, stored_config)
         self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
         with failing_as(f"the config.json of {name} is damaged", Exception):
-            their_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            their_config = direct_config(stored_config) or _transformers_config(folder)
             self.config = self._family.configure(their_config)
         if self.config.activation not in ACTIVATIONS:
             raise SpecDecError(
@@ -80,22 +81,23 @@ class Checkpoint:
 
     def dictionaries(self) -> tuple[Dictionary, Dictionary]:
         source, target = self.tokenizer.vocabularies()
-        return (
-            Dictionary.with_ids(source, self.config.encoder.vocab_size),
-            Dictionary.with_ids(target or source, self.config.decoder.vocab_size),
-        )
+        sizes = self.config.encoder.vocab_size, self.config.decoder.vocab_size
+        first = Dictionary.with_ids(source, sizes[0])
+        is_shared = target is None and sizes[0] == sizes[1]
+        return first, first if is_shared else Dictionary.with_ids(target or source, sizes[1])
 
     def files(self) -> list[Path]:
         small = {path for pattern in SMALL_FILES for path in self._folder.glob(pattern)}
-        return [*weight_paths(self.name), *sorted(small)]
+        return [*weight_paths(self.name, self._folder), *sorted(small)]
 
-    def weights(self) -> WeightReader:
+    def weights(self, copies: bool = True) -> WeightReader:
+        files = WeightFiles(weight_paths(self.name, self._folder), copies)
         return CheckpointWeights(
-            self.name, WeightFiles(self.name), self._family, self.config, self._has_own_output_table
+            self.name, files, self._family, self.config, self._has_own_output_table
         )
 
     def load_model(self, backend: Backend) -> EncoderDecoder:
-        weights = self.weights()
+        weights = self.weights(copies=False)  # building the model copies what it keeps
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
             return build_encoder_decoder(self.config, weights, backend)
 
@@ -176,6 +178,12 @@ def _stored_config(name: str, folder: Path) -> dict:
     if config.get("quantization_config"):
         raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
     return config
+
+
+def _transformers_config(folder: Path) -> Any:
+    from transformers import AutoConfig  # it takes seconds to import
+
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _family(name: str, config: dict) -> Family:

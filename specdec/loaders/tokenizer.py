@@ -7,9 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
-from transformers import AutoTokenizer
-
 from specdec.errors import SpecDecError, failing_as
+from specdec.loaders.direct import DirectTokenizer
 
 # Where the target language's token goes: it is the start token, the forced first token, or a
 # tag before the source text.
@@ -28,7 +27,7 @@ class Tokenizer:
         self._name = name
         self._source_vocab_size = source_vocab_size
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._inner: Any = DirectTokenizer.find(folder) or _from_transformers(folder)
         _check_files(name, folder, self._inner)
         # The inner tokenizer stores the source language and the truncation, so calls need a lock.
         self._lock = threading.Lock()
@@ -104,6 +103,12 @@ class Tokenizer:
             tokens = tokens[1:]
         with self._lock:
             return self._inner.decode(tokens, skip_special_tokens=True)
+
+
+def _from_transformers(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # it takes seconds to import
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _check_files(name: str, folder: Path, tokenizer: Any) -> None:

@@ -67,6 +67,9 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
             model.set_submodule(module_name, _Widened(module, dtype))
     if dtype == torch.int8:
         _quantize_embeddings(model)
+    for parameter in model.parameters():
+        if parameter.is_cpu:  # it may map a file, which may change
+            parameter.data = parameter.data.clone()
     model.to(device).eval()
     for stack in model.children():
         if isinstance(stack, Stack):

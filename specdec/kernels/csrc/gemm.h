@@ -304,6 +304,37 @@ EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *
     return run_on_team(arena, linear_job, &job, threads);
 }
 
+// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by `scale`.
+// Returns whether that lost nothing. If it did, it stops early.
+EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float scale, int64_t threads) {
+    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
+    atomic_int is_exact = 1;
+#pragma omp parallel for num_threads(team_size(threads))
+    for (int64_t panel = 0; panel < panel_count(matrix); panel++) {
+        int64_t height = MIN(matrix->outputs - panel * PANEL, PANEL);
+        for (int64_t first = 0; first < inputs && is_exact; first += LINE) {
+            float steps[LINE][PANEL] = {0}, *flat = steps[0];
+            int64_t count = MIN(inputs - first, LINE);
+            for (int64_t row = 0; row < height; row++)
+                for (int64_t i = 0; i < count; i++)
+                    steps[i][row] = weights[(panel * PANEL + row) * inputs + first + i];
+            char *packed = (char *)matrix->packed + (panel * inputs + first) * bytes;
+            if (matrix->storage == FLOAT32) {
+                memcpy(packed, steps, count * bytes);
+                continue;
+            }
+            Ints differs = {0};
+            for (int64_t i = 0; i < count * PANEL; i += LANES) {
+                Floats own = *(Floats *)(flat + i), scaled = own * scale;
+                store_halves((float *)&scaled, LANES, (uint16_t *)packed + i);
+                differs |= load_halves((uint16_t *)packed + i) * (1 / scale) != own;
+            }
+            if (sum_of_lanes(__builtin_convertvector(differs, Floats))) is_exact = 0;
+        }
+    }
+    return is_exact;
+}
+
 // The size of a matrix's weights in 4 bits.
 EXPORT int64_t int4_bytes(const Matrix *matrix) {
     return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
