@@ -77,9 +77,9 @@ class Backend:
     def rounded_linear(
         self, weight: Tensor, bias: Tensor | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """A packed float32 layer with weights rounded to 16 bits, which a drafter can afford."""
-        weight = weight.half().float()
-        for kernel in self.kernels(torch.float32):
+        """A packed layer for a drafter: float32 with 16-bit weights, or int8 if the verifier is."""
+        weight, in_int8 = weight.half().float(), self.library and self.precision == torch.int8
+        for kernel in self.kernels(torch.int8 if in_int8 else torch.float32):
             if (packed := kernel(weight, bias)) is not None:
                 return packed
         return partial(F.linear, weight=weight, bias=bias)

@@ -227,46 +227,67 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     if (step < steps) memcpy(staged + step * TILE_ROWS, words + step, 4 * (steps - step));
 }
 
-// Compute the panels from `first` up to `last`. A row of `outputs` must have room for whole panels.
-static void gemm_panels(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
-                        int64_t output_stride, int64_t first, int64_t last) {
-    int64_t steps = steps_of(matrix), tiles = tile_count(rows), words = tile_words(steps);
-    int64_t step_bytes = panel_step_bytes[matrix->storage], panel_bytes = steps * step_bytes;
-    Tile tile = {.input_stride = steps, .steps = steps, .output_stride = output_stride};
+// One thread's part in a GEMM. Tiles go in blocks, and a task is one block times one panel.
+typedef struct {
+    const Matrix *matrix;
+    const Word *staged;
+    float *outputs;
+    int64_t rows, tiles, block_tiles, blocks, panel_bytes;
+    Tile tile;
+} Gemm;
+
+// A row of `outputs` must have room for whole panels.
+static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
+                       int64_t output_stride) {
+    int64_t steps = steps_of(matrix), tiles = tile_count(rows), blocks = 1;
+    int64_t step_bytes = panel_step_bytes[matrix->storage];
+    if (tiles > 8) blocks = 1 + (tiles - 1) / MAX(BLOCK_BYTES / (4 * tile_words(steps)), 8);
+    int64_t block_tiles = MAX(blocks > 1 ? (tiles + blocks - 1) / blocks : tiles, 1);
+    Gemm gemm = {matrix, staged, outputs, rows, tiles, block_tiles, blocks, steps * step_bytes};
+    gemm.tile = (Tile){.input_stride = steps, .steps = steps, .output_stride = output_stride};
+    // Only the first tile reads a panel from memory, so they share prefetching the next.
+    gemm.tile.fetch_step = tiles > 1 ? (step_bytes + block_tiles - 1) / block_tiles : step_bytes;
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
-    if (matrix->storage == FLOAT16 && tiles > 2) tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
-    int64_t at_once = MAX(BLOCK_BYTES / (4 * words), 8);
-    for (int64_t top = 0; top < tiles; top += at_once) {
-        int64_t count = MIN(at_once, tiles - top), starts[count + 1];
-        for (int64_t t = 0; t <= count; t++) starts[t] = rows * (top + t) / tiles;
-        tile.fetch_step = (step_bytes + count - 1) / count;
-        for (int64_t panel = first; panel < last; panel++) {
-            Storage storage = tile.expanded ? FLOAT16_TO_EXPAND : matrix->storage;
-            tile.weights = matrix->packed + panel * panel_bytes;
-            tile.scales = matrix->scales + panel * PANEL;
-            tile.biases = matrix->biases + panel * PANEL;
-            // Only the first tile reads the panel from memory, so they share prefetching the next.
-            tile.fetch = tile.weights + (count == 1 ? PREFETCH_BYTES : panel_bytes);
-            for (int64_t t = 0; t < count; t++, tile.fetch += steps * tile.fetch_step) {
-                tile.inputs = staged + (top + t) * words;
-                tile.outputs = outputs + starts[t] * output_stride + panel * PANEL;
-                microkernels[storage](starts[t + 1] - starts[t], &tile);
-                if (tile.expanded) storage = FLOAT32, tile.weights = (const char *)tile.expanded;
-            }
-        }
-    }
-    free(tile.expanded);
+    if (matrix->storage == FLOAT16 && tiles > 2) gemm.tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
+    return gemm;
 }
 
-// Every thread calls this once it has staged its rows, and computes its own share of the panels.
+static void end_gemm(Gemm *gemm) { free(gemm->tile.expanded); }
+
+static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
+    Tile *tile = &gemm->tile;
+    Storage storage = tile->expanded ? FLOAT16_TO_EXPAND : gemm->matrix->storage;
+    tile->weights = gemm->matrix->packed + panel * gemm->panel_bytes;
+    tile->scales = gemm->matrix->scales + panel * PANEL;
+    tile->biases = gemm->matrix->biases + panel * PANEL;
+    tile->fetch = tile->weights + (gemm->tiles == 1 ? PREFETCH_BYTES : gemm->panel_bytes);
+    int64_t t = block * gemm->block_tiles, end = MIN(t + gemm->block_tiles, gemm->tiles);
+    for (int64_t row = t ? gemm->rows * t / gemm->tiles : 0; t < end; t++) {
+        int64_t next = t + 1 < gemm->tiles ? gemm->rows * (t + 1) / gemm->tiles : gemm->rows;
+        tile->inputs = gemm->staged + t * tile_words(tile->steps);
+        tile->outputs = gemm->outputs + row * tile->output_stride + panel * PANEL;
+        microkernels[storage](next - row, tile);
+        tile->fetch += tile->steps * tile->fetch_step, row = next;
+        if (tile->expanded) storage = FLOAT32, tile->weights = (const char *)tile->expanded;
+    }
+}
+
+// A task that reads fewer bytes than this is over before a stolen one could start.
+#define WORTH_STEALING 16384
+
+// Every thread calls this once it has staged its rows.
 static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                  int64_t output_stride) {
-    int64_t panels = panel_count(matrix), first = SHARE_START(panels, team.thread);
-    int64_t panel_bytes = steps_of(matrix) * panel_step_bytes[matrix->storage];
-    prefetch(matrix->packed + first * panel_bytes, PREFETCH_BYTES);
+    Gemm own = begin_gemm(matrix, staged, rows, outputs, output_stride);
+    int64_t panels = panel_count(matrix);
+    Tasks tasks = deal(own.blocks * panels, own.tiles * own.panel_bytes >= WORTH_STEALING);
+    if (own.blocks == 1) prefetch(matrix->packed + tasks.next * own.panel_bytes, MIN(own.panel_bytes, PREFETCH_BYTES));
     barrier();
-    gemm_panels(matrix, staged, rows, outputs, output_stride, first,
-                SHARE_START(panels, team.thread + 1));
+    for (int64_t task; (task = next_task(&tasks)) >= 0;) {
+        int64_t block = own.blocks > 1 ? task / panels : 0;
+        multiply(&own, block, task - block * panels);
+    }
+    end_gemm(&own);
     barrier();
 }
 

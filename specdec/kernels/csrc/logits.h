@@ -43,11 +43,13 @@ static void compute_logits(const Logits *logits, StridedView states, float scale
         for (int64_t i = 0; i < output->inputs; i++) scaled[i] = row_of(states, row)[i] * scale;
         stage(output, scaled, logits->staged, row, states.count);
     }
+    Gemm gemm = begin_gemm(output, logits->staged, states.count, logits->values, stride);
+    Tasks tasks = deal(logits->chunks, 1);
     barrier();
-    FOR_SHARE(chunk, logits->chunks) {
-        int64_t first = chunk * CHUNK, last_panel = MIN((first + CHUNK) / PANEL, panel_count(output));
-        gemm_panels(output, logits->staged, states.count, logits->values, stride, first / PANEL,
-                    last_panel);
+    for (int64_t chunk; (chunk = next_task(&tasks)) >= 0;) {
+        int64_t first = chunk * CHUNK, end = MIN((first + CHUNK) / PANEL, panel_count(output));
+        for (int64_t block = 0; block < gemm.blocks; block++)
+            for (int64_t panel = first / PANEL; panel < end; panel++) multiply(&gemm, block, panel);
         for (int64_t row = 0; row < states.count; row++) {
             float *own = logits->values + row * stride + first;
             for (int64_t i = output->outputs - first; i < CHUNK; i++) own[i] = -INFINITY;
@@ -56,6 +58,7 @@ static void compute_logits(const Logits *logits, StridedView states, float scale
                 sum_of_exponentials(own, CHUNK, MAX(top, -FLT_MAX), NULL);
         }
     }
+    end_gemm(&gemm);
     barrier();
 }
 

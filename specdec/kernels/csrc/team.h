@@ -59,9 +59,15 @@ static void close_arena(Arena *arena) {
     free(arena);
 }
 
+// It has a cache line to itself.
+typedef struct {
+    _Alignas(64) atomic_int_fast64_t value;
+} Counter;
+
 static _Thread_local struct {
     int64_t thread, threads;
-    atomic_int_fast64_t *arrivals;
+    // The arrivals at the barrier, and for each thread the next task of its share.
+    Counter *arrivals, *next_tasks;
 } team;
 
 // This thread's share of the indices below `count`. Thread 0 gets the first.
@@ -77,10 +83,36 @@ static _Thread_local struct {
 // one thread loads a model and another decodes. A pass has hundreds of barriers, so this one spins.
 static void barrier(void) {
     if (team.threads == 1) return;
-    int64_t all_arrived = ROUND_UP(atomic_fetch_add(team.arrivals, 1) + 1, team.threads);
-    for (int64_t spins = 0; atomic_load(team.arrivals) < all_arrived; spins++) {
+    int64_t all_arrived = ROUND_UP(atomic_fetch_add(&team.arrivals->value, 1) + 1, team.threads);
+    for (int64_t spins = 0; atomic_load(&team.arrivals->value) < all_arrived; spins++) {
         if (spins < SPINS_BEFORE_YIELDING) _mm_pause();
         else sched_yield();
+    }
+}
+
+// Tasks that a thread takes from its own share, and then from the others'. Cores differ in speed
+// from moment to moment, and with fixed shares the faster would wait for the slower.
+typedef struct {
+    int64_t count, may_steal, owner, owners_left, next, end;
+} Tasks;
+
+// Every thread calls this, and then `barrier`. Stealing is only worth it for long tasks.
+static Tasks deal(int64_t count, int may_steal) {
+    int64_t first = SHARE_START(count, team.thread);
+    may_steal &= team.threads > 1;
+    if (may_steal) atomic_store_explicit(&team.next_tasks[team.thread].value, first, memory_order_relaxed);
+    return (Tasks){count, may_steal, team.thread, team.threads, first, SHARE_START(count, team.thread + 1)};
+}
+
+// -1 once all are taken.
+INLINE int64_t next_task(Tasks *tasks) {
+    if (!tasks->may_steal) return tasks->next < tasks->end ? tasks->next++ : -1;
+    while (1) {
+        int64_t task = atomic_fetch_add(&team.next_tasks[tasks->owner].value, 1);
+        if (task < tasks->end) return task;
+        if (!--tasks->owners_left) return -1;
+        tasks->owner = (tasks->owner + 1) % team.threads;
+        tasks->end = SHARE_START(tasks->count, tasks->owner + 1);
     }
 }
 
@@ -100,16 +132,16 @@ static struct {
     _Atomic int64_t limit, limited_until;
 } cores;
 
-#define CORES_WINDOW 100000000
-#define FIRST_CORES_PAUSE (4 * (int64_t)CORES_WINDOW)
-#define LONGEST_CORES_PAUSE (16 * FIRST_CORES_PAUSE)
+// The first pause is short, as a virtual machine often loses a core for just a moment.
+#define CORES_WINDOW ((int64_t)100000000)
+#define LONGEST_CORES_PAUSE (64 * CORES_WINDOW)
 
 static void note_core_time(int64_t wall, int64_t threads, int64_t got) {
     if (atomic_flag_test_and_set(&cores.is_locked)) return;
     cores.wall += wall, cores.asked += threads * wall, cores.got += got;
     if (cores.wall > CORES_WINDOW) {
-        if (cores.asked - cores.got > 0.4 * cores.wall) {
-            cores.pause = MIN(MAX(2 * cores.pause, FIRST_CORES_PAUSE), LONGEST_CORES_PAUSE);
+        if (cores.asked - cores.got > cores.wall / 2) {
+            cores.pause = MIN(MAX(4 * cores.pause, CORES_WINDOW / 4), LONGEST_CORES_PAUSE);
             cores.limit = MAX((cores.got + cores.wall / 4) / cores.wall, 1);
             cores.limited_until = nanoseconds(CLOCK_MONOTONIC) + cores.pause;
         } else if (threads > cores.limit) {
@@ -131,13 +163,13 @@ static int64_t run_on_team(Arena *arena, void (*job)(void *), void *arguments, i
     if (!arena) return 0;
     int64_t has_memory = !arena->has_failed, size = team_size(threads), got = 0;
     if (has_memory) {
-        struct { _Alignas(64) atomic_int_fast64_t count; } arrivals = {0};
+        Counter arrivals = {0}, next_tasks[size];
         int64_t began = nanoseconds(CLOCK_MONOTONIC);
 #pragma omp parallel num_threads(size) reduction(+ : got)
         {
             got -= nanoseconds(CLOCK_THREAD_CPUTIME_ID);
             team.thread = omp_get_thread_num(), team.threads = omp_get_num_threads();
-            team.arrivals = &arrivals.count;
+            team.arrivals = &arrivals, team.next_tasks = next_tasks;
             job(arguments);
             barrier();
             got += nanoseconds(CLOCK_THREAD_CPUTIME_ID);
