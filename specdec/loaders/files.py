@@ -80,7 +80,7 @@ class WeightFiles:
 
 
 def weight_paths(name: str, folder: Path | None = None) -> list[Path]:
-    """`folder` is where its other files are. The hub is not asked again for weights that are too."""
+    """`folder` is where its other files are. If the weights are too, the hub is not asked."""
     if folder and (usual := folder / next(iter(_WEIGHT_FORMATS))).exists():
         return [usual]
     for filename, pattern in _WEIGHT_FORMATS.items():
