@@ -27,7 +27,7 @@ class Tokenizer:
         self._name = name
         self._source_vocab_size = source_vocab_size
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
-            self._inner: Any = DirectTokenizer.find(folder) or _from_transformers(folder)
+            self._inner = _open(folder)
         _check_files(name, folder, self._inner)
         # The inner tokenizer stores the source language and the truncation, so calls need a lock.
         self._lock = threading.Lock()
@@ -105,7 +105,9 @@ class Tokenizer:
             return self._inner.decode(tokens, skip_special_tokens=True)
 
 
-def _from_transformers(folder: Path) -> Any:
+def _open(folder: Path) -> Any:
+    if direct := DirectTokenizer.find(folder):
+        return direct
     from transformers import AutoTokenizer  # it takes seconds to import
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
