@@ -13,9 +13,9 @@ DATA = Path(__file__).parents[1] / "data"
 ROUNDS = 3
 
 
-def compare(model: str, drafter: str, texts: list[str], prefix: str = "") -> bool:
+def compare(model: str, texts: list[str], prefix: str = "") -> bool:
     """Whether the two agree."""
-    drafters = {"Plain greedy": "none", "Speculative": drafter}
+    drafters = {"Plain greedy": "none", "Speculative": "auto"}
     generators = {title: specdec.load(model, drafter=name) for title, name in drafters.items()}
     systems = {
         title: partial(generator.generate, prefix=prefix, batch_size=1)
@@ -48,9 +48,9 @@ def main() -> int:
     sentences = [f"{sentence}." for sentence in article.split(". ")[:3]]
     print("Translating with t5-small (a 240 MB download the first time) ...", file=sys.stderr)
     to_german = "translate English to German: "
-    agree = compare("google-t5/t5-small", "t5-small.en-de", sentences, to_german)
+    agree = compare("google-t5/t5-small", sentences, to_german)
     print("\nSummarizing with bart-large-cnn (a 1.6 GB download) ...", file=sys.stderr)
-    agree &= compare("facebook/bart-large-cnn", "copy", [article])
+    agree &= compare("facebook/bart-large-cnn", [article])
     return 0 if agree else 1
 
 

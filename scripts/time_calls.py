@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("input")
     parser.add_argument("--prefix", default="")
-    parser.add_argument("--drafter", default="copy")
+    parser.add_argument("--drafter", default="auto")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--lines", type=int, default=200)
     parser.add_argument("--callers", type=int, default=8, help="threads with a line each")
