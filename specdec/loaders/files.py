@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 from safetensors import safe_open
@@ -38,8 +38,14 @@ def fetch(name: str, patterns: list[str]) -> Path:
     if name and path.is_dir():
         return path
     try:
+        # transformers finds the commit in this way too, so the two share one snapshot.
+        config = Path(hf_hub_download(name, "config.json", tqdm_class=_DownloadBar))
         folder = snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_DownloadBar
+            name,
+            revision=config.parent.name,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=_DownloadBar,
         )
     except HFValidationError:
         raise SpecDecError(f"no model at {name!r}: there is no such folder") from None
