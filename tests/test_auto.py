@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from fairseq_tools import CAPTIONS, VERIFIER
 from tiny import ARTICLE, DATA, SENTENCES
 
@@ -72,6 +73,22 @@ def test_a_member_is_built_at_its_first_draft_and_only_then(t5, monkeypatch):
         [result] = generator.generate([text], prefix=PREFIX, max_new_tokens=12)
         assert result.passes < len(result.token_ids)
     assert built == ["shipped"]
+
+
+@needs_c
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_member_is_the_same_whatever_the_default_dtype_when_it_is_built(dtype, t5, monkeypatch):
+    def passes():
+        switch_at_every_pass(monkeypatch)
+        results = with_new_engine(t5).generate(SENTENCES[:2], prefix=PREFIX, block_size=5)
+        return [(result.text, result.passes) for result in results]
+
+    expected = passes()
+    torch.set_default_dtype(dtype)
+    try:
+        assert passes() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @needs_c

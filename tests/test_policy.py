@@ -9,12 +9,13 @@ import pytest
 from scripted import Scripted, running_request
 from tiny import ARTICLE, SENTENCES
 
+import specdec
 from specdec.decoding.step import PassReport
 from specdec.engine.adaptive import AdaptiveLength, Selection
 from specdec.engine.costs import PassCosts
 
 # Six tokens are almost free, and past those each costs a sixth of a plain pass.
-COSTS = PassCosts((1, 6, 12), (1.0, 1.1, 2.1), are_timed=True)
+COSTS = PassCosts((1, 6, 12), (1.0, 1.1, 2.1), seconds=0.01)
 
 
 def test_costs_between_and_beyond_those_that_were_timed():
@@ -86,6 +87,25 @@ def test_it_changes_drafters_when_the_text_changes():
 
 def test_a_drafter_that_cannot_beat_the_leader_is_never_asked():
     assert 1 not in simulate(selection_of(0, 0.4), [(0.85, 0.1), (1, 3.0)], 3000)[1]
+
+
+def test_a_drafter_whose_own_work_grows_with_the_batch_is_not_tried_in_a_large_one():
+    flat = PassCosts((1, 64), (1.0, 2.0), seconds=0.01)
+    selections = [Selection({0: AdaptiveLength(flat, request_seconds=0.005)}, n) for n in (1, 16)]
+    assert [selection.choose() for selection in selections] == [0, None]
+
+
+def test_nothing_is_drafted_for_a_verifier_whose_pass_is_quicker_than_python():
+    quick = PassCosts(COSTS.tokens, COSTS.costs, seconds=5e-5)
+    assert Selection({0: AdaptiveLength(quick)}, requests=1).choose() is None
+
+
+def test_a_forced_prefix_is_not_credited_to_a_drafter():
+    generator = specdec.load("google-t5/t5-small", device="cpu")
+    text, prefix = "translate English to German: The house is wonderful.", "Das Haus ist"
+    [result] = generator.generate([text], target_prefix=prefix)
+    assert (result.text.startswith(prefix), result.passes) == (True, 2)
+    assert generator._engine.drafters_used() == "drafted by t5-small.en-de in 50% of passes"
 
 
 def test_wins_on_one_request_do_not_end_the_pause_of_a_batch(scripted):

@@ -79,9 +79,9 @@ def test_temperature_0_and_its_like_are_greedy(narrow, drafted, reference):
 
 @pytest.mark.parametrize("batch_size", [1, 3, 16])
 def test_samples_of_a_source_share_one_encoder_pass(batch_size, drafted, monkeypatch):
-    encoded, encode = [], EncoderDecoder.encode
+    encoded, start = [], EncoderDecoder._start_together
     monkeypatch.setattr(
-        EncoderDecoder, "encode", lambda model, rows: encoded.extend(rows) or encode(model, rows)
+        EncoderDecoder, "_start_together", lambda *given: encoded.extend(given[-1]) or start(*given)
     )
     texts = [SENTENCES[0], "", *SENTENCES[1:3]]
     results = drafted.generate(texts, num_samples=5, batch_size=batch_size, **SEEDED)

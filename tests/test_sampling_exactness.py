@@ -129,9 +129,7 @@ def outputs(results):
 )
 def test_whole_outputs_have_the_verifiers_probabilities(drafter, shaping, world):
     # The default block size drops tokens by their confidence, and a fixed one does not.
-    adapts = drafter == "none" or (
-        drafter in ("self", "model", "ngram") and shaping == "temperature"
-    )
+    adapts = drafter == "none" or (drafter in ("model", "ngram") and shaping == "temperature")
     block_size = None if adapts else 3
     results = world.sample(drafter, block_size=block_size, **SHAPINGS[shaping])
     assert p_value(outputs(results), world.exact(**SHAPINGS[shaping])) > SIGNIFICANCE

@@ -122,11 +122,11 @@ def _log_probs(
 
 
 def select_rows(tensor: Tensor, rising: list[int]) -> Tensor:
-    """Rows that lie together are not copied."""
+    """Rows that are evenly spaced are not copied."""
     if len(rising) == tensor.shape[0]:
         return tensor
-    is_unbroken = rising[-1] - rising[0] == len(rising) - 1
-    return tensor[rising[0] : rising[-1] + 1] if is_unbroken else tensor[rising]
+    first, end, step = rising[0], rising[-1] + 1, rising[1] - rising[0] if rising[1:] else 1
+    return tensor[first:end:step] if rising == [*range(first, end, step)] else tensor[rising]
 
 
 def overflow_error(log_probs: Sequence[float]) -> SpecDecError | None:

@@ -77,8 +77,10 @@ class BeamStep:
         drafted = time.perf_counter()
 
         self._score(searches, nodes)
+        scoring = time.perf_counter() - drafted
         saved = [0 if search.request.error else search.advance() - 1 for search in searches]
-        seconds = drafted - began, time.perf_counter() - drafted
+        # Drafts do not shorten the search's own steps, so those are no part of a pass.
+        seconds = time.perf_counter() - began - scoring, scoring
         return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds)
 
     def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:

@@ -22,7 +22,7 @@ class Proposer(ABC):
     may_skip_passes = True
 
     def share_cache(self, cache: KVCache) -> None:  # noqa: B027
-        """The eager step's cache. A drafter may read it, and write past each slot's length."""
+        """The verifier's cache. A drafter may read it, and write past each slot's length."""
 
     def start(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """These requests have taken their slots. Costly work should wait for the first draft."""
@@ -92,6 +92,8 @@ class Member:
     token_bytes: int = 0
     # About what each drafted token costs, in plain passes, where that is much.
     token_cost: float = 0.0
+    # About how many seconds of a CPU each request's draft takes, where that is much.
+    request_seconds: float = 0.0
     reads_states: bool = False
     serves_beams: bool = True
 
@@ -120,12 +122,19 @@ def trimmed(block: Block, request: Request, vocab_size: int) -> Block:
     return kept
 
 
-def with_forced_prefix(block: Block, request: Request) -> Block:
-    """While a request has a forced prefix to write, the rest of that prefix is its draft."""
+def forced_draft(request: Request) -> Sequence[int]:
+    """The rest of the request's forced prefix, if that is long enough to be a draft."""
     rules = request.rules
     rest = rules.forced_prefix[len(request.tokens) - 1 : rules.max_new_tokens - 1]
-    if len(rest) < 2:
+    return rest if len(rest) > 1 else ()
+
+
+def with_forced_prefix(block: Block, request: Request) -> Block:
+    """While a request has a forced prefix to write, the rest of that prefix is its draft."""
+    if not (rest := forced_draft(request)):
         return block
     # fairseq's prefixes may hold an EOS, and nothing can follow that.
-    end = next((i + 1 for i, token in enumerate(rest) if token in rules.eos_tokens), len(rest))
+    end = next(
+        (i + 1 for i, token in enumerate(rest) if token in request.rules.eos_tokens), len(rest)
+    )
     return Block.chain(block.slot, [request.tokens[-1], *rest[:end]])

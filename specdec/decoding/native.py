@@ -20,7 +20,7 @@ from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
 _BLOCK, _ACCEPTED = Struct("P2qd"), Struct("4Pq")
-# As a beta and a tau: the C code gives the request's logits, and Python's `accept` does the rest.
+# With this beta and tau, the C code only gives the request's logits, for Python's `accept`.
 _LEFT_TO_PYTHON = 0, 0.0
 
 
@@ -57,7 +57,7 @@ class NativeStep:
         for request, block, accepted in zip(requests, blocks, results, strict=True):
             add_to_output(request, block, accepted, states, self.proposer.reads_states, passes)
         counts = [len(accepted.path) - passes for accepted in results]
-        # Plain passes share one step's work in Python, so all of that counts against a draft.
+        # Plain decoding runs many passes a step, so Python's time counts as the draft's.
         seconds = time.perf_counter() - began - verify_seconds, verify_seconds
         return PassReport([b.path_probs[1:] for b in blocks], counts, tokens, *seconds, passes)
 

@@ -28,7 +28,7 @@ def auto_drafter(model: EncoderDecoder, members: Sequence[Member]) -> LoadedDraf
 
 
 class _Proposers(Generic[Kind]):
-    """One batch's proposers. Each learns of a request only when it first drafts for that."""
+    """One batch's proposers. Each starts a request only at its first draft for that request."""
 
     def __init__(self, new: Callable[[int], Kind]) -> None:
         self._new: Callable[[int], Kind] = new

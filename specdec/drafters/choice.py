@@ -72,6 +72,8 @@ def _copy(verifier: AnyCheckpoint) -> DrafterChoice:
 
 
 _SELF = DrafterChoice("self", self_drafter, samples=False, serves_beams=False)
+# For one request in a batch, with its share of reading the source.
+_ATTACHED_SECONDS = 6e-4
 
 
 def _auto(verifier: AnyCheckpoint) -> DrafterChoice:
@@ -83,7 +85,10 @@ def _auto(verifier: AnyCheckpoint) -> DrafterChoice:
 
         members = [
             member(
-                _attached(each, verifier), token_bytes=each.config.token_bytes, reads_states=True
+                _attached(each, verifier),
+                token_bytes=each.config.token_bytes,
+                request_seconds=_ATTACHED_SECONDS,
+                reads_states=True,
             )
             for each in trained
         ]

@@ -6,8 +6,8 @@ typedef struct {
     int64_t token, parent;
     double path_prob;
     int64_t depth;
-    // Its number among the nodes that were expanded at its depth, and its parent's. A drafter
-    // keeps what it knows of a node by this.
+    // Its number among the nodes that were expanded at its depth, and its parent's. Nodes move
+    // in the array, so a drafter indexes its own data by this number.
     int64_t number, parent_number;
 } Node;
 

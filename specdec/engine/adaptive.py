@@ -10,6 +10,8 @@ from specdec.decoding.step import PassReport
 from specdec.engine.costs import PassCosts
 
 LONGEST_DRAFT = 15
+# The longest draft, a typical one, and the lowest threshold.
+_FOR_A_REQUEST, _FOR_A_BEAM = (LONGEST_DRAFT, 5, 0.03), (6, 2, 0.2)
 
 # A drafter is not asked at all if its tokens would need to be likelier than this.
 _HOPELESS = 0.85
@@ -21,6 +23,10 @@ _TRUST_PRIOR = 4.0
 _ASSUMED_DRAFT_COST = 0.1
 # The best that a drafter is expected to do: this share of its tokens is accepted.
 _BEST_ACCEPTANCE = 0.85
+# About what Python takes for a round with drafts, and for each of its blocks.
+_ROUND_SECONDS, _BLOCK_SECONDS = 3e-4, 5e-5
+# A drafter is tried only if its best would beat the other choices by this factor.
+_WORTH_TRYING = 1.3
 # The most savings that are remembered, and the loss that starts a pause.
 _MOST_SAVINGS, _MOST_LOSS = 16.0, 1.5
 # A pause lasts this many times the loss. The factor grows while drafting goes on losing.
@@ -36,31 +42,29 @@ _FALLEN = 0.65
 class BackOff:
     """Adds up the time that drafts save or lose, and pauses a drafter that loses."""
 
-    def __init__(self, requests: int, drafters: int) -> None:
+    def __init__(self, requests: int, drafters: int, paused_until: int) -> None:
         # The larger the batch, the less there is to win by trying again.
         self._first_factor = min(_FIRST_PAUSE_FACTOR * requests, _LONGEST_PAUSE_FACTOR)
         self._savings, self._factor = 0.0, self._first_factor
         # The more drafters there are to try, the less time each may lose.
         self._growth = 1 + drafters
-        # In passes, and the speed-up of the choice that it last lost to.
-        self.pause, self._lost_to = 0, 1.0
+        # The number of the pass that ends its pause, and the speed-up of the choice it lost to.
+        self.paused_until, self._lost_to = paused_until, 1.0
 
-    def wait(self, passes: int, rival: float) -> None:
-        """`rival` is the speed-up of the best other choice. If it falls, the text has changed."""
-        self.pause = max(self.pause - passes, 0)
-        if rival < _FALLEN * self._lost_to:
-            self.pause, self._lost_to = 0, rival
+    def watch(self, lead: float) -> None:
+        """`lead` is the best choice's speed-up. If it falls, the text has changed."""
+        if lead < _FALLEN * self._lost_to:
+            self.paused_until, self._lost_to = 0, lead
 
-    def record(self, saved: float, rival: float) -> None:
+    def record(self, saved: float, rival: float, now: int) -> None:
         """After each of its passes: the time that it saved over the best other choice."""
         self._savings = min(self._savings + saved, _MOST_SAVINGS)
         if self._savings > _MOST_SAVINGS / 2:  # one lucky draft is not enough
             self._factor = self._first_factor
         elif self._savings < -_MOST_LOSS:
             # Cap the penalty: one slow pass may be noise rather than a slow drafter.
-            self.pause = min(
-                round(min(-self._savings, _MOST_SAVINGS) * self._factor), _LONGEST_PAUSE
-            )
+            pause = round(min(-self._savings, _MOST_SAVINGS) * self._factor)
+            self.paused_until = now + min(pause, _LONGEST_PAUSE)
             self._savings, self._lost_to = 0.0, rival
             self._factor = min(self._growth * self._factor, _LONGEST_PAUSE_FACTOR)
 
@@ -72,13 +76,17 @@ class AdaptiveLength:
     speculation fades out.
     """
 
-    def __init__(self, costs: PassCosts, beams: int = 1, token_cost: float = 0.0) -> None:
-        """`token_cost` is the least that drafting one more token takes, in plain passes."""
-        self._costs, self._beams, self._token_cost = costs, beams, token_cost
-        # For a request or a beam: the longest draft, a typical one, and the lowest threshold.
-        self._limit, self._typical, self._lowest = (
-            (LONGEST_DRAFT, 5, 0.03) if beams == 1 else (6, 2, 0.2)
-        )
+    def __init__(
+        self,
+        costs: PassCosts,
+        beams: int = 1,
+        token_cost: float = 0.0,
+        request_seconds: float = 0.0,
+    ) -> None:
+        """`token_cost` and `request_seconds` are those of the drafter's `Member`."""
+        self._costs, self._beams = costs, beams
+        self._token_cost, self._request_seconds = token_cost, request_seconds
+        self._limit, self._typical, self._lowest = _FOR_A_REQUEST if beams == 1 else _FOR_A_BEAM
         # Running sums: tokens made, and the tokens that plain passes would make in the same time.
         self._made = self._made_plainly = 1.0
         # Running sums: draft tokens accepted, and how many the drafter expected to be.
@@ -92,10 +100,13 @@ class AdaptiveLength:
     def best_speed_up(self, requests: int) -> float:
         """What it would reach if nearly all its tokens were accepted."""
         tokens, of = requests * self._beams, self._costs.of
-        return max(
-            (1 + _BEST_ACCEPTANCE * k) / (of(tokens * (1 + k)) / of(tokens) + k * self._token_cost)
-            for k in (1, 3, 7)
-        )
+        overhead = _ROUND_SECONDS + tokens * (_BLOCK_SECONDS + self._request_seconds)
+
+        def cost(k: int) -> float:
+            in_passes = of(tokens * (1 + k)) + overhead / self._costs.seconds
+            return in_passes / of(tokens) + k * self._token_cost
+
+        return max((1 + _BEST_ACCEPTANCE * k) / cost(k) for k in (1, 3, 7))
 
     def plan(self, requests: int) -> tuple[int, float]:
         """The draft limit and threshold for a pass over this many requests."""
@@ -149,10 +160,13 @@ class Selection:
     def __init__(self, lengths: dict[int, AdaptiveLength], requests: int) -> None:
         """`lengths` has one for each drafter, by its index, in the order in which to try them."""
         self.lengths = lengths
-        self._back_offs = {index: BackOff(requests, len(lengths)) for index in lengths}
+        self._back_offs = {
+            index: BackOff(requests, len(lengths), turn * _HEAD_START)
+            for turn, index in enumerate(lengths)
+        }
         self._best_speed_ups = {i: each.best_speed_up(requests) for i, each in lengths.items()}
-        for turn, back_off in enumerate(self._back_offs.values()):
-            back_off.pause = turn * _HEAD_START
+        # How many passes there have been, and the number of the next that may have a draft.
+        self._now, self._idle_until = 0, 0.0
 
     @property
     def leader(self) -> int:
@@ -160,30 +174,37 @@ class Selection:
 
     def choose(self) -> int | None:
         """None if no drafter is worth asking."""
-        ready = [index for index in self._able() if not self._back_offs[index].pause]
-        # The leader is never paused for long, so the others go first.
-        return min(ready, key=lambda index: self.lengths[index].speed_up, default=None)
+        if self._now < self._idle_until:
+            return None
+        able = [
+            i for i, best in self._best_speed_ups.items() if best > _WORTH_TRYING * self._rival(i)
+        ]
+        if ready := [index for index in able if not self._is_paused(index)]:
+            # The slowest goes first: its pause has ended, so it is due for another try.
+            return min(ready, key=lambda index: self.lengths[index].speed_up)
+        self._idle_until = min((self._back_offs[i].paused_until for i in able), default=math.inf)
+        return None
 
     def plain_passes(self) -> float:
         """How many passes it will be until a pause ends."""
-        pauses = (self._back_offs[index].pause for index in self._able())
-        return min((pause for pause in pauses if pause), default=math.inf)
+        return self._idle_until - self._now if self._now < self._idle_until else math.inf
 
     def record(self, index: int | None, report: PassReport) -> None:
         """After a pass, with the drafter that was asked for it."""
+        self._now += report.passes
+        if index is None:
+            return
+        rival = self._rival(index)
+        made, spent = self.lengths[index].record(report)
+        self._back_offs[index].record(made / rival - spent, rival, self._now)
         lead = max(self.lengths[self.leader].speed_up, 1)
         for back_off in self._back_offs.values():
-            back_off.wait(report.passes, lead)
-        if index is not None:
-            rival = self._rival_of(index)
-            made, spent = self.lengths[index].record(report)
-            self._back_offs[index].record(made / rival - spent, rival)
+            back_off.watch(lead)
 
-    def _able(self) -> list[int]:
-        """Those that could beat the best other choice."""
-        return [i for i, best in self._best_speed_ups.items() if best > 1.1 * self._rival_of(i)]
+    def _is_paused(self, index: int) -> bool:
+        return self._now < self._back_offs[index].paused_until
 
-    def _rival_of(self, index: int) -> float:
+    def _rival(self, index: int) -> float:
         """The speed-up of the best other choice. A paused drafter is no choice."""
-        others = (i for i in self.lengths if i != index and not self._back_offs[i].pause)
+        others = (i for i in self.lengths if i != index and not self._is_paused(i))
         return max([1.0, *(self.lengths[i].speed_up for i in others)])

@@ -1,5 +1,6 @@
 """What a pass costs on this machine, by the number of tokens in it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +29,12 @@ class PassCosts:
 
     tokens: tuple[int, ...]
     costs: tuple[float, ...]
-    are_timed: bool = False
+    # Those of a plain pass over one token, if the costs were timed.
+    seconds: float = math.inf
+
+    @property
+    def are_timed(self) -> bool:
+        return self.seconds < math.inf
 
     def of(self, tokens: int) -> float:
         end = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
@@ -86,4 +92,4 @@ def timed_costs(model: EncoderDecoder) -> PassCosts:
     # Noise only makes a timing too long, and no token costs more than a whole pass.
     best = np.minimum.accumulate(best[::-1])[::-1]
     costs = np.minimum(best / best[0], _TIMED_TOKENS)
-    return PassCosts(_TIMED_TOKENS, tuple(costs.tolist()), are_timed=True)
+    return PassCosts(_TIMED_TOKENS, tuple(costs.tolist()), float(best[0]))

@@ -13,7 +13,7 @@ from itertools import chain
 
 import torch
 
-from specdec.decoding.drafting import LoadedDrafter, Member
+from specdec.decoding.drafting import LoadedDrafter, Member, forced_draft
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport
 from specdec.drafters.choice import DrafterChoice
@@ -45,6 +45,8 @@ class Plan:
     # The drafter that the selection chose, if any.
     chosen: int | None = None
     adaptive: set[Request] = field(default_factory=set)
+    # Those whose draft is their forced prefix, which says nothing about the drafter.
+    forced: set[Request] = field(default_factory=set)
     # With their indices in the batch.
     reproducible: dict[int, Request] = field(default_factory=dict)
 
@@ -69,14 +71,14 @@ class DraftPolicy:
         # A graph has one drafter for its whole batch, so there a request keeps to the first.
         reproducible = [i for i, member in enumerate(self._members) if not member.token_cost]
         self._reproducible = reproducible[:1] if model.backend.uses_graphs else reproducible
-        # A drafter that the user named for a tiny model is trusted, as such timings are uneven.
+        # A tiny model's timings are uneven, so if the user named its drafter, nothing is timed.
         self._times_passes = bool(model.native) and (bool(loaded.members) or is_worth_timing(model))
         # By the number of threads.
         self._costs: dict[int, PassCosts] = {}
         self._selections: dict[Hashable, Selection] = {}
         self._tokens_made = 0
         self._left_out: set[int] = set()
-        # Each request's passes count: all of them, and those that each drafter drafted for.
+        # For the summary, summed over requests: all passes, and those that each drafter served.
         self._passes = 0
         self._drafted_passes: Counter[str] = Counter()
 
@@ -101,22 +103,24 @@ class DraftPolicy:
             fixed_size = None if plan.adaptive else with_block_size[0].settings.block_size
             plan.selection = selection = self._selection(requests, step_type, fixed_size)
             plan.chosen = selection.choose()
-            drafter = selection.leader if plan.chosen is None else plan.chosen
+            if with_block_size:
+                drafter = selection.leader if plan.chosen is None else plan.chosen
             if plan.adaptive:
-                self._adapt(plan, requests, drafter)
+                self._adapt(plan, requests)
             else:
                 plan.chosen = drafter
         for request in with_block_size:
             self._assign(request, drafter, request.settings.block_size or 0, 0.0)
+        plan.forced = {r for r in requests if r.draft_limit and forced_draft(r)}
         return plan
 
     def record(self, plan: Plan, requests: Sequence[Request], report: PassReport) -> None:
         self._tokens_made += report.passes + max(report.accepted)
         self._passes += report.passes * len(requests)
         if plan.selection:
-            plan.selection.record(plan.chosen, report)
+            plan.selection.record(None if plan.forced else plan.chosen, report)
         for request, path_probs in zip(requests, report.path_probs, strict=True):
-            if path_probs and request.draft_limit:
+            if path_probs and request.draft_limit and request not in plan.forced:
                 self._drafted_passes[self._members[request.drafter].name] += 1
         for index, request in plan.reproducible.items():
             if report.accepted[index]:
@@ -136,20 +140,22 @@ class DraftPolicy:
         ]
         return f"drafted by {' and '.join(shares)} of passes" if shares else "no drafts"
 
-    def _adapt(self, plan: Plan, requests: Sequence[Request], drafter: int) -> None:
+    def _adapt(self, plan: Plan, requests: Sequence[Request]) -> None:
         assert plan.selection
-        limit, threshold = 0, 1.0
-        if plan.chosen is not None:
+        if (drafter := plan.chosen) is not None:
             limit, threshold = plan.selection.lengths[drafter].plan(len(requests))
             # The CUDA-graph step pads the batch to a power of two, by its last slot.
             limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
+            if limit:
+                for request in plan.adaptive:
+                    self._assign(request, drafter, limit, threshold)
+                return
+        plan.chosen = None
         for request in plan.adaptive:
-            self._assign(request, drafter, limit, threshold)
-        if not limit:
-            plan.chosen = None
-            if len(plan.adaptive) == len(requests):
-                most = _most_plain_passes(requests)
-                plan.plain_passes = int(min(most, plan.selection.plain_passes()))
+            request.draft_limit = 0
+        if len(plan.adaptive) == len(requests):
+            most = _most_plain_passes(requests)
+            plan.plain_passes = int(min(most, plan.selection.plain_passes()))
 
     def _assign(self, request: Request, drafter: int, limit: int, threshold: float) -> None:
         # The correction or bonus token must fit under the length limit too.
@@ -159,7 +165,7 @@ class DraftPolicy:
             request.draft_limit = 0
 
     def _build(self, drafter: int) -> bool:
-        """Here and not in the step, so that it is not taken for the time of a draft."""
+        """Build it before the step, so that building is not timed as drafting."""
         if drafter in self._left_out:
             return False
         member = self._members[drafter]
@@ -192,7 +198,7 @@ class DraftPolicy:
                 self._costs[threads] = timed_costs(self._model)
             costs = self._costs[threads] if is_timed else assumed_costs(self._model)
             lengths = {
-                index: AdaptiveLength(costs, beams, member.token_cost)
+                index: AdaptiveLength(costs, beams, member.token_cost, member.request_seconds)
                 for index, member in enumerate(self._members[: None if is_complete else 1])
                 if (member.serves_beams or beams == 1) and index not in self._left_out
             }

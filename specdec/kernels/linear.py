@@ -58,12 +58,9 @@ class NativeLinear(nn.Module):
         super().__init__()
         self.library, outputs = library, len(scales)
         padding = -outputs % library.panel_width()
+        biases = torch.zeros_like(scales) if bias is None else bias
         # `matrix` points into these tensors, so they must stay alive.
-        self._kept = [
-            packed,
-            F.pad(scales.float(), (0, padding)),
-            torch.zeros(outputs + padding) if bias is None else F.pad(bias.float(), (0, padding)),
-        ]
+        self._kept = [packed, *(F.pad(each.float(), (0, padding)) for each in (scales, biases))]
         addresses = (tensor.data_ptr() for tensor in self._kept)
         self.matrix = Matrix(*addresses, STORAGES.index(packed.dtype), inputs, outputs)
         self._padded_width, self.weight_bytes = outputs + padding, packed.nbytes
@@ -96,7 +93,8 @@ def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Modul
     for scale in (*_half_scales(weight), None):
         dtype = torch.float32 if scale is None else torch.float16
         packed = torch.empty(outputs + -outputs % build.panel_width(), inputs, dtype=dtype)
-        layer = NativeLinear(build, packed, inputs, torch.full([outputs], 1 / (scale or 1)), bias)
+        scales = weight.new_full([outputs], 1 / (scale or 1))
+        layer = NativeLinear(build, packed, inputs, scales, bias)
         given = ctypes.byref(layer.matrix), weight.data_ptr(), scale or 1
         if build.pack_floats(*given, torch.get_num_threads()):
             break
@@ -191,7 +189,8 @@ def quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantized_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Quantise each output separately: [outputs, inputs] int8 weights, and [outputs] scales."""
-    stored, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
+    stored = torch.empty_like(weight, dtype=torch.int8)
+    scales = torch.empty(len(weight), dtype=torch.float32)
     for start in range(0, len(weight), _SLICE):
         part = slice(start, start + _SLICE)
         stored[part], scales[part] = quantized(weight[part])

@@ -46,7 +46,7 @@ class KVCache:
         self.source = torch.zeros(shape, dtype=source_dtype or dtype, device=device)
         self.lengths: dict[int, int] = {}
         self.source_lengths: dict[int, int] = {}
-        # By slot: the source that it holds, and the encoder's states for it.
+        # By slot: the source that it holds, and what was made of it, such as the encoder's states.
         self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
         self._closed: set[int] = set()
         self._native_stores: tuple[Tensor, Tensor, Pass] | None = None

@@ -7,10 +7,12 @@
 typedef struct {
     // See `candidates_in`.
     int64_t *memory;
-    // How many anchors are in the cache, and the [new anchors, verifier width] states that chose
-    // the others. The start token has none.
+    // An anchor is an output token with the verifier's state that chose it. These are how many are
+    // in the cache, and the [new anchors, verifier width] states. The start token has no state.
     int64_t cached;
     const float *states;
+    // How many tokens the coverage has taken in. With 0, it starts anew.
+    int64_t covered;
 } Anchors;
 
 // A node whose next tokens are wanted.
@@ -39,7 +41,7 @@ typedef struct {
     int64_t frontier_size;
     // For each node of the frontier: [CHANNELS, longest] at even and at odd depths, and [longest].
     float *coverage[2], *log_probs;
-    // For each thread.
+    // For each thread: room for one node's probabilities, or for its history.
     float *scratch;
     int64_t scratch_each;
 } AttachedJob;
@@ -76,13 +78,16 @@ static void lay_out_anchors(AttachedJob *job) {
         int64_t cached = job->anchors[index].cached, newest = request->history.length - 1;
         CopyCandidates *source = &job->sources[index];
         *source = candidates_in(job->model, job->anchors[index].memory, request->source_length);
+        int64_t covered = job->anchors[index].covered;
+        float *coverage = source->coverage;
+        if (!covered) memset(coverage, 0, CHANNELS * source->length * sizeof(float));
+        for (int64_t at = MAX(covered, 1); at <= newest; at++)
+            update_coverage(source, job->model->ranks, coverage, request->history.tokens[at], coverage);
         add_block(&job->layout, request, cached);
         for (int64_t position = cached; position < newest + job->depths; position++) {
             int64_t anchor = MIN(position, newest);
             int64_t token = anchor ? request->history.tokens[anchor] : NO_TOKEN;
             add_token(&job->layout, token, position - cached - 1);
-            if (position && position <= newest)
-                update_coverage(source, job->model->ranks, source->coverage, token, source->coverage);
         }
         plant(tree_of(job->drafts, job->requests, index));
     }

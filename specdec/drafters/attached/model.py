@@ -226,11 +226,11 @@ class AttachedModel(nn.Module):
 
     def sinusoid_rates(self) -> Tensor:
         """[width / 2]"""
-        waves = torch.arange(self.config.width // 2, device=self.vocabulary.device)
+        waves = torch.arange(self.config.width // 2, device=self.vocabulary.device).float()
         return (waves * -math.log(_SINUSOID_BASE) / len(waves)).exp()
 
     def _slopes(self) -> Tensor:
-        heads = torch.arange(self.config.heads, device=self.vocabulary.device)
+        heads = torch.arange(self.config.heads, device=self.vocabulary.device).float()
         return _FIRST_SLOPE * (heads[:, None] * math.log(_SLOPE_RATIO)).exp()
 
     def _sinusoids(self, positions: Tensor) -> Tensor:

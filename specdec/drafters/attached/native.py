@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.drafting import Proposer
-from specdec.decoding.request import Request
+from specdec.decoding.request import Request, shared_length
 from specdec.drafters.attached.drafter import AttachedWeights
 from specdec.drafters.trees import native_drafts
 from specdec.kernels.bindings import Embedding, Int, Matrix, Norm, Pointer, Sublayer, call, fields
 from specdec.model.blocks import Block
 from specdec.model.native import key_value_matrices, source_pass
 
-_ANCHORS = Struct("PqP")
+_ANCHORS = Struct("PqPq")
 
 
 class _Standardizing(ctypes.Structure):
@@ -78,30 +78,47 @@ class NativeAttachedDrafter(Proposer):
         self._native, self._library, weights = native, native.library, native.weights
         stack = weights.model.config.stack
         self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
-        # By slot: the source's copy candidates. They are made at the request's first draft.
-        self._candidates: dict[int, Tensor] = {}
+        # By slot: the tokens whose anchors it holds. Its candidates are in `cache.encoded`.
+        self._tokens: dict[int, list[int]] = {}
+        # A source is read at its first draft, so a request that never drafts costs nothing.
+        self._unread_slots: set[int] = set()
 
     def start(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._candidates.pop(request.slot, None)
+        self._unread_slots.update(request.slot for request in requests)
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
         return native_drafts(requests, self._draft)
 
     def _draft(self, requests: list[Request], *packed: object) -> None:
         cache = self._cache
-        if new := [request for request in requests if request.slot not in self._candidates]:
+        if new := [request for request in requests if request.slot in self._unread_slots]:
             cache.open([r.slot for r in new], [len(r.source) for r in new])
-            self._candidates |= {request.slot: self._read_source(request) for request in new}
+            for request in new:
+                self._fill_slot(request)
         cache.reserve(max(len(request.tokens) for request in requests) + self._native.block_size)
         states, anchors = [], []
         for request in requests:
-            cached, candidates = cache.lengths[request.slot], self._candidates[request.slot]
-            states.append(request.last_states(len(request.tokens) - max(cached, 1)))
-            anchors.append(_ANCHORS.pack(candidates.data_ptr(), cached, states[-1].data_ptr()))
-            cache.lengths[request.slot] = len(request.tokens)
+            slot, tokens = request.slot, request.tokens
+            cached, candidates = cache.lengths[slot], cache.encoded[slot][1].data_ptr()
+            covered = 0 if slot in self._unread_slots else cached
+            states.append(request.last_states(len(tokens) - max(cached, 1)).contiguous())
+            anchors.append(_ANCHORS.pack(candidates, cached, states[-1].data_ptr(), covered))
+            cache.lengths[slot], self._tokens[slot] = len(tokens), tokens.copy()
+            self._unread_slots.discard(slot)
         weights, stores = ctypes.byref(self._native), cache.native_stores()
         call(self._library.draft_attached, weights, stores, b"".join(anchors), *packed)
+
+    def _fill_slot(self, request: Request) -> None:
+        """Reuse what the cache has: beam search starts its slots on one source again and again."""
+        cache, slot, source = self._cache, request.slot, tuple(request.source)
+        holders = [other for other, (held, _) in cache.encoded.items() if held == source]
+        if slot in holders:
+            cache.lengths[slot] = shared_length([self._tokens[slot], request.tokens[:-1]])
+        elif holders:
+            cache.share_sources({slot: holders[0]})
+            cache.encoded[slot] = source, cache.encoded[slot][1].clone()  # for its own coverage
+        else:
+            cache.encoded[slot] = source, self._read_source(request)
 
     def _read_source(self, request: Request) -> Tensor:
         weights, packed = ctypes.byref(self._native), self._native.weights

@@ -186,7 +186,6 @@ static void source_job(void *arguments) {
         memcpy(source->keys + pos * key_width, row_of(more, pos), key_width * sizeof(float));
         memcpy(source->values + pos * width, row_of(states, pos), width * sizeof(float));
     }
-    FOR_SHARE(i, CHANNELS * length) source->coverage[i] = 0;
     for (int64_t layer = 0; layer < model->stack->depth; layer++) {
         project(&model->key_values[layer], states, staged, out);
         store_sources(model->stack, job->pass, layer, out);
