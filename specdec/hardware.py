@@ -1,10 +1,11 @@
-"""The name of the CPU, and how much of the machine this process may use."""
+"""The machine and the process: the CPU's name, how much of it may be used, and fork."""
 
 import ctypes
 import math
 import os
 import platform
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,15 @@ def cpu_name() -> str:
     cpu_info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.+)", cpu_info.read_text()) if cpu_info.exists() else []
     return names[0] if names else platform.processor() or platform.machine()
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A lock for a whole module. A fork waits for it, so that no child inherits it locked."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock
 
 
 def release_freed_memory() -> None:

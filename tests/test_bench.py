@@ -36,7 +36,7 @@ def test_a_whole_run(tmp_path, capfd):
     assert {"specdec", "torch", "transformers", "ctranslate2"} <= report["versions"].keys()
     assert report["hardware"]["cpu"] in table
     systems = {system["name"]: system for system in report["systems"]}
-    assert list(systems) == [GREEDY, "specdec copy", "transformers", "ctranslate2"]
+    assert list(systems) == [GREEDY, "specdec auto", "transformers", "ctranslate2"]
     results = specdec.load(T5).generate(SENTENCES[:3], prefix=prefix)
     for name, system in systems.items():
         assert f"| {name} " in table

@@ -49,7 +49,16 @@ def test_the_config_is_the_one_that_transformers_gives(name, tiny):
 
 
 @pytest.mark.parametrize(
-    "change", [{"d_ff": None}, {"d_model": 8.0}, {"feed_forward_proj": "gated-silu"}]
+    "change",
+    [
+        {"d_ff": None},
+        {"d_model": 8.0},
+        {"feed_forward_proj": "gated-silu"},
+        {"num_attention_heads": 1},
+        {"head_dim": 32},
+        {"layer_norm_epsilon": "small"},
+        {"relative_attention_max_distance": None},
+    ],
 )
 def test_an_unusual_config_is_left_to_transformers(change, tiny):
     assert direct_config(json.loads((tiny("t5") / "config.json").read_bytes()) | change) is None
@@ -63,6 +72,23 @@ def test_an_unusual_tokenizer_is_left_to_transformers(settings, tmp_path):
         shutil.copy(fetch(PUBLISHED[0], SMALL_FILES) / name, tmp_path)
     assert DirectTokenizer.find(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert DirectTokenizer.find(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("post_processor", {"cls": ["</s>", 2]}),
+        ("pre_tokenizer", {"use_regex": False}),
+        ("model", {"ignore_merges": True}),
+    ],
+)
+def test_an_edited_pipeline_is_left_to_transformers(part, change, tmp_path):
+    folder = fetch(PUBLISHED[2], SMALL_FILES)
+    shutil.copy(folder / "config.json", tmp_path)
+    stored = json.loads((folder / "tokenizer.json").read_bytes())
+    stored[part] |= change
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
     assert DirectTokenizer.find(tmp_path) is None
 
 

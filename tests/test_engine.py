@@ -272,6 +272,32 @@ def test_a_child_decodes_though_it_was_forked_in_the_middle_of_a_step(tiny):
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3\n"
 
 
+FORK_WHILE_TOKENIZING = """
+import os, signal, sys, threading, time, specdec
+from specdec.loaders import tokenizer
+
+def tokenize_slowly():
+    with tokenizer._LOCK:
+        is_tokenizing.set()
+        time.sleep(0.3)
+
+generator, is_tokenizing = specdec.load(sys.argv[1], device="cpu", threads=1), threading.Event()
+threading.Thread(target=tokenize_slowly).start()
+is_tokenizing.wait()
+if not os.fork():
+    signal.alarm(20)
+    print(len(generator.generate(["b"], max_new_tokens=1)), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_decodes_though_another_thread_was_tokenizing():
+    command = [sys.executable, "-c", FORK_WHILE_TOKENIZING, "google-t5/t5-small"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "1\n"
+
+
 def test_a_request_survives_an_interrupt_of_the_recovery_too(scripted, monkeypatch):
     generator = scripted(lambda *_: [])
     engine = generator._engine

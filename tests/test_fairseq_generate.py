@@ -154,9 +154,14 @@ def test_interactive_sampling_tells_equal_lines_apart_in_any_batch(tmp_path):
     assert len(set(alone)) == 4
 
 
-def test_float16_is_honoured():
-    half = generate(SHIPPED, VERIFIER, *DRAFTED, "--fp16", "--max-len-b", 3)
-    full = stock("--max-len-b", "3")
+def test_float16_is_honoured(tmp_path):
+    # The shipped weights are 16-bit values already, so rounding them would change nothing.
+    content = torch.load(VERIFIER, weights_only=False)
+    weights = content["model"]
+    weights |= {name: 1.0003 * each.float() for name, each in weights.items() if each.dim() == 2}
+    torch.save(content, path := tmp_path / "verifier.pt")
+    half = generate(SHIPPED, path, *DRAFTED, "--fp16", "--max-len-b", 3)
+    full = generate(SHIPPED, path, *DRAFTED, "--max-len-b", 3)
     gaps = [
         abs(a.positional_scores[0] - b.positional_scores[0])
         for a, b in zip(half, full, strict=True)

@@ -49,7 +49,7 @@ def _openmp(name: str) -> Callable[[int], object] | None:
 
 
 def _end_idle_threads() -> None:
-    """A forked child would wait forever for them. Parent and child each start new ones."""
+    """A forked child would wait forever for OpenMP's threads. Both processes start new ones."""
     if pause := _openmp("omp_pause_resource_all"):
         pause(_SOFT_PAUSE)
 

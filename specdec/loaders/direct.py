@@ -20,6 +20,18 @@ _SIZES = {
     "bart": "vocab_size d_model max_position_embeddings encoder_layers decoder_layers "
     "encoder_attention_heads decoder_attention_heads encoder_ffn_dim decoder_ffn_dim",
 }
+_ALIASES = {"hidden_size", "num_attention_heads", "head_dim"}
+_TYPES = {
+    "activation_function": str,
+    "dense_act_fn": str,
+    "is_gated_act": bool,
+    "layer_norm_epsilon": float,
+    "num_decoder_layers": int,
+    "relative_attention_max_distance": int,
+    "scale_decoder_outputs": bool,
+    "scale_embedding": bool,
+    "tie_word_embeddings": bool,
+}
 _SPECIAL_TOKENS = {
     "t5": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
     "bart": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
@@ -49,7 +61,9 @@ def direct_config(stored: Mapping[str, Any]) -> Any | None:
     config = SimpleNamespace(**stored)
     # transformers lets these names outrank the family's own.
     layers = config.num_layers if kind == "t5" else config.encoder_layers
-    if stored.get("num_hidden_layers", layers) != layers or "hidden_size" in stored:
+    if stored.get("num_hidden_layers", layers) != layers or _ALIASES & stored.keys():
+        return None
+    if any(type(stored[key]) is not usual for key, usual in _TYPES.items() if key in stored):
         return None
     if kind == "bart":
         return config if {"activation_function", "scale_embedding"} <= stored.keys() else None
@@ -142,6 +156,8 @@ def _bart(stored: dict[str, Any]) -> tokenizers.Tokenizer | None:
         added == ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
         and [part.get("type") for part in parts] == ["ByteLevel", "RobertaProcessing", "ByteLevel"]
         and not (stored["normalizer"] or stored["padding"] or parts[0]["add_prefix_space"])
-        and not stored["model"].get("dropout")
+        and parts[0].get("use_regex", True)
+        and (parts[1]["cls"], parts[1]["sep"]) == (["<s>", 0], ["</s>", 2])
+        and not any(v for k, v in stored["model"].items() if k not in ("type", "vocab", "merges"))
     )
     return tokenizers.Tokenizer.from_str(json.dumps(stored)) if is_usual else None

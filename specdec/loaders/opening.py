@@ -5,19 +5,17 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import UNK
+from specdec.loaders.huggingface import Checkpoint
 from specdec.options import Name, Options, TextFiles, flag
-
-if TYPE_CHECKING:
-    from specdec.loaders.huggingface import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-AnyCheckpoint: TypeAlias = "Checkpoint | FairseqCheckpoint"
+AnyCheckpoint: TypeAlias = Checkpoint | FairseqCheckpoint
 
 
 def fairseq_file(name: str) -> Path | None:
@@ -40,8 +38,6 @@ def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpo
 
 
 def open_hugging_face(name: str) -> Checkpoint:
-    from specdec.loaders.huggingface import Checkpoint  # transformers takes seconds to import
-
     return Checkpoint(name)
 
 

@@ -2,12 +2,12 @@
 
 import re
 import sys
-import threading
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.hardware import fork_safe_lock
 from specdec.loaders.direct import DirectTokenizer
 
 # Where the target language's token goes: it is the start token, the forced first token, or a
@@ -20,6 +20,8 @@ _LANGUAGE_PLACES: dict[str, LanguagePlace] = {
     "NllbTokenizer": "first",
     "MarianTokenizer": "source",
 }
+# An inner tokenizer stores the source language and the truncation, so calls need a lock.
+_LOCK = fork_safe_lock()
 
 
 class Tokenizer:
@@ -29,8 +31,6 @@ class Tokenizer:
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
             self._inner = _open(folder)
         _check_files(name, folder, self._inner)
-        # The inner tokenizer stores the source language and the truncation, so calls need a lock.
-        self._lock = threading.Lock()
 
         place = _LANGUAGE_PLACES.get(type(self._inner).__name__)
         languages = _language_tokens(self._inner) if place else {}
@@ -77,7 +77,7 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int, language: str | None = None) -> tuple[list[int], int]:
         """At most `limit` token ids, special ones included, and the count before truncation."""
-        with self._lock:
+        with _LOCK:
             language = language or self.default_source_lang
             if language and language != self._inner.src_lang:
                 self._inner.src_lang = language
@@ -94,14 +94,14 @@ class Tokenizer:
         # Only Marian has a separate target tokenizer. For the others, `text_target` needs a
         # language.
         side = "text_target" if hasattr(self._inner, "spm_target") else "text"
-        with self._lock:
+        with _LOCK:
             encoded = self._inner(**{side: texts}, add_special_tokens=False, verbose=False)
         return encoded["input_ids"]
 
     def decode(self, tokens: list[int]) -> str:
         if tokens and self.is_language_token(tokens[0]):  # not every tokenizer skips them
             tokens = tokens[1:]
-        with self._lock:
+        with _LOCK:
             return self._inner.decode(tokens, skip_special_tokens=True)
 
 

@@ -30,7 +30,7 @@ typedef struct {
     const Word *inputs;
     int64_t input_stride, steps;
     const char *weights;
-    // Only for inputs that are not staged. The others meet packed weights.
+    // The distance between two steps of the weights. With staged inputs, the storage implies it.
     int64_t step_bytes;
     const float *scales, *biases;
     float *outputs;
@@ -82,7 +82,8 @@ INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stri
     Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
     if (storage == FLOAT16_TO_EXPAND) *sums->expanded++ = low, *sums->expanded++ = high;
     EACH_ROW {
-        // Reading an input twice saves an instruction. For every row, that would be too many loads.
+        // A broadcast inside each multiply-add saves an instruction but costs a load, so only two
+        // rows in three do that.
         int reads_twice = stride == LINE && row % 3 != 2;
         add_products(sums->reals[row], low, high, &inputs[row * stride].real, reads_twice);
     }
@@ -326,7 +327,7 @@ EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *
 }
 
 // Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by `scale`.
-// Returns whether that lost nothing. If it did, it stops early.
+// Returns whether the packed weights are exact. If they are not, they are incomplete too.
 EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float scale, int64_t threads) {
     int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
     atomic_int is_exact = 1;

@@ -52,7 +52,7 @@ typedef struct {
     Sequence *sequences;
     // [tokens] each.
     int64_t *tokens, *positions, *sequence_of;
-    // See `Pass`. Its paths start at `first_path`.
+    // As in `Pass`: an offset for each token, and then from `first_path` on, the paths.
     int64_t *paths, first_path, count;
 } Layout;
 

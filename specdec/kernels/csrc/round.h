@@ -8,14 +8,15 @@ typedef struct {
     // [size] tokens, then [size] parents.
     const int64_t *tokens;
     int64_t size;
-    // 1 is strict acceptance, and more is relaxed. 0 leaves accepting and committing to the caller.
+    // A draft token must be among the top `beta`, and within `tau` nats of the best. So 1 is strict
+    // acceptance. With 0, Python accepts and commits.
     int64_t beta;
     double tau;
 } Block;
 
 // A request's results: one entry for each token of its accepted path, in each of the passes.
 typedef struct {
-    // That token's row of the states, and the token that follows it. NO_TOKEN follows an EOS.
+    // The accepted token's row of the states, and the token after it. NO_TOKEN follows an EOS.
     int64_t *rows, *tokens;
     float *log_probs;
     // How many entries each request has, and has room for.
@@ -43,7 +44,7 @@ typedef struct {
     Work work;
     Logits logits;
     Verdict *verdicts;
-    // For each thread.
+    // For each thread: room to apply the logit rules, and for one row's history.
     float *scratch;
     int64_t *histories, longest;
     int is_over;

@@ -55,7 +55,8 @@ static void close_arena(Arena *arena) {
     free_buffers_over(arena, LARGEST_KEPT_BUFFER);
     arena->taken = arena->has_failed = 0;
     if (!(arena = atomic_exchange(&idle_arena, arena))) return;
-    free_buffers_over(arena, 0);  // that of a call on another thread
+    // Another thread's call had left its arena there, and only one is kept.
+    free_buffers_over(arena, 0);
     free(arena);
 }
 
@@ -126,7 +127,8 @@ static int64_t nanoseconds(clockid_t clock) {
 // cores than they ask for, calls use only as many as they got, and try again after a pause.
 static struct {
     atomic_flag is_locked;
-    // In nanoseconds, over the latest calls: their wall time, and the cores' time asked and got.
+    // In nanoseconds, over the latest calls: their wall time, that times their threads, and the CPU
+    // time that the threads got.
     int64_t wall, asked, got;
     int64_t pause;
     _Atomic int64_t limit, limited_until;

@@ -7,7 +7,6 @@ import argparse
 import collections
 import pickle
 import re
-import threading
 import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.hardware import fork_safe_lock
 
 # Settings that fairseq-train stores for our independent drafter.
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
@@ -53,7 +53,7 @@ _RECORD_CLASSES = [
     "omegaconf.listconfig.ListConfig",
 ]
 # PyTorch keeps one list of allowed types for the whole process.
-_ALLOWED_TYPES_LOCK = threading.Lock()
+_ALLOWED_TYPES_LOCK = fork_safe_lock()
 
 
 @dataclass(frozen=True)
