@@ -10,7 +10,9 @@ PTH = "specdec_fairseq_compat.pth"
 CSRC = "specdec/kernels/csrc"
 AVX2 = "avx2 fma f16c"
 AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl prefer-vector-width=512"
-INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": f"{AVX512} avx512vnni"}
+VNNI = f"{AVX512} avx512vnni"
+AMX = f"{VNNI} amx-tile amx-int8"
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "amx": AMX}
 
 
 class BuildWithFiles(build_py):

@@ -26,6 +26,7 @@ BUILDS = {
     "avx2": {"avx2", "fma", "f16c"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "amx": {"avx512_vnni", "amx_tile", "amx_int8"},
 }
 
 
@@ -86,6 +87,17 @@ def test_gemm_matches_pytorch(shape, rows, build):
         torch.testing.assert_close(outputs, inputs @ stored.T + bias, **close)
     in_int8 = kernels.native_int8(build, weight, bias)(inputs)
     torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), **close)
+
+
+@pytest.mark.parametrize("shape", [(33, 64), (96, 768), (40, 3072), (32, 100)])
+def test_an_int8_row_has_the_same_bits_among_any_number_of_others(shape, build):
+    """AMX takes over from VNNI at a few rows, and takes tiles in pairs and blocks."""
+    torch.manual_seed(0)
+    layer = kernels.native_int8(build, torch.randn(shape), torch.randn(shape[0]))
+    inputs = torch.randn(300, shape[1])
+    alone = torch.cat([layer(row) for row in inputs.split(1)])
+    for rows in (*range(2, 40), 97, 109, 300):
+        assert torch.equal(layer(inputs[:rows]), alone[:rows])
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13])

@@ -46,7 +46,8 @@ static Guesses likeliest_copies(const CopyModel *model, const CopySource *source
                                 double *by_kind) {
     Guesses guesses = {0};
     memset(by_kind, 0, source->kind_count * sizeof(double));
-    for (int64_t pos = 0; pos < source->length; pos++) by_kind[source->kinds[pos]] += alignment[pos];
+    for (int64_t pos = 0; pos < source->length; pos++)
+        by_kind[source->kinds[pos]] += alignment[pos];
     for (int64_t kind = 0; kind < source->kind_count; kind++)
         if (is_among_the_best(&guesses, model->most_children, by_kind[kind])
             && !is_banned(rules, history, source->distinct[kind]))
@@ -108,6 +109,6 @@ EXPORT int64_t draft_copies(const CopyModel *model, CopySource **sources, const 
     Arena *arena = open_arena();
     CopyJob job = {model, sources, requests, count, drafts, longest_of(requests, count)};
     job.scratch_each = (2 + 2 * drafts->room) * job.longest;
-    job.scratch = TAKE(arena, double, threads * job.scratch_each);
+    job.scratch = TAKE(arena, double, threads *job.scratch_each);
     return run_on_team(arena, copy_job, &job, count > 1 ? threads : 1);
 }

@@ -53,7 +53,11 @@ static Tokens history_of(Tree tree, int64_t index, int64_t *tokens) {
 // Add a node after those that are at least as likely. The least likely one may drop out.
 static void add_node(Tree tree, int64_t parent, int64_t token, double probability) {
     Node *nodes = tree.nodes;
-    Node node = {token, parent, nodes[parent].path_prob * probability, nodes[parent].depth + 1, -1,
+    Node node = {token,
+                 parent,
+                 nodes[parent].path_prob * probability,
+                 nodes[parent].depth + 1,
+                 -1,
                  nodes[parent].number};
     int64_t at = *tree.size, limit = tree.request->draft_limit;
     while (nodes[at - 1].path_prob < node.path_prob) at--;
@@ -109,7 +113,8 @@ static void grow(Tree tree, int64_t index, Tokens history, Guesses guesses) {
         if (is_banned(rules, history, guesses.tokens[i]))
             left -= guesses.probabilities[i], guesses.probabilities[i] = 0;
     for (int64_t i = 0; i < guesses.count; i++)
-        add_node(tree, index, guesses.tokens[i], MIN(guesses.probabilities[i] / MAX(left, 1e-6), 1));
+        add_node(tree, index, guesses.tokens[i],
+                 MIN(guesses.probabilities[i] / MAX(left, 1e-6), 1));
 }
 
 // The most tokens that any of these requests' histories or sources can have.

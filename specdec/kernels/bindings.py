@@ -1,6 +1,6 @@
 """Find the build of the C code that suits this CPU, and mirror its structures for ctypes.
 
-The structures are those of csrc/gemm.h, layers.h and model.h. They do not keep their tensors alive.
+The structures are those of microkernel.h, layers.h and model.h. They keep no tensor alive.
 """
 
 import ctypes
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 Int, Pointer = ctypes.c_int64, ctypes.c_void_p
 
-_BUILDS = {"AVX512": ("avx512_vnni", "avx512", "avx2"), "AVX2": ("avx2",)}
-# In the order of `Storage` in csrc/gemm.h.
+_BUILDS = {"AVX512": ("amx", "avx512_vnni", "avx512", "avx2"), "AVX2": ("avx2",)}
+# In the order of `Storage` in csrc/microkernel.h.
 STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
 # As in csrc/logits.h: a row of logits is padded to a multiple of this.
 LOGITS_CHUNK = 256
@@ -53,7 +53,7 @@ def open_build(path: str) -> ctypes.CDLL | None:
 
 
 class Matrix(ctypes.Structure):
-    """Mirrors `Matrix` in csrc/gemm.h, which describes the packed layout."""
+    """Mirrors `Matrix` in csrc/microkernel.h, which describes the packed layout."""
 
     _fields_ = fields((Pointer, "packed scales biases"), (Int, "storage inputs outputs"))
 

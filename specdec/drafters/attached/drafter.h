@@ -82,7 +82,8 @@ static void lay_out_anchors(AttachedJob *job) {
         float *coverage = source->coverage;
         if (!covered) memset(coverage, 0, CHANNELS * source->length * sizeof(float));
         for (int64_t at = MAX(covered, 1); at <= newest; at++)
-            update_coverage(source, job->model->ranks, coverage, request->history.tokens[at], coverage);
+            update_coverage(source, job->model->ranks, coverage, request->history.tokens[at],
+                            coverage);
         add_block(&job->layout, request, cached);
         for (int64_t position = cached; position < newest + job->depths; position++) {
             int64_t anchor = MIN(position, newest);
@@ -103,7 +104,8 @@ static void run_backbone(const AttachedJob *job) {
         int64_t anchor = MIN(layout->positions[row], job->requests[index].history.length - 1);
         float *in = memset(row_of(rows.in, row), 0, features * sizeof(float));
         if (anchor)
-            standardize(&model->decoder_input, job->anchors[index].states + (anchor - first) * features, in);
+            standardize(&model->decoder_input,
+                        job->anchors[index].states + (anchor - first) * features, in);
         token_features(model, &model->token_input, layout->tokens[row], row_of(rows.more, row));
     }
     project(&model->decoder_input.linear, rows.in, rows.staged, rows.states);
@@ -112,7 +114,8 @@ static void run_backbone(const AttachedJob *job) {
         int64_t newest = job->requests[layout->sequence_of[row]].history.length - 1;
         float *state = memcpy(job->hidden + row * width, row_of(rows.states, row), 4 * width);
         add_scaled(state, row_of(rows.out, row), 1, width);
-        add_scaled(state, model->places + MAX(layout->positions[row] - newest, 0) * width, 1, width);
+        add_scaled(state, model->places + MAX(layout->positions[row] - newest, 0) * width, 1,
+                   width);
         add_sinusoids(model, layout->positions[row], state);
     }
     run_layers(job->work, &layout->pass, job->hidden);
@@ -167,7 +170,8 @@ static void pointer_attention(const Attached *model, const CopyCandidates *sourc
 static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *source, Scores scores,
                                 const float *state, const float *log_probs, const float *by_rank,
                                 float *scratch) {
-    int64_t ranks = model->ranks, count = source->length * ranks, frequent = model->vocabulary.outputs;
+    int64_t ranks = model->ranks, count = source->length * ranks,
+            frequent = model->vocabulary.outputs;
     float *probs = scratch, *by_column = scratch + ROUND_UP(count + 1, LANES);
     for (int64_t pos = 0, at = 0; pos < source->length; pos++) {
         for (int64_t rank = 0; rank < ranks; rank++, at++) {
@@ -175,7 +179,8 @@ static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *sou
             int64_t column = source->columns[at];
             probs[at] = rank ? scores.values[column] - model->frequent_biases[column]
                              : dot(state, source->vectors + pos * model->width, model->width);
-            probs[at] += log_probs[pos] + by_rank[rank] + by_rank[ranks + rank] * source->scores[at];
+            probs[at] +=
+                log_probs[pos] + by_rank[rank] + by_rank[ranks + rank] * source->scores[at];
             by_column[column] = 0;
         }
     }
@@ -216,7 +221,8 @@ static void run_head(const AttachedJob *job, int64_t depth) {
     FOR_SHARE(node, count) {
         const Sequence *seq = &job->layout.sequences[job->frontier[node].request];
         float *state = row_of(rows.states, node);
-        add_scaled(state, job->hidden + (seq->first + seq->count - job->depths + depth) * width, 1, width);
+        add_scaled(state, job->hidden + (seq->first + seq->count - job->depths + depth) * width, 1,
+                   width);
         normalize(&model->pointer_norm, state, row_of(rows.out, node), width);
     }
     project(&model->query, rows.out, rows.staged, rows.in);
@@ -225,7 +231,8 @@ static void run_head(const AttachedJob *job, int64_t depth) {
         const Expansion *own = &job->frontier[node];
         const CopyCandidates *source = &job->sources[own->request];
         float *coverage = coverage_of(job, depth, node);
-        if (depth) update_coverage(source, model->ranks, own->old_coverage, own->recent[0], coverage);
+        if (depth)
+            update_coverage(source, model->ranks, own->old_coverage, own->recent[0], coverage);
         else memcpy(coverage, own->old_coverage, CHANNELS * source->length * sizeof(float));
         pointer_attention(model, source, coverage, row_of(rows.more, node), row_of(rows.in, node),
                           job->log_probs + node * job->longest, scratch);
@@ -233,7 +240,8 @@ static void run_head(const AttachedJob *job, int64_t depth) {
     project(&model->read, rows.in, rows.staged, rows.out);
     FOR_SHARE(node, count) {
         add_scaled(row_of(rows.states, node), row_of(rows.out, node), 1, width);
-        normalize(&model->feed_forward.norm, row_of(rows.states, node), row_of(rows.in, node), width);
+        normalize(&model->feed_forward.norm, row_of(rows.states, node), row_of(rows.in, node),
+                  width);
     }
     project(&model->feed_forward.in, rows.in, rows.staged, rows.more);
     FOR_SHARE(node, count) activate(RELU, row_of(rows.more, node), model->feed_forward.in.outputs);
@@ -247,10 +255,10 @@ static void run_head(const AttachedJob *job, int64_t depth) {
     compute_logits(&job->logits, rows.states, 1);
     FOR_SHARE(node, count) {
         Expansion *own = &job->frontier[node];
-        own->guesses = likeliest_tokens(
-            model, &job->sources[own->request], scores_of(&job->logits, node),
-            row_of(rows.states, node), job->log_probs + node * job->longest, row_of(rows.in, node),
-            scratch);
+        own->guesses =
+            likeliest_tokens(model, &job->sources[own->request], scores_of(&job->logits, node),
+                             row_of(rows.states, node), job->log_probs + node * job->longest,
+                             row_of(rows.in, node), scratch);
     }
 }
 
@@ -282,14 +290,16 @@ static void attached_job(void *arguments) {
 EXPORT int64_t draft_attached(const Attached *model, const Pass *stores, const Anchors *anchors,
                               const Request *requests, int64_t count, const Drafts *drafts,
                               int64_t threads) {
-    AttachedJob job = {model, anchors, requests, count, drafts, MIN(model->block_size, drafts->room - 1)};
+    AttachedJob job = {model, anchors, requests,
+                       count, drafts,  MIN(model->block_size, drafts->room - 1)};
     int64_t tokens = 0, cells = 0, nodes = count * (drafts->room - 1);
     for (int64_t index = 0; index < count; index++) {
         int64_t size = requests[index].history.length - anchors[index].cached + job.depths - 1;
         tokens += size, cells += size * (size + 1) / 2;
     }
     job.longest = longest_of(requests, count) + job.depths;
-    job.scratch_each = ROUND_UP(job.longest * (model->ranks + 2) + model->vocabulary.outputs + 2 * LANES, 16);
+    job.scratch_each =
+        ROUND_UP(job.longest * (model->ranks + 2) + model->vocabulary.outputs + 2 * LANES, 16);
     Arena *arena = open_arena();
     job.work = take_work(arena, model->stack, tokens, job.longest, 0, threads);
     job.logits = take_logits(arena, &model->vocabulary, nodes, NULL);
@@ -298,8 +308,9 @@ EXPORT int64_t draft_attached(const Attached *model, const Pass *stores, const A
     job.sources = TAKE(arena, CopyCandidates, count);
     job.hidden = TAKE(arena, float, tokens * model->width);
     job.frontier = TAKE(arena, Expansion, nodes);
-    for (int i = 0; i < 2; i++) job.coverage[i] = TAKE(arena, float, nodes * CHANNELS * job.longest);
-    job.log_probs = TAKE(arena, float, nodes * job.longest);
-    job.scratch = TAKE(arena, float, threads * job.scratch_each);
+    for (int i = 0; i < 2; i++)
+        job.coverage[i] = TAKE(arena, float, nodes * CHANNELS * job.longest);
+    job.log_probs = TAKE(arena, float, nodes *job.longest);
+    job.scratch = TAKE(arena, float, threads *job.scratch_each);
     return run_on_team(arena, attached_job, &job, threads);
 }

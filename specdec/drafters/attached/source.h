@@ -52,8 +52,9 @@ static CopyCandidates candidates_in(const Attached *model, int64_t *memory, int6
     int64_t count = length * model->ranks;
     float *strengths = (float *)(memory + 2 * count), *vectors = strengths + 2 * count;
     float *keys = vectors + length * model->width, *values = keys + length * model->key.outputs;
-    return (CopyCandidates){memory, memory + count, strengths, strengths + count, vectors,
-                            keys,   values,         values + length * model->width, length};
+    return (CopyCandidates){memory,  memory + count, strengths, strengths + count,
+                            vectors, keys,           values,    values + length * model->width,
+                            length};
 }
 
 // Four buffers with a row for each token or node, which the projections go back and forth between.
@@ -67,7 +68,7 @@ static Rows take_rows(Arena *arena, const Attached *model, int64_t count) {
     Rows rows = {.staged = take_staged(arena, count, model->widest)};
     StridedView *views[] = {&rows.states, &rows.in, &rows.out, &rows.more};
     for (int i = 0; i < 4; i++)
-        *views[i] = (StridedView){TAKE(arena, float, count * stride), stride, count};
+        *views[i] = (StridedView){TAKE(arena, float, count *stride), stride, count};
     return rows;
 }
 
@@ -85,11 +86,13 @@ static void token_vector(const Attached *model, int64_t token, float *to) {
 }
 
 static void standardize(const Standardizing *by, const float *from, float *to) {
-    for (int64_t i = 0; i < by->linear.inputs; i++) to[i] = (from[i] - by->mean[i]) / by->deviation[i];
+    for (int64_t i = 0; i < by->linear.inputs; i++)
+        to[i] = (from[i] - by->mean[i]) / by->deviation[i];
 }
 
 // What `by` projects for a token. NO_TOKEN gives zeros.
-static void token_features(const Attached *model, const Standardizing *by, int64_t token, float *to) {
+static void token_features(const Attached *model, const Standardizing *by, int64_t token,
+                           float *to) {
     memset(to, 0, model->embedding.width * sizeof(float));
     if (token == NO_TOKEN) return;
     token_vector(model, token, to);
@@ -168,7 +171,8 @@ static void source_job(void *arguments) {
     FOR_SHARE(pos, length)
         standardize(&model->encoder_input, row_of(job->encoded, pos), row_of(in, pos));
     project(&model->encoder_input.linear, in, staged, out);
-    FOR_SHARE(pos, length) token_features(model, &model->token_input, job->tokens[pos], row_of(in, pos));
+    FOR_SHARE(pos, length)
+        token_features(model, &model->token_input, job->tokens[pos], row_of(in, pos));
     project(&model->token_input.linear, in, staged, more);
     FOR_SHARE(pos, length) {
         float *state = row_of(states, pos);
@@ -197,8 +201,12 @@ EXPORT int64_t read_source(const Attached *model, const Pass *pass, const int64_
                            float *encoded, int64_t *memory, int64_t threads) {
     int64_t length = token_count(pass);
     Arena *arena = open_arena();
-    SourceJob job = {model, pass, tokens, {encoded, model->embedding.width, length},
-                     candidates_in(model, memory, length), take_rows(arena, model, length)};
+    SourceJob job = {model,
+                     pass,
+                     tokens,
+                     {encoded, model->embedding.width, length},
+                     candidates_in(model, memory, length),
+                     take_rows(arena, model, length)};
     job.logits = take_logits(arena, &model->shortlist, length, NULL);
     return run_on_team(arena, source_job, &job, threads);
 }

@@ -45,7 +45,8 @@ static void embed_mask(const IndependentJob *job, int64_t index, int64_t distanc
         for (int64_t pos = 0; pos < length; pos++)
             add_scaled(to, values + pos * width, weights[pos], width);
     }
-    if (model->distances) add_scaled(to, model->distances + distance * width, embedding->scale, width);
+    if (model->distances)
+        add_scaled(to, model->distances + distance * width, embedding->scale, width);
     if (model->distances ? history.length > 1 : !model->copy_queries) {
         look_up(embedding, model->distances ? last_of(history) : model->mask_token, vector);
         add_scaled(to, vector, embedding->scale, width);
@@ -98,7 +99,8 @@ static void independent_job(void *arguments) {
         for (int64_t depth = 0; depth < MIN(masks, tree.request->draft_limit); depth++) {
             Scores scores = scores_of(&job->logits, index * each + depth);
             int64_t best = best_token(&scores);
-            double path_prob = tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
+            double path_prob =
+                tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
             tree.nodes[(*tree.size)++] = (Node){best, depth, path_prob};
         }
     }
@@ -109,8 +111,9 @@ EXPORT int64_t draft_independent(const Independent *model, const Store *attended
                                  const float *copied, const int64_t *source_lengths,
                                  const Request *requests, int64_t count, const Drafts *drafts,
                                  int64_t threads) {
-    IndependentJob job = {model, {.sequence_count = count, .source = *attended}, copied,
-                          source_lengths, requests, drafts};
+    IndependentJob job = {model,    {.sequence_count = count, .source = *attended},
+                          copied,   source_lengths,
+                          requests, drafts};
     int64_t tokens = 0, width = model->decoder.embedding.width;
     for (int64_t index = 0; index < count; index++)
         tokens += requests[index].history.length + model->block_size;
@@ -119,8 +122,8 @@ EXPORT int64_t draft_independent(const Independent *model, const Store *attended
     job.work = take_work(arena, model->decoder.stack, tokens, longest, 1, threads);
     job.logits = take_logits(arena, &model->decoder.output, count * model->block_size, NULL);
     job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
-    job.pass.positions = job.positions = TAKE(arena, float, tokens * width);
-    job.states = TAKE(arena, float, tokens * width);
+    job.pass.positions = job.positions = TAKE(arena, float, tokens *width);
+    job.states = TAKE(arena, float, tokens *width);
     job.masks = TAKE(arena, float, count * model->block_size * width);
     return run_on_team(arena, independent_job, &job, threads);
 }

@@ -17,6 +17,8 @@ typedef struct {
     void *keys, *values;
     int64_t length;
     Storage storage;
+    // The keys that this thread reads next, to prefetch, or NULL.
+    const char *next_keys;
 } KeyValues;
 
 // The floats of scratch that `full_attention` and `tree_attention` need for this many keys.
@@ -31,13 +33,16 @@ INLINE void pack_as(Storage storage, KeyValues memory, StridedView from, int64_t
         const float *own = row_of(from, MIN(key, from.count - 1));
         if (storage == FLOAT32) {
             for (int64_t i = 0; i < width; i++) ((float *)memory.keys)[column + i * PANEL] = own[i];
-            if (key < from.count) memcpy((float *)memory.values + key * width, own + gap, 4 * width);
+            if (key < from.count)
+                memcpy((float *)memory.values + key * width, own + gap, 4 * width);
             continue;
         }
         uint16_t halves[width];
         store_halves(own, width, halves);
-        for (int64_t i = 0; i < width; i++) ((uint16_t *)memory.keys)[column + i * PANEL] = halves[i];
-        if (key < from.count) store_halves(own + gap, width, (uint16_t *)memory.values + key * width);
+        for (int64_t i = 0; i < width; i++)
+            ((uint16_t *)memory.keys)[column + i * PANEL] = halves[i];
+        if (key < from.count)
+            store_halves(own + gap, width, (uint16_t *)memory.values + key * width);
     }
 }
 
@@ -74,21 +79,30 @@ static void full_attention(const Head *head, StridedView queries, KeyValues memo
     for (int64_t top = 0; top < queries.count; top += TILE_ROWS) {
         int rows = MIN(queries.count - top, TILE_ROWS);
         float *own = queries.first + top * queries.stride;
-        Tile by_keys = {(Word *)own, queries.stride, width, .step_bytes = size * PANEL,
-                        .fetch_step = size * PANEL, .output_stride = padded};
+        Tile by_keys = {(Word *)own,
+                        queries.stride,
+                        width,
+                        .step_bytes = size * PANEL,
+                        .fetch_step = size * PANEL,
+                        .output_stride = padded};
         for (int64_t key = 0; key < padded; key += PANEL) {
             by_keys.weights = (char *)memory.keys + size * key * width;
-            by_keys.fetch = by_keys.weights + PREFETCH_BYTES;
+            by_keys.fetch = (char *)memory.values + size * key * width;
             by_keys.outputs = scores + key;
             microkernel(rows, &by_keys);
         }
         for (int row = 0; row < rows; row++)
             attention_weights(head, scores + row * padded, memory.length, top + row);
-        Tile by_values = {(Word *)scores, padded, memory.length, .step_bytes = size * width,
-                          .fetch_step = size * width, .outputs = mixed, .output_stride = PANEL};
+        Tile by_values = {(Word *)scores,
+                          padded,
+                          memory.length,
+                          .step_bytes = size * width,
+                          .fetch_step = size * width,
+                          .outputs = mixed,
+                          .output_stride = PANEL};
         for (int64_t i = 0; i < width; i += PANEL) {
             by_values.weights = (char *)memory.values + size * i;
-            by_values.fetch = by_values.weights + 2 * PREFETCH_BYTES;
+            by_values.fetch = memory.next_keys ? memory.next_keys + size * i : by_values.weights;
             microkernel(rows, &by_values);
             for (int row = 0; row < rows; row++)
                 memcpy(own + row * queries.stride + i, mixed + row * PANEL,
@@ -116,6 +130,7 @@ INLINE void attend_to_path(const Head *head, int64_t width, float *query, KeyVal
     int64_t cached = cache.length, i = 0;
     for (int64_t key = 0; key < keys; key++) {
         prefetch((const char *)(values + CELL(key)), 4 * width);
+        if (cache.next_keys) prefetch(cache.next_keys + 4 * CELL(key), 4 * width);
         weights[key] = dot(query, all_keys + CELL(key), width);
     }
     attention_weights(head, weights, keys, keys - 1);
@@ -145,5 +160,6 @@ static void tree_attention(const Head *head, StridedView queries, int64_t gap, c
         // Nearly every model's heads are this wide, and a constant lets the loops unroll.
         if (width == 64) attend_to_path(head, 64, query, cache, path, keys, weights);
         else attend_to_path(head, width, query, cache, path, keys, weights);
+        cache.next_keys = NULL;
     }
 }

@@ -1,239 +1,22 @@
 // GEMM on packed weights. Each output is summed in a fixed order, so the result for one row does
 // not depend on the other rows in the batch.
 #pragma once
-#include "int4.h"
-#include "team.h"
-
-typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
-
-// A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
-// BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
-// in int8. int4.h describes the steps of 4-bit weights.
-typedef struct {
-    const char *packed;
-    // [outputs] each. An output is its sum times its scale, plus its bias.
-    const float *scales, *biases;
-    int64_t storage, inputs, outputs;
-} Matrix;
-
-static const int64_t panel_step_bytes[] = {
-    [FLOAT32] = 4 * PANEL, [FLOAT16] = 2 * PANEL, [INT8] = GROUP * PANEL, [INT4] = sizeof(Ints)};
-
-// Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. Each
-// tile's rows lie together, as [lines, TILE_ROWS, LINE] words, so one register addresses them all.
-// In int8, one more line holds each row's scale and sum. For 4-bit weights, rows are [steps] words.
-enum { LINE = 16, TILE_LINE = TILE_ROWS * LINE, ROW_SCALE = 0, ROW_SUM };
-
-// The microkernel's arguments: up to TILE_ROWS rows of inputs, times one panel.
-typedef struct {
-    // They are staged, or else their rows are `input_stride` words apart.
-    const Word *inputs;
-    int64_t input_stride, steps;
-    const char *weights;
-    // The distance between two steps of the weights. With staged inputs, the storage implies it.
-    int64_t step_bytes;
-    const float *scales, *biases;
-    float *outputs;
-    int64_t output_stride;
-    // The address to prefetch, and how many bytes it advances with each step.
-    const char *fetch;
-    int64_t fetch_step;
-    // FLOAT16_TO_EXPAND also writes its weights here as float32, for later tiles to reuse.
-    Floats *expanded;
-} Tile;
+#include "microkernel.h"
+#ifdef WITH_AMX
+#include "amx.h"
+#endif
 
 // The prefetch distance for weights. The hardware's own prefetcher stops at page boundaries.
 #define PREFETCH_BYTES 8192
 // Inputs are taken in blocks of this size, which stay in the L2 cache from one panel to the next.
 #define BLOCK_BYTES (256 * 1024)
 
-#define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
-
-// Prefetch into L2, which can have more misses outstanding than L1.
-INLINE void prefetch(const char *at, int bytes) {
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
-}
-
-// The microkernel's sums, and where it has got to.
-typedef struct {
-    Floats reals[TILE_ROWS][2];
-    Ints wholes[TILE_ROWS][2];
-    const char *weights, *fetch;
-    Floats *expanded;
-} Sums;
-
-// Add the products of one step. Its inputs are `stride` words apart.
-INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stride,
-                     int64_t step_bytes, int64_t fetch_step, Sums *sums) {
-    const char *weights = sums->weights;
-    prefetch(sums->fetch, storage == FLOAT32 ? 4 * PANEL : storage == INT8 ? GROUP * PANEL : 2 * PANEL);
-    sums->weights += step_bytes, sums->fetch += fetch_step;
-    if (storage == INT8) {
-        Ints low = load_bytes(weights), high = load_bytes(weights + GROUP * LANES);
-        EACH_ROW {
-            int32_t group = inputs[row * stride].group;
-            sums->wholes[row][0] = multiply_add(sums->wholes[row][0], low, group);
-            sums->wholes[row][1] = multiply_add(sums->wholes[row][1], high, group);
-        }
-        return;
-    }
-    const Floats *whole = (const Floats *)weights;
-    Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
-    Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
-    if (storage == FLOAT16_TO_EXPAND) *sums->expanded++ = low, *sums->expanded++ = high;
-    EACH_ROW {
-        // A broadcast inside each multiply-add saves an instruction but costs a load, so only two
-        // rows in three do that.
-        int reads_twice = stride == LINE && row % 3 != 2;
-        add_products(sums->reals[row], low, high, &inputs[row * stride].real, reads_twice);
-    }
-}
-
-INLINE void sum_staged(int rows, Storage storage, const Tile *tile, Sums *sums) {
-    int64_t bytes = storage == FLOAT32 ? 4 * PANEL : storage == INT8 ? GROUP * PANEL : 2 * PANEL;
-    int64_t left = tile->steps, fetch_step = tile->fetch_step;
-    const Word *inputs = tile->inputs;
-    for (; left >= LINE; left -= LINE, inputs += TILE_LINE - LINE) {
-#pragma GCC unroll 1
-        for (const Word *end = inputs + LINE; inputs < end;) {
-            add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
-            // Two steps at a time, but for 16-bit products, which have no registers to spare.
-            if (storage != INT8 || GROUP == 4)
-                add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
-        }
-    }
-#pragma GCC unroll 1
-    for (; left; left--) add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
-    if (storage != INT8) return;
-    EACH_ROW {
-        const Word *last = tile->inputs + ROUND_UP(tile->steps, LINE) * TILE_ROWS + row * LINE;
-        for (int half = 0; half < 2; half++) {
-            Ints sum = sums->wholes[row][half] - WEIGHT_OFFSET * last[ROW_SUM].group;
-            sums->reals[row][half] = __builtin_convertvector(sum, Floats) * last[ROW_SCALE].real;
-        }
-    }
-}
-
-INLINE void sum_int4(int rows, const Tile *tile, Floats sums[][2]) {
-    const Ints *weights = (const Ints *)tile->weights;
-    for (int64_t step = 0; step < tile->steps; step += INT4_STEPS) {
-        prefetch(tile->fetch + step * tile->fetch_step, INT4_STEPS * tile->fetch_step);
-        const Word *inputs = tile->inputs + step;
-        for (int row = 0; row < rows; row++, inputs += tile->input_stride)
-            add_int4_block(weights + step, inputs, sums[row]);
-    }
-}
-
-INLINE void run_tile(int rows, Storage storage, int is_staged, const Tile *tile) {
-    Sums sums;
-    sums.weights = tile->weights, sums.fetch = tile->fetch, sums.expanded = tile->expanded;
-    EACH_ROW {
-        sums.reals[row][0] = sums.reals[row][1] = (Floats){0};
-        sums.wholes[row][0] = sums.wholes[row][1] = (Ints){0};
-    }
-    if (storage == INT4) sum_int4(rows, tile, sums.reals);
-    else if (is_staged) sum_staged(rows, storage, tile, &sums);
-    else
-        for (const Word *at = tile->inputs, *end = at + tile->steps; at < end; at++)
-            add_step(rows, storage, at, tile->input_stride, tile->step_bytes, tile->fetch_step, &sums);
-    const Floats *scales = (const Floats *)tile->scales, *biases = (const Floats *)tile->biases;
-    float *outputs = tile->outputs;
-    int64_t stride = tile->output_stride;
-    EACH_ROW {
-        for (int half = 0; half < 2; half++) {
-            Floats sum = sums.reals[row][half];
-            if (is_staged) sum = sum * scales[half] + biases[half];
-            ((Floats *)(outputs + row * stride))[half] = sum;
-        }
-    }
-}
-
-// Specialise a microkernel for each row count, so that its sums stay in registers.
-#define TILE_OF(n, storage, is_staged) \
-    if (n <= TILE_ROWS && rows == n) run_tile(MIN(n, TILE_ROWS), storage, is_staged, tile);
-#define MICROKERNEL(name, ...)                                                         \
-    static __attribute__((noinline)) void name(int rows, const Tile *tile) {           \
-        TILE_OF(1, __VA_ARGS__) TILE_OF(2, __VA_ARGS__) TILE_OF(3, __VA_ARGS__)        \
-        TILE_OF(4, __VA_ARGS__) TILE_OF(5, __VA_ARGS__) TILE_OF(6, __VA_ARGS__)        \
-        TILE_OF(7, __VA_ARGS__) TILE_OF(8, __VA_ARGS__) TILE_OF(9, __VA_ARGS__)        \
-        TILE_OF(10, __VA_ARGS__) TILE_OF(11, __VA_ARGS__) TILE_OF(12, __VA_ARGS__)     \
-    }
-
-MICROKERNEL(float32_tile, FLOAT32, 1)
-MICROKERNEL(float16_tile, FLOAT16, 1)
-MICROKERNEL(int8_tile, INT8, 1)
-MICROKERNEL(expanding_tile, FLOAT16_TO_EXPAND, 1)
-// Attention's inputs are not staged, and it has no scales or biases.
-MICROKERNEL(strided_float32_tile, FLOAT32, 0)
-MICROKERNEL(strided_float16_tile, FLOAT16, 0)
-
-// It updates its sums only once a block, so they need not be in registers.
-static void int4_tile(int rows, const Tile *tile) {
-    if (rows == 1) run_tile(1, INT4, 1, tile);
-    else run_tile(rows, INT4, 1, tile);
-}
-
-typedef void Microkernel(int rows, const Tile *tile);
-static Microkernel *const microkernels[] = {float32_tile, float16_tile, int8_tile, int4_tile,
-                                            expanding_tile};
-
-INLINE int64_t steps_of(const Matrix *matrix) {
-    if (matrix->storage == INT4) return int4_steps(matrix->inputs);
-    return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
-}
-
-INLINE int64_t panel_count(const Matrix *matrix) { return (matrix->outputs + PANEL - 1) / PANEL; }
-
-// Rows are split evenly among the tiles, because a tile with few rows has too few independent sums
-// to hide the latency of a multiply-add. Tile t starts at row `rows * t / tiles`.
-INLINE int64_t tile_count(int64_t rows) { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
-INLINE int64_t tile_words(int64_t steps) { return (ROUND_UP(steps, LINE) + LINE) * TILE_ROWS; }
-
-// Room to stage these rows for any matrix with at most this many inputs.
-static Word *take_staged(Arena *arena, int64_t rows, int64_t inputs) {
-    return TAKE(arena, Word, tile_count(rows) * tile_words(inputs));
-}
-
-// Stage `values` as one of `rows` rows of inputs. In int8, each row is quantised with its own scale.
-static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row, int64_t rows) {
-    int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
-    int64_t tile = ((row + 1) * tiles - 1) / rows;
-    staged += tile * tile_words(steps), row -= rows * tile / tiles;
-    if (matrix->storage == INT4) {
-        stage_for_int4(values, size, staged + row * steps);
-        return;
-    }
-    const Word *words = (const Word *)values;
-    Word levels[matrix->storage == INT8 ? steps : 1];
-    staged += row * LINE;
-    if (matrix->storage == INT8) {
-        float scale = largest_magnitude(values, size) / 127;
-        int32_t sum = 0;
-        Quantized *restrict quantized = (Quantized *)levels;
-        levels[steps - 1].group = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t i = 0; i < size; i++) {
-            int32_t level = (int32_t)rintf(values[i] / scale);
-            quantized[i] = level;
-            sum += level;
-        }
-        Word *last = staged + ROUND_UP(steps, LINE) * TILE_ROWS;
-        // Rounding would hide a NaN, which must reach the scores to be reported.
-        last[ROW_SCALE].real = isnan(dot(values, values, size)) ? NAN : scale;
-        last[ROW_SUM].group = sum;
-        words = levels;
-    }
-    int64_t step = 0;
-    for (; step + LINE <= steps; step += LINE) memcpy(staged + step * TILE_ROWS, words + step, 4 * LINE);
-    if (step < steps) memcpy(staged + step * TILE_ROWS, words + step, 4 * (steps - step));
-}
-
 // One thread's part in a GEMM. Tiles go in blocks, and a task is one block times one panel.
 typedef struct {
     const Matrix *matrix;
     const Word *staged;
     float *outputs;
-    int64_t rows, tiles, block_tiles, blocks, panel_bytes;
+    int64_t rows, tiles, block_tiles, blocks, panel_bytes, uses_amx;
     Tile tile;
 } Gemm;
 
@@ -249,11 +32,21 @@ static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, f
     // Only the first tile reads a panel from memory, so they share prefetching the next.
     gemm.tile.fetch_step = tiles > 1 ? (step_bytes + block_tiles - 1) / block_tiles : step_bytes;
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
-    if (matrix->storage == FLOAT16 && tiles > 2) gemm.tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
+    if (matrix->storage == FLOAT16 && tiles > 2)
+        gemm.tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
+#ifdef WITH_AMX
+    gemm.uses_amx = matrix->storage == INT8 && rows >= AMX_FEWEST_ROWS && steps % AMX_STEPS == 0;
+    if (gemm.uses_amx) begin_amx();
+#endif
     return gemm;
 }
 
-static void end_gemm(Gemm *gemm) { free(gemm->tile.expanded); }
+static void end_gemm(Gemm *gemm) {
+    free(gemm->tile.expanded);
+#ifdef WITH_AMX
+    if (gemm->uses_amx) end_amx();
+#endif
+}
 
 static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
     Tile *tile = &gemm->tile;
@@ -263,6 +56,13 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
     tile->biases = gemm->matrix->biases + panel * PANEL;
     tile->fetch = tile->weights + (gemm->tiles == 1 ? PREFETCH_BYTES : gemm->panel_bytes);
     int64_t t = block * gemm->block_tiles, end = MIN(t + gemm->block_tiles, gemm->tiles);
+#ifdef WITH_AMX
+    if (gemm->uses_amx) {
+        tile->inputs = gemm->staged, tile->outputs = gemm->outputs + panel * PANEL;
+        multiply_with_amx(tile, gemm->rows, t, end);
+        return;
+    }
+#endif
     for (int64_t row = t ? gemm->rows * t / gemm->tiles : 0; t < end; t++) {
         int64_t next = t + 1 < gemm->tiles ? gemm->rows * (t + 1) / gemm->tiles : gemm->rows;
         tile->inputs = gemm->staged + t * tile_words(tile->steps);
@@ -282,7 +82,9 @@ static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *
     Gemm own = begin_gemm(matrix, staged, rows, outputs, output_stride);
     int64_t panels = panel_count(matrix);
     Tasks tasks = deal(own.blocks * panels, own.tiles * own.panel_bytes >= WORTH_STEALING);
-    if (own.blocks == 1) prefetch(matrix->packed + tasks.next * own.panel_bytes, MIN(own.panel_bytes, PREFETCH_BYTES));
+    if (own.blocks == 1)
+        prefetch(matrix->packed + tasks.next * own.panel_bytes,
+                 MIN(own.panel_bytes, PREFETCH_BYTES));
     barrier();
     for (int64_t task; (task = next_task(&tasks)) >= 0;) {
         int64_t block = own.blocks > 1 ? task / panels : 0;
@@ -321,14 +123,17 @@ static void linear_job(void *arguments) {
 EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *outputs,
                       int64_t threads) {
     Arena *arena = open_arena();
-    Projection job = {matrix, {inputs, matrix->inputs, rows}, {outputs, panel_count(matrix) * PANEL},
+    Projection job = {matrix,
+                      {inputs, matrix->inputs, rows},
+                      {outputs, panel_count(matrix) * PANEL},
                       take_staged(arena, rows, matrix->inputs)};
     return run_on_team(arena, linear_job, &job, threads);
 }
 
-// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by `scale`.
-// Returns whether the packed weights are exact. If they are not, they are incomplete too.
-EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float scale, int64_t threads) {
+// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by
+// `scale`. Returns whether the packed weights are exact. If they are not, they are incomplete too.
+EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float scale,
+                           int64_t threads) {
     int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
     atomic_int is_exact = 1;
 #pragma omp parallel for num_threads(team_size(threads))

@@ -27,9 +27,7 @@ INLINE int64_t int4_steps(int64_t inputs) {
 }
 
 // One of the two bfloat16 values in each lane.
-INLINE Floats bfloat16_at(Ints pairs, int half) {
-    return (Floats)(pairs >> 16 * half << 16);
-}
+INLINE Floats bfloat16_at(Ints pairs, int half) { return (Floats)(pairs >> 16 * half << 16); }
 
 static void stage_for_int4(const float *values, int64_t size, Word *words) {
     for (int64_t first = 0; first < size; first += INT4_BLOCK, words += INT4_STEPS) {

@@ -67,9 +67,9 @@ static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t 
     work.stride = ROUND_UP(MAX(widest, work.width), PANEL) + PANEL;
     work.scratch_each = attention_scratch(longest);
     if (is_bidirectional) work.scratch_each += 2 * ROUND_UP(longest, PANEL) * stack->head_width;
-    work.outputs = TAKE(arena, float, tokens * work.stride);
+    work.outputs = TAKE(arena, float, tokens *work.stride);
     work.staged = take_staged(arena, tokens, work.stride);
-    work.scratch = TAKE(arena, float, threads * work.scratch_each);
+    work.scratch = TAKE(arena, float, threads *work.scratch_each);
     return work;
 }
 
@@ -111,30 +111,35 @@ static void pack_and_attend(const Work *work, const Head *head, StridedView quer
     full_attention(head, queries, memory, work->scratch);
 }
 
+// A task is one head of one sequence. This is what it attends to in a KV cache.
+INLINE KeyValues cached_kv(const Work *work, int64_t layer, int to_source, int64_t task) {
+    const Pass *pass = work->pass;
+    const Sequence *seq = &pass->sequences[task / work->stack->heads];
+    return stored_kv(to_source ? pass->source : pass->target, work->stack, layer, seq->slot,
+                     task % work->stack->heads, to_source ? seq->source_length : seq->cached);
+}
+
 static void attend(const Work *work, int64_t layer, int to_source) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
     int64_t width = stack->head_width, gap = stack->heads * width;
-    // Neighbouring heads go to one thread, so that it prefetches what it will read itself.
-    int64_t heads_each = MAX(stack->heads / team.threads, 1);
-    for (int64_t task = 0; task < pass->sequence_count * stack->heads; task++) {
-        if (task / heads_each % team.threads != team.thread) continue;
+    // Each thread takes a run of neighbouring heads, and then skips the other threads' runs.
+    int64_t run = MAX(stack->heads / team.threads, 1), tasks = pass->sequence_count * stack->heads;
+    for (int64_t task = run * team.thread, next; task < tasks; task = next) {
+        next = task + 1 + ((task + 1) % run ? 0 : run * (team.threads - 1));
         const Sequence *seq = &pass->sequences[task / stack->heads];
         int64_t index = task % stack->heads;
         StridedView queries = view_of(work, seq, index);
         Head head = {width, stack->attention_scale, NULL, stack->reach};
         if (stack->bias && !to_source) head.bias = stack->bias + index * (2 * stack->reach + 1);
-        if (pass->paths && to_source) {
-            KeyValues source =
-                stored_kv(pass->source, stack, layer, seq->slot, index, seq->source_length);
-            full_attention(&head, queries, source, work->scratch);
-        } else if (pass->paths) {
-            KeyValues cache = stored_kv(pass->target, stack, layer, seq->slot, index, seq->cached);
-            tree_attention(&head, queries, gap, pass->paths, pass->paths + seq->first, cache,
-                           work->scratch);
+        if (pass->paths) {
+            KeyValues memory = cached_kv(work, layer, to_source, task);
+            if (next < tasks) memory.next_keys = cached_kv(work, layer, to_source, next).keys;
+            const int64_t *bounds = pass->paths + seq->first;
+            if (to_source) full_attention(&head, queries, memory, work->scratch);
+            else tree_attention(&head, queries, gap, pass->paths, bounds, memory, work->scratch);
         } else if (to_source) {
-            KeyValues source =
-                stored_kv(pass->source, stack, layer, seq->slot, index, seq->source_length);
+            KeyValues source = cached_kv(work, layer, to_source, task);
             StridedView keys = {source.keys, width, source.length};
             pack_and_attend(work, &head, queries, keys, (float *)source.values - keys.first);
         } else {

@@ -27,9 +27,9 @@ typedef struct {
 // `values` is the caller's own memory, or NULL.
 static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows, float *values) {
     Logits logits = {output, ROUND_UP(output->outputs, CHUNK) / CHUNK};
-    logits.values = values ? values : TAKE(arena, float, rows * logits.chunks * CHUNK);
-    logits.maxima = TAKE(arena, float, rows * logits.chunks);
-    logits.sums = TAKE(arena, float, rows * logits.chunks);
+    logits.values = values ? values : TAKE(arena, float, rows *logits.chunks *CHUNK);
+    logits.maxima = TAKE(arena, float, rows *logits.chunks);
+    logits.sums = TAKE(arena, float, rows *logits.chunks);
     logits.staged = take_staged(arena, rows, output->inputs);
     return logits;
 }
@@ -72,7 +72,8 @@ static int64_t best_chunk(const Scores *scores) {
 
 static Scores scores_of(const Logits *logits, int64_t row) {
     int64_t chunks = logits->chunks;
-    Scores scores = {logits->values + row * chunks * CHUNK, logits->maxima + row * chunks, chunks, logits->output->outputs};
+    Scores scores = {logits->values + row * chunks * CHUNK, logits->maxima + row * chunks, chunks,
+                     logits->output->outputs};
     float top = scores.maxima[best_chunk(&scores)], shares[ROUND_UP(chunks, LANES)];
     memset(shares, 0, sizeof(shares));
     memcpy(shares, scores.maxima, chunks * sizeof(float));

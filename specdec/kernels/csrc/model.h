@@ -59,9 +59,13 @@ typedef struct {
 // `cells` is the most that the lengths of all tokens' paths add up to.
 static Layout take_layout(Arena *arena, const Pass *stores, int64_t sequences, int64_t tokens,
                           int64_t cells) {
-    Layout layout = {*stores, TAKE(arena, Sequence, sequences), TAKE(arena, int64_t, tokens),
-                     TAKE(arena, int64_t, tokens), TAKE(arena, int64_t, tokens),
-                     TAKE(arena, int64_t, tokens + 1 + cells), tokens + 1};
+    Layout layout = {*stores,
+                     TAKE(arena, Sequence, sequences),
+                     TAKE(arena, int64_t, tokens),
+                     TAKE(arena, int64_t, tokens),
+                     TAKE(arena, int64_t, tokens),
+                     TAKE(arena, int64_t, tokens + 1 + cells),
+                     tokens + 1};
     layout.pass.sequences = layout.sequences, layout.pass.paths = layout.paths;
     return layout;
 }
@@ -85,7 +89,8 @@ INLINE Tokens path_of(const Layout *layout, int64_t row) {
 // Add a token to the latest block, under the one at index `parent`. A root's parent is -1.
 static void add_token(Layout *layout, int64_t token, int64_t parent) {
     int64_t row = layout->count++, *path = layout->paths + layout->paths[row], length = 0;
-    Sequence *block = &layout->sequences[layout->sequence_of[row] = layout->pass.sequence_count - 1];
+    Sequence *block =
+        &layout->sequences[layout->sequence_of[row] = layout->pass.sequence_count - 1];
     if (parent >= 0) {
         Tokens above = path_of(layout, block->first + parent);
         memcpy(path, above.tokens, (length = above.length) * sizeof(int64_t));
@@ -100,7 +105,8 @@ static void decode(const Decoder *decoder, Work work, const Layout *layout, floa
                    const Logits *logits) {
     int64_t width = decoder->embedding.width;
     FOR_SHARE(row, layout->count)
-        embed(&decoder->embedding, layout->tokens[row], layout->positions[row], states + row * width);
+        embed(&decoder->embedding, layout->tokens[row], layout->positions[row],
+              states + row * width);
     run_layers(work, &layout->pass, states);
     compute_logits(logits, (StridedView){states, width, layout->count}, decoder->output_scale);
 }
@@ -144,7 +150,7 @@ EXPORT int64_t encode(const Encoder *encoder, const Decoder *decoder, const Pass
     int64_t count = token_count(pass), stride = (panel_count(decoder->key_values) + 1) * PANEL;
     EncoderJob job = {encoder, decoder, pass, tokens, {states, decoder->embedding.width, count}};
     if (encoder) job.work = take_work_for(arena, encoder->stack, pass, threads);
-    job.keys_values = (StridedView){TAKE(arena, float, count * stride), stride, count};
+    job.keys_values = (StridedView){TAKE(arena, float, count *stride), stride, count};
     job.staged = take_staged(arena, count, job.states.stride);
     return run_on_team(arena, encoder_job, &job, threads);
 }

@@ -73,7 +73,8 @@ static Tokens history_at(const Round *round, int64_t row, int64_t pass) {
     int64_t *tokens = round->histories + team.thread * round->longest;
     Tokens known = round->requests[index].history, path = path_of(layout, row);
     memcpy(tokens, known.tokens, known.length * sizeof(int64_t));
-    memcpy(tokens + known.length, round->accepted->tokens + index * round->accepted->room, 8 * pass);
+    memcpy(tokens + known.length, round->accepted->tokens + index * round->accepted->room,
+           8 * pass);
     int64_t length = known.length + pass;
     for (int64_t i = 1; i < path.length; i++)
         tokens[length++] = layout->tokens[first + path.tokens[i]];
@@ -186,7 +187,8 @@ EXPORT int64_t verify(const Decoder *decoder, const Pass *stores, const Request 
     Round round = {decoder, requests, blocks, count, most_passes, states, accepted};
     int64_t tokens = 0, cells = 0;
     for (int64_t index = 0; index < count; index++) {
-        int64_t size = blocks[index].size, keys = requests[index].history.length + size + most_passes;
+        int64_t size = blocks[index].size,
+                keys = requests[index].history.length + size + most_passes;
         tokens += size, cells += size * (size + 1) / 2;
         round.longest = MAX(round.longest, MAX(keys, requests[index].source_length));
     }
@@ -195,8 +197,8 @@ EXPORT int64_t verify(const Decoder *decoder, const Pass *stores, const Request 
     round.logits = take_logits(arena, &decoder->output, tokens, logits);
     round.layout = take_layout(arena, stores, count, tokens, cells);
     round.verdicts = TAKE(arena, Verdict, tokens);
-    round.scratch = TAKE(arena, float, threads * rules_scratch(&round.logits));
-    round.histories = TAKE(arena, int64_t, threads * round.longest);
+    round.scratch = TAKE(arena, float, threads *rules_scratch(&round.logits));
+    round.histories = TAKE(arena, int64_t, threads *round.longest);
     return run_on_team(arena, round_job, &round, threads);
 }
 
@@ -226,7 +228,8 @@ static void beam_job(void *arguments) {
         for (int64_t rank = 0; rank < job->k; rank++) {
             int64_t token = best_token(&ruled.scores);
             float score = ruled.scores.values[token] - ruled.scores.log_sum;
-            job->candidates[row * job->k + rank] = (Candidate){token, score, log_prob_of(&ruled, token)};
+            job->candidates[row * job->k + rank] =
+                (Candidate){token, score, log_prob_of(&ruled, token)};
             ban_token(&ruled, token);
         }
     }
@@ -236,8 +239,8 @@ static void beam_job(void *arguments) {
 EXPORT int64_t best_candidates(const Decoder *decoder, const Request *nodes, float *states,
                                int64_t count, int64_t k, Candidate *candidates, int64_t threads) {
     Arena *arena = open_arena();
-    BeamJob job = {decoder, nodes, {states, decoder->embedding.width, count}, k, candidates,
-                   take_logits(arena, &decoder->output, count, NULL)};
-    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
+    BeamJob job = {decoder, nodes,      {states, decoder->embedding.width, count},
+                   k,       candidates, take_logits(arena, &decoder->output, count, NULL)};
+    job.scratch = TAKE(arena, float, threads *rules_scratch(&job.logits));
     return run_on_team(arena, beam_job, &job, threads);
 }

@@ -58,7 +58,8 @@ INLINE void each_ban(const Rules *rules, Tokens history, void (*ban)(void *, int
         for (int64_t i = 0; i < lists[list].length; i++) ban(context, lists[list].tokens[i]);
     int64_t stem = rules->no_repeat_ngram_size - 1;
     for (int64_t end = stem; stem >= 0 && end < history.length; end++)
-        if (ends_with(history, history.tokens + end - stem, stem)) ban(context, history.tokens[end]);
+        if (ends_with(history, history.tokens + end - stem, stem))
+            ban(context, history.tokens[end]);
     const int64_t *words = rules->bad_words.tokens;
     for (int64_t at = 0; at < rules->bad_words.length; at += 1 + words[at])
         if (ends_with(history, words + at + 1, words[at] - 1)) ban(context, words[at + words[at]]);

@@ -101,8 +101,10 @@ typedef struct {
 static Tasks deal(int64_t count, int may_steal) {
     int64_t first = SHARE_START(count, team.thread);
     may_steal &= team.threads > 1;
-    if (may_steal) atomic_store_explicit(&team.next_tasks[team.thread].value, first, memory_order_relaxed);
-    return (Tasks){count, may_steal, team.thread, team.threads, first, SHARE_START(count, team.thread + 1)};
+    if (may_steal)
+        atomic_store_explicit(&team.next_tasks[team.thread].value, first, memory_order_relaxed);
+    return (Tasks){count,        may_steal, team.thread,
+                   team.threads, first,     SHARE_START(count, team.thread + 1)};
 }
 
 // -1 once all are taken.

@@ -3,6 +3,10 @@
 #include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef WITH_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
@@ -31,7 +35,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #if defined(WITH_VNNI)
 #define GROUP 4
 typedef int8_t Quantized;
-// VNNI needs unsigned weights, so loading adds this offset and `sum_integers` subtracts its effect.
+// VNNI needs unsigned weights, so loading adds this offset and `sum_staged` subtracts its effect.
 #define WEIGHT_OFFSET 128
 INLINE Ints load_bytes(const void *at) { return *(const Ints *)at ^ (int32_t)0x80808080; }
 INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
@@ -74,6 +78,11 @@ INLINE Ints total_of_nibbles(Ints sums) {
 }
 #endif
 
+// Prefetch into L2, which can have more misses outstanding than L1.
+INLINE void prefetch(const char *at, int bytes) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + line, 0, 2);
+}
+
 // Each gives `b` where either is NaN.
 INLINE Floats lesser(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
 INLINE Floats greater(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
@@ -105,9 +114,9 @@ INLINE Floats load_halves(const void *at) { return (Floats)_mm256_cvtph_ps(_mm_l
 #define REDUCE(lanes, combine)                                                             \
     __m128 four = combine(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1)); \
     __m128 two = combine(four, _mm_movehl_ps(four, four));                                 \
-    return _mm_cvtss_f32(combine(two, _mm_movehdup_ps(two)));
-INLINE float sum_of_lanes(Floats lanes) { REDUCE(lanes, _mm_add_ps) }
-INLINE float max_of_lanes(Floats lanes) { REDUCE(lanes, _mm_max_ps) }
+    return _mm_cvtss_f32(combine(two, _mm_movehdup_ps(two)))
+INLINE float sum_of_lanes(Floats lanes) { REDUCE(lanes, _mm_add_ps); }
+INLINE float max_of_lanes(Floats lanes) { REDUCE(lanes, _mm_max_ps); }
 #endif
 
 // The nearest float16 values, or the largest one where that would overflow.
@@ -124,6 +133,11 @@ INLINE void store_halves(const float *from, int64_t size, uint16_t *to) {
 EXPORT int64_t panel_width(void) { return PANEL; }
 EXPORT int64_t group_size(void) { return GROUP; }
 
+#ifdef WITH_AMX
+// Linux gives a process these registers only on request: ARCH_REQ_XCOMP_PERM for XTILEDATA.
+static int may_use_amx(void) { return !syscall(SYS_arch_prctl, 0x1023, 18); }
+#endif
+
 EXPORT int64_t runs_here(void) {
     __builtin_cpu_init();
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")
@@ -133,6 +147,9 @@ EXPORT int64_t runs_here(void) {
 #endif
 #ifdef WITH_VNNI
            && __builtin_cpu_supports("avx512vnni")
+#endif
+#ifdef WITH_AMX
+           && __builtin_cpu_supports("amx-int8") && may_use_amx()
 #endif
         ;
 }

@@ -1,0 +1,2 @@
+#define WITH_AMX
+#include "avx512_vnni.c"
