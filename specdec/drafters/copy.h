@@ -109,6 +109,6 @@ EXPORT int64_t draft_copies(const CopyModel *model, CopySource **sources, const 
     Arena *arena = open_arena();
     CopyJob job = {model, sources, requests, count, drafts, longest_of(requests, count)};
     job.scratch_each = (2 + 2 * drafts->room) * job.longest;
-    job.scratch = TAKE(arena, double, threads *job.scratch_each);
+    job.scratch = TAKE(arena, double, threads * job.scratch_each);
     return run_on_team(arena, copy_job, &job, count > 1 ? threads : 1);
 }

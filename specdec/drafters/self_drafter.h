@@ -86,10 +86,10 @@ EXPORT int64_t draft_self(const Decoder *decoder, const Pass *stores, const doub
     job.work = take_work(arena, decoder->stack, count, job.longest, 0, threads);
     job.logits = take_logits(arena, &decoder->output, count, NULL);
     job.layout = take_layout(arena, stores, count, count, count);
-    job.states = TAKE(arena, float, count *job.work.width);
-    job.scratch = TAKE(arena, float, threads *rules_scratch(&job.logits));
+    job.states = TAKE(arena, float, count * job.work.width);
+    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
     job.request_of = TAKE(arena, int64_t, count);
     job.runners_up = TAKE(arena, Node, count * drafts->room);
-    job.histories = TAKE(arena, int64_t, threads *job.longest);
+    job.histories = TAKE(arena, int64_t, threads * job.longest);
     return run_on_team(arena, self_job, &job, threads);
 }

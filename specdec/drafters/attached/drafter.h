@@ -308,9 +308,8 @@ EXPORT int64_t draft_attached(const Attached *model, const Pass *stores, const A
     job.sources = TAKE(arena, CopyCandidates, count);
     job.hidden = TAKE(arena, float, tokens * model->width);
     job.frontier = TAKE(arena, Expansion, nodes);
-    for (int i = 0; i < 2; i++)
-        job.coverage[i] = TAKE(arena, float, nodes * CHANNELS * job.longest);
-    job.log_probs = TAKE(arena, float, nodes *job.longest);
-    job.scratch = TAKE(arena, float, threads *job.scratch_each);
+    for (int i = 0; i < 2; i++) job.coverage[i] = TAKE(arena, float, nodes * CHANNELS * job.longest);
+    job.log_probs = TAKE(arena, float, nodes * job.longest);
+    job.scratch = TAKE(arena, float, threads * job.scratch_each);
     return run_on_team(arena, attached_job, &job, threads);
 }

@@ -68,7 +68,7 @@ static Rows take_rows(Arena *arena, const Attached *model, int64_t count) {
     Rows rows = {.staged = take_staged(arena, count, model->widest)};
     StridedView *views[] = {&rows.states, &rows.in, &rows.out, &rows.more};
     for (int i = 0; i < 4; i++)
-        *views[i] = (StridedView){TAKE(arena, float, count *stride), stride, count};
+        *views[i] = (StridedView){TAKE(arena, float, count * stride), stride, count};
     return rows;
 }
 

@@ -122,8 +122,8 @@ EXPORT int64_t draft_independent(const Independent *model, const Store *attended
     job.work = take_work(arena, model->decoder.stack, tokens, longest, 1, threads);
     job.logits = take_logits(arena, &model->decoder.output, count * model->block_size, NULL);
     job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
-    job.pass.positions = job.positions = TAKE(arena, float, tokens *width);
-    job.states = TAKE(arena, float, tokens *width);
+    job.pass.positions = job.positions = TAKE(arena, float, tokens * width);
+    job.states = TAKE(arena, float, tokens * width);
     job.masks = TAKE(arena, float, count * model->block_size * width);
     return run_on_team(arena, independent_job, &job, threads);
 }

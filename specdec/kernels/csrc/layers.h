@@ -67,9 +67,9 @@ static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t 
     work.stride = ROUND_UP(MAX(widest, work.width), PANEL) + PANEL;
     work.scratch_each = attention_scratch(longest);
     if (is_bidirectional) work.scratch_each += 2 * ROUND_UP(longest, PANEL) * stack->head_width;
-    work.outputs = TAKE(arena, float, tokens *work.stride);
+    work.outputs = TAKE(arena, float, tokens * work.stride);
     work.staged = take_staged(arena, tokens, work.stride);
-    work.scratch = TAKE(arena, float, threads *work.scratch_each);
+    work.scratch = TAKE(arena, float, threads * work.scratch_each);
     return work;
 }
 

@@ -27,9 +27,9 @@ typedef struct {
 // `values` is the caller's own memory, or NULL.
 static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows, float *values) {
     Logits logits = {output, ROUND_UP(output->outputs, CHUNK) / CHUNK};
-    logits.values = values ? values : TAKE(arena, float, rows *logits.chunks *CHUNK);
-    logits.maxima = TAKE(arena, float, rows *logits.chunks);
-    logits.sums = TAKE(arena, float, rows *logits.chunks);
+    logits.values = values ? values : TAKE(arena, float, rows * logits.chunks * CHUNK);
+    logits.maxima = TAKE(arena, float, rows * logits.chunks);
+    logits.sums = TAKE(arena, float, rows * logits.chunks);
     logits.staged = take_staged(arena, rows, output->inputs);
     return logits;
 }

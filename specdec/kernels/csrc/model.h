@@ -150,7 +150,7 @@ EXPORT int64_t encode(const Encoder *encoder, const Decoder *decoder, const Pass
     int64_t count = token_count(pass), stride = (panel_count(decoder->key_values) + 1) * PANEL;
     EncoderJob job = {encoder, decoder, pass, tokens, {states, decoder->embedding.width, count}};
     if (encoder) job.work = take_work_for(arena, encoder->stack, pass, threads);
-    job.keys_values = (StridedView){TAKE(arena, float, count *stride), stride, count};
+    job.keys_values = (StridedView){TAKE(arena, float, count * stride), stride, count};
     job.staged = take_staged(arena, count, job.states.stride);
     return run_on_team(arena, encoder_job, &job, threads);
 }

@@ -197,8 +197,8 @@ EXPORT int64_t verify(const Decoder *decoder, const Pass *stores, const Request 
     round.logits = take_logits(arena, &decoder->output, tokens, logits);
     round.layout = take_layout(arena, stores, count, tokens, cells);
     round.verdicts = TAKE(arena, Verdict, tokens);
-    round.scratch = TAKE(arena, float, threads *rules_scratch(&round.logits));
-    round.histories = TAKE(arena, int64_t, threads *round.longest);
+    round.scratch = TAKE(arena, float, threads * rules_scratch(&round.logits));
+    round.histories = TAKE(arena, int64_t, threads * round.longest);
     return run_on_team(arena, round_job, &round, threads);
 }
 
@@ -241,6 +241,6 @@ EXPORT int64_t best_candidates(const Decoder *decoder, const Request *nodes, flo
     Arena *arena = open_arena();
     BeamJob job = {decoder, nodes,      {states, decoder->embedding.width, count},
                    k,       candidates, take_logits(arena, &decoder->output, count, NULL)};
-    job.scratch = TAKE(arena, float, threads *rules_scratch(&job.logits));
+    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
     return run_on_team(arena, beam_job, &job, threads);
 }
