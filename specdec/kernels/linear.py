@@ -54,7 +54,7 @@ class NativeLinear(nn.Module):
     def __init__(
         self, library: CDLL, packed: Tensor, inputs: int, scales: Tensor, bias: Tensor | None
     ) -> None:
-        """`packed` is in float32, float16 or int8, as in csrc/microkernel.h. `scales` is [outputs]."""
+        """`packed` is in float32, float16 or int8, as in microkernel.h. `scales` is [outputs]."""
         super().__init__()
         self.library, outputs = library, len(scales)
         padding = -outputs % library.panel_width()

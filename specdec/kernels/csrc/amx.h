@@ -6,7 +6,7 @@
 // One instruction takes this many steps.
 #define AMX_STEPS 16
 // With fewer rows, VNNI keeps up with memory too, and starts sooner.
-#define AMX_FEWEST_ROWS 6
+#define AMX_FEWEST_ROWS 4
 
 // Registers 0 to 3 hold sums, 4 and 5 hold inputs, and 6 and 7 hold the halves of a panel.
 static const struct {
@@ -21,9 +21,14 @@ static const struct {
 INLINE void begin_amx(void) { _tile_loadconfig(&amx_shapes); }
 INLINE void end_amx(void) { _tile_release(); }
 
+// A streaming load leaves the L1 cache to the other operand.
+#define LOAD_TILE(number, streams, from, stride)           \
+    if (streams) _tile_stream_loadd(number, from, stride); \
+    else _tile_loadd(number, from, stride)
+
 // Multiply a staged tile, and a second one unless that is NULL, by a panel. With each AMX_STEPS
 // steps, it prefetches the next `fetch_bytes` from `fetch`.
-INLINE void sum_with_amx(const char *first, const char *second, const char *weights, int64_t steps,
+INLINE void sum_with_amx(const char *first, const char *second, const Tile *tile, int keeps_inputs,
                          const char *fetch, int64_t fetch_bytes, Ints sums[2][TILE_ROWS][2]) {
     // The intrinsics do not tell the compiler that they read memory.
     __asm__ volatile("" ::: "memory");
@@ -31,15 +36,15 @@ INLINE void sum_with_amx(const char *first, const char *second, const char *weig
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (int64_t step = 0; step < steps; step += AMX_STEPS, fetch += fetch_bytes) {
-        // Inputs are streamed past the L1 cache, which keeps the panel for the next tiles.
-        _tile_stream_loadd(4, first + step * GROUP * TILE_ROWS, 64);
-        _tile_loadd(6, weights + step * GROUP * PANEL, GROUP * PANEL);
+    for (int64_t step = 0; step < tile->steps; step += AMX_STEPS, fetch += fetch_bytes) {
+        const char *weights = tile->weights + step * GROUP * PANEL;
+        LOAD_TILE(4, !keeps_inputs, first + step * GROUP * TILE_ROWS, 64);
+        LOAD_TILE(6, keeps_inputs, weights, GROUP * PANEL);
         _tile_dpbssd(0, 4, 6);
-        _tile_loadd(7, weights + step * GROUP * PANEL + 64, GROUP * PANEL);
+        LOAD_TILE(7, keeps_inputs, weights + 64, GROUP * PANEL);
         _tile_dpbssd(1, 4, 7);
         if (second) {
-            _tile_stream_loadd(5, second + step * GROUP * TILE_ROWS, 64);
+            LOAD_TILE(5, !keeps_inputs, second + step * GROUP * TILE_ROWS, 64);
             _tile_dpbssd(2, 5, 6);
             _tile_dpbssd(3, 5, 7);
         }
@@ -65,8 +70,9 @@ static void multiply_with_amx(const Tile *tile, int64_t rows, int64_t t, int64_t
         int64_t last = rows * (t + count) / tiles;
         for (int64_t row = rows * t / tiles; row < last; row++)
             prefetch((char *)(tile->outputs + row * tile->output_stride), 4 * PANEL);
-        sum_with_amx((char *)staged, count == 2 ? (char *)(staged + words) : NULL, tile->weights,
-                     tile->steps, fetch, AMX_STEPS * fetch_step, sums);
+        // A few tiles stay in the L1 cache from panel to panel. Among more, the panel stays.
+        sum_with_amx((char *)staged, count == 2 ? (char *)(staged + words) : NULL, tile, tiles <= 4,
+                     fetch, AMX_STEPS * fetch_step, sums);
         fetch += tile->steps * fetch_step;
         for (int64_t i = 0; i < count; i++, staged += words) {
             int64_t first = rows * (t + i) / tiles;

@@ -54,7 +54,8 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
     tile->weights = gemm->matrix->packed + panel * gemm->panel_bytes;
     tile->scales = gemm->matrix->scales + panel * PANEL;
     tile->biases = gemm->matrix->biases + panel * PANEL;
-    tile->fetch = tile->weights + (gemm->tiles == 1 ? PREFETCH_BYTES : gemm->panel_bytes);
+    int reads_panel_once = gemm->tiles <= (gemm->uses_amx ? 2 : 1);
+    tile->fetch = tile->weights + (reads_panel_once ? PREFETCH_BYTES : gemm->panel_bytes);
     int64_t t = block * gemm->block_tiles, end = MIN(t + gemm->block_tiles, gemm->tiles);
 #ifdef WITH_AMX
     if (gemm->uses_amx) {
