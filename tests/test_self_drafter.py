@@ -28,7 +28,9 @@ def test_its_writes_to_the_shared_cache_change_no_bit_of_the_output(name, dtype,
     texts = [*SENTENCES[:4], ARTICLE[:300]]
     # Up to the last position or, with T5, until the cache grows in the middle of a draft.
     length = 70 if "t5" in name else 64
-    options = {"min_new_tokens": length, "max_new_tokens": length, "batch_size": 3}
+    # An encoder that computes in bfloat16 rounds by its batch, so there all must start together.
+    batch_size = len(texts) if dtype == "bfloat16" else 3
+    options = {"min_new_tokens": length, "max_new_tokens": length, "batch_size": batch_size}
     expected = outputs(plain.generate(texts, **options))
     for block_size in (None, 1, 14):
         results = drafted.generate(texts, block_size=block_size, **options)

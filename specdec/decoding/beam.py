@@ -30,9 +30,11 @@ from specdec.model.transformer import EncoderDecoder
 NODES_AT_ONCE = 256
 # A drafter has this many slots for each beam: for the beam, and for a guess ahead of it.
 DRAFTER_SLOTS_A_BEAM = 2
-# Chosen on summaries of CNN validation articles.
-_STEP_PROBABILITY = 0.9  # that a predicted step goes as predicted
-_USUAL_SCORE = -0.3  # of the best token after a beam that has no scores yet
+# Chosen on newstest2013 and on CNN validation articles.
+_STEP_PROBABILITY = 0.8  # that a predicted step goes as predicted
+_USUAL_SCORE = -0.15  # of the best token after a beam that has no scores yet
+# In seconds: a step returns after about this long, so that other requests can join the batch.
+_LONGEST_RUN = 0.01
 _CANDIDATE = Struct("qff")
 
 
@@ -66,7 +68,9 @@ class BeamStep:
     def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
         began = time.perf_counter()
         searches = [self._searches[request.slot] for request in requests]
-        nodes = [[b.node for b in search.beams if b.node.candidates is None] for search in searches]
+        if plan.plain_passes > 1:
+            return self._run_plainly(searches, plan.plain_passes, began + _LONGEST_RUN)
+        nodes = [search.unscored() for search in searches]
         guesses = self._guess(searches)
         plan.prune(requests, [[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
         path_probs = []
@@ -83,13 +87,26 @@ class BeamStep:
         seconds = time.perf_counter() - began - scoring, scoring
         return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds)
 
+    def _run_plainly(self, searches: list[Search], most_passes: int, deadline: float) -> PassReport:
+        """Several passes without drafts, which spares a small model the scheduler's time."""
+        # The cache has room for `most_passes` more cells, and a pass may take one for each beam.
+        most_passes, passes = most_passes // searches[0].settings.size, 0
+        while True:
+            nodes = [search.unscored() for search in searches]
+            self._score(searches, nodes)
+            saved = [0 if search.request.error else search.advance() - 1 for search in searches]
+            passes += 1
+            has_ended = any(search.request.is_finished for search in searches)
+            if has_ended or any(saved) or passes >= most_passes or time.perf_counter() > deadline:
+                return PassReport([[]] * len(saved), saved, sum(map(len, nodes)), passes=passes)
+
     def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:
         pairs = list(zip(searches, nodes, strict=True))
         states = self.model.decode(self.cache, [search.block(own) for search, own in pairs])
         flat = [(search, node) for search, own in pairs for node in own]
         if self.proposer.reads_states or any(s.request.settings.keeps_states for s in searches):
-            for (_, node), state in zip(flat, states.split(1), strict=True):
-                node.state = state
+            for row, (_, node) in enumerate(flat):
+                node.state = states, row
         needed = max(search.candidates_needed for search in searches)
         needed = min(needed, self.model.config.decoder.vocab_size)
         best_candidates = _native_candidates if self.model.native else _best_candidates

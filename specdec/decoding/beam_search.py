@@ -34,9 +34,10 @@ class Node:
     parent: "Node | None" = None
     # By token: those that the search has reached, or that were drafted.
     children: dict[int, "Node"] = field(default_factory=dict)
-    # Once a pass has read it: its cache cells, its [1, width] state and its best next tokens.
+    # Once a pass has read it: its cache cells, the pass's states with its own row, and its best
+    # next tokens.
     path: list[int] = field(default_factory=list)
-    state: Tensor | None = None
+    state: tuple[Tensor, int] | None = None
     candidates: list[Candidate] | None = None
 
     def child(self, token: int) -> "Node":
@@ -50,7 +51,8 @@ class Node:
         node = self.parent
         while node and len(node.tokens) > first:
             assert node.state is not None
-            found.append(node.state)
+            states, row = node.state
+            found.append(states[row : row + 1])
             node = node.parent
         return found[::-1]
 
@@ -79,6 +81,10 @@ class Search:
     def is_end(self, length: int, token: int) -> bool:
         """Whether an output ends with this token, after `length` others with the start token."""
         return token in self.rules.eos_tokens or length >= self.rules.max_new_tokens
+
+    def unscored(self) -> list[Node]:
+        """The beams that the next pass must read."""
+        return [beam.node for beam in self.beams if beam.node.candidates is None]
 
     def block(self, nodes: list[Node]) -> Block:
         """Give cells to these unscored nodes, each of which comes after its parent."""

@@ -107,8 +107,11 @@ class NativeStep:
                 start, end = index * room, index * room + counts[index]
                 path = [row - first for row in rows[start:end]]
                 made = slice(start, end - (added[end - 1] == NO_TOKEN))
-                own = added[made].tolist(), log_probs[made].tolist(), rows[made].tolist()
-                results.append(Accepted(path, *own))
+                new = added[made].tolist()
+                # The commit has moved a draft's accepted states together.
+                step = tokens if most_passes > 1 else 1
+                own_rows = list(range(first, first + len(new) * step, step))
+                results.append(Accepted(path, new, log_probs[made].tolist(), own_rows))
                 cache.lengths[requests[index].slot] += len(path)
                 first += len(blocks[index].tokens)
         return states, results

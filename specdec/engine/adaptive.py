@@ -26,7 +26,9 @@ _BEST_ACCEPTANCE = 0.85
 # About what Python takes for a round with drafts, and for each of its blocks.
 _ROUND_SECONDS, _BLOCK_SECONDS = 3e-4, 5e-5
 # A drafter is tried only if its best would beat the other choices by this factor.
-_WORTH_TRYING = 1.3
+_WORTH_TRYING = 1.25
+# Drafts must beat plain decoding by this factor, as the rest of a step's time is not measured.
+_MARGIN = 1.05
 # The most savings that are remembered, and the loss that starts a pause.
 _MOST_SAVINGS, _MOST_LOSS = 16.0, 1.5
 # A pause lasts this many times the loss. The factor grows while drafting goes on losing.
@@ -207,4 +209,4 @@ class Selection:
     def _rival(self, index: int) -> float:
         """The speed-up of the best other choice. A paused drafter is no choice."""
         others = (i for i in self.lengths if i != index and not self._is_paused(i))
-        return max([1.0, *(self.lengths[i].speed_up for i in others)])
+        return max([_MARGIN, *(self.lengths[i].speed_up for i in others)])

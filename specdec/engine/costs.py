@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -43,9 +43,14 @@ class PassCosts:
 
     def worth_adding(self, tokens: int, gains: Sequence[float], price: float) -> int:
         """How many more tokens to verify, given each one's gain and the `price` of a plain pass."""
-        totals = enumerate(accumulate(gains, initial=0.0))
-        profits = [gain - price * self.of(tokens + count) for count, gain in totals]
+        totals = zip(accumulate(gains, initial=0.0), _costs(self, tokens, len(gains)), strict=True)
+        profits = [gain - price * cost for gain, cost in totals]
         return profits.index(max(profits))
+
+
+@lru_cache(maxsize=1024)
+def _costs(costs: PassCosts, tokens: int, most_added: int) -> list[float]:
+    return [costs.of(tokens + added) for added in range(most_added + 1)]
 
 
 _ASSUMED = {

@@ -16,7 +16,7 @@ typedef struct {
 
 // A request's results: one entry for each token of its accepted path, in each of the passes.
 typedef struct {
-    // The accepted token's row of the states, and the token after it. NO_TOKEN follows an EOS.
+    // The accepted token's row of the pass, and the token after it. NO_TOKEN follows an EOS.
     int64_t *rows, *tokens;
     float *log_probs;
     // How many entries each request has, and has room for.
@@ -134,13 +134,17 @@ static int accept_path(const Round *round, int64_t index, int64_t pass) {
            || round->requests[index].history.length + pass >= rules->max_new_tokens;
 }
 
-// Close the gaps that a tree's accepted path leaves in the cache.
+// Close the gaps that a tree's accepted path leaves in the states and in the cache.
 static void commit(const Round *round, int64_t index) {
     const Stack *stack = round->decoder->stack;
     const Sequence *seq = &round->layout.sequences[index];
     const int64_t *rows = round->accepted->rows + index * round->accepted->room;
     int64_t length = round->accepted->counts[index], bytes = stack->head_width * sizeof(float);
     if (!length || rows[length - 1] - seq->first == length - 1) return;
+    int64_t width = round->work.width;
+    for (int64_t step = 1; !team.thread && step < length; step++)
+        memmove(round->states + (seq->first + step) * width, round->states + rows[step] * width,
+                width * sizeof(float));
     FOR_SHARE(task, stack->heads * stack->depth) {
         KeyValues cache = stored_kv(round->layout.pass.target, stack, task % stack->depth,
                                     seq->slot, task / stack->depth, 0);
