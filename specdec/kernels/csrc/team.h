@@ -12,8 +12,9 @@
 #include "vectors.h"
 
 #define MOST_BUFFERS 40
-// Larger buffers are freed after the call. Long sources need them, and a pass does not.
-#define LARGEST_KEPT_BUFFER (16 << 20)
+// Larger buffers are freed after the call. A full batch's drafts need up to about this for
+// their logits.
+#define LARGEST_KEPT_BUFFER (40 << 20)
 
 // Buffers that outlive the call: fresh pages would take longer to fault in than a small pass takes.
 typedef struct {
