@@ -108,6 +108,17 @@ def test_a_forced_prefix_is_not_credited_to_a_drafter():
     assert generator._engine.drafters_used() == "drafted by t5-small.en-de in 50% of passes"
 
 
+def test_an_idle_drafter_does_not_shrink_a_batch_of_beams():
+    def largest_batch(drafter):
+        generator = specdec.load("google-t5/t5-small", drafter=drafter, device="cpu")
+        sizes, step = [], generator._engine.step
+        generator._engine.step = lambda: sizes.append(len(step()))
+        generator.generate([ARTICLE[:1200]] * 32, beam=4, batch_size=32, max_new_tokens=2)
+        return max(sizes)
+
+    assert largest_batch("auto") == largest_batch("none") == 32
+
+
 def test_wins_on_one_request_do_not_end_the_pause_of_a_batch(scripted):
     policy = scripted(lambda *_: [])._engine._policy
     batch = [running_request([5], [0], 0, slot=slot) for slot in range(4)]

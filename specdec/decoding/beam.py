@@ -106,7 +106,7 @@ class BeamStep:
         flat = [(search, node) for search, own in pairs for node in own]
         if self.proposer.reads_states or any(s.request.settings.keeps_states for s in searches):
             for row, (_, node) in enumerate(flat):
-                node.state = states, row
+                node.pass_states, node.row = states, row
         needed = max(search.candidates_needed for search in searches)
         needed = min(needed, self.model.config.decoder.vocab_size)
         best_candidates = _native_candidates if self.model.native else _best_candidates

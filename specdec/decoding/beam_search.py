@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
     log_prob: float
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """A prefix of an output."""
 
@@ -37,7 +37,8 @@ class Node:
     # Once a pass has read it: its cache cells, the pass's states with its own row, and its best
     # next tokens.
     path: list[int] = field(default_factory=list)
-    state: tuple[Tensor, int] | None = None
+    pass_states: Tensor | None = None
+    row: int = 0
     candidates: list[Candidate] | None = None
 
     def child(self, token: int) -> "Node":
@@ -50,9 +51,8 @@ class Node:
         found: list[Tensor] = []
         node = self.parent
         while node and len(node.tokens) > first:
-            assert node.state is not None
-            states, row = node.state
-            found.append(states[row : row + 1])
+            assert node.pass_states is not None
+            found.append(node.pass_states[node.row : node.row + 1])
             node = node.parent
         return found[::-1]
 

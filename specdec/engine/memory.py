@@ -9,7 +9,7 @@ from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
 from specdec.decoding.drafting import LoadedDrafter
 from specdec.decoding.request import Request, Settings
 from specdec.engine.adaptive import LONGEST_DRAFT
-from specdec.engine.policy import MOST_ADAPTIVE_TOKENS
+from specdec.engine.policy import MOST_ADAPTIVE_TOKENS, drafting_slots
 from specdec.model.cache import FIRST_CAPACITY
 from specdec.model.graphs import bucket
 from specdec.model.transformer import EncoderDecoder
@@ -40,11 +40,14 @@ class Load(NamedTuple):
     logit_rows: int = 0
     adaptive_requests: int = 0
     beams: int = 0
+    # Whether any of the requests with beams has a block size.
+    has_block_size: bool = False
 
     def plus(self, request: Request) -> "Load":
         settings, rules = request.settings, request.rules
         if settings.beams:
-            return self._replace(beams=settings.beams.size)
+            has_block_size = self.has_block_size or settings.block_size is not None
+            return self._replace(beams=settings.beams.size, has_block_size=has_block_size)
         is_own_length = settings.sampling or settings.acceptance.is_lossy
         if settings.block_size is None and not (is_own_length or rules.forced_prefix):
             return self._replace(adaptive_requests=self.adaptive_requests + 1)
@@ -91,11 +94,14 @@ class MemoryBudget:
         """In bytes."""
         slots, source, output = map(bucket, footprint) if self._rounds_up else footprint
         source = self._source_room(source)
-        drafter_slots = DRAFTER_SLOTS_A_BEAM * load.beams or 1
+        drafter_slots = slots
+        if load.beams:
+            served = slots if load.has_block_size else min(slots, drafting_slots(load.beams))
+            drafter_slots = served * DRAFTER_SLOTS_A_BEAM * load.beams
         token_bytes = self._token_bytes + self._state_bytes
         caches = slots * (source + output) * token_bytes
         drafted_output = output // (load.beams or 1)
-        caches += slots * drafter_slots * (source + drafted_output) * self._drafter_token_bytes
+        caches += drafter_slots * (source + drafted_output) * self._drafter_token_bytes
 
         adaptive = load.adaptive_requests
         rows = min((1 + LONGEST_DRAFT) * adaptive, max(2 * adaptive, MOST_ADAPTIVE_TOKENS))

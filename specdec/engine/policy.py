@@ -27,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 # Adaptive drafts fill a pass to about this many tokens. Up to there, a GPU's pass costs no more.
 MOST_ADAPTIVE_TOKENS = 256
+# Adaptive drafts serve about this many of a batch's beams. Among more they do not pay, and the
+# drafter's memory for each beam would only make the batch smaller.
+_MOST_DRAFTING_BEAMS = 32
 # Timing passes and building a second drafter each take about this many passes. So they wait until
 # the engine has made as many tokens, and a short job never pays for them.
 _SETTLING_TOKENS = 48
@@ -148,7 +151,9 @@ class DraftPolicy:
             limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
             if limit:
                 for request in plan.adaptive:
-                    self._assign(request, drafter, limit, threshold)
+                    beams = request.settings.beams
+                    is_served = not beams or request.slot < drafting_slots(beams.size)
+                    self._assign(request, drafter, limit if is_served else 0, threshold)
                 return
         plan.chosen = None
         for request in plan.adaptive:
@@ -204,6 +209,11 @@ class DraftPolicy:
             }
             self._selections[key] = Selection(lengths, size)
         return self._selections[key]
+
+
+def drafting_slots(beams: int) -> int:
+    """Under beam search, only a batch's first slots get adaptive drafts."""
+    return max(_MOST_DRAFTING_BEAMS // beams, 1)
 
 
 def _most_plain_passes(requests: Sequence[Request]) -> int:
