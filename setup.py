@@ -50,4 +50,8 @@ def native_builds() -> list[Extension]:
     ]
 
 
-setup(cmdclass={"build_py": BuildWithFiles}, ext_modules=native_builds())
+setup(
+    cmdclass={"build_py": BuildWithFiles},
+    ext_modules=native_builds(),
+    options={"build_ext": {"parallel": len(INSTRUCTION_SETS)}},
+)

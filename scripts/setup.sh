@@ -30,7 +30,8 @@ install=("${pip[@]}" install --constraint constraints.txt)
 "${pip[@]}" wheel --no-deps --wheel-dir .venv/wheels "$(grep '^fairseq==' constraints.txt)" &
 # torch goes first, so that no other package chooses its build.
 "${install[@]}" "$(grep '^torch==' constraints.txt)"
-"${install[@]}" --editable '.[ctranslate2,dev]'
+# This is for the dependencies. The C code is compiled once, by the last install.
+CC=false "${install[@]}" --editable '.[ctranslate2,dev]'
 wait $!
 "${install[@]}" --find-links .venv/wheels --editable '.[fairseq]'
 echo "$wanted" >"$stamp"

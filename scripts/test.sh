@@ -9,5 +9,7 @@ ruff check
 ruff format --check
 mypy
 lint-imports
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.
+python -m compileall -q specdec fairseq_plugins
 # A process a core is faster than PyTorch's threads on models this small.
 OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist worksteal "$@"
