@@ -282,10 +282,11 @@ def test_a_long_source_is_truncated_and_keeps_its_eos():
     assert cut.token_ids == whole.token_ids
 
 
-@pytest.mark.parametrize("tool", ["subword-nmt", "fastBPE"])
-def test_moses_and_subword_nmt(tool, tmp_path):
+@pytest.mark.parametrize(("tool", "splits_dashes"), [("subword-nmt", True), ("fastBPE", False)])
+def test_moses_and_subword_nmt(tool, splits_dashes, tmp_path):
     texts = [*CAPTIONS, 'The well-known "Smith & Sons" isn\'t open.']
-    tokenized = [MosesTokenizer("en").tokenize(text, True, True) for text in texts]
+    texts += ["A-B C-D E-F G-H I-J K-L"]  # makes `@-@` frequent enough to be one symbol
+    tokenized = [MosesTokenizer("en").tokenize(text, splits_dashes, True) for text in texts]
     codes = io.StringIO()
     learn_bpe(io.StringIO("\n".join(tokenized)), codes, 60)
     (tmp_path / "merges").write_text(codes.getvalue())
@@ -298,6 +299,7 @@ def test_moses_and_subword_nmt(tool, tmp_path):
     (tmp_path / "input").write_text("\n".join(texts))
     flags = ["--tokenizer", "moses", "-s", "en", "-t", "fr", "--input", tmp_path / "input"]
     flags += ["--bpe", "subword_nmt", "--bpe-codes", tmp_path / "merges", "--beam", 1, "--cpu"]
+    flags += [] if splits_dashes else ["--moses-no-dash-splits"]
     expected = hypotheses(run("interactive", data, "--path", model, *flags, *SHORT))
     assert_results_equal(outputs(model, texts), expected)
     assert outputs(model, texts, tokenizer="none") != outputs(model, texts)

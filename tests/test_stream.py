@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tiny import SENTENCES
 
 import specdec
+from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.fairseq.tokenizer import Moses
 from specdec.postprocess import settled_text
 
@@ -27,7 +28,9 @@ def test_the_pieces_join_to_the_text(name, options, tiny):
 def detokenizers():
     from transformers import PreTrainedTokenizerBase
 
-    moses = [Moses(("en", language), {}).detokenize for language in ("en", "fr")]
+    moses = [
+        Moses(("en", language), (Dictionary([]),) * 2, {}).detokenize for language in ("en", "fr")
+    ]
     return [*moses, lambda text: PreTrainedTokenizerBase.clean_up_tokenization(None, text)]
 
 

@@ -81,7 +81,7 @@ class FairseqCheckpoint:
         usual = "moses" if isinstance(subwords, SubwordNmt) else None
         stated = None if named.bpe_model == "none" else stored.settings.get("tokenizer")
         uses_moses = (named.tokenizer or stated or usual) == "moses"
-        moses = Moses(checkpoint.languages, stored.settings) if uses_moses else None
+        moses = Moses(checkpoint.languages, dictionaries, stored.settings) if uses_moses else None
         # fairseq's hub interface to BART adds BOS to raw text, so we do too.
         adds_bos = stored.arch.startswith("bart") and isinstance(subwords, Gpt2)
         checkpoint.tokenizer = FairseqTokenizer(str(path), dictionaries, subwords, moses, adds_bos)

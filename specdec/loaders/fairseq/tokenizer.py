@@ -103,20 +103,30 @@ def _beside(path: Path, name: str) -> Path:
 
 
 class Moses:
-    """Moses tokenization, with the defaults of fairseq's `--tokenizer moses`."""
+    """Moses tokenization, as fairseq's `--tokenizer moses` does it."""
 
-    def __init__(self, languages: tuple[str, str] | None, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        languages: tuple[str, str] | None,
+        dictionaries: tuple[Dictionary, Dictionary],
+        settings: Mapping[str, Any],
+    ) -> None:
         from sacremoses import MosesDetokenizer, MosesTokenizer
 
         source, target = languages or ("en", "en")
         self._tokenizers = MosesTokenizer(source), MosesTokenizer(target)
         self._detokenizer = MosesDetokenizer(target)
-        self._splits_dashes = not settings.get("moses_no_dash_splits")
+        # Checkpoints seldom say how their text was tokenized, but split dashes leave this symbol.
+        self._splits_dashes = [
+            not settings.get("moses_no_dash_splits") and any("@-@" in s for s in side.symbols)
+            for side in dictionaries
+        ]
         self._escapes = not settings.get("moses_no_escape")
 
     def tokenize(self, text: str, is_output: bool = False) -> str:
+        splits_dashes = self._splits_dashes[is_output]
         return self._tokenizers[is_output].tokenize(
-            text, aggressive_dash_splits=self._splits_dashes, escape=self._escapes, return_str=True
+            text, aggressive_dash_splits=splits_dashes, escape=self._escapes, return_str=True
         )
 
     def detokenize(self, text: str) -> str:
