@@ -29,4 +29,4 @@ if find_spec("fairseq") is None:
 
     raise missing_fairseq()
 
-from fairseq_plugins import criterion, model, optimization, task  # noqa: E402, F401
+from fairseq_plugins import architectures, criterion, optimization, task  # noqa: E402, F401

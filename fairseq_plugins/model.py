@@ -5,14 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+from fairseq.models import BaseFairseqModel, register_model
 from torch import Tensor
 
-from specdec.drafters.independent.checkpoint import (
-    FORMAT_VERSION,
-    RELEASED_BLOCK_SIZE,
-    config_from_flags,
-)
+from specdec.drafters.independent.checkpoint import FORMAT_VERSION, config_from_flags
 from specdec.drafters.independent.model import SpecDrafter
 from specdec.drafters.independent.training import (
     copy_authors_drafter,
@@ -20,7 +16,6 @@ from specdec.drafters.independent.training import (
     initialize,
 )
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq.checkpoint import check_is_verifier
 from specdec.loaders.fairseq.data_bin import Dictionary, digest
 from specdec.loaders.fairseq.stored import (
     DIGEST_SETTING,
@@ -29,52 +24,13 @@ from specdec.loaders.fairseq.stored import (
     StoredModel,
     current_weights,
 )
-from specdec.loaders.fairseq.transformer import table_sizes, transformer_config
 from specdec.model.layers import ACTIVATIONS
 from specdec.options import flag
+from specdec.training.checkpoints import LAST_CHECKPOINT
 
-_RELEASED = {
-    "block_size": RELEASED_BLOCK_SIZE,
-    "encoder_layers": 6,
-    "decoder_layers": 6,
-    "encoder_embed_dim": 512,
-    "encoder_ffn_embed_dim": 2048,
-    "encoder_attention_heads": 8,
-    "encoder_normalize_before": False,
-    "decoder_normalize_before": False,
-    "scale_embedding": False,
-    "activation_fn": "gelu",
-    "src_embedding_copy": True,
-    "anchor_masks": False,
-    "apply_bert_init": True,
-    "dropout": 0.1,
-    "attention_dropout": 0.0,
-    "activation_dropout": 0.0,
-}
-# These settings learn quickly in a short run, starting from a pre-norm verifier's weights.
-_SMALL = {
-    "block_size": 8,
-    "encoder_layers": 3,
-    "decoder_layers": 2,
-    "encoder_embed_dim": 128,
-    "encoder_ffn_embed_dim": 384,
-    "encoder_attention_heads": 4,
-    "encoder_normalize_before": True,
-    "decoder_normalize_before": True,
-    "scale_embedding": True,
-    "activation_fn": "relu",
-    "src_embedding_copy": False,
-    "anchor_masks": True,
-    "apply_bert_init": False,
-}
-ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "spec_drafter_6_6": _RELEASED,
-    "spec_drafter_12_2": _RELEASED | {"encoder_layers": 12, "decoder_layers": 2},
-    "spec_drafter_small": _RELEASED | _SMALL,
-    # The SpecDec authors' name, with their defaults.
-    "block": _RELEASED | {"src_embedding_copy": False, "apply_bert_init": False},
-}
-_SIZES = ("embed_dim", "ffn_embed_dim", "attention_heads")
+SIZES = ("embed_dim", "ffn_embed_dim", "attention_heads")
+# These change what a model computes, but not the shapes of its weights.
+SHAPELESS_SETTINGS = ("encoder_attention_heads", "decoder_attention_heads", "activation_fn")
 
 
 @register_model("spec_drafter")
@@ -83,6 +39,8 @@ class FairseqSpecDrafter(BaseFairseqModel):
         super().__init__()
         self.drafter = drafter
         self.updates = 0
+        # Training may start from a verifier's checkpoint, and then takes only its encoder.
+        self._restores_a_drafter = True
 
     @staticmethod
     def add_args(parser: ArgumentParser) -> None:
@@ -90,7 +48,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
         add("--init-encoder-from", metavar="FILE", help="start from this verifier's encoder")
         add("--init-decoder", action="store_true", help="and from some of its decoder's layers")
         for stack in ("encoder", "decoder"):
-            for size in ("layers", *_SIZES):
+            for size in ("layers", *SIZES):
                 add(flag(f"{stack}_{size}"), type=int, metavar="N")
             add(f"--{stack}-normalize-before", action="store_true", help="pre-norm layers")
             add(f"--{stack}-learned-pos", action="store_true", help="always on")
@@ -113,6 +71,9 @@ class FairseqSpecDrafter(BaseFairseqModel):
             raise SpecDecError("--encoder-embed-dim and --decoder-embed-dim must be equal")
         if getattr(args, "share_all_embeddings", False) and source.symbols != target.symbols:
             raise SpecDecError("--share-all-embeddings needs a joined dictionary")
+        own_digest = digest([source, target])
+        if getattr(args, DIGEST_SETTING, own_digest) != own_digest:
+            raise SpecDecError(f"{task.cfg.data} has other dictionaries than the drafter")
         with failing_as("these flags describe no drafter", ValueError):
             config = config_from_flags(vars(args), (len(source), len(target)))
         drafter = SpecDrafter(config)
@@ -122,12 +83,25 @@ class FairseqSpecDrafter(BaseFairseqModel):
         initialize(drafter, like_bert=args.apply_bert_init)
         # fairseq saves `args` with the weights.
         setattr(args, VERSION_SETTING, FORMAT_VERSION)
-        setattr(args, DIGEST_SETTING, digest([source, target]))
+        setattr(args, DIGEST_SETTING, own_digest)
         return cls(drafter)
 
     def forward(self, run: Callable[[SpecDrafter], Any]) -> Any:
         """A step takes several passes, and DistributedDataParallel must see them as one call."""
         return run(self.drafter)
+
+    def check_restored(self, args: Namespace) -> None:
+        """Refuse a drafter whose weights would load, and then give other logits."""
+        restored = restored_checkpoint(args)
+        self._restores_a_drafter = bool(restored and restored.is_spec_drafter)
+        if not (restored and restored.is_spec_drafter):
+            return
+        for name in SHAPELESS_SETTINGS:
+            given = getattr(args, name)
+            if (stored := restored.settings.get(name, given)) != given:
+                raise SpecDecError(
+                    f"{restored.name} was trained with {flag(name)} {stored}, and not {given}"
+                )
 
     def start_from_verifier(self, args: Namespace) -> None:
         path, decoder_too = vars(args).get("init_encoder_from"), vars(args).get("init_decoder")
@@ -142,7 +116,8 @@ class FairseqSpecDrafter(BaseFairseqModel):
         if any(key.startswith(PREFIX) for key in weights):
             return
         stored = StoredModel("--restore-file", {}, current_weights(weights))
-        if "decoder.copy_attn.weight" in weights:
+        has_decoder = any(key.startswith("decoder.layers.") for key in weights)
+        if (self._restores_a_drafter and has_decoder) or "decoder.copy_attn.weight" in weights:
             copy_authors_drafter(self.drafter, stored)
         else:
             copy_stacks(self.drafter, stored, ["encoder"])
@@ -162,38 +137,17 @@ def task_dictionaries(task: Any) -> tuple[Dictionary, Dictionary]:
     return Dictionary(list(source.symbols)), Dictionary(list(target.symbols))
 
 
-def _encoder_sizes(args: Namespace) -> dict[str, int]:
-    """The encoder sizes of the verifier in `--init-encoder-from`, if there is one."""
-    if not (path := getattr(args, "init_encoder_from", None)):
-        return {}
-    verifier = StoredModel.read(Path(path))
-    check_is_verifier(verifier)
-    config = transformer_config(verifier, table_sizes(verifier))
-    sizes = (config.width, config.encoder.feed_forward_width, config.encoder.heads)
-    return {f"encoder_{name}": size for name, size in zip(_SIZES, sizes, strict=True)}
-
-
-def _defaults(settings: dict[str, Any]) -> Callable[[Namespace], None]:
-    def fill_in(args: Namespace) -> None:
-        def default(name: str, value: Any) -> None:
-            if getattr(args, name, None) is None:
-                setattr(args, name, value)
-
-        unset = [size for size in _SIZES if getattr(args, f"encoder_{size}", None) is None]
-        inherited = _encoder_sizes(args) if unset else {}
-        for name, value in (settings | inherited).items():
-            default(name, value)
-        for size in _SIZES:
-            default(f"decoder_{size}", getattr(args, f"encoder_{size}"))
-        keep_the_most_tokens_per_pass(args)
-
-    return fill_in
+def restored_checkpoint(args: Namespace) -> StoredModel | None:
+    """The checkpoint that fairseq-train will load into the model, if there is one."""
+    flags = vars(args)
+    paths = [flags.get("restore_file")]
+    if paths == [LAST_CHECKPOINT]:
+        last = Path(args.save_dir, LAST_CHECKPOINT)
+        paths = [last, flags.get("continue_once"), flags.get("finetune_from_model")]
+    path = next((Path(path) for path in paths if path and Path(path).is_file()), None)
+    return StoredModel.read(path) if path else None
 
 
 def keep_the_most_tokens_per_pass(args: Namespace) -> None:
     if getattr(args, "best_checkpoint_metric", None) == "tokens_per_pass":
         args.maximize_best_checkpoint_metric = True
-
-
-for _name, _settings in ARCHITECTURES.items():
-    register_model_architecture("spec_drafter", _name)(_defaults(_settings))

@@ -15,12 +15,13 @@ from fairseq.utils import split_paths
 from omegaconf import II
 from torch.nn.utils.rnn import pad_sequence
 
+from fairseq_plugins.architectures import ARCHITECTURES
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
 from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
 from fairseq_plugins.flags import check_generation_flags, described, with_sampling
 from fairseq_plugins.generator import SpeculativeGenerator, check_sizes_on_loading, take_over
-from fairseq_plugins.model import ARCHITECTURES, FairseqSpecDrafter, task_dictionaries
+from fairseq_plugins.model import FairseqSpecDrafter, task_dictionaries
 from specdec.drafters.attached.teacher import Teacher
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, failing_as
@@ -101,6 +102,7 @@ class SpecDecTask(TranslationTask):
         self.has_a_drafter = True
         model = super().build_model(cfg)
         if isinstance(model, FairseqSpecDrafter):
+            model.check_restored(cfg)
             model.start_from_verifier(cfg)
         return model
 

@@ -17,7 +17,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--corpora", type=Path, help="a folder with wmt/, cnndm/ and scored/, for full-size tests"
+        "--corpora",
+        type=Path,
+        help="for full-size tests: holds wmt/, cnndm/, multi30k/ and scored/",
     )
 
 

@@ -115,6 +115,83 @@ def test_the_authors_flags_go_on_from_their_checkpoint(authors_file, twenty_toke
     assert_gives_the_authors_logits(model)
 
 
+RESET = ["--reset-optimizer", "--reset-meters", "--reset-lr-scheduler", "--reset-dataloader"]
+UNCHANGED = [
+    *PLUGIN,
+    *["--criterion", "glancing", "--max-update", "1", "--lr", "0", "--stop-min-lr", "-1"],
+]
+
+
+def sizes(path):
+    model = load(path).config.model
+    stacks = (model.encoder, model.decoder)
+    return [(stack.feed_forward_width, stack.heads) for stack in stacks], model.activation
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--arch block", [(512, 2), (512, 2)]),
+        ("--arch block --encoder-attention-heads 4", [(512, 4), (512, 2)]),
+        ("--arch block_base", [(2048, 8), (2048, 8)]),
+        ("--arch block_6e6d512 --encoder-ffn-embed-dim 32", [(32, 8), (32, 8)]),
+    ],
+)
+def test_the_authors_architectures_have_their_defaults(flags, expected, twenty_tokens, tmp_path):
+    shape = ["--encoder-embed-dim", 128, "--encoder-layers", 1, "--decoder-layers", 1]
+    train(twenty_tokens, tmp_path, *UNCHANGED, "--disable-validation", *shape, *flags.split())
+    activation = "relu" if "block_" in flags else "gelu"
+    assert sizes(tmp_path / "checkpoint_last.pt") == (expected, activation)
+
+
+def test_a_run_goes_on_with_the_model_that_it_began_with(twenty_tokens, tmp_path):
+    flags = [*UNCHANGED, "--arch", "block", "--disable-validation", "--encoder-embed-dim", 16]
+    flags += ["--encoder-layers", 1, "--decoder-layers", 1]
+    # What the first release built from those flags.
+    released = [f"--{stack}-ffn-embed-dim=2048" for stack in ("encoder", "decoder")]
+    released += [f"--{stack}-attention-heads=8" for stack in ("encoder", "decoder")]
+    train(twenty_tokens, tmp_path, *flags, *released)
+    train(twenty_tokens, tmp_path, *flags, "--max-update", 2)
+    last = tmp_path / "checkpoint_last.pt"
+    assert torch.load(last)["optimizer_history"][-1]["num_updates"] == 2
+    assert sizes(last) == ([(2048, 8), (2048, 8)], "gelu")
+
+
+@pytest.mark.parametrize("flag", ["--decoder-attention-heads=4", "--activation-fn=relu"])
+def test_a_checkpoint_is_refused_where_it_would_give_other_logits(
+    flag, authors_file, twenty_tokens, tmp_path
+):
+    flags = [*UNCHANGED, "--arch", "block", *TINY, "--restore-file", authors_file, *RESET, flag]
+    with pytest.raises(specdec.SpecDecError, match=f"was trained with {flag.split('=')[0]}"):
+        train(twenty_tokens, tmp_path, *flags)
+
+
+def test_the_authors_drafter_with_no_soft_copy_is_restored_whole(
+    authors_file, twenty_tokens, tmp_path
+):
+    content = torch.load(authors_file)
+    del content["model"]["decoder.copy_attn.weight"]
+    vars(content["cfg"]["model"]).update(arch="block_base", src_embedding_copy=False)
+    torch.save(content, path := tmp_path / "plain.pt")
+    flags = ["--arch", "block_base", "--encoder-layers", 2, "--decoder-layers", 2]
+    flags += ["--max-source-positions", 24, "--max-target-positions", 24, "--dropout", 0]
+    train(twenty_tokens, tmp_path, *UNCHANGED, *flags, "--restore-file", path, *RESET)
+    restored = load(tmp_path / "checkpoint_last.pt")
+    assert restored.config.model == load(path).config.model
+    torch.testing.assert_close(restored.state_dict(), load(path).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("rule", "passes"),
+    [({}, 550), ({"beta": 3, "tau": 1}, 490), ({"beta": 5, "tau": 3}, 418)],
+)
+def test_full_size_passes_equal_those_of_the_authors_loop(rule, passes, first_lines):
+    """Their decoding loop took this many with the shipped pair."""
+    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+    results = generator.generate(first_lines("multi30k/test.en", 100), block_size=8, **rule)
+    assert sum(result.passes for result in results) == passes
+
+
 lengths_and_prefixes = st.lists(
     st.integers(1, 12).flatmap(lambda n: st.tuples(st.just(n), st.integers(0, n - 1))),
     min_size=1,

@@ -27,6 +27,8 @@ VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
 ATTACHED_SETTING = "attached_drafter"
 # The names of either drafter's tensors start with this.
 PREFIX = "drafter."
+# The names that the SpecDec authors' code has for its drafter.
+AUTHORS_ARCHITECTURES = ("block", "block_base", "block_6e6d512")
 
 # Bookkeeping, second copies of weights, and parts that generation never runs.
 _UNUSED = re.compile(
@@ -81,7 +83,7 @@ class StoredModel:
     def is_spec_drafter(self) -> bool:
         """Whether it is one of our drafters, or the SpecDec authors' `block` model."""
         is_ours = VERSION_SETTING in self.settings or ATTACHED_SETTING in self.settings
-        return is_ours or self.arch == "block"
+        return is_ours or self.arch in AUTHORS_ARCHITECTURES
 
     def detached(self, tensor: Tensor) -> Tensor:
         """Copy a tensor out of the file, so that the model is safe if the file changes."""
