@@ -71,6 +71,7 @@ def test_wmt(tmp_path):
     flags = ["--corpus", corpus(tmp_path, "ro", "en"), "--work", tmp_path / "work", "--smoke"]
     assert len(stages(recipe("wmt.sh", "ro-en", *flags))) == 7
     assert_strict_equals_greedy(tmp_path / "work", "bleu", "compound_bleu")
+    assert list((tmp_path / "work" / "verifier").glob("checkpoint.best_bleu_*"))
 
 
 def test_wmt_from_ones_own_verifier_and_data(captions_bin, tmp_path):

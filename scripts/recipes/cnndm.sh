@@ -25,7 +25,7 @@ source=source target=target
 subword_flags=(--model "$bart/vocab.bpe")
 dictionary_flags=(--srcdict "$bart/dict.txt" --tgtdict "$bart/dict.txt")
 
-# The architectures are the SpecDec authors'. They leave the schedules open, so we chose them.
+# docs/recipes.md says which of these settings are the SpecDec authors'.
 verifier_flags=(
     --arch bart_base "${pretrained[@]}" --truncate-source --dropout 0.1 --attention-dropout 0.1
     --adam-betas '(0.9, 0.999)' --weight-decay 0.01 --clip-norm 0.1
@@ -36,9 +36,8 @@ drafter_flags=(
     "${authors_drafter_flags[@]}" --lr 3e-4 --dropout 0.1 --warmup-updates 4000
     --max-update 100000 $(accumulating 4096 131072)
 )
-distill_flags=(--min-new-tokens 55 --max-new-tokens 141 --no-repeat-ngram-size 3)
 generate_flags=(
-    --truncate-source --min-len 55 --max-len-b 140 --no-repeat-ngram-size 3 --lenpen 2
+    --truncate-source --max-len-b 200 --lenpen 0
     --bpe gpt2 --gpt2-encoder-json "$bart/encoder.json" --gpt2-vocab-bpe "$bart/vocab.bpe"
 )
 evaluate_flags=(--metrics rouge --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5)

@@ -11,6 +11,7 @@ torchrun=(torchrun --standalone --local-addr 127.0.0.1 --no-python --nproc-per-n
 # Defaults, which a recipe may override.
 recipe_arguments=''
 averaged=10
+verifier_metric=loss
 drafter_cpu_processes=1
 stored_dtype=float32
 subword_flags=()
@@ -129,8 +130,16 @@ stage_prepare() {
 
 stage_verifier() {
     [[ $verifier ]] && return
+    local choice=() joining
+    # A run that began by the loss goes on by it, so that one metric picks all that is averaged.
+    if [[ $verifier_metric == bleu && ! $(compgen -G "$work/verifier/*.best_loss_*") ]]; then
+        joining=$(joining_subwords)
+        choice=(--eval-bleu --eval-bleu-args '{"beam": 5, "max_len_a": 1.2, "max_len_b": 10}')
+        choice+=(--best-checkpoint-metric bleu --maximize-best-checkpoint-metric)
+        choice+=(${joining:+--eval-bleu-remove-bpe "${joining#*=}"})
+    fi
     train verifier "$data" --criterion label_smoothed_cross_entropy --label-smoothing 0.1 \
-        "${verifier_flags[@]}"
+        "${choice[@]}" "${verifier_flags[@]}"
 }
 
 stage_distill() {

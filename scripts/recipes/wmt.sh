@@ -14,12 +14,14 @@ read_flags "${@:2}"
 
 subword_flags=(--size 32000)
 
-# The architecture is the SpecDec authors'. They leave the schedule open, so we chose it.
+# docs/recipes.md says which of these settings are the SpecDec authors'.
 verifier_flags=(
     --arch transformer --share-all-embeddings --dropout "$verifier_dropout"
+    --clip-norm 3.0 --weight-decay 1e-5 --warmup-init-lr 1e-7
     --adam-betas '(0.9, 0.98)' --lr 7e-4 --lr-scheduler inverse_sqrt --warmup-updates 4000
     --max-update 100000 --patience 10 $(accumulating 4096 32768)
 )
+verifier_metric=bleu
 drafter_flags=(
     "${authors_drafter_flags[@]}" --lr "$rate" --dropout "$dropout" --warmup-updates "$warmup"
     --max-update "$updates" $(accumulating 4096 "$tokens")
