@@ -11,15 +11,17 @@ from fairseq.dataclass.configs import GenerationConfig
 from specdec.errors import SpecDecError
 from specdec.options import Options, flag
 
+# `--beam` is always given, by its default. The others mean the same with any generator.
+_FOR_ANY_GENERATOR = ("_name", "beam", "no_beamable_mm", "no_early_stop", "sacrebleu")
 # The generation flags that the plugin accepts. It refuses any other that is not at its default.
 _HONOURED = {
     *("max_len_a", "max_len_b", "min_len", "no_repeat_ngram_size", "prefix_size", "unkpen"),
-    *("lenpen", "unnormalized", "print_step", "sampling", "no_seed_provided"),
-    # These mean the same with any generator, or nothing without beam search.
-    *("_name", "beam", "no_beamable_mm", "no_early_stop", "sacrebleu"),
+    *("lenpen", "unnormalized", "print_step", "sampling", "no_seed_provided", "nbest"),
+    *_FOR_ANY_GENERATOR,
 }
 # These are accepted only with --sampling.
-_FOR_SAMPLING = {"nbest", "sampling_topk", "sampling_topp", "temperature"}
+_FOR_SAMPLING = {"sampling_topk", "sampling_topp", "temperature"}
+_FOR_SCORING = {"score_reference", "print_alignment", "print_step", *_FOR_ANY_GENERATOR}
 
 
 def described(default: Any, about: str, alias: str | None = None) -> Any:
@@ -27,21 +29,28 @@ def described(default: Any, about: str, alias: str | None = None) -> Any:
     return field(default=default, metadata={"help": about, "argparse_alias": alias})
 
 
+def unsupported(feature: str) -> SpecDecError:
+    return SpecDecError(
+        f"--task specdec does not support {feature}: for that, run the same fairseq command with "
+        "--task translation, and without --user-dir and the drafter's flags"
+    )
+
+
 def check_generation_flags(args: Any) -> GenerationConfig:
     """Refuse unsupported flags, and return them all, with defaults for any that `args` lacks."""
     given = {f.name: getattr(args, f.name, f.default) for f in fields(GenerationConfig)}
-    for name, default in vars(GenerationConfig()).items():
-        if name in _HONOURED or given[name] == default:
-            continue
-        if name not in _FOR_SAMPLING:
-            raise SpecDecError(f"--task specdec does not support {flag(name)}")
-        if not given["sampling"]:
-            raise SpecDecError(f"without --sampling, --task specdec does not support {flag(name)}")
     flags = GenerationConfig(**given)
+    for name, default in vars(GenerationConfig()).items():
+        if given[name] == default or name in (_FOR_SCORING if flags.score_reference else _HONOURED):
+            continue
+        if flags.score_reference:
+            raise SpecDecError(f"{flag(name)} has no use with --score-reference")
+        if name not in _FOR_SAMPLING:
+            raise unsupported(flag(name))
+        if not flags.sampling:
+            raise unsupported(f"{flag(name)} without --sampling")
     if flags.sampling and not flags.beam == flags.nbest > 0:
         raise SpecDecError("with --sampling, --beam and --nbest are both the number of samples")
-    if not flags.sampling and flags.beam != 1:
-        raise SpecDecError(f"--task specdec is greedy, and the beam is {flags.beam}: pass --beam 1")
     if not flags.temperature > 0:  # fairseq's scores are divided by it
         raise SpecDecError("--temperature must be above 0: for greedy output, leave out --sampling")
     if flags.no_repeat_ngram_size == 1:
@@ -49,13 +58,20 @@ def check_generation_flags(args: Any) -> GenerationConfig:
     return flags
 
 
+def with_search(options: Options, flags: GenerationConfig) -> Options:
+    """For greedy decoding or beam search."""
+    if flags.beam > 1 and options.beta > 1:
+        raise SpecDecError(
+            f"--beta is for greedy decoding, and --beam is {flags.beam}: pass --beam 1"
+        )
+    options = replace(options, beam=flags.beam, nbest=flags.nbest)
+    length_penalty = 0.0 if flags.unnormalized else flags.lenpen
+    return replace(options, length_penalty=length_penalty) if options.has_beams else options
+
+
 def with_sampling(
     options: Options, flags: GenerationConfig, lenience: float | None, seed: int
 ) -> Options:
-    if not flags.sampling:
-        if lenience is not None:
-            raise SpecDecError("--lenience needs --sampling")
-        return options
     try:
         return replace(
             options,

@@ -1,7 +1,8 @@
-"""A fairseq generator that decodes with our engine, on the model that fairseq has loaded."""
+"""fairseq's generators: our engine's, the drafter's by itself, and the scorer of references."""
 
 import logging
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,60 +10,38 @@ from typing import Any
 
 import torch
 from fairseq.dataclass.configs import GenerationConfig
-from fairseq.models.bart import BARTModel
-from fairseq.models.transformer import TransformerModel, TransformerModelBase
+from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor
 
+from fairseq_plugins.flags import unsupported
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request
-from specdec.drafters.choice import choose_drafter
+from specdec.decoding.request import Output, Request, Settings
+from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.drafters.independent.model import SpecDrafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
-from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK, Dictionary
-from specdec.loaders.fairseq.stored import StoredModel, current_weights
-from specdec.model.backend import Backend
-from specdec.options import Options
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, default_rules
+from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK
+from specdec.options import BeamSettings, Options
 from specdec.preprocess import decoding_settings
 
 logger = logging.getLogger(__name__)
 
-_NAME = "the model in --path"
-# Exactly these: a subclass may compute anything.
-_VERIFIERS = (TransformerModel, TransformerModelBase, BARTModel)
-_SHARED_SETTINGS = (
-    "activation_fn",
-    "cross_self_attention",
-    "max_source_positions",
-    "max_target_positions",
-    "no_scale_embedding",
-    "no_token_positional_embeddings",
-)
+# For each source, its hypotheses, the best first.
+Hypotheses = list[list[dict[str, Any]]]
 
 
-class SpeculativeGenerator:
+class RequestGenerator(ABC):
+    """Turns fairseq's batches into requests, and their outputs into fairseq's hypotheses."""
+
     eos = EOS
 
-    def __init__(
-        self,
-        checkpoint: FairseqCheckpoint,
-        engine: Engine,
-        options: Options,
-        flags: GenerationConfig,
-    ) -> None:
-        engine.drafter.check(options)
-        self._checkpoint, self._engine, self._options, self._flags = (
-            checkpoint,
-            engine,
-            options,
-            flags,
-        )
-        self._settings = decoding_settings(options, checkpoint.beam_defaults)
+    def __init__(self, positions: int, options: Options, flags: GenerationConfig) -> None:
+        self._positions, self._options, self._flags = positions, options, flags
+        self._settings = decoding_settings(options, BeamSettings(early_stopping=True))
         self._settings.log_prob_temperature = flags.temperature
-        self._totals: Counter[str] = Counter()
+        self._settings.ranks_like_fairseq = True
         self._times_seen: Counter[int] = Counter()
-        # fairseq tells a generator nothing when it is done, but it does drop it.
-        weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
 
     def generate(
         self,
@@ -70,32 +49,36 @@ class SpeculativeGenerator:
         sample: dict[str, Any],
         prefix_tokens: Tensor | None = None,
         constraints: Tensor | None = None,
-    ) -> list[list[dict[str, Any]]]:
-        """Each source's hypotheses, the best first. `prefix_tokens` is [rows, any], padded."""
+    ) -> Hypotheses:
+        """`prefix_tokens` is [rows, any], padded."""
         if constraints is not None:
-            raise SpecDecError("--task specdec does not support --constraints")
+            raise unsupported("--constraints")
         padded = sample["net_input"]["src_tokens"]
         sources = _unpadded(padded)
         shared = self._rules(padded_width=padded.shape[1])
         prefixes = [[]] * len(sources) if prefix_tokens is None else _unpadded(prefix_tokens)
         rules = [replace(shared, forced_prefix=tuple(prefix)) for prefix in prefixes]
+        samples = self._options.num_samples or 1
         # fairseq has made the batch, so all of it may run at once.
-        settings = replace(self._settings, batch_size=len(sources) * self._flags.beam)
-        usual_tokens = self._engine.budget.batch_tokens(settings)
-        settings.batch_tokens = max(usual_tokens, padded.numel() * self._flags.beam)
+        settings = replace(self._settings, batch_size=len(sources) * samples)
         by_source = [
-            [Request(source, own_rules, settings, number, n) for n in range(self._flags.beam)]
+            [Request(source, own_rules, settings, number, n) for n in range(samples)]
             for source, own_rules, number in zip(
                 sources, rules, self._numbers(sample, sources), strict=True
             )
         ]
+        requests = [request for own in by_source for request in own]
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
-            finished = self._engine.complete([request for own in by_source for request in own])
-        for request in finished:
-            self._totals.update(tokens=len(request.log_probs), passes=request.passes)
-        return [
-            sorted(map(self._hypothesis, own), key=lambda one: -one["score"]) for own in by_source
-        ]
+            self._complete(requests, settings, source_tokens=padded.numel() * samples)
+        found = (
+            [self._hypothesis(output, r.passes) for r in own for output in r.outputs]
+            for own in by_source
+        )
+        return [sorted(own, key=lambda one: -one["score"]) for own in found]
+
+    @abstractmethod
+    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
+        """Give each request its outputs. They all have these settings."""
 
     def _numbers(self, sample: dict[str, Any], sources: list[list[int]]) -> list[int]:
         """What tells the random draws of equal sources apart, whatever else is in the batch."""
@@ -110,8 +93,7 @@ class SpeculativeGenerator:
         return numbers
 
     def _rules(self, padded_width: int) -> LogitRules:
-        flags, positions = self._flags, self._checkpoint.config.decoder.max_positions
-        assert positions
+        flags, positions = self._flags, self._positions
         # fairseq's lengths leave EOS out.
         longest = min(int(flags.max_len_a * padded_width + flags.max_len_b), positions - 1)
         if not 0 <= flags.min_len <= longest:
@@ -120,7 +102,7 @@ class SpeculativeGenerator:
                 "(see --max-len-a and --max-len-b)"
             )
         return replace(
-            self._checkpoint.rules,
+            default_rules(positions),
             max_new_tokens=longest + 1,
             min_new_tokens=flags.min_len,
             no_repeat_ngram_size=max(flags.no_repeat_ngram_size, 0),
@@ -128,8 +110,8 @@ class SpeculativeGenerator:
             penalties=((UNK, flags.unkpen * flags.temperature),) if flags.unkpen else (),
         )
 
-    def _hypothesis(self, request: Request) -> dict[str, Any]:
-        tokens, scores = torch.tensor(request.tokens[1:]), torch.tensor(request.log_probs)
+    def _hypothesis(self, output: Output, passes: int) -> dict[str, Any]:
+        tokens, scores = torch.tensor(output.tokens), torch.tensor(output.log_probs)
         scores[tokens == UNK] -= self._flags.unkpen
         length = 1 if self._flags.unnormalized else len(tokens) ** self._flags.lenpen
         return {
@@ -138,8 +120,58 @@ class SpeculativeGenerator:
             "positional_scores": scores,
             "attention": torch.empty(0),
             "alignment": torch.empty(0),
-            "steps": request.passes,
+            "steps": passes,
         }
+
+
+class SpeculativeGenerator(RequestGenerator):
+    def __init__(
+        self,
+        checkpoint: FairseqCheckpoint,
+        engine: Engine,
+        options: Options,
+        flags: GenerationConfig,
+    ) -> None:
+        engine.drafter.check(options)
+        assert checkpoint.config.decoder.max_positions
+        super().__init__(checkpoint.config.decoder.max_positions, options, flags)
+        self._engine = engine
+        self._totals: Counter[str] = Counter()
+        # fairseq tells a generator nothing when it is done, but it does drop it.
+        weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
+
+    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
+        settings.batch_tokens = max(self._engine.budget.batch_tokens(settings), source_tokens)
+        for request in self._engine.complete(requests):
+            self._totals.update(tokens=sum(request.accepted_lengths), passes=request.passes)
+
+
+class DrafterGenerator(RequestGenerator):
+    """Decodes with an independent Spec-Drafter that nothing verifies."""
+
+    def __init__(self, model: SpecDrafter, options: Options, flags: GenerationConfig) -> None:
+        super().__init__(model.max_positions, options, flags)
+        self._drafter, trained = IndependentDrafter(model), model.config.block_size
+        self._block_size = options.block_size or trained
+        if self._block_size > trained:
+            raise SpecDecError(
+                f"--block-size {self._block_size} is more than the {trained} tokens that the "
+                "model in --path was trained to draft"
+            )
+        logger.warning("--path names a Spec-Drafter, so nothing verifies its drafts (lossy)")
+
+    @torch.no_grad()
+    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
+        self._drafter.decode_alone(requests, self._block_size)
+
+
+class ReferenceScorer(SequenceScorer):
+    """fairseq's own scorer. It reads a reference in one pass, so there is nothing to draft."""
+
+    def generate(self, models: list[Any], sample: dict[str, Any], **rest: Any) -> Hypotheses:
+        if sample.get("target") is None:
+            raise SpecDecError("--score-reference needs fairseq-generate, on a split with targets")
+        return [[own | {"steps": 1}] for [own] in super().generate(models, sample, **rest)]
 
 
 def _log_summary(
@@ -156,43 +188,3 @@ def _log_summary(
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:
     return [[token for token in row if token != PAD] for row in tokens.tolist()]
-
-
-def take_over(
-    model: Any, dictionaries: tuple[Dictionary, Dictionary], drafter: str, options: Options
-) -> tuple[FairseqCheckpoint, Engine]:
-    """Move the weights into our model. fairseq's is left with none, so they are held once."""
-    stored, weight = _as_stored(model), next(model.parameters())
-    checkpoint = FairseqCheckpoint(stored, dictionaries)
-    choice = choose_drafter(drafter, checkpoint)
-    choice.check(options)
-    engine = Engine.load(checkpoint, choice, Backend.choose(weight.device, weight.dtype))
-    stored.weights.clear()
-    model.to("meta")
-    return checkpoint, engine
-
-
-def _as_stored(model: Any) -> StoredModel:
-    """From the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
-    if type(model) not in _VERIFIERS:
-        raise SpecDecError(
-            f"{_NAME} is a {type(model).__name__}; of fairseq's models, the supported ones are "
-            "the Transformers and BART"
-        )
-    settings = {name: getattr(model.cfg, name) for name in _SHARED_SETTINGS}
-    settings |= {"arch": "transformer", "activation_fn": str(settings["activation_fn"])}
-    for stack in ("encoder", "decoder"):
-        layer = getattr(model, stack).layers[0]
-        settings[f"{stack}_attention_heads"] = layer.self_attn.num_heads
-        settings[f"{stack}_normalize_before"] = layer.normalize_before
-    return StoredModel(_NAME, settings, current_weights(model.state_dict()))
-
-
-def check_sizes_on_loading(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> None:
-    """With the wrong dictionaries, fairseq itself lists every tensor of the wrong size."""
-
-    def check(module: Any, weights: dict[str, Tensor], *rest: Any) -> None:
-        check_dictionary_sizes(StoredModel(_NAME, {}, weights), dictionaries)
-
-    if type(model) in _VERIFIERS:
-        model.register_load_state_dict_pre_hook(check)

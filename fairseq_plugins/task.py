@@ -2,47 +2,51 @@
 
 import logging
 from argparse import ArgumentParser
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
 from weakref import WeakKeyDictionary
 
-import torch
-from fairseq.data import BaseWrapperDataset
+from fairseq.dataclass.configs import GenerationConfig
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq.utils import split_paths
 from omegaconf import II
-from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_plugins.architectures import ARCHITECTURES
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
 from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
-from fairseq_plugins.flags import check_generation_flags, described, with_sampling
-from fairseq_plugins.generator import SpeculativeGenerator, check_sizes_on_loading, take_over
+from fairseq_plugins.datasets import NumberedLines, PairsWithLengths, PairsWithStates
+from fairseq_plugins.flags import (
+    check_generation_flags,
+    described,
+    unsupported,
+    with_sampling,
+    with_search,
+)
+from fairseq_plugins.generator import (
+    DrafterGenerator,
+    ReferenceScorer,
+    RequestGenerator,
+    SpeculativeGenerator,
+)
 from fairseq_plugins.model import FairseqSpecDrafter, task_dictionaries
+from fairseq_plugins.verifier import check_sizes_on_loading, take_over
 from specdec.drafters.attached.teacher import Teacher
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, cannot_verify
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD, open_teacher, stored_states
-from specdec.training.distillation.states import StoredStates
 
 logger = logging.getLogger(__name__)
 
-# The task's flags that are refused when training a drafter.
-_NOT_FOR_TRAINING = (
-    "drafter",
-    "beta",
-    "tau",
-    "lenience",
-    "eval_bleu",
-    "load_alignments",
-    "num_batch_buckets",
-)
+# The task's flags that act only where a verifier checks drafts.
+_FOR_VERIFYING = ("drafter", "beta", "tau", "lenience")
+_NOT_FOR_TRAINING = (*_FOR_VERIFYING, "eval_bleu", "load_alignments", "num_batch_buckets")
 _DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
 
 
@@ -75,6 +79,9 @@ class SpecDecTask(TranslationTask):
         # An attached drafter's verifier. The task holds it, so it is never optimized or saved.
         self.teacher: Teacher | None = None
         self._loaded: WeakKeyDictionary[Any, tuple[FairseqCheckpoint, Engine]] = WeakKeyDictionary()
+        # For fairseq-interactive: the lines that it has read, and how many `I-` lines each gets.
+        self._buffer: NumberedLines | None = None
+        self._steps_printed = 0
 
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
@@ -125,8 +132,13 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
         return criterion
 
-    def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **rest: Any) -> None:
-        stored = split
+    def load_dataset(
+        self, split: str, epoch: int | None = None, combine: bool = False, **rest: Any
+    ) -> None:
+        # Only fairseq-generate calls it so. It needs fairseq's own batches, even for a drafter.
+        if epoch is None and "task_cfg" in rest:
+            return super().load_dataset(split, combine=combine, **rest)
+        stored, epoch = split, epoch or 1
         if self.has_a_drafter and split == "valid":
             stored = self._split_with_the_verifiers_outputs()
         super().load_dataset(stored, epoch, combine, **rest)
@@ -157,27 +169,73 @@ class SpecDecTask(TranslationTask):
         seq_gen_cls: Any = None,
         extra_gen_cls_kwargs: Any = None,
         prefix_allowed_tokens_fn: Any = None,
-    ) -> SpeculativeGenerator:
+    ) -> RequestGenerator | ReferenceScorer:
         if seq_gen_cls or prefix_allowed_tokens_fn:
-            raise SpecDecError("--task specdec takes no other generator or token filter")
-        if len(models) != 1:
-            raise SpecDecError("--path takes one verifier: an ensemble needs --task translation")
-        if isinstance(models[0], _DRAFTERS):
-            raise SpecDecError(
-                "--path names a Spec-Drafter, which cannot verify: pass it as --drafter, and the "
-                "model that it drafts for as --path"
-            )
-        flags = check_generation_flags(args)
-        options = with_sampling(self.options, flags, self.cfg.lenience, self.cfg.seed)
+            raise unsupported("another generator or a token filter")
         if (self.cfg.num_shards, self.cfg.shard_id) != (1, 0):
             raise SpecDecError(
                 "fairseq ignores --num-shards and --shard-id: "
                 "pass --distributed-world-size and --distributed-rank"
             )
+        flags = check_generation_flags(args)
+        self._steps_printed = flags.nbest if flags.print_step else 0
+        if flags.score_reference:
+            return self._reference_scorer(models, flags)
+        if len(models) != 1:
+            raise unsupported("an ensemble")
+        if isinstance(models[0], _DRAFTERS):
+            return self._drafter_generator(models[0], flags)
+        if flags.sampling:
+            options = with_sampling(self.options, flags, self.cfg.lenience, self.cfg.seed)
+        else:
+            self._refuse(["lenience"], "needs --sampling")
+            options = with_search(self.options, flags)
         if models[0] not in self._loaded:
             drafter, dictionaries = self.cfg.drafter or "auto", task_dictionaries(self)
             self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, options)
         return SpeculativeGenerator(*self._loaded[models[0]], options, flags)
+
+    def _reference_scorer(self, models: list[Any], flags: GenerationConfig) -> ReferenceScorer:
+        reason = "has no use with --score-reference, which reads each reference in one pass"
+        self._refuse([*_FOR_VERIFYING, "block_size"], reason)
+        if any(isinstance(model, _DRAFTERS) for model in models):
+            raise SpecDecError("--score-reference needs a verifier, and --path names a drafter")
+        if any(model in self._loaded for model in models):
+            raise SpecDecError("an earlier generator has taken the model's weights: load it again")
+        return ReferenceScorer(self.tgt_dict, compute_alignment=bool(flags.print_alignment))
+
+    def _drafter_generator(self, model: Any, flags: GenerationConfig) -> DrafterGenerator:
+        if self.cfg.drafter or not isinstance(model, FairseqSpecDrafter):
+            raise cannot_verify("the model in --path")
+        self._refuse(_FOR_VERIFYING, "needs a verifier, and --path names a Spec-Drafter")
+        if flags.sampling or flags.beam != 1:
+            raise SpecDecError(
+                "a Spec-Drafter by itself is greedy: pass --beam 1, and no --sampling"
+            )
+        return DrafterGenerator(model.drafter, with_search(self.options, flags), flags)
+
+    def _refuse(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            if getattr(self.cfg, name) is not None:
+                raise SpecDecError(f"{flag(name)} {reason}")
+
+    def build_dataset_for_inference(self, src_tokens: list[Any], *args: Any, **rest: Any) -> Any:
+        """fairseq-interactive calls this for each buffer of lines."""
+        first = self._buffer.end if self._buffer else 0
+        lines = super().build_dataset_for_inference(src_tokens, *args, **rest)
+        self._buffer = NumberedLines(lines, first)
+        return self._buffer
+
+    def inference_step(
+        self, generator: Any, models: Any, sample: Any, *args: Any, **rest: Any
+    ) -> Any:
+        hypotheses = super().inference_step(generator, models, sample, *args, **rest)
+        # Only fairseq-interactive passes no ids. It takes --print-step, but prints nothing for it.
+        if self._buffer and "id" not in sample:
+            for number, own in zip(self._buffer.last_batch, hypotheses, strict=False):
+                for hypothesis in own[: self._steps_printed]:
+                    print(f"I-{number}\t{hypothesis['steps']}")
+        return hypotheses
 
 
 @dataclass
@@ -193,52 +251,3 @@ class AuthorsTask(SpecDecTask):
         super().__init__(cfg, src_dict, tgt_dict)
         if cfg.noise != "block_mask":
             raise SpecDecError(f"--noise {cfg.noise} is not supported; a drafter needs block_mask")
-
-
-class PairsWithLengths(BaseWrapperDataset):
-    """Gives lengths, because fairseq's pad id may be a real token of the verifier's (T5's EOS)."""
-
-    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
-        if not examples:
-            return {}
-        sources = [example["source"] for example in examples]
-        targets = [example["target"] for example in examples]
-        return {
-            "id": torch.tensor([example["id"] for example in examples]),
-            "nsentences": len(examples),
-            "ntokens": sum(map(len, targets)),
-            "source": torch.cat(sources),
-            "source_lengths": [len(source) for source in sources],
-            "target": pad_sequence(targets, batch_first=True),
-            "target_lengths": torch.tensor([len(target) for target in targets]),
-        }
-
-    def filter_indices_by_size(self, indices: Any, max_sizes: Any) -> Any:
-        return self.dataset.filter_indices_by_size(indices, max_sizes)
-
-    def num_tokens_vec(self, indices: Any) -> Any:
-        return self.dataset.num_tokens_vec(indices)
-
-
-class PairsWithStates(PairsWithLengths):
-    """Adds the verifier's stored states. If there are none, the criterion computes them."""
-
-    def __init__(self, dataset: Any, states: StoredStates | None) -> None:
-        super().__init__(dataset)
-        self.states = states
-
-    def collater(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
-        if not examples:
-            return {}
-        states = self.states and [
-            self.states.read(int(each["id"]), len(each["source"]) + len(each["target"]))
-            for each in examples
-        ]
-        return {
-            "id": torch.tensor([example["id"] for example in examples]),
-            "nsentences": len(examples),
-            "ntokens": sum(len(example["target"]) for example in examples),
-            "sources": [example["source"] for example in examples],
-            "targets": [example["target"] for example in examples],
-            "states": states,
-        }

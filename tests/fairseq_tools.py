@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
@@ -121,9 +121,11 @@ class Hypothesis:
 
 
 def hypotheses(log):
-    fields = defaultdict(dict)
+    """In the order of their sources, with each source's n-best list in its own order."""
+    fields, ranks = defaultdict(dict), Counter()
     for kind, number, rest in re.findall(r"^([HDPI])-(\d+)\t(.*)$", log, re.MULTILINE):
-        fields[int(number)][kind] = rest.split("\t")
+        fields[int(number), ranks[kind, number]][kind] = rest.split("\t")
+        ranks[kind, number] += 1
     assert fields, log
     return [
         Hypothesis(

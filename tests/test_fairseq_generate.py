@@ -1,5 +1,6 @@
 """`--task specdec` against stock fairseq-generate and fairseq-interactive."""
 
+import math
 import re
 import shlex
 import subprocess
@@ -26,6 +27,7 @@ from fairseq_tools import (
     binarize,
     generate,
     hypotheses,
+    in_pieces,
     random_model,
     run,
     tokens_per_pass,
@@ -35,6 +37,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import specdec
 from specdec import SpecDecError
+from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
+from specdec.loaders.fairseq.data_bin import EOS, Dictionary
+from specdec.loaders.fairseq.stored import StoredModel
+from specdec.model.backend import Backend
 
 DRAFTED = [*PLUGIN, "--drafter", DRAFTER, "--print-step"]
 
@@ -62,6 +68,63 @@ def test_each_option_gives_stock_output_and_scores(flags):
     assert_same(generate(SHIPPED, VERIFIER, *DRAFTED, *flags.split()), expected)
     # Or the comparison would say nothing about the option.
     assert [h.score for h in expected] != pytest.approx([h.score for h in stock()], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--max-len-b 9 --batch-size 5",
+        "--min-len 30 --max-len-b 33 --no-repeat-ngram-size 2",
+        "--unkpen -11 --max-len-b 20",
+        "--lenpen 2.5",
+        "--unnormalized",
+        "--prefix-size 4 --lenpen 0.6",
+        "--prefix-size 12",
+    ],
+)
+def test_beam_search_gives_stock_nbest_lists_and_scores(flags):
+    flags = ["--beam", 5, "--nbest", 5, *flags.split()]
+    ours = generate(SHIPPED, VERIFIER, *DRAFTED, "--block-size", 4, *flags)
+    assert len(ours) == 5 * len(CAPTIONS)
+    assert_same(ours, stock(*flags))
+
+
+def test_the_default_beam_needs_no_flags():
+    flags = [SHIPPED, "--path", VERIFIER, "--cpu", "--num-workers", 0]
+    ours, theirs = (hypotheses(run("generate", *flags, *more)) for more in (PLUGIN, []))
+    assert_same(ours, theirs)
+    assert [each.text for each in ours] != [each.text for each in stock()]
+
+
+@pytest.mark.parametrize("models", [VERIFIER, f"{VERIFIER}:{VERIFIER}"])
+def test_references_get_stock_scores(models):
+    ours = generate(SHIPPED, models, *PLUGIN, "--score-reference", "--print-step")
+    assert_same(ours, generate(SHIPPED, models, "--score-reference"))
+    assert {each.passes for each in ours} == {1}
+
+
+@pytest.mark.parametrize("size", [1, 3, 8])
+def test_the_drafter_alone_keeps_its_blocks_whole(size):
+    flags = [*PLUGIN, "--block-size", size, "--print-step", "--max-len-b", 30, "--batch-size", 5]
+    ours = generate(SHIPPED, DRAFTER, *flags)
+    model = SpecDrafterCheckpoint(StoredModel.read(DRAFTER)).load_model(Backend.choose("cpu"))
+    dictionary = Dictionary.read(SHIPPED / "dict.de.txt")
+    for line, hypothesis in zip(in_pieces(CAPTIONS), ours, strict=True):
+        source = [*(dictionary.ids[piece] for piece in line.split()), EOS]
+        encoded, output = model.encode(torch.tensor(source), [len(source)]), []
+        while EOS not in output and len(output) < 30:
+            tokens = torch.tensor(output + [-1] * 8)
+            states = model.decode(encoded, tokens, tokens < 0, [len(tokens)])
+            output += model.output(states[-8:]).argmax(dim=1)[:size].tolist()
+        output = output[: [*output[:30], EOS].index(EOS)]
+        assert hypothesis.symbols.split() == [dictionary.symbols[token] for token in output]
+        assert hypothesis.passes == math.ceil((len(output) + 1) / size)
+
+
+def test_the_drafter_alone_follows_the_logit_rules():
+    ours = generate(SHIPPED, DRAFTER, *PLUGIN, "--min-len", 27, "--max-len-b", 27)
+    assert {len(each.symbols.split()) for each in ours} == {27}
 
 
 def test_stock_fairseq_blocks_repeated_ngrams():
@@ -100,14 +163,28 @@ def test_relaxed_acceptance_keeps_more():
     assert tokens_per_pass(relaxed) > tokens_per_pass(strict)
 
 
-def test_interactive(tmp_path):
+@pytest.mark.parametrize("beams", [1, 3])
+def test_interactive(beams, tmp_path):
     (tmp_path / "input").write_text((DATA / "captions.en").read_text() + "\n<pad> </s> \u2603\n")
-    flags = [SHIPPED, "--path", VERIFIER, "--beam", 1, "--cpu", "--input", tmp_path / "input"]
+    flags = [SHIPPED, "--path", VERIFIER, "--cpu", "--input", tmp_path / "input"]
+    flags += ["--beam", beams, "--nbest", beams]
     flags += ["--bpe", "sentencepiece", "--sentencepiece-model", PIECES]
     flags += ["--buffer-size", 6, "--batch-size", 4]
     ours, theirs = (hypotheses(run("interactive", *flags, *more)) for more in (DRAFTED, []))
-    assert len(ours) == 14
+    assert len(ours) == 14 * beams
     assert_same(ours, theirs)
+    assert all(each.passes for each in ours)
+
+
+def test_interactive_prints_each_lines_own_passes():
+    flags = [SHIPPED, "--path", VERIFIER, "--beam", 1, "--cpu", "--input", DATA / "captions.en"]
+    flags += ["--bpe", "sentencepiece", "--sentencepiece-model", PIECES, *PLUGIN]
+    flags += ["--buffer-size", 5, "--batch-size", 3, "--drafter", "none"]
+    ours = hypotheses(run("interactive", *flags, "--print-step"))
+    assert [each.passes for each in ours] == [len(each.positional_scores) for each in ours]
+    assert not any(each.passes for each in hypotheses(run("interactive", *flags)))
+    with pytest.raises(SpecDecError, match="needs fairseq-generate"):
+        run("interactive", *flags[:-2], "--score-reference")
 
 
 def samples(command, *flags):
@@ -191,16 +268,24 @@ def test_the_readme_example_runs_as_written(command, tmp_path):
 
 def test_a_mistake_is_one_line_and_exit_code_2():
     arguments = [Path(sys.executable).with_name("fairseq-generate"), SHIPPED, "--path", VERIFIER]
-    done = subprocess.run([*arguments, *PLUGIN], capture_output=True, text=True)
+    done = subprocess.run([*arguments, *PLUGIN, "--beta=3"], capture_output=True, text=True)
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].endswith("the beam is 5: pass --beam 1")
+    assert done.stderr.splitlines()[-1].endswith("--beam is 5: pass --beam 1")
 
 
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [
-        (DRAFTER, ["--drafter", VERIFIER], "--path names a Spec-Drafter"),
+        (DRAFTER, ["--drafter", VERIFIER], "--path is a Spec-Drafter, which cannot verify"),
+        (DRAFTER, ["--beam", 5], "by itself is greedy"),
+        (DRAFTER, ["--beta", 5], "--beta needs a verifier"),
+        (DRAFTER, ["--block-size", 9], "more than the 8 tokens"),
+        (DRAFTER, ["--score-reference"], "needs a verifier"),
+        (VERIFIER, ["--score-reference", "--drafter", DRAFTER], "--drafter has no use"),
+        (VERIFIER, ["--score-reference", "--lenpen", 2], "--lenpen has no use"),
+        (VERIFIER, ["--beam", 2, "--nbest", 3], "--nbest 3 is more than --beam 2"),
+        (VERIFIER, ["--print-alignment", "hard"], "--print-alignment.*--task translation"),
         (VERIFIER, ["--drafter", DRAFTER, "--block-size", 9], "more than the 8 tokens"),
         (VERIFIER, ["--drafter", "absent.pt"], "no such file"),
         (VERIFIER, ["--tau", 1], "--tau needs --beta"),
@@ -212,7 +297,7 @@ def test_a_mistake_is_one_line_and_exit_code_2():
         (VERIFIER, ["--sampling", "--beta", 2], "cannot go with --sampling"),
         (VERIFIER, ["--sampling", "--sampling-topp", 2], "--sampling-topp must be"),
         (VERIFIER, ["--sampling", "--temperature", 0], "above 0"),
-        (f"{VERIFIER}:{VERIFIER}", [], "ensemble"),
+        (f"{VERIFIER}:{VERIFIER}", [], "ensemble.*--task translation"),
     ],
 )
 def test_mistakes(model, flags, message):
@@ -225,9 +310,10 @@ def test_no_generation_option_is_ignored():
 
     compared_with_stock = {"max_len_a", "max_len_b", "min_len", "lenpen", "unnormalized", "unkpen"}
     compared_with_stock |= {"prefix_size", "no_repeat_ngram_size", "print_step", "beam", "sampling"}
+    compared_with_stock |= {"nbest", "score_reference"}
     same_anyway = {"_name", "no_beamable_mm", "no_early_stop", "no_seed_provided", "sacrebleu"}
     for name in {f.name for f in fields(GenerationConfig)} - compared_with_stock - same_anyway:
-        with pytest.raises(SpecDecError, match=f"--{name.replace('_', '-')}$"):
+        with pytest.raises(SpecDecError, match=f"--{name.replace('_', '-')}[: ].*translation"):
             check_generation_flags(GenerationConfig(beam=1, **{name: 7}))
 
 

@@ -6,7 +6,6 @@ ahead of its beams to look.
 """
 
 import ctypes
-import math
 import time
 from collections.abc import Container, Hashable, Iterable, Sequence
 from copy import copy
@@ -114,8 +113,7 @@ class BeamStep:
             part = slice(first, first + NODES_AT_ONCE)
             found = best_candidates(self.model, states[part], flat[part], needed)
             for (search, node), candidates in zip(flat[part], found, strict=True):
-                wanted = candidates[: search.candidates_needed]
-                node.candidates = [each for each in wanted if each.score > -math.inf]
+                node.candidates = search.usable(node, candidates)
                 if error := overflow_error([candidates[0].log_prob]):
                     search.request.error = error
 

@@ -2,8 +2,12 @@
 
 Its beams are nodes of one tree in one slot of the cache, so they share the source's keys and
 values, and those of their common tokens. Nothing is copied when beams are reordered.
+
+The ranking is transformers'. fairseq's differs in two ways: forced tokens count towards a beam's
+score and length, and the outputs are the first that finish rather than the best.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -69,6 +73,7 @@ class Search:
     def __init__(self, request: Request) -> None:
         assert request.settings.beams
         self.request, self.rules, self.settings = request, request.rules, request.settings.beams
+        self._like_fairseq = request.settings.ranks_like_fairseq
         # The best first, in both. A finished beam's score has the length penalty.
         self.beams = [Beam(0.0, Node(list(request.tokens)))]
         self.finished: list[Beam] = []
@@ -77,6 +82,14 @@ class Search:
     def candidates_needed(self) -> int:
         """How many of a node's best next tokens a step can use."""
         return self.settings.size + len(self.rules.eos_tokens)
+
+    def usable(self, node: Node, candidates: list[Candidate]) -> list[Candidate]:
+        """Those of a node's best next tokens, the best first, that a step can use."""
+        allowed = [each for each in candidates[: self.candidates_needed] if each.score > -math.inf]
+        if self._like_fairseq and self.rules.forced(node.tokens) is not None:
+            penalties = dict(self.rules.penalties)
+            return [c._replace(score=c.log_prob - penalties.get(c.token, 0)) for c in allowed]
+        return allowed
 
     def is_end(self, length: int, token: int) -> bool:
         """Whether an output ends with this token, after `length` others with the start token."""
@@ -147,6 +160,8 @@ class Search:
                 break
         for beam in before:  # frees the branches that were not taken
             beam.node.children, beam.node.candidates = {}, []
+        if self._like_fairseq:
+            del self.finished[size:]
         self.finished = sorted(self.finished, key=lambda beam: -beam.score)[:size]
         if self.beams and len(self.finished) == size and self._should_stop(length):
             self.beams = []
@@ -160,8 +175,9 @@ class Search:
         return self._penalized(self.beams[0].score, length) <= self.finished[-1].score
 
     def _penalized(self, score: float, length: int) -> float:
-        chosen = max(length - len(self.rules.forced_prefix), 1)
-        return score / chosen**self.settings.length_penalty
+        if not self._like_fairseq:
+            length = max(length - len(self.rules.forced_prefix), 1)
+        return score / length**self.settings.length_penalty
 
     def _scored_leaves(self) -> Iterator[Node]:
         """Their paths hold every cell that may be read again."""

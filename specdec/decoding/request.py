@@ -40,6 +40,8 @@ class Settings:
     streams: bool = False
     # fairseq reports the log-probabilities after its temperature.
     log_prob_temperature: float = 1.0
+    # Whether beams are ranked as in fairseq: see `beam_search.py`.
+    ranks_like_fairseq: bool = False
 
 
 class Output(NamedTuple):

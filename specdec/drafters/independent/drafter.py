@@ -40,11 +40,35 @@ class IndependentDrafter(Proposer):
         self._model, self._sources = model, _Sources(model)
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
-        model, blocks = self._model, [request.empty_block() for request in requests]
-        counts = {r: n for r in requests if (n := min(r.draft_limit, _mask_count(model, r)))}
+        blocks = [request.empty_block() for request in requests]
+        counts = {r: n for r in requests if (n := min(r.draft_limit, _mask_count(self._model, r)))}
         if not counts:
             return blocks
+        confidence, guesses = self._logits(counts, requests).softmax(dim=-1).max(dim=-1)
+        drafted = zip(guesses.tolist(), confidence.tolist(), strict=True)
+        for request, block in zip(requests, blocks, strict=True):
+            for parent, (token, probability) in enumerate(islice(drafted, counts.get(request, 0))):
+                block.add(token, parent, block.path_probs[parent] * probability)
+        return blocks
 
+    def decode_alone(self, requests: Sequence[Request], block_size: int) -> None:
+        """Finish the requests with no verifier, by keeping every block whole. This is lossy."""
+        while running := [request for request in requests if not request.is_finished]:
+            counts = {r: min(block_size, _mask_count(self._model, r)) for r in running}
+            log_probs = self._logits(counts, running).log_softmax(dim=-1).cpu()
+            for request, own in zip(running, log_probs.split(list(counts.values())), strict=True):
+                history, kept = list(request.tokens), []
+                for row, scores in zip(own, own.clone(), strict=True):
+                    request.rules.apply(scores, history)
+                    history.append(token := int(scores.argmax()))
+                    kept.append(float(row[token]))
+                    if request.rules.finish_reason(history):
+                        break
+                request.extend(history[len(request.tokens) :], kept, None)
+
+    def _logits(self, counts: dict[Request, int], batch: Sequence[Request]) -> Tensor:
+        """float32 [sum of counts, vocabulary]: for each request's next few positions."""
+        model = self._model
         # Always give the model as many masks as it was trained with, even for a shorter draft.
         inputs = [request.tokens[1:] + [_MASK] * _mask_count(model, request) for request in counts]
         lengths = [len(own) for own in inputs]
@@ -56,13 +80,8 @@ class IndependentDrafter(Proposer):
             for depth in range(count)
         ]
         tokens = _joined(inputs, model.device)
-        states = model.decode(self._sources.of(list(counts), requests), tokens, tokens < 0, lengths)
-        confidence, guesses = model.output(states[wanted]).float().softmax(dim=-1).max(dim=-1)
-        drafted = zip(guesses.tolist(), confidence.tolist(), strict=True)
-        for request, block in zip(requests, blocks, strict=True):
-            for parent, (token, probability) in enumerate(islice(drafted, counts.get(request, 0))):
-                block.add(token, parent, block.path_probs[parent] * probability)
-        return blocks
+        states = model.decode(self._sources.of(list(counts), batch), tokens, tokens < 0, lengths)
+        return model.output(states[wanted]).float()
 
 
 class _Weights(ctypes.Structure):

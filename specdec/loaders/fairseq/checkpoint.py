@@ -50,14 +50,7 @@ class FairseqCheckpoint:
         assert self.config.encoder.max_positions
         assert self.config.decoder.max_positions
         self.max_source_tokens = self.config.encoder.max_positions
-        self.rules = LogitRules(
-            start_token=EOS,
-            eos_tokens=(EOS,),
-            max_new_tokens=min(_DEFAULT_MAX_LENGTH + 1, self.config.decoder.max_positions),
-            min_new_tokens=1,
-            forced_last_token=EOS,
-            suppress_tokens=(PAD,),
-        )
+        self.rules = default_rules(self.config.decoder.max_positions)
         self.unapplied_settings: list[str] = []
         # fairseq also stops as soon as it has as many finished outputs as beams.
         self.beam_defaults = BeamSettings(early_stopping=True)
@@ -102,6 +95,18 @@ class FairseqCheckpoint:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; 16-bit weights halve it"):
             return build_encoder_decoder(self.config, weights, backend)
+
+
+def default_rules(positions: int) -> LogitRules:
+    """Those of `fairseq-generate`, for a decoder with this many positions."""
+    return LogitRules(
+        start_token=EOS,
+        eos_tokens=(EOS,),
+        max_new_tokens=min(_DEFAULT_MAX_LENGTH + 1, positions),
+        min_new_tokens=1,
+        forced_last_token=EOS,
+        suppress_tokens=(PAD,),
+    )
 
 
 def cannot_verify(drafter: str) -> SpecDecError:
