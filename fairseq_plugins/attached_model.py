@@ -44,11 +44,30 @@ _COUNTED_EXAMPLES = 100_000
 _SAMPLED_TOKENS = 8000
 
 
-@register_model("attached_spec_drafter")
-class FairseqAttachedDrafter(BaseFairseqModel):
-    def __init__(self, drafter: AttachedModel, max_positions: tuple[int, int]) -> None:
+class FrozenVerifierDrafter(BaseFairseqModel):
+    """A drafter that reads the verifier's states. The task holds that verifier, as its teacher."""
+
+    def __init__(self, drafter: Any, teacher: Teacher) -> None:
         super().__init__()
-        self.drafter, self._max_positions = drafter, max_positions
+        self.drafter, self._verifier_config = drafter, teacher.checkpoint.config
+
+    @staticmethod
+    def checked_teacher(args: Namespace, task: Any) -> Teacher:
+        if not hasattr(task, "has_a_drafter"):
+            raise SpecDecError("a Spec-Drafter needs --task specdec")
+        if any(vars(args).get(name) for name in ("fp16", "bf16", "memory_efficient_fp16")):
+            raise SpecDecError("this drafter's weights stay float32: pass --amp or --cpu-bf16")
+        return task.teacher
+
+    def max_positions(self) -> tuple[int, int]:
+        config = self._verifier_config
+        return config.encoder.max_positions or 2**31, config.decoder.max_positions or 2**31
+
+
+@register_model("attached_spec_drafter")
+class FairseqAttachedDrafter(FrozenVerifierDrafter):
+    def __init__(self, drafter: AttachedModel, teacher: Teacher) -> None:
+        super().__init__(drafter, teacher)
         # Predicts the verifier's states for the state loss only. Its name is a checkpoint key.
         self.state_guess = nn.Linear(drafter.config.width, drafter.config.verifier_width)
 
@@ -60,15 +79,9 @@ class FairseqAttachedDrafter(BaseFairseqModel):
 
     @classmethod
     def build_model(cls, args: Namespace, task: Any) -> "FairseqAttachedDrafter":
-        if not hasattr(task, "has_a_drafter"):
-            raise SpecDecError("a Spec-Drafter needs --task specdec")
-        if any(vars(args).get(name) for name in ("fp16", "bf16", "memory_efficient_fp16")):
-            raise SpecDecError(
-                "an attached drafter's weights stay float32: pass --amp or --cpu-bf16"
-            )
+        teacher = cls.checked_teacher(args, task)
         if not 0 <= args.dropout < 1:
             raise SpecDecError("--dropout must be 0 or more, and below 1")
-        teacher: Teacher = task.teacher
         if stored := vars(args).get(ATTACHED_SETTING):  # its weights are about to be loaded
             drafter = AttachedModel(AttachedConfig(**json.loads(stored)["model"]), args.dropout)
         else:
@@ -77,18 +90,11 @@ class FairseqAttachedDrafter(BaseFairseqModel):
             # fairseq saves `args` with the weights.
             record = describe(drafter.config, teacher.identity)
             setattr(args, ATTACHED_SETTING, json.dumps(record))
-        config = teacher.checkpoint.config
-        source, target = (
-            stack.max_positions or 2**31 for stack in (config.encoder, config.decoder)
-        )
-        return cls(drafter, (source, target))
+        return cls(drafter, teacher)
 
     def forward(self, run: Callable[[AttachedModel, nn.Module], Any]) -> Any:
         """Run the criterion's whole step, as DistributedDataParallel must see it as one call."""
         return run(self.drafter, self.state_guess)
-
-    def max_positions(self) -> tuple[int, int]:
-        return self._max_positions
 
 
 def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:

@@ -1,4 +1,4 @@
-"""The Spec-Drafters' losses as fairseq criteria. In validation they count tokens per pass too."""
+"""The drafters' losses as fairseq criteria. In validation they count tokens per pass too."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from omegaconf import II
 from torch import Tensor
 
 from fairseq_plugins.flags import described
+from specdec.drafters import blockwise
 from specdec.drafters.attached import loss as attached
 from specdec.drafters.attached.teacher import ShortlistCache
 from specdec.drafters.independent.training import (
@@ -52,7 +53,7 @@ class DrafterCriterion(FairseqCriterion):
             sum(log.get(name, 0) for log in logs)
             for name in ("loss", "sample_size", "ntokens", "passes")
         )
-        metrics.log_scalar("loss", loss / size / math.log(2), size, round=3)
+        metrics.log_scalar("loss", loss / max(size, 1) / math.log(2), size, round=3)
         if passes:
             # Weighted by passes, the mean over batches is all tokens over all passes.
             metrics.log_scalar("tokens_per_pass", tokens / passes, passes, round=3)
@@ -166,3 +167,22 @@ class AnchoredCriterion(DrafterCriterion):
             size,
             log | {"loss": tokens.data, "sample_size": size},
         )
+
+
+@register_criterion("blockwise", dataclass=DrafterLossConfig)
+class BlockwiseCriterion(DrafterCriterion):
+    """The cross-entropy of the heads of Blockwise Decoding."""
+
+    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
+        return model(partial(self._run, sample))
+
+    def _run(self, sample: dict[str, Any], heads: Any) -> tuple[Tensor, int, dict[str, Any]]:
+        teacher, targets = self.task.teacher, sample["targets"]
+        states = teacher.batch(sample["sources"], targets, sample["states"]).decoder_states
+        answers = blockwise.tokens_ahead(targets, heads.config.block_size)
+        log = {"ntokens": sample["ntokens"], "nsentences": sample["nsentences"]}
+        with self.precision(states.device):
+            loss, size = blockwise.heads_loss(heads, teacher.logits, states, answers)
+            if not heads.training:
+                log["passes"] = blockwise.count_passes(heads, teacher.logits, states, answers)
+        return loss, size, log | {"loss": loss.data, "sample_size": size}

@@ -16,8 +16,9 @@ from omegaconf import II
 
 from fairseq_plugins.architectures import ARCHITECTURES
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
-from fairseq_plugins.attached_model import FairseqAttachedDrafter
-from fairseq_plugins.criterion import AnchoredCriterion, GlancingCriterion
+from fairseq_plugins.attached_model import FrozenVerifierDrafter
+from fairseq_plugins.blockwise_model import ARCHITECTURE as BLOCKWISE
+from fairseq_plugins.criterion import AnchoredCriterion, BlockwiseCriterion, GlancingCriterion
 from fairseq_plugins.datasets import NumberedLines, PairsWithLengths, PairsWithStates
 from fairseq_plugins.flags import (
     check_generation_flags,
@@ -47,7 +48,12 @@ logger = logging.getLogger(__name__)
 # The task's flags that act only where a verifier checks drafts.
 _FOR_VERIFYING = ("drafter", "beta", "tau", "lenience")
 _NOT_FOR_TRAINING = (*_FOR_VERIFYING, "eval_bleu", "load_alignments", "num_batch_buckets")
-_DRAFTERS = (FairseqSpecDrafter, FairseqAttachedDrafter)
+_DRAFTERS = (FairseqSpecDrafter, FrozenVerifierDrafter)
+# The architectures that are trained on a frozen verifier's states, and the criterion of each.
+_WITH_TEACHER = {
+    ATTACHED: ("anchored", AnchoredCriterion),
+    BLOCKWISE: ("blockwise", BlockwiseCriterion),
+}
 
 
 @dataclass
@@ -60,7 +66,7 @@ class SpecDecConfig(TranslationConfig):
     beta: Optional[int] = described(None, "lossy above 1: accept draft tokens in the top B")
     tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
     lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
-    verifier: Optional[str] = described(None, "the model that an attached drafter is trained for")
+    verifier: Optional[str] = described(None, "the frozen model that a drafter is trained for")
     seed: int = II("common.seed")
     num_shards: int = II("dataset.num_shards")
     shard_id: int = II("dataset.shard_id")
@@ -76,7 +82,8 @@ class SpecDecTask(TranslationTask):
         self.options = Options.from_keywords(named)
         # Whether fairseq's model is a Spec-Drafter, to train or validate, and not a verifier.
         self.has_a_drafter = False
-        # An attached drafter's verifier. The task holds it, so it is never optimized or saved.
+        self._architecture: str | None = None
+        # The frozen verifier. The task holds it, so it is never optimized or saved.
         self.teacher: Teacher | None = None
         self._loaded: WeakKeyDictionary[Any, tuple[FairseqCheckpoint, Engine]] = WeakKeyDictionary()
         # For fairseq-interactive: the lines that it has read, and how many `I-` lines each gets.
@@ -89,17 +96,18 @@ class SpecDecTask(TranslationTask):
         parser.set_defaults(best_checkpoint_metric="tokens_per_pass")
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
-        if getattr(cfg, "arch", None) == ATTACHED:
+        self._architecture = getattr(cfg, "arch", None)
+        if self._architecture in _WITH_TEACHER:
             self._open_teacher()
         elif self.cfg.verifier:
-            raise SpecDecError(f"--verifier is for training --arch {ATTACHED}")
+            raise SpecDecError(f"--verifier is for training --arch {ATTACHED} or {BLOCKWISE}")
         if from_checkpoint:
             with failing_as(f"the checkpoint does not fit {self.cfg.data}", ValueError):
                 model = super().build_model(cfg, from_checkpoint)
             check_sizes_on_loading(model, task_dictionaries(self))
             self.has_a_drafter = isinstance(model, _DRAFTERS)
             return model
-        if cfg.arch not in (architectures := [*ARCHITECTURES, ATTACHED]):
+        if cfg.arch not in (architectures := [*ARCHITECTURES, *_WITH_TEACHER]):
             raise SpecDecError(
                 f"--task specdec trains drafters (--arch {', '.join(architectures)}); "
                 "train a verifier with --task translation"
@@ -116,7 +124,7 @@ class SpecDecTask(TranslationTask):
     def _open_teacher(self) -> None:
         if not self.cfg.verifier:
             raise SpecDecError(
-                "an attached Spec-Drafter is trained with --verifier MODEL, and decodes as "
+                f"--arch {self._architecture} is trained with --verifier MODEL, and decodes as "
                 "--drafter beside that model"
             )
         if self.cfg.truncate_source:
@@ -126,9 +134,10 @@ class SpecDecTask(TranslationTask):
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)
-        if bool(self.teacher) != isinstance(criterion, AnchoredCriterion):
-            raise SpecDecError(f"--arch {ATTACHED} and --criterion anchored need each other")
-        if self.has_a_drafter and not isinstance(criterion, GlancingCriterion | AnchoredCriterion):
+        for architecture, (name, kind) in _WITH_TEACHER.items():
+            if (self._architecture == architecture) != isinstance(criterion, kind):
+                raise SpecDecError(f"--arch {architecture} and --criterion {name} need each other")
+        if self.has_a_drafter and not self.teacher and not isinstance(criterion, GlancingCriterion):
             raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
         return criterion
 

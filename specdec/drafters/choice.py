@@ -15,6 +15,7 @@ from specdec.drafters.attached.checkpoint import (
 )
 from specdec.drafters.auto import auto_drafter
 from specdec.drafters.autoregressive import autoregressive_drafter
+from specdec.drafters.blockwise import StoredBlockwise
 from specdec.drafters.copy import copy_drafter
 from specdec.drafters.custom import CustomDrafter, Drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
@@ -24,7 +25,12 @@ from specdec.drafters.self_drafter import can_draft_for_itself, rounded_token_co
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
-from specdec.loaders.fairseq.stored import ATTACHED_SETTING, DIGEST_SETTING, StoredModel
+from specdec.loaders.fairseq.stored import (
+    ATTACHED_SETTING,
+    BLOCKWISE_SETTING,
+    DIGEST_SETTING,
+    StoredModel,
+)
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face, target_ids
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
@@ -132,7 +138,8 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     if isinstance(opened, StoredDrafter):
         return attached_choice(opened, verifier)
     if isinstance(opened, StoredModel):
-        return _from_fairseq(opened, verifier)
+        is_blockwise = BLOCKWISE_SETTING in opened.settings
+        return (_blockwise if is_blockwise else _from_fairseq)(opened, verifier)
     if isinstance(verifier, FairseqCheckpoint):  # the two formats spell their symbols differently
         _check_sizes(opened.name, opened.config, verifier, spare_rows=1)
     elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
@@ -174,6 +181,12 @@ def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
     return DrafterChoice(
         stored.name, lambda model: stored.load(model, target_ids(verifier)), samples=False
     )
+
+
+def _blockwise(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
+    heads = StoredBlockwise(stored)
+    heads.record.verifier.check(verifier, stored.name)
+    return DrafterChoice(stored.name, heads.load, heads.record.config.block_size, samples=False)
 
 
 def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:

@@ -38,6 +38,18 @@ class Teacher:
         self._target_ids = None if ids is None else torch.tensor(ids)
         # Loaded only if some states are not stored.
         self._verifier: EncoderDecoder | None = None
+        # Its output layer's weight and bias, which only the Blockwise heads need.
+        self._output: list[Tensor] = []
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens, vocabulary], with gradients for the states."""
+        config = self.checkpoint.config
+        if not self._output:
+            read, shape = self.checkpoint.weights(), self.embedding.shape
+            self._output = [read("output.weight", shape).float() * config.output_scale]
+            self._output += [read("output.bias", shape[:1]).float()] if config.output_bias else []
+        self._output = [tensor.to(states.device) for tensor in self._output]
+        return F.linear(states, *self._output)
 
     def in_output_ids(self, source: Tensor) -> Tensor:
         return source if self._target_ids is None else self._target_ids.to(source.device)[source]
@@ -115,7 +127,7 @@ def count_generated_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) ->
 def initialize_drafter(
     model: AttachedModel, verifier: AnyCheckpoint, embedding: Tensor, counts: Tensor, sample: Batch
 ) -> None:
-    """`counts` is from `count_written_tokens`. `sample` is typical of the data."""
+    """`counts` is from `count_generated_tokens`. `sample` is typical of the data."""
     _initialize_weights(model)
     frequent = counts.argsort(descending=True, stable=True)[: model.config.vocabulary_size]
     model.vocabulary.copy_(frequent.sort().values)

@@ -25,7 +25,9 @@ from specdec.hardware import fork_safe_lock
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
 # An attached drafter stores this one instead: its config.json, as a string.
 ATTACHED_SETTING = "attached_drafter"
-# The names of either drafter's tensors start with this.
+# So do the heads of Blockwise Decoding, with this one.
+BLOCKWISE_SETTING = "blockwise_drafter"
+# The names of any drafter's tensors start with this.
 PREFIX = "drafter."
 # The names that the SpecDec authors' code has for its drafter.
 AUTHORS_ARCHITECTURES = ("block", "block_base", "block_6e6d512")
@@ -82,8 +84,8 @@ class StoredModel:
     @property
     def is_spec_drafter(self) -> bool:
         """Whether it is one of our drafters, or the SpecDec authors' `block` model."""
-        is_ours = VERSION_SETTING in self.settings or ATTACHED_SETTING in self.settings
-        return is_ours or self.arch in AUTHORS_ARCHITECTURES
+        ours = {VERSION_SETTING, ATTACHED_SETTING, BLOCKWISE_SETTING}
+        return bool(ours & self.settings.keys()) or self.arch in AUTHORS_ARCHITECTURES
 
     def detached(self, tensor: Tensor) -> Tensor:
         """Copy a tensor out of the file, so that the model is safe if the file changes."""

@@ -1,0 +1,153 @@
+"""Blockwise Decoding (Stern et al. 2018), the baseline that SpecDec is compared with.
+
+A feed-forward layer turns the state that chose the newest token into one state for each position
+after it, and the verifier's own output layer reads those. So all guesses share one state, and none
+of them attends to the source.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import takewhile
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.request import Request
+from specdec.errors import SpecDecError, failing_as
+from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
+from specdec.loaders.identity import VerifierIdentity
+from specdec.model.blocks import Block
+from specdec.model.build import build_small_model
+from specdec.model.transformer import EncoderDecoder
+
+FORMAT_VERSION = 1
+# The verifier's output layer: [tokens, width] -> [tokens, vocabulary].
+OutputLayer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class BlockwiseConfig:
+    # The verifier's.
+    width: int
+    feed_forward_width: int
+    # How many heads it has, which is the longest draft.
+    block_size: int
+
+    def __post_init__(self) -> None:
+        if min(asdict(self).values()) < 1:
+            raise ValueError("every size must be 1 or more")
+
+
+class BlockwiseHeads(nn.Module):
+    def __init__(self, config: BlockwiseConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.up = nn.Linear(config.width, config.feed_forward_width)
+        self.down = nn.Linear(config.feed_forward_width, config.block_size * config.width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens, block size, width]."""
+        hidden = F.relu(self.up(states))
+        return states[:, None] + self.down(hidden).unflatten(1, (self.config.block_size, -1))
+
+
+class BlockwiseDrafter(Proposer):
+    reads_states = True
+
+    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder) -> None:
+        self._heads, self._verifier = heads, verifier
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        blocks = {request: request.empty_block() for request in requests}
+        # Before its first pass, a request has no state to draft from.
+        if drafting := [r for r in requests if r.draft_limit and len(r.tokens) > 1]:
+            depth = max(request.draft_limit for request in drafting)
+            last = torch.cat([request.last_states(1) for request in drafting])
+            states = self._heads(last.float())[:, :depth].to(self._verifier.dtype)
+            logits = self._verifier.logits(states.flatten(0, 1).contiguous())
+            confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
+            chains = zip(drafting, guesses.tolist(), confidence.cumprod(1).tolist(), strict=True)
+            for request, tokens, path_probs in chains:
+                for parent, token in enumerate(tokens):
+                    blocks[request].add(token, parent, path_probs[parent])
+        return list(blocks.values())
+
+
+def heads_loss(
+    heads: BlockwiseHeads, output: OutputLayer, states: Tensor, answers: Tensor
+) -> tuple[Tensor, int]:
+    """The summed cross-entropy, and the number of tokens in it.
+
+    states: [tokens, width], each the one that chose its token. answers: from `tokens_ahead`.
+    Each position trains one random head, as all heads' logits would not fit in memory.
+    """
+    rows = torch.arange(len(states), device=states.device)
+    depths = torch.randint_like(rows, heads.config.block_size)
+    within = answers[rows, depths] >= 0
+    rows, depths = rows[within], depths[within]
+    logits = output(heads(states)[rows, depths]).float()
+    return F.cross_entropy(logits, answers[rows, depths], reduction="sum"), len(rows)
+
+
+def tokens_ahead(targets: Sequence[Tensor], block_size: int) -> Tensor:
+    """[tokens, block size]: the tokens that follow each one in its target, and -1 past the end."""
+    padded = (F.pad(target[1:], (0, block_size), value=-1) for target in targets)
+    return torch.cat([own.unfold(0, block_size, 1) for own in padded])
+
+
+def count_passes(
+    heads: BlockwiseHeads, output: OutputLayer, states: Tensor, answers: Tensor
+) -> int:
+    """How many passes strict decoding with the full block takes, if the targets are its outputs."""
+    guesses = torch.stack([output(head).argmax(dim=1) for head in heads(states).unbind(1)], dim=1)
+    are_right, are_ahead = (guesses == answers).tolist(), (answers >= 0).sum(dim=1).tolist()
+    passes, newest = 0, -1
+    while newest + 1 < len(states):
+        # A target's last token has no answers, so the next pass starts the next target afresh.
+        accepted = sum(takewhile(bool, are_right[newest])) if newest >= 0 else 0
+        has_ended = accepted and not are_ahead[newest + accepted]
+        newest += accepted + (not has_ended)
+        passes += 1
+    return passes
+
+
+@dataclass(frozen=True)
+class BlockwiseRecord:
+    """What a fairseq-train checkpoint says of its heads, in the setting `BLOCKWISE_SETTING`."""
+
+    config: BlockwiseConfig
+    verifier: VerifierIdentity
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str, name: str) -> "BlockwiseRecord":
+        with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
+            record = json.loads(text)
+            if (version := record["format_version"]) != FORMAT_VERSION:
+                raise SpecDecError(
+                    f"{name} has Blockwise format {version}, and this specdec reads format "
+                    f"{FORMAT_VERSION}: upgrade specdec"
+                )
+            config = BlockwiseConfig(**record["config"])
+            return cls(config, VerifierIdentity.from_json(record["verifier"]))
+
+
+class StoredBlockwise:
+    def __init__(self, stored: StoredModel) -> None:
+        self._stored = stored
+        self.record = BlockwiseRecord.from_json(stored.settings[BLOCKWISE_SETTING], stored.name)
+
+    def load(self, verifier: EncoderDecoder) -> LoadedDrafter:
+        stored, make = self._stored, partial(BlockwiseHeads, self.record.config)
+        tensors = {
+            key.removeprefix(PREFIX): stored.detached(t) for key, t in stored.weights.items()
+        }
+        with failing_as(f"the weights of {stored.name} do not fit its settings", RuntimeError):
+            heads = build_small_model(make, tensors, verifier.backend)
+        return LoadedDrafter(partial(BlockwiseDrafter, heads, verifier))
