@@ -34,9 +34,9 @@ def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
+    # PyTorch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError.
     return isinstance(error, MemoryError) or bool(
-        re.search("out of memory|allocate memory", str(error))
+        re.search("out of memory|allocate memory|_STATUS_ALLOC_FAILED", str(error))
     )
 
 

@@ -86,6 +86,15 @@ def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
     assert isinstance(spare_step(generator), GraphStep)
 
 
+@pytest.mark.parametrize(("drafter", "size"), [("none", None), ("copy", 2), (DRAFTER, 3)])
+def test_a_forced_prefix_takes_one_pass_as_in_the_eager_step(drafter, size, load):
+    # Requests join at different times, so some are in their prefix while others draft.
+    options = {"target_prefix": "Auf dem Bild ist zu sehen:", "block_size": size, "batch_size": 3}
+    static, general = (load(VERIFIER, drafter, on).generate(CAPTIONS, **options) for on in (1, 0))
+    assert [(r.token_ids, r.passes) for r in static] == [(r.token_ids, r.passes) for r in general]
+    assert all(result.passes < len(result.token_ids) - 5 for result in static)
+
+
 def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
     generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
     generator.generate(SENTENCES, **options)
@@ -94,12 +103,19 @@ def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
     assert step.cache.source.shape[1] == step.proposer.cache.source.shape[1] == 1
 
 
-def test_a_single_line_that_runs_out_of_memory_gets_a_fresh_cache(load, tiny, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_single_line_that_runs_out_of_memory_gets_a_fresh_cache(error, load, tiny, monkeypatch):
     generator = load(tiny("t5"))
     expected = generator.generate(SENTENCES, max_new_tokens=3)[0]
 
     def no_room(length):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise error
 
     monkeypatch.setattr(spare_step(generator).cache, "reserve", no_room)
     assert generator.generate(SENTENCES[:1], max_new_tokens=3)[0].token_ids == expected.token_ids
@@ -214,6 +230,15 @@ def test_t5s_feed_forward_outputs_stay_in_float32(load, tiny, tmp_path):
     )
     for one, other in zip(full, half, strict=True):
         assert other.log_probs == pytest.approx(one.log_probs, abs=0.1)
+
+
+def test_a_gpu_does_without_cudnns_attention(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    backend.Backend.choose("cpu")
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    backend.Backend.choose("cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 TOKENS = st.integers(0, 5)

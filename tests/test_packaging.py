@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 from tiny import DATA
 
@@ -70,3 +71,17 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         f"pip install 'pip<24.1' && pip install 'specdec[fairseq] @ {wheel.as_uri()}'"
         in bare.stderr
     )
+
+
+def test_a_tree_that_is_not_installed_runs():
+    script = """
+import runpy
+from importlib import metadata
+found = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: found("absent" if name == "specdec" else name)
+runpy.run_module("specdec", run_name="__main__")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--version"], capture_output=True, text=True
+    )
+    assert done.stdout == f"specdec {version('specdec')}\n", done.stderr

@@ -8,12 +8,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from specdec.cli import average, bench, distill, generate, ngram, score, setup, train, tune
 from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
+from specdec.version import VERSION
 
 _USER_ERROR = 2
 # A shell reports a process that a signal killed as 128 plus the signal's number.
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Speculative decoding for translation and summarization models.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"specdec {version('specdec')}")
+    parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in (generate, tune, train, distill, ngram, average, score, setup, bench):
         name, about = command.__name__.rpartition(".")[2], command.__doc__

@@ -10,11 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.decoding.acceptance import overflow_error
-from specdec.decoding.drafting import GraphProposer, LoadedDrafter, PaddedDraft, Proposer, trimmed
+from specdec.decoding.drafting import (
+    GraphProposer,
+    LoadedDrafter,
+    PaddedDraft,
+    Proposer,
+    forced_draft,
+    trimmed,
+    with_forced_prefix,
+)
 from specdec.decoding.graph_pass import DeviceRules, Inputs, forced_after, shared_part, verify
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
+from specdec.model.blocks import Block
 from specdec.model.graphs import Graphs, StaticCache, bucket, every_slot, to_device
 from specdec.model.transformer import EncoderDecoder
 
@@ -43,7 +52,9 @@ class GraphStep:
 
     def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
         draft = self.proposer.draft(requests)
-        longest = min(draft.tokens.shape[1], max(r.draft_limit for r in requests)) if draft else 0
+        if any(map(forced_draft, requests)):
+            draft = _with_forced_prefixes(draft, requests, self.model.device)
+        longest = min(draft.tokens.shape[1], max(map(_limit, requests))) if draft else 0
         size = bucket(1 + longest)
         extent = self.cache.extent([request.slot for request in requests], size)
         inputs = self._inputs(requests, draft, size, extent.keys)
@@ -90,7 +101,7 @@ class GraphStep:
 
         return Inputs(
             to_device(torch.from_numpy(histories), device),
-            to_device([(len(r.tokens), len(r.source), r.draft_limit) for r in rows], device),
+            to_device([(len(r.tokens), len(r.source), _limit(r)) for r in rows], device),
             to_device([row.draft_threshold for row in rows], device, np.float32),
             to_device(forced, device),
             *map(by_slot, range(3), (torch.long, torch.long, torch.float32)),
@@ -122,15 +133,39 @@ class _OnHost:
     def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
         vocab_sizes = [self._model.config.decoder.vocab_size] * len(requests)
         blocks = list(map(trimmed, self._proposer.draft(requests), requests, vocab_sizes))
-        if (size := max(len(block.tokens) for block in blocks)) == 1:
+        if all(len(block.tokens) == 1 for block in blocks):
             return None
+        return _padded(blocks, self._model.device)
 
-        def padded(rows: list[list], dtype: type) -> Tensor:
-            values = [row[1:] + [-1] * (size - len(row)) for row in rows]
-            return to_device(values, self._model.device, dtype)
 
-        return PaddedDraft(
-            padded([block.tokens for block in blocks], np.int64),
-            padded([block.parents for block in blocks], np.int64),
-            padded([block.path_probs for block in blocks], np.float32),
-        )
+def _padded(blocks: list[Block], device: torch.device) -> PaddedDraft:
+    size = max(len(block.tokens) for block in blocks)
+
+    def padded(rows: list[list], dtype: type) -> Tensor:
+        return to_device([row[1:] + [-1] * (size - len(row)) for row in rows], device, dtype)
+
+    return PaddedDraft(
+        padded([block.tokens for block in blocks], np.int64),
+        padded([block.parents for block in blocks], np.int64),
+        padded([block.path_probs for block in blocks], np.float32),
+    )
+
+
+def _with_forced_prefixes(
+    draft: PaddedDraft | None, requests: Sequence[Request], device: torch.device
+) -> PaddedDraft:
+    """As in the other steps, the rest of a forced prefix takes the place of a request's draft."""
+    forced = _padded([with_forced_prefix(r.empty_block(), r) for r in requests], device)
+    if draft is None:
+        return forced
+    size = max(draft.tokens.shape[1], forced.tokens.shape[1])
+    wide = [F.pad(part, (0, size - part.shape[1]), value=-1) for part in (*forced, *draft)]
+    is_forced = forced.tokens[:, :1] >= 0
+    return PaddedDraft(
+        *(own.where(is_forced, drafted) for own, drafted in zip(wide[:3], wide[3:], strict=True))
+    )
+
+
+def _limit(request: Request) -> int:
+    """The most draft tokens to verify."""
+    return len(forced_draft(request)) or request.draft_limit

@@ -38,6 +38,9 @@ class Backend:
         if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
             raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         device = choose_device(device, dtype)
+        if device.type == "cuda":
+            # cuDNN's attention builds a plan for each new shape, and text brings hundreds.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         wants_graphs = os.environ.get("SPECDEC_STATIC", str(int(device.type == "cuda"))) == "1"
         wants_c = device.type == "cpu" and os.environ.get("SPECDEC_NATIVE") != "0"
         # On a CPU, graphs in float16 are a rehearsal of a GPU's arithmetic.

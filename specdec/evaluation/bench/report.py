@@ -17,6 +17,7 @@ from specdec.evaluation.bench.run import Measurement
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.metrics import Yardstick
 from specdec.hardware import cpu_name
+from specdec.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -33,7 +34,7 @@ def make_report(
 ) -> Report:
     """Without references, `needs_quality` scores each system against plain decoding's text."""
     setup, batch_count = plan.setup, len(plan.batches)
-    packages = dict.fromkeys(["specdec", "torch", "transformers", *plan.peers])
+    packages = dict.fromkeys(["torch", "transformers", *plan.peers])
     systems = compare(
         measurements, batch_count, setup.dtype, setup.options.is_random, bool(setup.beams)
     )
@@ -60,7 +61,8 @@ def make_report(
             "repeats": len(measurements[0].seconds) // batch_count,
         },
         "hardware": _hardware(setup.device),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        "versions": {"python": platform.python_version(), "specdec": VERSION}
+        | {p: version(p) for p in packages},
         "systems": systems,
     }
 

@@ -4,11 +4,11 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
 from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.options import flag
 from specdec.training.pipeline.trainer import Distilled
+from specdec.version import VERSION
 
 # These options select the task that the drafter learned, so the card's example repeats them.
 _TASK_OPTIONS = ("prefix", "source_lang", "target_lang")
@@ -56,7 +56,7 @@ verifier's, and under strict acceptance the output stays that of greedy decoding
 
 ## Training
 
-specdec {version("specdec")} made it in {updates:,} updates:
+specdec {VERSION} made it in {updates:,} updates:
 
 ```sh
 {shlex.join(origin.command)}
