@@ -8,7 +8,6 @@ from typing import Any
 from fairseq.models import register_model_architecture
 
 from fairseq_plugins.model import (
-    SHAPELESS_SETTINGS,
     SIZES,
     keep_the_most_tokens_per_pass,
     restored_checkpoint,
@@ -74,14 +73,13 @@ def _fill_in(architecture: str, args: Namespace) -> None:
             if getattr(args, name, None) is None:
                 setattr(args, name, value)
 
-    def is_unset(stack: str) -> bool:
-        return any(getattr(args, f"{stack}_{size}", None) is None for size in SIZES)
-
-    # A checkpoint's own flags are all set, and the files that they name may be gone.
-    if any(map(is_unset, _STACKS)) or getattr(args, "activation_fn", None) is None:
+    # fairseq calls this for a checkpoint's flags too, which have a `_name`. The files that those
+    # flags name may be gone, so they must not be read.
+    if not hasattr(args, "_name"):
         default(_of_restored_drafter(architecture, args))
     if verifier := getattr(args, "init_encoder_from", None):
-        default(_of_verifier(Path(verifier)) if is_unset("encoder") else {})
+        if any(getattr(args, f"encoder_{size}", None) is None for size in SIZES):
+            default(_of_verifier(Path(verifier)))
     else:
         default(_authors_sizes(architecture, args))
     default(ARCHITECTURES[architecture])
@@ -94,7 +92,8 @@ def _of_restored_drafter(architecture: str, args: Namespace) -> dict[str, Any]:
     restored = restored_checkpoint(args)
     if not (restored and restored.is_spec_drafter and restored.arch == architecture):
         return {}
-    names = {*SHAPELESS_SETTINGS, *(f"{stack}_{size}" for stack in _STACKS for size in SIZES)}
+    names = {name for name in _RELEASED if "dropout" not in name}
+    names |= {f"decoder_{size}" for size in SIZES}
     return {name: value for name, value in restored.settings.items() if name in names}
 
 

@@ -65,8 +65,11 @@ def with_search(options: Options, flags: GenerationConfig) -> Options:
             f"--beta is for greedy decoding, and --beam is {flags.beam}: pass --beam 1"
         )
     options = replace(options, beam=flags.beam, nbest=flags.nbest)
+    if not options.has_beams:
+        return options
     length_penalty = 0.0 if flags.unnormalized else flags.lenpen
-    return replace(options, length_penalty=length_penalty) if options.has_beams else options
+    # fairseq's generators return all their beams, and its commands print the first `--nbest`.
+    return replace(options, nbest=flags.beam, length_penalty=length_penalty)
 
 
 def with_sampling(

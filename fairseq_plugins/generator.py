@@ -71,7 +71,7 @@ class RequestGenerator(ABC):
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
             self._complete(requests, settings, source_tokens=padded.numel() * samples)
         found = (
-            [self._hypothesis(output, r.passes) for r in own for output in r.outputs]
+            [self._hypothesis(output, r.passes) for r in own for output in _outputs(r)]
             for own in by_source
         )
         return [sorted(own, key=lambda one: -one["score"]) for own in found]
@@ -184,6 +184,14 @@ def _log_summary(
         logger.info("%.2f tokens per pass, %s", totals["tokens"] / totals["passes"], rule)
         if used := drafters_used():
             logger.info("--drafter auto: %s", used)
+
+
+def _outputs(request: Request) -> list[Output]:
+    """Without the repeats that fill a short list. fairseq has those only if the prefix ends."""
+    rules = request.rules
+    if EOS in rules.forced_prefix[: rules.max_new_tokens - 1]:
+        return request.outputs
+    return list({tuple(output.tokens): output for output in request.outputs}.values())
 
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:

@@ -30,7 +30,12 @@ from specdec.training.checkpoints import LAST_CHECKPOINT
 
 SIZES = ("embed_dim", "ffn_embed_dim", "attention_heads")
 # These change what a model computes, but not the shapes of its weights.
-SHAPELESS_SETTINGS = ("encoder_attention_heads", "decoder_attention_heads", "activation_fn")
+SHAPELESS_SETTINGS = (
+    "encoder_attention_heads",
+    "decoder_attention_heads",
+    "activation_fn",
+    "scale_embedding",
+)
 
 
 @register_model("spec_drafter")
@@ -90,9 +95,8 @@ class FairseqSpecDrafter(BaseFairseqModel):
         """A step takes several passes, and DistributedDataParallel must see them as one call."""
         return run(self.drafter)
 
-    def check_restored(self, args: Namespace) -> None:
+    def check_restored(self, restored: StoredModel | None, args: Namespace) -> None:
         """Refuse a drafter whose weights would load, and then give other logits."""
-        restored = restored_checkpoint(args)
         self._restores_a_drafter = bool(restored and restored.is_spec_drafter)
         if not (restored and restored.is_spec_drafter):
             return
@@ -100,7 +104,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
             given = getattr(args, name)
             if (stored := restored.settings.get(name, given)) != given:
                 raise SpecDecError(
-                    f"{restored.name} was trained with {flag(name)} {stored}, and not {given}"
+                    f"{restored.name} was trained with {flag(name)} set to {stored}, not {given}"
                 )
 
     def start_from_verifier(self, args: Namespace) -> None:
@@ -146,6 +150,22 @@ def restored_checkpoint(args: Namespace) -> StoredModel | None:
         paths = [last, flags.get("continue_once"), flags.get("finetune_from_model")]
     path = next((Path(path) for path in paths if path and Path(path).is_file()), None)
     return StoredModel.read(path) if path else None
+
+
+def check_restored_shapes(model: BaseFairseqModel, restored: StoredModel | None) -> None:
+    """If it is one of our drafters. fairseq itself would give a traceback, with every tensor."""
+    if not (restored and any(key.startswith(PREFIX) for key in restored.weights)):
+        return
+    own, stored = (
+        {key: list(tensor.shape) for key, tensor in weights.items()}
+        for weights in (model.state_dict(), restored.weights)
+    )
+    if key := next((key for key in own | stored if own.get(key) != stored.get(key)), None):
+        raise SpecDecError(
+            f"{restored.name} does not fit these flags: its {key} is {stored.get(key, 'absent')}, "
+            f"and theirs {own.get(key, 'absent')}. Give the --arch, sizes, --block-size, "
+            "--max-source-positions and --max-target-positions that it was trained with"
+        )
 
 
 def keep_the_most_tokens_per_pass(args: Namespace) -> None:

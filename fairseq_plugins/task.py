@@ -33,7 +33,12 @@ from fairseq_plugins.generator import (
     RequestGenerator,
     SpeculativeGenerator,
 )
-from fairseq_plugins.model import FairseqSpecDrafter, task_dictionaries
+from fairseq_plugins.model import (
+    FairseqSpecDrafter,
+    check_restored_shapes,
+    restored_checkpoint,
+    task_dictionaries,
+)
 from fairseq_plugins.verifier import check_sizes_on_loading, take_over
 from specdec.drafters.attached.teacher import Teacher
 from specdec.engine.engine import Engine
@@ -116,8 +121,9 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
         self.has_a_drafter = True
         model = super().build_model(cfg)
+        check_restored_shapes(model, restored := restored_checkpoint(cfg))
         if isinstance(model, FairseqSpecDrafter):
-            model.check_restored(cfg)
+            model.check_restored(restored, cfg)
             model.start_from_verifier(cfg)
         return model
 
@@ -219,7 +225,8 @@ class SpecDecTask(TranslationTask):
         self._refuse(_FOR_VERIFYING, "needs a verifier, and --path names a Spec-Drafter")
         if flags.sampling or flags.beam != 1:
             raise SpecDecError(
-                "a Spec-Drafter by itself is greedy: pass --beam 1, and no --sampling"
+                "--path names a Spec-Drafter: pass it as --drafter, and its verifier as --path. To "
+                "decode with it alone, which is lossy and greedy, pass --beam 1 and no --sampling"
             )
         return DrafterGenerator(model.drafter, with_search(self.options, flags), flags)
 

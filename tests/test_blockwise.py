@@ -125,3 +125,8 @@ def test_mistakes_in_decoding(trained, tiny, tmp_path):
 def test_mistakes_in_training(flags, message, distilled, tmp_path):
     with pytest.raises(SpecDecError, match=message):
         train(distilled, tmp_path, *BLOCKWISE, "--max-update", 1, *flags)
+
+
+def test_a_run_cannot_go_on_with_other_heads(trained, distilled, tmp_path):
+    with pytest.raises(SpecDecError, match=r"does not fit these flags.*--block-size"):
+        train(distilled, tmp_path, *BLOCKWISE, "--restore-file", trained[0])

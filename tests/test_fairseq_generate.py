@@ -90,6 +90,11 @@ def test_beam_search_gives_stock_nbest_lists_and_scores(flags):
     assert_same(ours, stock(*flags))
 
 
+def test_beam_search_repeats_no_output_where_there_is_only_one():
+    flags = ["--beam", 3, "--nbest", 3, "--prefix-size", 4, "--max-len-b", 4]
+    assert_same(generate(SHIPPED, VERIFIER, *PLUGIN, *flags), stock(*flags))
+
+
 def test_the_default_beam_needs_no_flags():
     flags = [SHIPPED, "--path", VERIFIER, "--cpu", "--num-workers", 0]
     ours, theirs = (hypotheses(run("generate", *flags, *more)) for more in (PLUGIN, []))
@@ -278,7 +283,7 @@ def test_a_mistake_is_one_line_and_exit_code_2():
     ("model", "flags", "message"),
     [
         (DRAFTER, ["--drafter", VERIFIER], "--path is a Spec-Drafter, which cannot verify"),
-        (DRAFTER, ["--beam", 5], "by itself is greedy"),
+        (DRAFTER, ["--beam", 5], "pass it as --drafter.*alone"),
         (DRAFTER, ["--beta", 5], "--beta needs a verifier"),
         (DRAFTER, ["--block-size", 9], "more than the 8 tokens"),
         (DRAFTER, ["--score-reference"], "needs a verifier"),
@@ -318,7 +323,7 @@ def test_no_generation_option_is_ignored():
 
 
 def test_the_weights_are_held_once():
-    flags = [SHIPPED, *PLUGIN, "--beam", 1]
+    flags = [SHIPPED, *PLUGIN, "--beam", 3]
     args = options.parse_args_and_arch(options.get_generation_parser(), list(map(str, flags)))
     cfg = convert_namespace_to_omegaconf(args)
     task = tasks.setup_task(cfg.task)
@@ -327,6 +332,7 @@ def test_the_weights_are_held_once():
     first, second = (task.build_generator(models, cfg.generation) for _ in range(2))
     assert original.expired()
     sample = {"net_input": {"src_tokens": torch.tensor([[9, 20, 2]])}}
+    assert len(first.generate(models, sample)[0]) == 3  # as in fairseq, whatever --nbest is
     assert (
         first.generate(models, sample)[0][0]["score"]
         == second.generate(models, sample)[0][0]["score"]

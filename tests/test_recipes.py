@@ -44,8 +44,10 @@ def table_rows(report):
 
 
 def assert_strict_equals_greedy(work, *metrics):
-    _, greedy, plain, strict, relaxed = table_rows((work / "results.md").read_text("utf-8"))
-    assert plain["= greedy"] == strict["= greedy"] == "12"
+    rows = table_rows((work / "results.md").read_text("utf-8"))
+    beam, greedy, our_beam, plain, blockwise, strict, relaxed = rows
+    assert plain["= greedy"] == blockwise["= greedy"] == strict["= greedy"] == "12"
+    assert [our_beam[metric] for metric in metrics] == [beam[metric] for metric in metrics]
     assert [strict[metric] for metric in metrics] == [greedy[metric] for metric in metrics]
     assert "lossy" in relaxed["system"]
     assert float(strict["tokens per pass"]) >= 1

@@ -150,11 +150,17 @@ def test_a_run_goes_on_with_the_model_that_it_began_with(twenty_tokens, tmp_path
     # What the first release built from those flags.
     released = [f"--{stack}-ffn-embed-dim=2048" for stack in ("encoder", "decoder")]
     released += [f"--{stack}-attention-heads=8" for stack in ("encoder", "decoder")]
-    train(twenty_tokens, tmp_path, *flags, *released)
+    train(twenty_tokens, tmp_path, *flags, *released, "--block-size", 4)
+    flags = flags[:-4]  # the numbers of layers need not be given again
+    with pytest.raises(specdec.SpecDecError, match="--scale-embedding set to False"):
+        train(twenty_tokens, tmp_path, *flags, "--scale-embedding")
+    with pytest.raises(specdec.SpecDecError, match=r"does not fit these flags: its .*positions"):
+        train(twenty_tokens, tmp_path, *flags, "--max-target-positions", 99)
     train(twenty_tokens, tmp_path, *flags, "--max-update", 2)
     last = tmp_path / "checkpoint_last.pt"
     assert torch.load(last)["optimizer_history"][-1]["num_updates"] == 2
     assert sizes(last) == ([(2048, 8), (2048, 8)], "gelu")
+    assert load(last).config.block_size == 4
 
 
 @pytest.mark.parametrize("flag", ["--decoder-attention-heads=4", "--activation-fn=relu"])

@@ -26,7 +26,9 @@ from specdec.evaluation.metrics import score
 from specdec.io.writing import replacing
 from specdec.timing import in_turns
 
-BEAM, GREEDY, OUR_GREEDY = "fairseq, beam 5", "fairseq, greedy", "specdec, no drafter"
+BEAM, GREEDY = "fairseq, beam 5", "fairseq, greedy"
+OUR_BEAM, OUR_GREEDY = "specdec, beam 5, no drafter", "specdec, no drafter"
+BLOCKWISE = "Blockwise, k = "
 # The batch size for runs that are not timed.
 LARGE_BATCH = 64
 SPEED = re.compile(r"Translated .* \(([\d,]+) tokens\) in .* ([\d.]+) tokens/s")
@@ -52,32 +54,38 @@ class Experiment:
     def __init__(self, flags: argparse.Namespace, generate_flags: list[str]) -> None:
         self.flags, self.generate_flags = flags, generate_flags
         self.choice_file = flags.work / "tuned.json"
+        # A folder that an earlier release trained has no Blockwise heads.
+        self.heads = next(flags.work.glob("blockwise.pt"), None)
         self.largest_block = max(flags.block_sizes)
         self.grid = list(product(flags.betas, flags.taus))
 
     def tune(self) -> None:
         """Pick the fastest strict block size, and the best β and τ within the quality budget."""
-        sizes = {f"k = {size}": self._drafted(size) for size in self.flags.block_sizes}
-        self._run("valid", {OUR_GREEDY: self._ours("none")} | sizes, timed=True)
+        self._run("valid", self._dev_systems(), timed=True)
         relaxed = {_label(*pair): self._drafted(self.largest_block, *pair) for pair in self.grid}
         self._run("valid", relaxed, timed=False)
 
-        size = min(self.flags.block_sizes, key=lambda k: self._figures("valid", f"k = {k}").seconds)
+        def fastest(label: str) -> int:
+            sizes = self.flags.block_sizes
+            return min(sizes, key=lambda k: self._figures("valid", f"{label}{k}").seconds)
+
         bar = self._figures("valid", OUR_GREEDY).quality - self.flags.max_drop
         figures = {pair: self._figures("valid", _label(*pair)) for pair in self.grid}
         good = {pair: f.tokens_per_pass or 0 for pair, f in figures.items() if f.quality >= bar}
         ranked = good or {pair: f.quality for pair, f in figures.items()}
         beta, tau = max(ranked, key=ranked.__getitem__)
-        self.choice_file.write_text(json.dumps({"block_size": size, "beta": beta, "tau": tau}))
+        chosen = {"block_size": fastest("k = "), "beta": beta, "tau": tau}
+        chosen |= {"blockwise_size": fastest(BLOCKWISE)} if self.heads else {}
+        self.choice_file.write_text(json.dumps(chosen))
 
     def decode(self) -> None:
         self._run("test", self._test_systems(), timed=True)
 
     def score(self) -> None:
-        test = {name: self._figures("test", name) for name in self._test_systems()}
-        _print_table("Test set, batch size 1", test, GREEDY, [BEAM, GREEDY, OUR_GREEDY])
-        names = [OUR_GREEDY, *(f"k = {size}" for size in self.flags.block_sizes)]
-        dev = {name: self._figures("valid", name) for name in names}
+        test = self._logged("test", self._test_systems())
+        baselines = [name for name in (BEAM, GREEDY, OUR_BEAM, OUR_GREEDY) if name in test]
+        _print_table("Test set, batch size 1", test, GREEDY, baselines)
+        dev = self._logged("valid", self._dev_systems())
         _print_table("Dev set, strict, batch size 1", dev, OUR_GREEDY, [OUR_GREEDY])
 
         metric = next(iter(dev[OUR_GREEDY].scores))
@@ -90,6 +98,11 @@ class Experiment:
             )
         print(tabulate(rows, ["", *(f"τ = {tau:g}" for tau in self.flags.taus)], "pipe"))
 
+    def _dev_systems(self) -> Systems:
+        sizes = self.flags.block_sizes
+        systems = {OUR_GREEDY: self._ours("none")} | {f"k = {k}": self._drafted(k) for k in sizes}
+        return systems | self._blockwise(sizes)
+
     def _test_systems(self) -> Systems:
         chosen = json.loads(self.choice_file.read_text())
         size, beta, tau = chosen["block_size"], chosen["beta"], chosen["tau"]
@@ -97,7 +110,9 @@ class Experiment:
         return {
             BEAM: ["--beam", 5],
             GREEDY: ["--beam", 1],
+            OUR_BEAM: [*self._ours("none"), "--beam", 5],
             OUR_GREEDY: self._ours("none"),
+            **self._blockwise([chosen.get("blockwise_size", size)]),
             f"strict, k = {size}": self._drafted(size),
             relaxed: self._drafted(self.largest_block, beta, tau),
         }
@@ -109,6 +124,10 @@ class Experiment:
     def _drafted(self, size: int, beta: int = 1, tau: float | None = None) -> list[object]:
         relaxed = [] if tau is None else ["--beta", beta, "--tau", tau]
         return [*self._ours(self.flags.work / "drafter.pt"), "--block-size", size, *relaxed]
+
+    def _blockwise(self, sizes: list[int]) -> Systems:
+        flags = self._ours(self.heads)
+        return {f"{BLOCKWISE}{k}": [*flags, "--block-size", k] for k in sizes if self.heads}
 
     def _run(self, split: str, systems: Systems, timed: bool) -> None:
         """Decode the split with each system, skipping shards that an earlier run has logged."""
@@ -135,6 +154,11 @@ class Experiment:
 
     def _log_folder(self, split: str, name: str) -> Path:
         return self.flags.work / "logs" / split / re.sub(r"[^\w.]+", "-", name)
+
+    def _logged(self, split: str, systems: Systems) -> dict[str, Figures]:
+        """An earlier release decoded with fewer systems."""
+        names = (name for name in systems if self._log_folder(split, name).is_dir())
+        return {name: self._figures(split, name) for name in names}
 
     def _figures(self, split: str, name: str) -> Figures:
         log = "".join(p.read_text("utf-8") for p in self._log_folder(split, name).glob("*.log"))

@@ -26,6 +26,10 @@ drafter_flags=(
     --clip-norm 1 --max-tokens 1024 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
     --total-num-update 4200 --max-update 4200
 )
+blockwise_flags=(
+    --block-size 8 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
+    --total-num-update 8000 --max-update 8000 --max-tokens 2048
+)
 evaluate_flags=(--metrics bleu --block-sizes 2 4 6 8 --betas 2 3 5 --taus 1 2 3 5)
 
 run_recipe

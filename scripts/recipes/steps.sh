@@ -13,12 +13,17 @@ recipe_arguments=''
 averaged=10
 verifier_metric=loss
 drafter_cpu_processes=1
+half=--fp16
 stored_dtype=float32
 subword_flags=()
 dictionary_flags=(--joined-dictionary)
 distill_flags=()
 generate_flags=()
 evaluate_flags=()
+blockwise_flags=(
+    --block-size 25 --lr 1e-3 --lr-scheduler polynomial_decay --warmup-updates 500
+    --total-num-update 100000 --max-update 100000 --max-tokens 8192
+)
 
 fail() {
     echo "error: $*" >&2
@@ -101,6 +106,7 @@ remember() {
 # For --smoke, append flags that override the sizes, so that the recipe's other flags are tested.
 shrink() {
     local brief=(--max-update 3 --warmup-updates 1 --update-freq 1 --max-tokens 2048 --patience -1)
+    blockwise_flags+=("${brief[@]}")
     brief+=(--encoder-layers 1 --decoder-layers 1)
     verifier_flags+=("${brief[@]}" --{encoder,decoder}-{embed-dim=16,ffn-embed-dim=32})
     verifier_flags+=(--{encoder,decoder}-attention-heads=2)
@@ -153,6 +159,10 @@ stage_drafter() {
     local processes=$drafter_cpu_processes
     train drafter "$work/distilled" --user-dir "$root/fairseq_plugins" --task specdec \
         --criterion glancing --init-encoder-from "$verifier_file" "${drafter_flags[@]}"
+    # The heads' weights stay float32.
+    processes=1 half=--amp train blockwise "$work/distilled" --user-dir "$root/fairseq_plugins" \
+        --task specdec --arch blockwise --criterion blockwise --verifier "$verifier_file" \
+        "${blockwise_flags[@]}"
 }
 
 stage_tune() { evaluate tune; }
@@ -166,7 +176,7 @@ train() {
     local name=$1 launch=() hardware=(--num-workers 0)
     shift
     if ((gpus)); then
-        hardware=(--fp16) # fairseq-train starts a process for each GPU by itself
+        hardware=("$half") # fairseq-train starts a process for each GPU by itself
     elif ((${processes:-1} > 1)); then
         launch=("${torchrun[@]}" "$processes")
         hardware+=(--cpu --distributed-world-size "$processes" --distributed-backend gloo)

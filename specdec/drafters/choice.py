@@ -58,7 +58,9 @@ class DrafterChoice:
 
     def check(self, options: Options) -> None:
         if not self.serves_beams and options.has_beams:
-            raise SpecDecError(f"--drafter {self.name} does not draft for beam search")
+            raise SpecDecError(
+                f"--drafter {self.name} does not draft for beam search: pass --beam 1"
+            )
         if self.max_block_size == 0 and (options.block_size or options.lossy_rule):
             raise SpecDecError(
                 "--block-size, --beta and --lenience act on drafts, and --drafter none makes none"
