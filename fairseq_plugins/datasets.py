@@ -52,7 +52,7 @@ class PairsWithLengths(_Wrapper):
         }
 
 
-class PairsWithStates(PairsWithLengths):
+class PairsWithStates(_Wrapper):
     """Adds the verifier's stored states. If there are none, the criterion computes them."""
 
     def __init__(self, dataset: Any, states: StoredStates | None) -> None:

@@ -62,6 +62,14 @@ def unlogged() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def check_format(name: object, kind: str, version: object, known: object) -> None:
+    if version != known:
+        raise SpecDecError(
+            f"{name} has {kind} format {version}, and this specdec reads format {known}: "
+            "upgrade specdec"
+        )
+
+
 def install_command(extra: str) -> str:
     try:
         origin = json.loads(distribution("specdec").read_text("direct_url.json") or "{}")

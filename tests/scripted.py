@@ -1,11 +1,18 @@
 """Drafters that follow a script, and a way to watch the passes."""
 
+from tiny import SENTENCES
+
 import specdec
 from specdec.decoding.acceptance import Strict
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.io.reading import Input
 from specdec.model.transformer import EncoderDecoder
+from specdec.options import Options
+from specdec.preprocess import Preprocessor
+
+SHORT = {"min_new_tokens": 10, "max_new_tokens": 10}
 
 
 class Scripted:
@@ -58,3 +65,13 @@ def before_each_pass(monkeypatch, watch):
 
     monkeypatch.setattr(EncoderDecoder, "decode", watched_decode)
     monkeypatch.setattr(NativeStep, "verify", watched_verify)
+
+
+def request_for(generator, text=SENTENCES[0], **options):
+    preprocessor = Preprocessor(generator._checkpoint, Options(**SHORT | options))
+    return preprocessor.request(Input("", text))
+
+
+def drain(engine):
+    """Each step's requests."""
+    return list(iter(engine.step, []))

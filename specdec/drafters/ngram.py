@@ -17,7 +17,7 @@ from torch import Tensor
 from specdec.decoding.drafting import Proposer
 from specdec.decoding.request import Request
 from specdec.drafters.trees import Chain
-from specdec.errors import SpecDecError, failing_as
+from specdec.errors import check_format, failing_as
 from specdec.model.blocks import Block
 
 FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
@@ -118,11 +118,7 @@ class StoredNgrams:
                 return None
         with failing_as(f"{path} is damaged", SafetensorError), safe_open(path, "np") as opened:
             header = opened.metadata()
-        if (version := header.get("format_version")) != str(FORMAT_VERSION):
-            raise SpecDecError(
-                f"{path} has n-gram format {version}, and this specdec reads format "
-                f"{FORMAT_VERSION}: upgrade specdec"
-            )
+        check_format(path, "n-gram", header.get("format_version"), str(FORMAT_VERSION))
         return cls(str(path), header.get("vocabulary", ""))
 
     def load(self, vocab_size: int) -> Ngrams:

@@ -16,7 +16,7 @@ from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
 from specdec.drafters.attached.graph import AttachedGraphDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.native import NativeAttachedDrafter, NativeWeights
-from specdec.errors import SpecDecError, failing_as
+from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
@@ -96,11 +96,7 @@ class StoredDrafter:
     def _from_record(
         cls, name: str, record: Mapping[str, Any], read_tensors: Callable[[], dict[str, Tensor]]
     ) -> "StoredDrafter":
-        if (version := record.get("format_version")) != FORMAT_VERSION:
-            raise SpecDecError(
-                f"{name} has drafter format {version}, and this specdec reads format "
-                f"{FORMAT_VERSION}: upgrade specdec"
-            )
+        check_format(name, "drafter", record.get("format_version"), FORMAT_VERSION)
         with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
             config = AttachedConfig(**record["model"])
             return cls(name, config, VerifierIdentity.from_json(record["verifier"]), read_tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.independent.model import SpecDrafter, SpecDrafterConfig
-from specdec.errors import SpecDecError, failing_as, out_of_memory_advice
+from specdec.errors import SpecDecError, check_format, failing_as, out_of_memory_advice
 from specdec.loaders.fairseq.stored import PREFIX, VERSION_SETTING, StoredModel
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
 from specdec.model.backend import Backend
@@ -62,11 +62,7 @@ class SpecDrafterCheckpoint:
             return build_model(lambda: SpecDrafter(self.config), self.read, backend)
 
     def _own_config(self) -> SpecDrafterConfig:
-        if (version := self._stored.settings[VERSION_SETTING]) != FORMAT_VERSION:
-            raise SpecDecError(
-                f"{self.name} has drafter format {version}, and this specdec reads format "
-                f"{FORMAT_VERSION}: upgrade specdec"
-            )
+        check_format(self.name, "drafter", self._stored.settings[VERSION_SETTING], FORMAT_VERSION)
         source, target = (
             self._stored.shape(f"{PREFIX}{stack}.embedding.weight")[0]
             for stack in ("encoder", "decoder")
