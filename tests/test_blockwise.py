@@ -75,6 +75,17 @@ def test_it_changes_no_token(trained, dtype, options):
         assert sum(each.passes for each in drafted) < sum(each.passes for each in plain)
 
 
+def test_its_graph_drafts_the_same(trained, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
+    outputs = []
+    for in_graphs in "01":
+        monkeypatch.setenv("SPECDEC_STATIC", in_graphs)
+        generator = specdec.load(VERIFIER, drafter=trained[0], device="cpu")
+        results = generator.generate(CAPTIONS, block_size=3, batch_size=3)
+        outputs.append([(each.token_ids, each.passes) for each in results])
+    assert outputs[0] == outputs[1]
+
+
 @pytest.mark.parametrize("family", ["t5", "bart", "marian"])
 def test_training_reads_states_with_the_verifiers_output_layer(family, tiny):
     checkpoint = open_hugging_face(str(tiny(family)))

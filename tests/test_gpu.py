@@ -1,5 +1,6 @@
 """Decoding on CUDA. These need no download and no fairseq, and skip where there is no GPU."""
 
+import gc
 import warnings
 
 import pytest
@@ -76,6 +77,20 @@ def test_graphs_are_used_and_a_pass_waits_once(kind, dtype, tmp_path, caplog, mo
     monkeypatch.setattr(GraphStep, "run", watched)
     assert generator.generate(SENTENCES, **options) == first
     assert set(waits) == {1}
+
+
+def test_graphs_outlive_those_of_many_other_engines():
+    """More engines than PyTorch has streams."""
+    first = specdec.load(PAIR / "verifier.pt", drafter=PAIR / "drafter.pt", device="cuda")
+    expected = first.generate(SENTENCES, block_size=3)
+    for _ in range(40):
+        engine = first._engine.with_drafter(first._engine.drafter)
+        specdec.Generator(first._checkpoint, engine).generate(SENTENCES[:1], block_size=3)
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    again = first.generate(SENTENCES, block_size=3)
+    assert [each.token_ids for each in again] == [each.token_ids for each in expected]
 
 
 def test_beam_search(tiny, reference):

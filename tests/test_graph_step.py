@@ -1,7 +1,9 @@
 """The GPU's path on a CPU: the same tokens, from passes that are traced once and then replayed."""
 
+import itertools
 import random
 import shutil
+import weakref
 from dataclasses import replace
 from typing import ClassVar
 
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from reference import assert_greedy
 from safetensors.torch import load_file, save_file
 from scripted import Scripted
-from tiny import ARTICLE, POSITIONS, SENTENCES
+from tiny import ARTICLE, DATA, POSITIONS, SENTENCES
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import specdec
@@ -22,7 +24,7 @@ from specdec.decoding import acceptance
 from specdec.decoding.graph import GraphStep
 from specdec.decoding.graph_pass import DeviceRules, forced_after, shared_part
 from specdec.decoding.logit_rules import LogitRules
-from specdec.model import backend, graphs
+from specdec.model import backend, recording
 
 # A CUDA graph can hold none of these: they copy from the host, or wait for the device.
 UNRECORDABLE = ("lift_fresh", "_local_scalar_dense", "nonzero", "unique", "masked_select")
@@ -40,6 +42,9 @@ class Tracer:
         self.traced.append(function.func)
         return lambda: trace(*inputs)
 
+    def start_afresh(self):
+        pass
+
 
 @pytest.fixture
 def load(monkeypatch):
@@ -56,7 +61,7 @@ def load(monkeypatch):
 
 @pytest.fixture
 def traced(monkeypatch):
-    monkeypatch.setattr(graphs, "recorder_for", lambda device: Tracer())
+    monkeypatch.setattr(recording, "recorder_for", lambda device: Tracer())
     monkeypatch.setattr(acceptance, "top_tokens", lambda scores: scores.argmax(dim=-1))
     monkeypatch.setattr(Tracer, "traced", [])
     return Tracer.traced
@@ -185,7 +190,7 @@ def test_draft_and_verify_are_one_graph_each_and_one_read(
     expected = load(model, drafter, static=False).generate(CAPTIONS[:2], **options)
     generator = load(model, drafter)
     generator.generate(CAPTIONS[:2], **options)
-    assert len({getattr(each, "func", each).__name__ for each in traced}) == 1 + (kind != "copy")
+    assert len({each.__name__ for each in traced}) == 1 + (kind != "copy")
 
     reads, recorded, advance, tolist = [], len(traced), GraphStep.run, torch.Tensor.tolist
 
@@ -203,17 +208,99 @@ def test_draft_and_verify_are_one_graph_each_and_one_read(
     assert len(traced) == recorded
 
 
+class Counted(Tracer):
+    """Replays by calling, and knows which of its graphs are alive."""
+
+    def __init__(self):
+        self.alive, self.recorded = weakref.WeakSet(), 0
+
+    def record(self, function, inputs):
+        # A dropped graph takes the cuBLAS workspace with it, so none may outlive another.
+        assert len(self.alive) == self.recorded
+
+        def replay():
+            assert len(self.alive) == self.recorded
+            return function(*inputs)
+
+        self.alive.add(replay)
+        self.recorded += 1
+        return replay
+
+    def start_afresh(self):
+        assert not self.alive
+        self.recorded = 0
+
+
+@pytest.fixture
+def recorders(monkeypatch):
+    made = []
+    monkeypatch.setattr(recording, "recorder_for", lambda _: made.append(Counted()) or made[-1])
+    return made
+
+
+def test_batches_that_shrink_use_the_same_graphs(load, recorders):
+    generator = load(VERIFIER, DRAFTER)
+    for _ in range(2):  # until the cache has stopped growing
+        generator.generate(CAPTIONS[:8], block_size=3, batch_size=8)
+    counts = []
+    for size in (7, 6, 5, 3, 1, 8, 7, 6, 5, 3, 1):
+        generator.generate(CAPTIONS[:size], block_size=3, batch_size=size)
+        counts.append(recorders[0].recorded)
+    assert counts == sorted(counts)
+    assert counts[4] == counts[-1] < 16
+
+
+@pytest.mark.parametrize("most", [3, 256])
+def test_an_engine_has_one_stream_and_drops_its_graphs_together(
+    most, load, recorders, tiny, monkeypatch
+):
+    monkeypatch.setattr(recording, "_MOST_GRAPHS", most)
+    generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
+    # The long source takes a new step with a new cache.
+    first, _, again = (
+        generator.generate(texts, **options) for texts in (SENTENCES[:5], [ARTICLE], SENTENCES[:5])
+    )
+    assert [each.token_ids for each in again] == [each.token_ids for each in first]
+    [recorder] = recorders
+    assert 0 < len(recorder.alive) == recorder.recorded <= most
+
+
+def test_engines_share_no_stream_of_pytorchs_pool(monkeypatch):
+    pool = itertools.cycle(range(32))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(recording, "_recorders", weakref.WeakSet())
+    kept = [recording.CudaRecorder("cuda")]
+    assert all(recording.CudaRecorder("cuda").stream != kept[0].stream for _ in range(70))
+    kept += [recording.CudaRecorder("cuda") for _ in range(31)]
+    with pytest.raises(RuntimeError, match="all 32 streams"):
+        recording.CudaRecorder("cuda")
+
+
+def test_tune_times_the_step_that_decodes(load, command, monkeypatch):
+    def with_known_times(*arguments, run=GraphStep.run):
+        return run(*arguments)._replace(draft_seconds=1.0, verify_seconds=4.0)
+
+    monkeypatch.setenv("SPECDEC_STATIC", "1")
+    monkeypatch.setattr(GraphStep, "run", with_known_times)
+    flags = ["--drafter", DRAFTER, "--block-size", 2, "--timed-lines", 2, "--device", "cpu"]
+    code, out, err = command("tune", VERIFIER, "-i", DATA / "captions.en", *flags)
+    assert code == 0, err
+    assert out.count("4000.0") == 3
+    assert " 0.250 |" in out
+
+
 @pytest.mark.parametrize("fault", ["replay", "recording"])
 def test_a_faulty_graph_is_given_up_with_a_warning(
     fault, load, tiny, reference, monkeypatch, caplog
 ):
-    class Faulty:
+    class Faulty(Tracer):
         def record(self, function, inputs):
             if fault == "recording":
                 raise RuntimeError("operation not permitted when stream is capturing")
             return lambda: [output + 1 for output in function(*inputs)]
 
-    monkeypatch.setattr(graphs, "recorder_for", lambda device: Faulty())
+    monkeypatch.setattr(recording, "recorder_for", lambda device: Faulty())
     [result] = load(tiny("bart")).generate(SENTENCES[:1], max_new_tokens=9)
     assert_greedy(result, reference("bart").greedy(SENTENCES[0], max_new_tokens=9))
     [warning] = caplog.messages

@@ -68,7 +68,7 @@ class BeamStep:
         began = time.perf_counter()
         searches = [self._searches[request.slot] for request in requests]
         if plan.plain_passes > 1:
-            return self._run_plainly(searches, plan.plain_passes, began + _LONGEST_RUN)
+            return self._run_plainly(searches, plan.plain_passes)
         nodes = [search.unscored() for search in searches]
         guesses = self._guess(searches)
         plan.prune(requests, [[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
@@ -80,24 +80,28 @@ class BeamStep:
         drafted = time.perf_counter()
 
         self._score(searches, nodes)
-        scoring = time.perf_counter() - drafted
+        scored = time.perf_counter()
         saved = [0 if search.request.error else search.advance() - 1 for search in searches]
-        # Drafts do not shorten the search's own steps, so those are no part of a pass.
-        seconds = time.perf_counter() - began - scoring, scoring
-        return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds)
+        seconds, other = (drafted - began, scored - drafted), time.perf_counter() - scored
+        return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds, other_seconds=other)
 
-    def _run_plainly(self, searches: list[Search], most_passes: int, deadline: float) -> PassReport:
+    def _run_plainly(self, searches: list[Search], most_passes: int) -> PassReport:
         """Several passes without drafts, which spares a small model the scheduler's time."""
         # The cache has room for `most_passes` more cells, and a pass may take one for each beam.
         most_passes, passes = most_passes // searches[0].settings.size, 0
+        deadline, scoring = time.perf_counter() + _LONGEST_RUN, 0.0
         while True:
             nodes = [search.unscored() for search in searches]
+            began = time.perf_counter()
             self._score(searches, nodes)
+            scoring += time.perf_counter() - began
             saved = [0 if search.request.error else search.advance() - 1 for search in searches]
             passes += 1
             has_ended = any(search.request.is_finished for search in searches)
             if has_ended or any(saved) or passes >= most_passes or time.perf_counter() > deadline:
-                return PassReport([[]] * len(saved), saved, sum(map(len, nodes)), passes=passes)
+                return PassReport(
+                    [[]] * len(saved), saved, sum(map(len, nodes)), 0, scoring, passes
+                )
 
     def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:
         pairs = list(zip(searches, nodes, strict=True))

@@ -11,6 +11,7 @@ from torch import Tensor
 from specdec.decoding.request import Request
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
+from specdec.model.recording import Graphs
 
 
 class Proposer(ABC):
@@ -75,7 +76,7 @@ class LoadedDrafter:
 
     new_proposer: Callable[[], Proposer]
     # Without this, the CUDA-graph step drafts on the host.
-    new_graph_proposer: Callable[[], GraphProposer] | None = None
+    new_graph_proposer: Callable[[Graphs], GraphProposer] | None = None
     # What it caches for each token of a request, in bytes.
     token_bytes: int = 0
     # The drafters that `auto` chooses among, the likeliest to pay first.

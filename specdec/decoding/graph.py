@@ -1,8 +1,8 @@
 """The CUDA-graph step: drafting and verifying are a graph each, and the host waits once a pass."""
 
+import time
 from collections.abc import Hashable, Sequence
-from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
 from specdec.model.blocks import Block
-from specdec.model.graphs import Graphs, StaticCache, bucket, every_slot, to_device
+from specdec.model.graphs import StaticCache, bucket, every_slot, to_device
+from specdec.model.recording import DeviceClock, Graphs
 from specdec.model.transformer import EncoderDecoder
 
 _MOST_RULE_SETS = 32
@@ -36,10 +37,10 @@ class GraphStep:
     # A graph takes far longer to record than a line to decode.
     is_reusable: ClassVar[bool] = True
 
-    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
-        self.model, self._graphs = model, Graphs(model.device)
+    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter, graphs: Graphs) -> None:
+        self.model, self._graphs = model, graphs
         self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
-        self.proposer = graph_proposer(drafter, model)
+        self.proposer = graph_proposer(drafter, model, graphs)
         self._rules: dict[LogitRules, DeviceRules] = {}
 
     @staticmethod
@@ -51,7 +52,9 @@ class GraphStep:
         self.proposer.start(requests)
 
     def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
+        began, drafting = time.perf_counter(), DeviceClock(self.model.device)
         draft = self.proposer.draft(requests)
+        drafting.mark()
         if any(map(forced_draft, requests)):
             draft = _with_forced_prefixes(draft, requests, self.model.device)
         longest = min(draft.tokens.shape[1], max(map(_limit, requests))) if draft else 0
@@ -59,10 +62,11 @@ class GraphStep:
         extent = self.cache.extent([request.slot for request in requests], size)
         inputs = self._inputs(requests, draft, size, extent.keys)
         constants = self._device_rules(requests[0].rules), requests[0].settings.acceptance, extent
-        function = partial(verify, self.model, self.cache)
-        summary, states = self._graphs.run(function, constants, inputs, self.cache.stores)
+        summary, states = self._graphs.run(self._verify, constants, inputs, self.cache.stores)
 
         by_slot = summary.tolist()  # the one wait for the device
+        draft_seconds = drafting.seconds()
+        seconds = draft_seconds, time.perf_counter() - began - draft_seconds
         drafted, accepted = [], []
         for request in requests:
             is_step, following, log_probs, path_probs = by_slot[request.slot]
@@ -79,7 +83,10 @@ class GraphStep:
             needs_states = self.proposer.reads_states or request.settings.keeps_states
             own_states = states[request.slot, : len(tokens)] if needs_states else None
             request.extend(tokens, log_probs, own_states)
-        return PassReport(drafted, accepted, len(requests) + sum(map(len, drafted)))
+        return PassReport(drafted, accepted, len(requests) + sum(map(len, drafted)), *seconds)
+
+    def _verify(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return verify(self.model, self.cache, *arguments)
 
     def _inputs(
         self, requests: Sequence[Request], draft: PaddedDraft | None, size: int, keys: int
@@ -116,9 +123,9 @@ class GraphStep:
         return self._rules[shared]
 
 
-def graph_proposer(drafter: LoadedDrafter, model: EncoderDecoder) -> GraphProposer:
+def graph_proposer(drafter: LoadedDrafter, model: EncoderDecoder, graphs: Graphs) -> GraphProposer:
     in_graph = drafter.new_graph_proposer
-    return in_graph() if in_graph else _OnHost(drafter.new_proposer(), model)
+    return in_graph(graphs) if in_graph else _OnHost(drafter.new_proposer(), model)
 
 
 class _OnHost:

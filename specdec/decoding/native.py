@@ -48,18 +48,18 @@ class NativeStep:
         began = time.perf_counter()
         blocks = drafted_blocks(self.proposer, requests, plan, self._vocab_size)
         most_passes = plan.plain_passes if self.proposer.may_skip_passes else 1
-        verify_began = time.perf_counter()
+        drafted = time.perf_counter()
         states, results = self.verify(requests, blocks, most_passes)
-        verify_seconds = time.perf_counter() - verify_began
+        verified = time.perf_counter()
 
         tokens = sum(len(block.tokens) for block in blocks)
         passes = len(results[0].path) if tokens == len(blocks) else 1
         for request, block, accepted in zip(requests, blocks, results, strict=True):
             add_to_output(request, block, accepted, states, self.proposer.reads_states, passes)
         counts = [len(accepted.path) - passes for accepted in results]
-        # Plain decoding runs many passes a step, so Python's time counts as the draft's.
-        seconds = time.perf_counter() - began - verify_seconds, verify_seconds
-        return PassReport([b.path_probs[1:] for b in blocks], counts, tokens, *seconds, passes)
+        path_probs = [block.path_probs[1:] for block in blocks]
+        seconds, other = (drafted - began, verified - drafted), time.perf_counter() - verified
+        return PassReport(path_probs, counts, tokens, *seconds, passes, other)
 
     def verify(
         self, requests: Sequence[Request], blocks: list[Block], most_passes: int = 1

@@ -1,5 +1,6 @@
 """The interface of a step, and the eager step, which the others are tested against."""
 
+import time
 from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -29,18 +30,19 @@ class Plan(Protocol):
 
 
 class PassReport(NamedTuple):
-    """What the draft policy learns from."""
+    """What the draft policy learns from, and where the time went."""
 
     # For each request: the path probabilities of its verified draft, and how much was accepted.
     path_probs: list[list[float]]
     accepted: list[int]
     # All the tokens that the verifier read.
     tokens: int
-    # Only the steps that run on the C code are timed.
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
     # More than one only if nothing was drafted. The other fields hold for each.
     passes: int = 1
+    # The step's own bookkeeping, where it is timed apart from verifying.
+    other_seconds: float = 0.0
 
 
 class Step(Protocol):
@@ -51,8 +53,6 @@ class Step(Protocol):
 
     # Whether it is worth keeping for the next batch once its own is empty.
     is_reusable: ClassVar[bool]
-
-    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None: ...
 
     @property
     def cache(self) -> KVCache: ...
@@ -85,7 +85,9 @@ class EagerStep:
         self.proposer.start(requests)
 
     def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
+        began = time.perf_counter()
         blocks = drafted_blocks(self.proposer, requests, plan, self.model.config.decoder.vocab_size)
+        drafted = time.perf_counter()
 
         states = self.model.decode(self.cache, blocks)
         drafts = list(zip(requests, blocks, strict=True))
@@ -95,7 +97,8 @@ class EagerStep:
             self.cache.keep(request.slot, accepted.path)
             add_to_output(request, block, accepted, states, self.proposer.reads_states)
         counts = [len(accepted.path) - 1 for accepted in results]
-        return PassReport([b.path_probs[1:] for b in blocks], counts, len(states))
+        seconds = drafted - began, time.perf_counter() - drafted
+        return PassReport([b.path_probs[1:] for b in blocks], counts, len(states), *seconds)
 
 
 def drafted_blocks(

@@ -13,6 +13,7 @@ from specdec.decoding.graph import graph_proposer
 from specdec.decoding.request import Request
 from specdec.model.blocks import Block
 from specdec.model.cache import KVCache
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 Kind = TypeVar("Kind", Proposer, GraphProposer)
@@ -83,9 +84,9 @@ def _new_proposer(members: Sequence[Member], cache: KVCache | None, index: int) 
 class AutoGraphDrafter:
     """In a CUDA graph, all the requests of a pass ask the same member."""
 
-    def __init__(self, members: Sequence[Member], model: EncoderDecoder) -> None:
+    def __init__(self, members: Sequence[Member], model: EncoderDecoder, graphs: Graphs) -> None:
         self.reads_states = any(member.reads_states for member in members)
-        self._proposers = _Proposers(lambda index: graph_proposer(members[index].load(), model))
+        self._proposers = _Proposers(lambda i: graph_proposer(members[i].load(), model, graphs))
 
     def start(self, requests: Sequence[Request]) -> None:
         self._proposers.forget(requests)

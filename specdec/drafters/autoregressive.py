@@ -15,13 +15,13 @@ from specdec.drafters.trees import Chain
 from specdec.model.blocks import Block
 from specdec.model.graphs import (
     Extent,
-    Graphs,
     StaticCache,
     StaticPass,
     bucket,
     every_slot,
     to_device,
 )
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 # A graph cannot stop at a doubtful token, so where the draft length adapts, a chain is this long.
@@ -89,8 +89,8 @@ class AutoregressiveGraphDrafter:
 
     reads_states = False
 
-    def __init__(self, model: EncoderDecoder) -> None:
-        self._model, self._graphs = model, Graphs(model.device)
+    def __init__(self, model: EncoderDecoder, graphs: Graphs) -> None:
+        self._model, self._graphs = model, graphs
         self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
 
     def start(self, requests: Sequence[Request]) -> None:

@@ -15,13 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
 from specdec.decoding.request import Request
-from specdec.errors import SpecDecError, failing_as
+from specdec.errors import check_format, failing_as
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
 from specdec.loaders.identity import VerifierIdentity
 from specdec.model.blocks import Block
 from specdec.model.build import build_small_model
+from specdec.model.graphs import bucket, to_device
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 FORMAT_VERSION = 1
@@ -67,14 +69,49 @@ class BlockwiseDrafter(Proposer):
         if drafting := [r for r in requests if r.draft_limit and len(r.tokens) > 1]:
             depth = max(request.draft_limit for request in drafting)
             last = torch.cat([request.last_states(1) for request in drafting])
-            states = self._heads(last.float())[:, :depth].to(self._verifier.dtype)
-            logits = self._verifier.logits(states.flatten(0, 1).contiguous())
-            confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
-            chains = zip(drafting, guesses.tolist(), confidence.cumprod(1).tolist(), strict=True)
+            draft = _chains(self._heads, self._verifier, depth, last)
+            chains = zip(drafting, draft.tokens.tolist(), draft.path_probs.tolist(), strict=True)
             for request, tokens, path_probs in chains:
                 for parent, token in enumerate(tokens):
                     blocks[request].add(token, parent, path_probs[parent])
         return list(blocks.values())
+
+
+class BlockwiseGraphDrafter:
+    """The same drafts in a CUDA graph."""
+
+    reads_states = True
+
+    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder, graphs: Graphs) -> None:
+        self._heads, self._verifier, self._graphs = heads, verifier, graphs
+
+    def start(self, requests: Sequence[Request]) -> None:
+        pass
+
+    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
+        drafting = {i: r for i, r in enumerate(requests) if r.draft_limit and len(r.tokens) > 1}
+        if not drafting:
+            return None
+        rows = range(bucket(len(requests)))
+        # The other rows repeat one that drafts, and their guesses are discarded.
+        last = [drafting.get(row, drafting[min(drafting)]).last_states(1) for row in rows]
+        is_idle = to_device([row not in drafting for row in rows], self._verifier.device, bool)
+        draft = self._graphs.run(self._blocks, (), [torch.cat(last), is_idle])
+        return PaddedDraft(*(part[: len(requests)] for part in draft))
+
+    def _blocks(self, last: Tensor, is_idle: Tensor) -> tuple[Tensor, ...]:
+        draft = _chains(self._heads, self._verifier, self._heads.config.block_size, last)
+        return draft.tokens, draft.parents, draft.path_probs.masked_fill(is_idle[:, None], -1)
+
+
+def _chains(
+    heads: BlockwiseHeads, verifier: EncoderDecoder, depth: int, last: Tensor
+) -> PaddedDraft:
+    """From each request's last decoder state, [requests, width]."""
+    states = heads(last.float())[:, :depth].to(verifier.dtype)
+    logits = verifier.logits(states.flatten(0, 1).contiguous())
+    confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
+    return PaddedDraft.chains(guesses, confidence)
 
 
 def heads_loss(
@@ -129,11 +166,7 @@ class BlockwiseRecord:
     def from_json(cls, text: str, name: str) -> "BlockwiseRecord":
         with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
             record = json.loads(text)
-            if (version := record["format_version"]) != FORMAT_VERSION:
-                raise SpecDecError(
-                    f"{name} has Blockwise format {version}, and this specdec reads format "
-                    f"{FORMAT_VERSION}: upgrade specdec"
-                )
+            check_format(name, "Blockwise", record["format_version"], FORMAT_VERSION)
             config = BlockwiseConfig(**record["config"])
             return cls(config, VerifierIdentity.from_json(record["verifier"]))
 
@@ -150,4 +183,5 @@ class StoredBlockwise:
         }
         with failing_as(f"the weights of {stored.name} do not fit its settings", RuntimeError):
             heads = build_small_model(make, tensors, verifier.backend)
-        return LoadedDrafter(partial(BlockwiseDrafter, heads, verifier))
+        in_graph = partial(BlockwiseGraphDrafter, heads, verifier)
+        return LoadedDrafter(partial(BlockwiseDrafter, heads, verifier), in_graph)

@@ -135,7 +135,8 @@ class AdaptiveLength:
         requests, accepted, costs = len(report.accepted), sum(report.accepted), self._costs
         cost = costs.of(report.tokens)
         if costs.are_timed:  # measured against this pass, which cancels the machine's drift
-            cost *= 1 + report.draft_seconds / report.verify_seconds
+            # Plain decoding runs many passes a step, so a step's bookkeeping is the draft's cost.
+            cost *= 1 + (report.draft_seconds + report.other_seconds) / report.verify_seconds
         else:
             cost += _ASSUMED_DRAFT_COST
         made, spent = 1 + accepted / requests, cost / costs.of(requests * self._beams)

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakSet
 
@@ -13,10 +14,11 @@ import torch
 
 from specdec.decoding.acceptance import Relaxed, Strict
 from specdec.decoding.beam import BeamStep
+from specdec.decoding.drafting import LoadedDrafter
 from specdec.decoding.graph import GraphStep
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request
-from specdec.decoding.step import EagerStep, Step
+from specdec.decoding.step import EagerStep, PassReport, Step
 from specdec.drafters.choice import DrafterChoice
 from specdec.engine.memory import MemoryBudget
 from specdec.engine.policy import DraftPolicy
@@ -25,6 +27,7 @@ from specdec.errors import SpecDecError
 from specdec.kernels.threads import at_most_threads, thread_limit, threads_under
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.model.backend import Backend
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import check_threads
 
@@ -37,6 +40,28 @@ def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
     if model.backend.uses_graphs and fits_a_graph:
         return GraphStep
     return NativeStep if model.native else EagerStep
+
+
+def _new_step(model: EncoderDecoder, drafter: LoadedDrafter, graphs: Graphs, kind: type) -> Step:
+    return GraphStep(model, drafter, graphs) if kind is GraphStep else kind(model, drafter)
+
+
+@dataclass
+class Times:
+    """Where an engine's time has gone, in seconds."""
+
+    # The verifier's encoder, and cross-attention's keys and values.
+    encode: float = 0.0
+    # All of the drafter's work, its own encoder included.
+    draft: float = 0.0
+    verify: float = 0.0
+    # A pass over a whole batch counts once.
+    passes: int = 0
+
+    def add(self, report: PassReport) -> None:
+        self.draft += report.draft_seconds
+        self.verify += report.verify_seconds
+        self.passes += report.passes
 
 
 class Engine:
@@ -52,12 +77,11 @@ class Engine:
         with at_most_threads(max_threads):
             self.loaded_drafter = loaded = drafter.load(model)
             self.budget = MemoryBudget(model, loaded)
-        self._scheduler = Scheduler(
-            self.budget, partial(step_type, model), lambda kind: kind(model, loaded)
-        )
+        new_step = partial(_new_step, model, loaded, Graphs(model.device))
+        self._scheduler = Scheduler(self.budget, partial(step_type, model), new_step)
         self._policy = DraftPolicy(model, drafter, loaded)
-        # The time spent on sources so far: the encoder, and cross-attention's keys and values.
-        self.encoder_seconds = 0.0
+        # To time a part of the work, replace it with a new one first.
+        self.times = Times()
 
         # Requests arrive through a queue, so that they need not wait for a step to end.
         self._arrivals: deque[Request] = deque()
@@ -180,9 +204,13 @@ class Engine:
         try:
             if new := [request for request in requests if not request.passes]:
                 self._encode(step, new)
+                began = time.perf_counter()
                 step.start(new)
+                self.times.draft += time.perf_counter() - began
             plan = self._policy.plan(requests, type(step))
-            self._policy.record(plan, requests, step.run(requests, plan))
+            report = step.run(requests, plan)
+            self._policy.record(plan, requests, report)
+            self.times.add(report)
         except Exception as error:
             self._scheduler.recover(batch, error)
         else:
@@ -199,7 +227,7 @@ class Engine:
         if self.model.device.type == "cuda":
             # Not the whole device, on which another engine may be recording a graph.
             torch.cuda.current_stream(self.model.device).synchronize()
-        self.encoder_seconds += time.perf_counter() - began
+        self.times.encode += time.perf_counter() - began
 
     def _take_arrivals(self) -> None:
         while self._arrivals:

@@ -1,34 +1,21 @@
-"""Decoder passes in fixed shapes, and their replay as CUDA graphs.
+"""Decoder passes in fixed shapes, so that they can be replayed as CUDA graphs.
 
 A pass is hundreds of kernels, each quicker than its launch. To be replayed, no shape may depend on
 a value: every slot up to a power of two has a row, and every row has the same number of tokens.
 """
 
-import logging
-import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.errors import first_line, is_out_of_memory
 from specdec.model.blocks import Ragged, bias_past, hide_unless
 from specdec.model.cache import KVCache
 from specdec.model.layers import Context
 from specdec.model.transformer import EncoderDecoder
 
-logger = logging.getLogger(__name__)
-
-Tensors = Sequence[Tensor]
-# Runs the recorded work on what its inputs hold now, and returns its outputs.
-Replay = Callable[[], Tensors]
-
-_MOST_GRAPHS = 256
-_one_capture_at_a_time = threading.Lock()
 Item = TypeVar("Item")
 
 _FEWEST_KEYS = 64
@@ -45,109 +32,6 @@ def to_device(values: Tensor | Sequence, device: torch.device, dtype: type = np.
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-class CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def record(self, function: Callable[..., Tensors], inputs: Tensors) -> Replay:
-        with _one_capture_at_a_time, torch.cuda.device(self._device):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                function(*inputs)  # libraries set up their workspaces for each stream
-            torch.cuda.current_stream().wait_stream(self._stream)
-            graph = torch.cuda.CUDAGraph()
-            capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-            # A capture that fails does not put the caller's stream back.
-            with torch.cuda.stream(self._stream), capture:
-                outputs = function(*inputs)
-
-        def replay() -> Tensors:
-            with torch.cuda.device(self._device):
-                graph.replay()
-            # The graphs share their memory, so the next one may write over these.
-            return [output.clone() for output in outputs]
-
-        return replay
-
-
-def recorder_for(device: torch.device) -> CudaRecorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
-
-
-@dataclass(frozen=True)
-class _Graph:
-    inputs: Tensors
-    replay: Replay
-
-
-class Graphs:
-    """The recorded graphs of one function. Without a GPU, the function is simply called."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._has_failed = False
-        self._forget([])
-
-    def run(
-        self,
-        function: Callable[..., Tensors],
-        settings: tuple[Hashable, ...],
-        inputs: Tensors,
-        stores: Tensors = (),
-    ) -> Tensors:
-        """`function(*settings, *inputs)`, which must give the same result if it is run again.
-
-        `stores` are the other tensors that it touches, if they can be moved or replaced.
-        """
-        addresses = [(store.data_ptr(), store.shape, store.stride()) for store in stores]
-        if addresses != self._addresses or len(self._graphs) >= _MOST_GRAPHS:
-            self._forget(addresses)
-        key = settings, tuple((each.shape, each.dtype) for each in inputs)
-        if graph := self._graphs.get(key):
-            for fixed, given in zip(graph.inputs, inputs, strict=True):
-                fixed.copy_(given)
-            return graph.replay()
-        outputs = function(*settings, *inputs)
-        if self._recorder:
-            self._record(key, partial(function, *settings), inputs, outputs)
-        return outputs
-
-    def _record(
-        self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors, eager: Tensors
-    ) -> None:
-        assert self._recorder
-        fixed = [
-            self._buffers.setdefault((index, each.shape, each.dtype), each.clone()).copy_(each)
-            for index, each in enumerate(inputs)
-        ]
-        try:
-            replay = self._recorder.record(function, fixed)
-            if all(map(_agree, replay(), eager)):
-                self._graphs[key] = _Graph(fixed, replay)
-                return
-            problem = "a replay gave another result"
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            problem = first_line(error)
-        logger.warning("going on without CUDA graphs, which is slower: %s", problem)
-        self._has_failed = True
-        self._forget(self._addresses)
-        function(*inputs)  # overwrites whatever the replay wrote to the stores
-
-    def _forget(self, addresses: list[Any]) -> None:
-        self._addresses = addresses
-        self._graphs: dict[Hashable, _Graph] = {}
-        # The graphs' inputs, which they share where the shapes allow.
-        self._buffers: dict[Hashable, Tensor] = {}
-        self._recorder = None if self._has_failed else recorder_for(self._device)
-
-
-def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    return torch.allclose(replayed.double(), eager.double(), rtol=0, atol=0.02, equal_nan=True)
 
 
 class Extent(NamedTuple):

@@ -14,13 +14,13 @@ from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
 from specdec.model.blocks import Ragged
 from specdec.model.graphs import (
     Extent,
-    Graphs,
     StaticCache,
     StaticPass,
     bucket,
     every_slot,
     to_device,
 )
+from specdec.model.recording import Graphs
 
 _FRONTIER_SIZE = 4
 
@@ -28,8 +28,8 @@ _FRONTIER_SIZE = 4
 class AttachedGraphDrafter:
     reads_states = True
 
-    def __init__(self, weights: AttachedWeights) -> None:
-        self._weights, self._model, self._graphs = weights, weights.model, Graphs(weights.device)
+    def __init__(self, weights: AttachedWeights, graphs: Graphs) -> None:
+        self._weights, self._model, self._graphs = weights, weights.model, graphs
         self._cache = StaticCache(weights.model.config.stack, torch.float32, weights.device)
         # Each slot's copy candidates and coverage.
         self._candidates: dict[int, CopyCandidates] = {}

@@ -17,7 +17,8 @@ from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources, SpecD
 from specdec.drafters.trees import native_drafts
 from specdec.kernels.bindings import Decoder, Embedding, Int, Pointer, Store, call, fields
 from specdec.model.blocks import Block
-from specdec.model.graphs import Graphs, bucket, to_device
+from specdec.model.graphs import bucket, to_device
+from specdec.model.recording import Graphs
 from specdec.model.runners import NativeRunner
 
 _MASK = -1
@@ -130,8 +131,8 @@ class IndependentGraphDrafter:
 
     reads_states = False
 
-    def __init__(self, model: SpecDrafter) -> None:
-        self._model, self._sources, self._graphs = model, _Sources(model), Graphs(model.device)
+    def __init__(self, model: SpecDrafter, graphs: Graphs) -> None:
+        self._model, self._sources, self._graphs = model, _Sources(model), graphs
 
     def start(self, requests: Sequence[Request]) -> None:
         self._sources.encode(requests)  # not in `draft`: it makes the host wait for the device

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from specdec.decoding.request import Request
 from specdec.drafters.choice import choose_drafter
-from specdec.engine.engine import Engine
+from specdec.engine.engine import Engine, Times
 from specdec.evaluation.bench import Outcome, Setup
 from specdec.loaders.opening import open_verifier
 from specdec.model.backend import Backend
@@ -27,11 +27,11 @@ class Runner:
     def run(self, sources: list[list[int]]) -> Outcome:
         engine, settings = self._engine, replace(self._settings, batch_size=len(sources))
         requests = [Request(source, self._rules, settings, n) for n, source in enumerate(sources)]
-        engine.encoder_seconds = 0
+        engine.times = Times()
         engine.complete(requests)
         outputs = [request.outputs[0].tokens for request in requests]
         lengths = [count for request in requests for count in request.accepted_lengths]
-        return Outcome(outputs, len(lengths), engine.encoder_seconds, lengths)
+        return Outcome(outputs, len(lengths), engine.times.encode, lengths)
 
     def trace(self, source: list[int]) -> Trace:
         request = Request(source, self._rules, replace(self._settings, traces=True))

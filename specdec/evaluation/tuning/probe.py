@@ -12,9 +12,10 @@ from torch import Tensor
 
 from specdec.decoding.acceptance import Drafts, Sampling, Strict
 from specdec.decoding.drafting import LoadedDrafter, Proposer, trimmed
+from specdec.decoding.graph import GraphStep
 from specdec.decoding.request import Request
 from specdec.drafters.choice import DrafterChoice
-from specdec.engine.engine import Engine
+from specdec.engine.engine import Engine, Times, step_type
 from specdec.errors import SpecDecError
 from specdec.evaluation.tuning.trials import Candidate, decode
 from specdec.model.blocks import Block
@@ -168,16 +169,49 @@ def probe(
         for batch in batches:
             decode(engine, settings, batch)
             on_batch()
-        return watcher, engine.encoder_seconds
+        return watcher, engine.times.encode
 
     watch([batches[0][: plain.options.batch_size]], lambda: None)  # warm-up
     watcher, encoder_seconds = watch(batches, on_batch)
     costs = Costs(encoder_seconds, watcher.passes, _by_size(median, watcher.pass_seconds))
     require_timed(costs, [1])
-    return costs, [
+    profiles = [
         # Use the mean and not the median, so that drafts which end early count.
         Profile(fmean(each.overlaps), each.start_seconds, _by_size(fmean, each.draft_seconds))
         for each in watcher.watched
+    ]
+    request = replace(batches[0][0], settings=plain.settings())
+    if step_type(plain.engine.model, request) is GraphStep:
+        return _timed_in_graphs(plain, drafters, batches, costs, profiles)
+    return costs, profiles
+
+
+def _timed_in_graphs(
+    plain: Candidate,
+    drafters: Sequence[Engine],
+    batches: Sequence[Sequence[Request]],
+    costs: Costs,
+    profiles: list[Profile],
+) -> tuple[Costs, list[Profile]]:
+    """The probe takes the eager step, which on a GPU is far slower than the one that decodes."""
+
+    def per_pass(engine: Engine, block_size: int) -> Times:
+        settings = replace(plain.settings(), block_size=block_size or None)
+        for _ in range(2):  # the first round records the graphs
+            engine.times = Times()
+            for batch in batches:
+                decode(engine, settings, batch)
+        times = engine.times
+        return Times(draft=times.draft / times.passes, verify=times.verify / times.passes)
+
+    sizes = costs.one_pass.keys() - {0}
+    timed = [{size: per_pass(engine, size) for size in sorted(sizes)} for engine in drafters]
+    one_pass = {0: per_pass(plain.engine, 0).verify}
+    # A drafter such as `copy` does not fill its blocks, so the dearest pass is the full one.
+    one_pass |= {size: max(own[size].verify for own in timed) for size in sorted(sizes)}
+    return replace(costs, one_pass=one_pass), [
+        Profile(profile.alpha, 0.0, {size: times.draft for size, times in own.items()})
+        for profile, own in zip(profiles, timed, strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from specdec.decoding.request import Request, Settings
-from specdec.engine.engine import Engine
+from specdec.engine.engine import Engine, Times
 from specdec.errors import out_of_memory_advice, unlogged
 from specdec.evaluation.metrics import Yardstick
 from specdec.options import BeamSettings, Options
@@ -81,12 +81,14 @@ def run_trials(
 ) -> list[Trial]:
     def run(engine: Engine, settings: Settings, batch: Sequence[Request]) -> list[float]:
         """The tokens, the passes and the encoder's seconds."""
-        engine.encoder_seconds = 0
+        engine.times = Times()
         lengths = [n for each in decode(engine, settings, batch) for n in each.accepted_lengths]
-        return [sum(lengths), len(lengths), engine.encoder_seconds]
+        return [sum(lengths), len(lengths), engine.times.encode]
 
     everyone = [plain, *candidates]
     systems = {i: partial(run, each.engine, each.settings()) for i, each in enumerate(everyone)}
+    if plain.engine.model.backend.uses_graphs:  # recording a graph is no part of decoding
+        list(in_turns(systems, batches))
     totals = np.zeros((len(everyone), 4))
     for timed in in_turns(systems, batches):
         totals += [[*result, seconds] for result, seconds in timed.values()]
