@@ -135,14 +135,14 @@ class SpeculativeGenerator(RequestGenerator):
         engine.drafter.check(options)
         assert checkpoint.config.decoder.max_positions
         super().__init__(checkpoint.config.decoder.max_positions, options, flags)
-        self._engine = engine
+        self.engine = engine
         self._totals: Counter[str] = Counter()
         # fairseq tells a generator nothing when it is done, but it does drop it.
         weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
 
     def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
-        settings.batch_tokens = max(self._engine.budget.batch_tokens(settings), source_tokens)
-        for request in self._engine.complete(requests):
+        settings.batch_tokens = max(self.engine.budget.batch_tokens(settings), source_tokens)
+        for request in self.engine.complete(requests):
             self._totals.update(tokens=sum(request.accepted_lengths), passes=request.passes)
 
 

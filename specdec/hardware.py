@@ -1,10 +1,11 @@
-"""The machine and the process: the CPU's name, how much of it may be used, and fork."""
+"""The machine and the process: the CPU's name, how much of it may be used, memory and fork."""
 
 import ctypes
 import math
 import os
 import platform
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,6 +31,23 @@ def release_freed_memory() -> None:
     """Return freed memory to the system: glibc would keep the gaps between packed weights."""
     if platform.system() == "Linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def peak_memory() -> int:
+    """The most resident memory that the process has held, in bytes. 0 on Windows."""
+    if sys.platform == "linux":  # there, getrusage would include the parent's peak
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory() -> None:
+    """Only Linux can, and not in every sandbox. Elsewhere the peak stays that of the whole run."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def usable_cpus(root: Path = Path("/")) -> int:

@@ -2,15 +2,22 @@
 
 import gzip
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from fairseq_bart import write_bpe
-from fairseq_tools import ROOT, VERIFIER
+from fairseq_tools import DRAFTER, ROOT, VERIFIER
 from tiny import DATA
+
+from specdec import SpecDecError
+from specdec.evaluation.fairseq_log import LoggedOutput
+from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 
 
 def recipe(name, *arguments):
@@ -36,21 +43,23 @@ def corpus(folder, source, target):
     return folder
 
 
-def table_rows(report):
-    """The first table: each system's cells by their headings."""
-    table = report.split("\n\n")[1].splitlines()
+def table_rows(report, index=0):
+    """One of its tables: each system's cells by their headings."""
+    table = [part for part in report.split("\n\n") if part.startswith("|")][index].splitlines()
     headings, _, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in table)
     return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
 def assert_strict_equals_greedy(work, *metrics):
     rows = table_rows((work / "results.md").read_text("utf-8"))
-    beam, greedy, our_beam, plain, blockwise, strict, relaxed = rows
-    assert plain["= greedy"] == blockwise["= greedy"] == strict["= greedy"] == "12"
+    beam, greedy, our_beam, plain, blockwise, strict, adaptive, relaxed = rows
+    assert {row["= greedy"] for row in (plain, blockwise, strict, adaptive)} == {"12"}
+    assert beam["Over fairseq's beam 5"] == our_beam["Over our beam 5"] == "1.00x"
+    assert plain["Over our greedy"] == "1.00x"
     assert [our_beam[metric] for metric in metrics] == [beam[metric] for metric in metrics]
     assert [strict[metric] for metric in metrics] == [greedy[metric] for metric in metrics]
     assert "lossy" in relaxed["system"]
-    assert float(strict["tokens per pass"]) >= 1
+    assert float(strict["Tokens per pass"]) >= 1
 
 
 def test_multi30k_goes_on_after_a_kill(tmp_path):
@@ -65,23 +74,85 @@ def test_multi30k_goes_on_after_a_kill(tmp_path):
     second = recipe("multi30k.sh", *flags, "--smoke")
     assert stages(second) == ["verifier", "distill", "drafter", "tune", "decode", "score"]
     assert "Loaded checkpoint" in second.stdout
-    assert_strict_equals_greedy(work, "bleu")
+    assert_strict_equals_greedy(work, "BLEU")
     assert "holds another run" in recipe("multi30k.sh", *flags).stderr
 
 
 def test_wmt(tmp_path):
     flags = ["--corpus", corpus(tmp_path, "ro", "en"), "--work", tmp_path / "work", "--smoke"]
     assert len(stages(recipe("wmt.sh", "ro-en", *flags))) == 7
-    assert_strict_equals_greedy(tmp_path / "work", "bleu", "compound_bleu")
+    assert_strict_equals_greedy(tmp_path / "work", "BLEU", "compound-split BLEU")
     assert list((tmp_path / "work" / "verifier").glob("checkpoint.best_bleu_*"))
 
 
-def test_wmt_from_ones_own_verifier_and_data(captions_bin, tmp_path):
-    flags = ["--data-bin", captions_bin, "--verifier", VERIFIER, "--work", tmp_path, "--smoke"]
-    assert len(stages(recipe("wmt.sh", "en-de", *flags))) == 7
-    assert_strict_equals_greedy(tmp_path, "bleu")
-    assert float(table_rows((tmp_path / "results.md").read_text("utf-8"))[1]["bleu"]) > 10
-    assert not (tmp_path / "verifier").exists()
+def test_multi30k_at_base_size_shares_out_its_minutes(tmp_path):
+    flags = ["--corpus", corpus(tmp_path, "en", "de"), "--work", tmp_path / "work", "--smoke"]
+    flags += ["--size", "base", "--until", "drafter"]
+    assert len(stages(recipe("multi30k.sh", *flags, "--minutes", "120"))) == 4
+    models = {
+        name: read_checkpoint(tmp_path / "work" / f"{name}.pt")
+        for name in ("verifier", "drafter", "blockwise")
+    }
+    hours = [each["cfg"]["optimization"]["stop_time_hours"] for each in models.values()]
+    assert hours == [1.2, 0.6, 0.2]
+    name = "drafter.decoder.embedding.weight"
+    tuned, shipped = models["drafter"]["model"][name], read_checkpoint(DRAFTER)["model"][name]
+    assert 0 < (tuned - shipped).norm() < 0.1 * shipped.float().norm()
+    assert "holds another run" in recipe("multi30k.sh", *flags, "--minutes", "60").stderr
+
+
+def test_wmt_from_ones_own_verifier_data_and_teacher(captions_bin, tmp_path):
+    teacher, work = shutil.copy(VERIFIER, tmp_path / "teacher.pt"), tmp_path / "work"
+    flags = ["--data-bin", captions_bin, "--verifier", VERIFIER, "--teacher", teacher]
+    flags += ["--arch", "spec_drafter_12_2", "--arch", "spec_drafter_small"]
+    assert len(stages(recipe("wmt.sh", "en-de", *flags, "--work", work, "--smoke"))) == 7
+    assert_strict_equals_greedy(work, "BLEU")
+    report = (work / "results.md").read_text("utf-8")
+    assert float(table_rows(report)[1]["BLEU"]) > 10
+    assert not (work / "verifier").exists()
+    assert "teacher.pt" in (work / "distilled" / "distill.json").read_text()
+    names = ["drafter.pt", "drafter-spec_drafter_small.pt"]
+    trained = [StoredModel.read(work / name).arch for name in names]
+    assert trained == ["spec_drafter_12_2", "spec_drafter_small"]
+
+    plain, *drafted = table_rows(report, 1)
+    assert [row["System"] for row in drafted][1:] == ["strict, k = 2", f"strict, k = 2, {names[1]}"]
+    for row in drafted:
+        assert min(float(row[part]) for part in ("Encode", "Draft", "Verify", "Other")) > 0
+        assert float(row["Draft"]) > float(plain["Draft"])
+    assert all(int(row["Peak memory, MiB"]) > 100 for row in table_rows(report, 4))
+    plots = re.findall(r"!\[.*\]\((.*)\)", report)
+    assert [ElementTree.parse(work / plot).getroot().tag[-3:] for plot in plots] == ["svg"] * 3
+
+
+def test_the_recipes_know_every_architecture():
+    steps = ROOT / "scripts" / "recipes" / "steps.sh"
+    script = 'source "$0" && echo "${known_architectures[@]}"'
+    known = subprocess.check_output(["bash", "-c", script, steps], text=True).split()
+    source = (ROOT / "fairseq_plugins" / "architectures.py").read_text()
+    assert known == re.findall(r'^    "(\w+)": _(?:RELEASED|AUTHORS)\b', source, re.MULTILINE)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_comet_is_a_column_where_it_works(works, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "recipes")
+    quality = import_module("quality")
+
+    def comet(systems, sources, references, model):
+        assert (sources, references) == (["a dog"], ["ein Hund"])
+        if not works:
+            raise SpecDecError("its model is missing")
+        return [[len(text) for text in texts] for texts in systems], ""
+
+    monkeypatch.setattr(quality, "is_installed", lambda: True)
+    monkeypatch.setattr(quality, "score_examples", comet)
+    systems = {
+        text: quality.Decoding([LoggedOutput(text, "ein Hund", source="a dog")], 1, {}, 0, 0, "")
+        for text in ("ein Hund", "Hund")
+    }
+    rows = quality.Judge(["bleu"], None, None).table("test", systems, greedy="Hund")
+    assert [row.get("COMET") for row in rows.values()] == ([8, 4] if works else [None, None])
+    assert ("no COMET column" in caplog.text) != works
 
 
 def test_cnndm(tiny, tmp_path):
@@ -89,7 +160,7 @@ def test_cnndm(tiny, tmp_path):
     flags = ["--corpus", corpus(tmp_path, "source", "target"), "--work", tmp_path / "work"]
     assert "lacks model.pt" in recipe("cnndm.sh", tmp_path, *flags).stderr
     assert len(stages(recipe("cnndm.sh", tmp_path, *flags, "--smoke"))) == 7
-    assert_strict_equals_greedy(tmp_path / "work", "rouge1", "rougeLsum")
+    assert_strict_equals_greedy(tmp_path / "work", "ROUGE-1", "ROUGE-Lsum")
 
 
 def test_compare(tiny):
@@ -115,6 +186,17 @@ def test_compare(tiny):
         ("multi30k.sh", ["--corpus", DATA, "--until", "end"], "--until takes one of"),
         ("multi30k.sh", ["--corpus", DATA, "--fast"], "unknown argument --fast"),
         ("multi30k.sh", ["--corpus", DATA], "train.en"),
+        ("multi30k.sh", ["--corpus", DATA, "--size", "big"], "--size takes one of: small base"),
+        ("multi30k.sh", ["--corpus", DATA, "--minutes", "5"], "--minutes needs --size base"),
+        ("multi30k.sh", ["--corpus", DATA, "--size", "base", "--minutes", "0"], "a whole number"),
+        ("multi30k.sh", ["--corpus", DATA, "--arch", "transformer"], "--arch takes one of"),
+        ("multi30k.sh", ["--corpus", DATA, "--teacher", VERIFIER], "needs the --data-bin"),
+        ("wmt.sh", ["en-de", "--corpus", DATA, "--minutes", "5"], "takes no --minutes"),
+        ("../gpu.sh", ["--stage", "base"], "needs --from or --corpus"),
+        ("../gpu.sh", ["--stage", "all"], "--stage takes tests"),
+        ("../gpu.sh", ["--from", DATA], "is not a pack"),
+        ("../gpu.sh", ["--corpus", DATA], "lacks train.en"),
+        ("../gpu.sh", ["--pack", DATA], "--pack takes only --corpus"),
         ("news.sh", [], "usage: news.sh t5-small.en-de"),
         ("wmt.sh", ["en-fr"], "en-de | de-en"),
     ],

@@ -219,13 +219,13 @@ def test_a_log_is_read_in_id_order_across_shards():
     shards = [[LOGGING, *(x for n in ids for x in entries(n, f"text {n}"))] for ids in ([10], [2])]
     rest = [line for n in (9, 8, 7, 6, 5, 4, 3, 1, 0) for line in entries(n, f"text {n}")]
     outputs = read_log(f"{line}\r\n" for line in [*shards[0], *shards[1], *rest])
-    assert outputs == [LoggedOutput(f"text {n}", None, 2, None) for n in range(11)]
+    assert outputs == [LoggedOutput(f"text {n}", None, 2, None, "source") for n in range(11)]
 
 
 def test_the_first_of_an_n_best_list_wins():
     best = [*entries(0, "best\tone", "target"), "A-0\t0-0", "I-0\t4", "E-0_1\tdraft"]
     second = ["H-0\t-1.5\tworse", "D-0\t-1.5\tworse", "P-0\t-1.0 -2.0 -1.5", "I-0\t9"]
-    assert read_log(best + second) == [LoggedOutput("best\tone", "target", 2, 4)]
+    assert read_log(best + second) == [LoggedOutput("best\tone", "target", 2, 4, "source")]
 
 
 def test_h_lines_serve_where_there_are_no_d_lines_and_may_be_empty():

@@ -40,6 +40,6 @@ generate_flags=(
     --truncate-source --max-len-b 200 --lenpen 0
     --bpe gpt2 --gpt2-encoder-json "$bart/encoder.json" --gpt2-vocab-bpe "$bart/vocab.bpe"
 )
-evaluate_flags=(--metrics rouge --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5)
+experiment_flags=(--metrics rouge --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5)
 
 run_recipe

@@ -1,249 +1,246 @@
-"""The recipes' last stages: tune on the dev set, decode the test set, and print the tables.
+#!/usr/bin/env python
+"""Run the SpecDec paper's experiments on trained models, and write their tables and plots.
 
-Every output comes from fairseq-generate's own `main`. Running it in one process lets the systems
-take turns, shard by shard, so that a machine's drift hits them alike.
+    evaluate.py --work DIR --drafter DRAFTER --blockwise HEADS -- DATA --path VERIFIER --remove-bpe
+
+What follows -- goes to fairseq-generate, and begins with the data-bin. Run it again to resume.
 """
 
 import argparse
-import io
 import json
 import logging
-import re
+import math
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-from subwords import lines
-from tabulate import tabulate
+# A process that has started CUDA cannot fork, and by default asking for a GPU starts it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-from specdec.errors import SpecDecError
-from specdec.evaluation.fairseq_log import read_log
-from specdec.evaluation.metrics import score
-from specdec.io.writing import replacing
-from specdec.timing import in_turns
+import report
+from decodings import Decoding, Split, Systems, decode
+from quality import Judge
+from report import BEAM, GREEDY, OUR_BEAM, OUR_GREEDY
 
-BEAM, GREEDY = "fairseq, beam 5", "fairseq, greedy"
-OUR_BEAM, OUR_GREEDY = "specdec, beam 5, no drafter", "specdec, no drafter"
-BLOCKWISE = "Blockwise, k = "
+from specdec.errors import SpecDecError, failing_as
+from specdec.evaluation.metrics import METRICS
+from specdec.io.writing import LineWriter
+
+STAGES = ("tune", "decode", "score")
 # The batch size for runs that are not timed.
 LARGE_BATCH = 64
-SPEED = re.compile(r"Translated .* \(([\d,]+) tokens\) in .* ([\d.]+) tokens/s")
-
-# Maps each system's name to its flags.
-Systems = dict[str, list[object]]
+SWEEP_ROUNDS = 2
 
 
 @dataclass(frozen=True)
-class Figures:
-    texts: list[str]
-    # The keys are the metrics' names. Tuning uses the first metric.
-    scores: dict[str, float]
-    tokens_per_pass: float | None
-    seconds: float
+class Choice:
+    """What was tuned on the dev set."""
 
-    @property
-    def quality(self) -> float:
-        return next(iter(self.scores.values()))
+    block_size: int
+    beta: int
+    tau: float
+    relaxed_size: int
+    blockwise_size: int | None
 
 
-class Experiment:
+class Experiments:
     def __init__(self, flags: argparse.Namespace, generate_flags: list[str]) -> None:
-        self.flags, self.generate_flags = flags, generate_flags
-        self.choice_file = flags.work / "tuned.json"
-        # A folder that an earlier release trained has no Blockwise heads.
-        self.heads = next(flags.work.glob("blockwise.pt"), None)
-        self.largest_block = max(flags.block_sizes)
-        self.grid = list(product(flags.betas, flags.taus))
+        self.flags, self.sizes = flags, sorted(set(flags.block_sizes))
+        drafters: list[Path] = flags.drafter or [flags.work / "drafter.pt"]
+        self.drafter, self.other_drafters = drafters[0], drafters[1:]
+        self.heads = flags.blockwise or next(flags.work.glob("blockwise.pt"), None)
+        for path in filter(None, [*drafters, self.heads]):
+            if not path.exists():
+                raise SpecDecError(f"{path} does not exist")
+        with failing_as("cannot read the data-bin", OSError):
+            self.dev, self.test = (Split.open(name, generate_flags) for name in ("valid", "test"))
+        self.sample = self.dev.sample(flags.sweep_lines, flags.work / "logs" / "sample-bin")
+        self.judge = Judge(flags.metrics, flags.corpus, flags.target)
+
+    # The stages. Each also runs whatever it needs of those before it.
 
     def tune(self) -> None:
-        """Pick the fastest strict block size, and the best β and τ within the quality budget."""
-        self._run("valid", self._dev_systems(), timed=True)
-        relaxed = {_label(*pair): self._drafted(self.largest_block, *pair) for pair in self.grid}
-        self._run("valid", relaxed, timed=False)
-
-        def fastest(label: str) -> int:
-            sizes = self.flags.block_sizes
-            return min(sizes, key=lambda k: self._figures("valid", f"{label}{k}").seconds)
-
-        bar = self._figures("valid", OUR_GREEDY).quality - self.flags.max_drop
-        figures = {pair: self._figures("valid", _label(*pair)) for pair in self.grid}
-        good = {pair: f.tokens_per_pass or 0 for pair, f in figures.items() if f.quality >= bar}
-        ranked = good or {pair: f.quality for pair, f in figures.items()}
-        beta, tau = max(ranked, key=ranked.__getitem__)
-        chosen = {"block_size": fastest("k = "), "beta": beta, "tau": tau}
-        chosen |= {"blockwise_size": fastest(BLOCKWISE)} if self.heads else {}
-        self.choice_file.write_text(json.dumps(chosen))
+        with LineWriter(str(self.flags.work / "tuned.json")) as writer:
+            writer.write(json.dumps(vars(self.choice)))
 
     def decode(self) -> None:
-        self._run("test", self._test_systems(), timed=True)
+        self._report(self.main_table)
 
     def score(self) -> None:
-        test = self._logged("test", self._test_systems())
-        baselines = [name for name in (BEAM, GREEDY, OUR_BEAM, OUR_GREEDY) if name in test]
-        _print_table("Test set, batch size 1", test, GREEDY, baselines)
-        dev = self._logged("valid", self._dev_systems())
-        _print_table("Dev set, strict, batch size 1", dev, OUR_GREEDY, [OUR_GREEDY])
+        self._report(self.main_table, self.drafters, self.block_sizes, self.relaxing, self.batches)
 
-        metric = next(iter(dev[OUR_GREEDY].scores))
-        print(f"Dev set, relaxed (lossy), k = {self.largest_block}: {metric} / tokens per pass\n")
-        rows = []
-        for beta in self.flags.betas:
-            row = [self._figures("valid", _label(beta, tau)) for tau in self.flags.taus]
-            rows.append(
-                [f"β = {beta}", *(f"{f.quality:.2f} / {f.tokens_per_pass:.2f}" for f in row)]
-            )
-        print(tabulate(rows, ["", *(f"τ = {tau:g}" for tau in self.flags.taus)], "pipe"))
+    def _report(self, *sections: Callable[[], str]) -> None:
+        self.tune()
+        text = "\n\n".join(section() for section in sections)
+        with LineWriter(str(self.flags.work / "results.md")) as writer:
+            writer.write(text)
+        print(text)
 
-    def _dev_systems(self) -> Systems:
-        sizes = self.flags.block_sizes
-        systems = {OUR_GREEDY: self._ours("none")} | {f"k = {k}": self._drafted(k) for k in sizes}
-        return systems | self._blockwise(sizes)
+    # Tuning.
 
-    def _test_systems(self) -> Systems:
-        chosen = json.loads(self.choice_file.read_text())
-        size, beta, tau = chosen["block_size"], chosen["beta"], chosen["tau"]
-        relaxed = f"relaxed (lossy), k = {self.largest_block}, {_label(beta, tau)}"
+    @cached_property
+    def choice(self) -> Choice:
+        """The fastest block sizes, for the β and τ that gain most within the quality budget."""
+
+        def fastest(system: Callable[[int], Systems]) -> int:
+            return min(self.sizes, key=lambda k: self.sweep[next(iter(system(k)))].seconds)
+
+        blockwise_size = fastest(self.blockwise) if self.heads else None
+        return Choice(fastest(self.strict), *self.tolerance, fastest(self.relaxed), blockwise_size)
+
+    @cached_property
+    def grid(self) -> dict[tuple[int, float], tuple[float, float]]:
+        """The dev score and tokens per pass for each β and τ. (1, 0) is greedy decoding."""
+        pairs = [(1, 0.0), *product(sorted(set(self.flags.betas)), sorted(set(self.flags.taus)))]
+        systems = {OUR_GREEDY: self._ours("none")}
+        for pair in pairs[1:]:
+            systems |= self.relaxed(self.sizes[-1], pair)
+        decoded = self._decode(self.dev, systems, LARGE_BATCH, rounds=1).values()
         return {
-            BEAM: ["--beam", 5],
-            GREEDY: ["--beam", 1],
-            OUR_BEAM: [*self._ours("none"), "--beam", 5],
-            OUR_GREEDY: self._ours("none"),
-            **self._blockwise([chosen.get("blockwise_size", size)]),
-            f"strict, k = {size}": self._drafted(size),
-            relaxed: self._drafted(self.largest_block, beta, tau),
+            pair: (self.judge.quality(self.dev.name, own), own.tokens_per_pass or 1)
+            for pair, own in zip(pairs, decoded, strict=True)
         }
 
-    def _ours(self, drafter: object) -> list[object]:
-        plugin = ["--user-dir", self.flags.plugins, "--task", "specdec"]
-        return [*plugin, "--beam", 1, "--print-step", "--drafter", drafter]
+    @cached_property
+    def tolerance(self) -> tuple[int, float]:
+        relaxed = dict(self.grid)
+        bar = relaxed.pop((1, 0))[0] - self.flags.max_drop
+        if good := [pair for pair, (quality, _) in relaxed.items() if quality >= bar]:
+            return max(good, key=lambda pair: relaxed[pair][1])
+        return max(relaxed, key=relaxed.__getitem__)
 
-    def _drafted(self, size: int, beta: int = 1, tau: float | None = None) -> list[object]:
-        relaxed = [] if tau is None else ["--beta", beta, "--tau", tau]
-        return [*self._ours(self.flags.work / "drafter.pt"), "--block-size", size, *relaxed]
+    @cached_property
+    def sweep(self) -> dict[str, Decoding]:
+        """Every drafter and block size on the dev sample, at batch size 1."""
+        systems = self.baselines()
+        for size in self.sizes:
+            systems |= {**self.blockwise(size), **self.strict(size), **self.relaxed(size)}
+        for drafter in self.other_drafters:
+            systems |= self.strict(self.sizes[-1], drafter)
+        return self._decode(self.sample, systems, 1, SWEEP_ROUNDS)
 
-    def _blockwise(self, sizes: list[int]) -> Systems:
-        flags = self._ours(self.heads)
-        return {f"{BLOCKWISE}{k}": [*flags, "--block-size", k] for k in sizes if self.heads}
+    # The experiments.
 
-    def _run(self, split: str, systems: Systems, timed: bool) -> None:
-        """Decode the split with each system, skipping shards that an earlier run has logged."""
-        rounds, batch_size = (self.flags.rounds, 1) if timed else (1, LARGE_BATCH)
-        # Shard by the world size: fairseq-generate parses --num-shards, but ignores it.
-        shared = [*self.generate_flags, "--distributed-world-size", rounds, "--gen-subset", split]
-        configs = {
-            name: _parse([*shared, "--batch-size", batch_size, *system])
-            for name, system in systems.items()
+    def main_table(self) -> str:
+        choice = self.choice
+        systems = {BEAM: ["--beam", 5], GREEDY: ["--beam", 1], **self.baselines()}
+        systems |= self.blockwise(choice.blockwise_size)
+        systems |= {**self.strict(choice.block_size), **self.strict(None)}
+        systems |= self.relaxed(choice.relaxed_size)
+        decoded = self._decode(self.test, systems, 1, self.flags.rounds)
+        return report.main_table(decoded, self.judge.table(self.test.name, decoded, GREEDY))
+
+    def drafters(self) -> str:
+        largest, files = self.sizes[-1], dict.fromkeys(self.blockwise(self.sizes[-1]), self.heads)
+        for drafter in [self.drafter, *self.other_drafters]:
+            files |= dict.fromkeys(self.strict(largest, drafter), drafter)
+        return report.drafters(self.sweep, files)
+
+    def block_sizes(self) -> str:
+        kinds: dict[str, Callable[[int], Systems]]
+        kinds = {
+            "Blockwise": self.blockwise,
+            "strict": self.strict,
+            "relaxed (lossy)": self.relaxed,
         }
-
-        def decode_shard(name: str, shard: int) -> None:
-            path = self._log_folder(split, name) / f"{shard}.log"
-            if not path.exists():
-                print(f"{split}: {name}, part {shard + 1} of {rounds}", file=sys.stderr)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                configs[name].distributed_training.distributed_rank = shard
-                log = _generate(configs[name])
-                with replacing(path) as file:
-                    file.write(log.encode())
-
-        # The times are read from the logs, as fairseq's own clock leaves out loading.
-        list(in_turns({name: partial(decode_shard, name) for name in systems}, range(rounds)))
-
-    def _log_folder(self, split: str, name: str) -> Path:
-        return self.flags.work / "logs" / split / re.sub(r"[^\w.]+", "-", name)
-
-    def _logged(self, split: str, systems: Systems) -> dict[str, Figures]:
-        """An earlier release decoded with fewer systems."""
-        names = (name for name in systems if self._log_folder(split, name).is_dir())
-        return {name: self._figures(split, name) for name in names}
-
-    def _figures(self, split: str, name: str) -> Figures:
-        log = "".join(p.read_text("utf-8") for p in self._log_folder(split, name).glob("*.log"))
-        outputs = read_log(log.split("\n"))
-        texts, references = [o.text for o in outputs], [o.reference or "" for o in outputs]
-        if self.flags.corpus:
-            references = list(lines(self.flags.corpus, f"{split}.{self.flags.target}"))
-        tokens, passes = sum(o.tokens or 0 for o in outputs), sum(o.passes or 0 for o in outputs)
-        seconds = sum(int(n.replace(",", "")) / float(rate) for n, rate in SPEED.findall(log))
-        scores = self._scores(texts, references)
-        return Figures(texts, scores, tokens / passes if passes else None, seconds)
-
-    def _scores(self, texts: list[str], references: list[str]) -> dict[str, float]:
-        scores: dict[str, float] = {}
-        for metric in self.flags.metrics:
-            sides = [texts, references]
-            # A data-bin of the user's own is taken to be tokenized already.
-            if metric == "compound-bleu" and self.flags.corpus:
-                from sacremoses import MosesTokenizer
-
-                moses = MosesTokenizer(self.flags.target)
-                sides = [[moses.tokenize(t, return_str=True) for t in side] for side in sides]
-            scores |= {key: s["score"] for key, s in score(sides[0], sides[1:], [metric]).items()}
-        return scores
-
-
-def _label(beta: int, tau: float) -> str:
-    return f"β = {beta}, τ = {tau:g}"
-
-
-def _parse(arguments: list[object]) -> Any:
-    from fairseq import options
-    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-
-    words = [*map(str, arguments), "--num-workers", "0", "--no-progress-bar"]
-    parser = options.get_generation_parser()
-    return convert_namespace_to_omegaconf(options.parse_args_and_arch(parser, words))
-
-
-def _generate(config: Any) -> str:
-    """Run fairseq-generate, and return everything that it prints."""
-    from fairseq_cli import generate
-
-    with redirect_stdout(io.StringIO()) as log:
-        logging.basicConfig(stream=log, level=logging.INFO, force=True)
-        generate.main(config)
-    logging.basicConfig(level=logging.WARNING, force=True)
-    return log.getvalue()
-
-
-def _print_table(
-    title: str, systems: dict[str, Figures], greedy: str, baselines: list[str]
-) -> None:
-    rows = [
-        {
-            "system": name,
-            **figures.scores,
-            "= greedy": sum(map(str.__eq__, figures.texts, systems[greedy].texts)),
-            "tokens per pass": figures.tokens_per_pass,
-            "seconds": figures.seconds,
-            **{f"speed over {b}": systems[b].seconds / figures.seconds for b in baselines},
+        curves = {
+            kind: {size: name for size in self.sizes for name in system(size)}
+            for kind, system in kinds.items()
         }
-        for name, figures in systems.items()
-    ]
-    print(f"{title}, {len(systems[greedy].texts)} examples\n")
-    print(tabulate(rows, "keys", "pipe", floatfmt=".2f"), end="\n\n")
+        return report.block_sizes(self.sweep, curves, self.flags.work / "block-size.svg")
+
+    def relaxing(self) -> str:
+        plot = self.flags.work / "relaxed.svg"
+        return report.relaxing(self.grid, self.judge.metric_name, self.sizes[-1], plot)
+
+    def batches(self) -> str:
+        systems = self.baselines() | self.strict(self.choice.block_size)
+        systems |= self.relaxed(self.choice.relaxed_size)
+        by_size = {
+            size: self._decode(self.sample, systems, size, SWEEP_ROUNDS)
+            for size in sorted(set(self.flags.batch_sizes))
+        }
+        return report.batches(by_size, self.flags.work / "batch-size.svg")
+
+    # The systems.
+
+    def baselines(self) -> dict[str, list[object]]:
+        plain = self._ours("none")
+        return {BEAM: ["--beam", 5], OUR_BEAM: [*plain, "--beam", 5], OUR_GREEDY: plain}
+
+    def strict(self, size: int | None, drafter: Path | None = None) -> dict[str, list[object]]:
+        """Without a size, the draft length adapts."""
+        drafter = drafter or self.drafter
+        name = f"strict, k = {size}" if size else "strict, adaptive k"
+        name += "" if drafter == self.drafter else f", {drafter.name}"
+        return {name: self._ours(drafter, size)}
+
+    def relaxed(self, size: int, pair: tuple[int, float] | None = None) -> dict[str, list[object]]:
+        beta, tau = pair or self.tolerance
+        flags = [*self._ours(self.drafter, size), "--beta", beta, "--tau", tau]
+        return {f"relaxed (lossy), k = {size}, β = {beta}, τ = {tau:g}": flags}
+
+    def blockwise(self, size: int | None) -> dict[str, list[object]]:
+        return {f"Blockwise, k = {size}": self._ours(self.heads, size)} if self.heads else {}
+
+    def _ours(self, drafter: object, size: int | None = None) -> list[object]:
+        flags = ["--user-dir", self.flags.plugins, "--task", "specdec", "--beam", 1, "--print-step"]
+        return [*flags, "--drafter", drafter, *(["--block-size", size] if size else [])]
+
+    def _decode(
+        self, split: Split, systems: Systems, batch_size: int, rounds: int
+    ) -> dict[str, Decoding]:
+        return decode(self.flags.work / "logs", split, systems, batch_size, rounds)
+
+
+def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return value
+
+    return number
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, count, amount = parser.add_argument, _at_least(1), _at_least(0, float)
+    add("stage", nargs="?", choices=STAGES, default="score", help="stop after it (default: score)")
+    add("--work", type=Path, required=True, help="gets results.md, the plots and the logs")
+    add("--drafter", type=Path, action="append", help="repeat it to compare (default: drafter.pt)")
+    add("--blockwise", type=Path, help="the heads (default: blockwise.pt in --work, if any)")
+    add("--corpus", type=Path, help="for raw references (default: those of the data-bin)")
+    add("--target", help="the language of the references in --corpus")
+    add("--metrics", nargs="+", choices=METRICS, default=["bleu"], help="tuning uses the first")
+    add("--block-sizes", type=count, nargs="+", default=[2, 4, 6, 8], metavar="K")
+    add("--betas", type=_at_least(2), nargs="+", default=[3, 5], metavar="B")
+    add("--taus", type=amount, nargs="+", default=[1, 2, 3], metavar="T")
+    add("--batch-sizes", type=count, nargs="+", default=[1, 4, 32], metavar="N")
+    add("--max-drop", type=amount, default=0.5, help="the dev score that relaxing may cost")
+    add("--sweep-lines", type=count, default=256, metavar="N", help="dev lines to time sweeps on")
+    add("--rounds", type=count, default=4, help="turns that each system takes on the test set")
+    add("--plugins", default=Path(__file__).parents[2] / "fairseq_plugins", help="their folder")
+    flags = parser.parse_args(words)
+    if bool(flags.corpus) != bool(flags.target):
+        parser.error("--corpus and --target need each other")
+    if len({path.name for path in flags.drafter or []}) < len(flags.drafter or []):
+        parser.error("the tables name each --drafter by its file, so their names must differ")
+    return flags
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="After --: fairseq's flags.")
-    add = parser.add_argument
-    add("stage", choices=("tune", "decode", "score"))
-    add("--work", type=Path, required=True, help="holds drafter.pt, and gets the logs")
-    add("--plugins", required=True, help="the fairseq_plugins folder")
-    add("--corpus", type=Path, help="for raw references (default: those of the data-bin)")
-    add("--target", help="the references' language")
-    add("--metrics", nargs="+", required=True)
-    add("--block-sizes", type=int, nargs="+", required=True)
-    add("--betas", type=int, nargs="+", required=True)
-    add("--taus", type=float, nargs="+", required=True)
-    add("--max-drop", type=float, default=0.5, help="the dev score that relaxing may cost")
-    add("--rounds", type=int, default=4, help="turns that each timed system takes")
     cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    flags = parser.parse_args(sys.argv[1:cut])
-    getattr(Experiment(flags, sys.argv[cut + 1 :]), flags.stage)()
+    flags, generate_flags = _parse(sys.argv[1:cut]), sys.argv[cut + 1 :]
+    if not (generate_flags and Path(generate_flags[0]).is_dir()):
+        raise SpecDecError("after --, give the data-bin first, and then --path VERIFIER")
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    getattr(Experiments(flags, generate_flags), flags.stage)()
 
 
 if __name__ == "__main__":

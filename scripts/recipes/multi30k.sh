@@ -1,35 +1,71 @@
 #!/usr/bin/env bash
-# Multi30k English to German, sized for two CPU cores.
+# Multi30k English to German: a small pair for two CPU cores, or the paper's Transformer-base.
 source "$(dirname "$0")/steps.sh"
+sizes=(small base)
 read_flags "$@"
 
 source=en target=de
-subword_flags=(--size 5000)
-averaged=2
-stored_dtype=float16
+shipped=$root/checkpoints/multi30k.en-de
+positions=(--max-source-positions 256 --max-target-positions 256)
+transformer=(
+    --arch transformer --share-all-embeddings "${positions[@]}"
+    --encoder-normalize-before --decoder-normalize-before --clip-norm 1
+)
+spec_drafter=(
+    --arch spec_drafter_small --block-size 8 "${positions[@]}" --prefixes 2 --dropout 0.05
+    --weight-decay 0.01 --clip-norm 1
+)
 
-verifier_flags=(
-    --arch transformer --share-all-embeddings --max-source-positions 256 --max-target-positions 256
-    --encoder-layers 3 --encoder-embed-dim 128 --encoder-ffn-embed-dim 384
-    --decoder-layers 4 --decoder-embed-dim 128 --decoder-ffn-embed-dim 384
-    --encoder-attention-heads 4 --encoder-normalize-before
-    --decoder-attention-heads 4 --decoder-normalize-before
-    --dropout 0.1 --adam-betas '(0.9, 0.98)' --clip-norm 1 --max-tokens 2048
-    --lr 5e-3 --lr-scheduler polynomial_decay --warmup-updates 500
-    --total-num-update 3800 --max-update 3800
-)
-# With layers this small, one process per core is faster than one process with two threads.
-drafter_cpu_processes=2
-drafter_flags=(
-    --arch spec_drafter_small --block-size 8 --max-source-positions 256 --max-target-positions 256
-    --init-decoder --prefixes 2 --dropout 0.05 --adam-betas '(0.9, 0.98)' --weight-decay 0.01
-    --clip-norm 1 --max-tokens 1024 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
-    --total-num-update 4200 --max-update 4200
-)
-blockwise_flags=(
-    --block-size 8 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
-    --total-num-update 8000 --max-update 8000 --max-tokens 2048
-)
-evaluate_flags=(--metrics bleu --block-sizes 2 4 6 8 --betas 2 3 5 --taus 1 2 3 5)
+small() {
+    subword_flags=(--size 5000)
+    averaged=2 stored_dtype=float16
+    verifier_flags=(
+        "${transformer[@]}" --dropout 0.1 --adam-betas '(0.9, 0.98)' --max-tokens 2048
+        --encoder-layers 3 --decoder-layers 4
+        --{encoder,decoder}-{embed-dim=128,ffn-embed-dim=384,attention-heads=4}
+        --lr 5e-3 --lr-scheduler polynomial_decay --warmup-updates 500
+        --total-num-update 3800 --max-update 3800
+    )
+    # With layers this small, one process per core is faster than one process with two threads.
+    drafter_cpu_processes=2
+    drafter_flags=(
+        "${spec_drafter[@]}" --init-decoder --adam-betas '(0.9, 0.98)' --max-tokens 1024
+        --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
+        --total-num-update 4200 --max-update 4200
+    )
+    blockwise_flags=(
+        --block-size 8 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
+        --total-num-update 8000 --max-update 8000 --max-tokens 2048
+    )
+    experiment_flags=(--block-sizes 2 4 6 8 --betas 2 3 5 --taus 1 2 3 5)
+}
 
+base() {
+    : "${minutes:=$((gpus ? 6 : 90))}"
+    subword_flags=(--model "$shipped/sentencepiece.bpe.model")
+    dictionary_flags+=(--srcdict "$shipped/dict.en.txt")
+    # The learning rate ends at 0, so there is nothing to average. Muon needs float32 matrices.
+    averaged=1 optimizer=muon half=--amp
+    # A CPU sees each sentence too few times to overfit. A GPU's epoch is shorter than a save.
+    local dropout=0 batch=(--max-tokens 1024 --update-freq 4) small_batch=(--max-tokens 1024)
+    if ((gpus)); then
+        dropout=0.3 batch=(--max-tokens 8192 --save-interval 10 --validate-interval 10)
+        small_batch=("${batch[@]}")
+    fi
+    verifier_flags=("${transformer[@]}" --dropout "$dropout" "${batch[@]}" --lr 4e-3)
+    drafter_flags=("${spec_drafter[@]}" "${small_batch[@]}" --lr 2e-3)
+    blockwise_flags=(--block-size 8 "${small_batch[@]}" --lr 2e-3)
+    experiment_flags=(--block-sizes 3 5 8 --betas 3 5 --taus 1 2 3)
+    if ((gpus || ${#architectures[@]})) || [[ $data_bin ]]; then
+        drafter_flags+=(--init-decoder)
+    else
+        # On a CPU, a drafter as wide as the verifier costs most of what it saves. A narrow one
+        # cannot start from the verifier's weights, so it starts from the drafter that ships.
+        drafter_start=$shipped/drafter.pt drafter_cpu_processes=2
+        drafter_flags+=(--lr 4e-3 --dropout 0)
+    fi
+}
+
+[[ $minutes && $size != base ]] && fail "--minutes needs --size base"
+"$size"
 run_recipe

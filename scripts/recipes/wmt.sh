@@ -26,7 +26,7 @@ drafter_flags=(
     "${authors_drafter_flags[@]}" --lr "$rate" --dropout "$dropout" --warmup-updates "$warmup"
     --max-update "$updates" $(accumulating 4096 "$tokens")
 )
-evaluate_flags=(
+experiment_flags=(
     --metrics bleu compound-bleu --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5
 )
 

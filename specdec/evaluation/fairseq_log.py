@@ -24,6 +24,7 @@ class LoggedOutput:
     tokens: int | None = None
     # From the I- line that --print-step adds.
     passes: int | None = None
+    source: str | None = None
 
 
 def is_log(lines: Iterable[str]) -> bool:
@@ -81,4 +82,5 @@ def _output(fields: dict[str, str]) -> LoggedOutput:
         reference=fields.get("T"),
         tokens=len(fields["P"].split()) if "P" in fields else None,
         passes=int(fields["I"]) if "I" in fields else None,
+        source=fields.get("S"),
     )

@@ -2,19 +2,16 @@
 
 import logging
 import multiprocessing
-import re
-import resource
 import signal
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from specdec.errors import SpecDecError, first_line
 from specdec.evaluation.bench import Outcome, System
+from specdec.hardware import peak_memory
 
 Answer = TypeVar("Answer")
 
@@ -52,7 +49,7 @@ class Worker:
 
     def peak_memory(self) -> int:
         """The most resident memory so far, loading included, in bytes."""
-        return self._ask(_peak_memory)
+        return self._ask(peak_memory)
 
     def _ask(self, function: Callable[..., Answer], *arguments: object) -> Answer:
         try:
@@ -84,9 +81,3 @@ def _timed_run(sources: list[list[int]]) -> tuple[Outcome, float]:
 
 def _trace(source: list[int]) -> Any:
     return cast(Any, _system).trace(source)
-
-
-def _peak_memory() -> int:
-    if sys.platform == "linux":  # there, getrusage would include the parent's peak
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -34,9 +34,13 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec" / "comet"
 
 
+def is_installed() -> bool:
+    return (folder() / _READY).exists() and _python(folder()).exists()
+
+
 def find_python() -> Path:
     root = folder()
-    if not ((root / _READY).exists() and _python(root).exists()):
+    if not is_installed():
         state = "incomplete" if (root / _CLAIM).exists() else "missing"
         raise SpecDecError(f"COMET's environment in {root} is {state}: run `{SETUP_COMMAND}`")
     return _python(root)

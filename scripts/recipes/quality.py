@@ -1,0 +1,80 @@
+"""Score the experiments' outputs against the references, and against greedy decoding."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from decodings import Decoding
+from sacremoses import MosesTokenizer
+from subwords import lines
+
+from specdec.errors import SpecDecError, unlogged
+from specdec.evaluation.comet.client import score_examples
+from specdec.evaluation.comet.environment import is_installed
+from specdec.evaluation.metrics import score
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Judge:
+    metrics: list[str]
+    # Without a corpus, the references are the data-bin's, and are taken to be tokenized already.
+    corpus: Path | None
+    language: str | None
+
+    @property
+    def metric_name(self) -> str:
+        """The name of the score that `quality` gives."""
+        return next(iter(self._scores(["a"], ["a"])))
+
+    def quality(self, split: str, decoding: Decoding) -> float:
+        return next(iter(self._scores(decoding.texts, self._references(split, decoding)).values()))
+
+    def table(
+        self, split: str, systems: Mapping[str, Decoding], greedy: str
+    ) -> dict[str, dict[str, float]]:
+        """Each system's scores, by their headings."""
+        plain = systems[greedy].texts
+        references = self._references(split, systems[greedy])
+        rows = {name: self._scores(own.texts, references) for name, own in systems.items()}
+        for name, comet in self._comet(systems, references).items():
+            rows[name]["COMET"] = comet
+        for name, own in systems.items():
+            with unlogged():  # the scores above have already warned about the text
+                closeness = score(own.texts, [plain], ["bleu"])["bleu"]["score"]
+            rows[name]["BLEU against greedy"] = closeness
+            rows[name]["= greedy"] = sum(map(str.__eq__, own.texts, plain))
+        return rows
+
+    def _references(self, split: str, decoding: Decoding) -> list[str]:
+        if self.corpus:
+            return list(lines(self.corpus, f"{split}.{self.language}"))
+        if any(output.reference is None for output in decoding.outputs):
+            raise SpecDecError(f"the data-bin's {split} split has no references: give --corpus")
+        return [output.reference or "" for output in decoding.outputs]
+
+    def _scores(self, texts: list[str], references: list[str]) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for metric in self.metrics:
+            sides = [texts, references]
+            if metric == "compound-bleu" and self.corpus:
+                moses = MosesTokenizer(self.language)
+                sides = [[moses.tokenize(t, return_str=True) for t in side] for side in sides]
+            scores |= {s["name"]: s["score"] for s in score(sides[0], sides[1:], [metric]).values()}
+        return scores
+
+    def _comet(self, systems: Mapping[str, Decoding], references: list[str]) -> dict[str, float]:
+        """Empty for summaries, and where COMET is not installed."""
+        if "rouge" in self.metrics or not is_installed():
+            return {}
+        sources = [output.source or "" for output in next(iter(systems.values())).outputs]
+        try:
+            scores, _ = score_examples(
+                [s.texts for s in systems.values()], sources, references, None
+            )
+        except SpecDecError as error:  # on a node that is offline, its model may be missing
+            logger.warning("the table has no COMET column: %s", error)
+            return {}
+        return {name: sum(own) / len(own) for name, own in zip(systems, scores, strict=True)}
