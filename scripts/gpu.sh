@@ -26,7 +26,7 @@ fail() {
 
 stage_tests() {
     local tests=(tests/test_gpu.py)
-    if python -c 'import fairseq' 2>/dev/null; then
+    if [[ $from ]] || python -c 'import fairseq' 2>/dev/null; then
         # Blockwise's tests train and decode on the CPU, so a rehearsal checks fairseq too.
         tests+=(tests/test_gpu_fairseq.py tests/test_blockwise.py)
     fi
@@ -36,18 +36,21 @@ stage_tests() {
 # Training and the main table are one stage, as a node may keep no file for the next job.
 stage_base() {
     experiments decode
-    cp "$work/base/results.md" "$out/base.md"
+    cp "$models/results.md" "$out/base.md"
 }
 
 stage_sweeps() {
     experiments score
-    cp "$work"/base/{results.md,*.svg} "$out"
+    cp "$models"/{results.md,*.svg} "$out"
 }
 
 stage_bench() {
     local pair=checkpoints/multi30k.en-de text=data/captions.en dtype
     # Varied lines bring new shapes, which repeats would hide.
-    [[ $corpus ]] && shorten_corpus && text=$work/corpus/test.en
+    if [[ $corpus ]]; then
+        shorten_corpus
+        text=$shortened/test.en
+    fi
     for dtype in float32 float16 bfloat16; do
         python -m specdec bench $pair/verifier.pt -i "$text" --device "$device" --dtype $dtype \
             --drafter $pair/drafter.pt --json "$out/multi30k.$dtype.json" |
@@ -60,11 +63,13 @@ stage_bench() {
 # Stock fairseq takes minutes for the whole dev and test sets.
 shorten_corpus() {
     local name last
-    mkdir -p "$work/corpus"
+    # It is named by its content, so that the recipe refuses to go on with another corpus.
+    shortened=$work/corpus-$(cat "$corpus"/{train,valid,test}.* | cksum | cut -d ' ' -f 1)
+    mkdir -p "$shortened"
     for name in {train,valid,test}.{en,de}; do
         last=$test_lines
         [[ $name == train.* ]] && last=$train_lines
-        gzip -dcf "$(corpus_file "$corpus" "$name")" | sed -n "1,${last}p" >"$work/corpus/$name"
+        gzip -dcf "$(corpus_file "$corpus" "$name")" | sed -n "1,${last}p" >"$shortened/$name"
     done
 }
 
@@ -79,12 +84,12 @@ experiments() {
         # The recipe starts a process on every GPU, but its batches are sized for one.
         gpus=${CUDA_VISIBLE_DEVICES-0}
         export CUDA_VISIBLE_DEVICES=${gpus%%,*}
-        scripts/recipes/multi30k.sh --corpus "$work/corpus" --work "$work/base" --size base \
+        scripts/recipes/multi30k.sh --corpus "$shortened" --work "$models" --size base \
             --minutes 3 --until drafter "${recipe_flags[@]}" | tee -a "$out/training.txt"
     )
-    python scripts/recipes/evaluate.py "$1" --work "$work/base" --corpus "$work/corpus" \
+    python scripts/recipes/evaluate.py "$1" --work "$models" --corpus "$shortened" \
         --target de --block-sizes 8 --betas 5 --sweep-lines 64 --rounds 1 \
-        -- "$work/base/data-bin" --path "$work/base/verifier.pt" --remove-bpe=sentencepiece \
+        -- "$models/data-bin" --path "$models/verifier.pt" --remove-bpe=sentencepiece \
         "${generate_flags[@]}"
 }
 
@@ -129,9 +134,10 @@ done
 : "${out:=$PWD/gpu-results}" "${work:=$PWD/gpu-work}"
 
 device=cuda train_lines='$' test_lines=250 recipe_flags=() generate_flags=() synthetic_flags=()
+models=$work/base
 if $rehearse; then
-    device=cpu train_lines=64 test_lines=8 recipe_flags=(--smoke --arch spec_drafter_small)
-    generate_flags=(--max-len-b 8)
+    models=$work/rehearsal device=cpu train_lines=64 test_lines=8
+    recipe_flags=(--smoke --arch spec_drafter_small) generate_flags=(--max-len-b 8)
     synthetic_flags=(--models t5-base --batch-sizes 1 --tokens 4 --accuracies 0.8)
     export CUDA_VISIBLE_DEVICES=''
 elif ! python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
@@ -145,13 +151,20 @@ if [[ $from ]]; then
     install_pack "$from" "$work/venv"
     export VIRTUAL_ENV=$work/venv PATH=$work/venv/bin:$PATH
 fi
+# A failure does not stop the later stages, as time on a GPU is scarce.
+failed=()
 for stage in "${stages[@]}"; do
     echo "== $stage" >&2
     SECONDS=0
+    set +e
     (
+        set -e
         # A rehearsal decodes with the CUDA-graph step too. The tests choose their own.
         if $rehearse && [[ $stage != tests ]]; then export SPECDEC_NATIVE=0 SPECDEC_STATIC=1; fi
         "stage_$stage"
     )
+    (($?)) && failed+=("$stage")
+    set -e
     echo "== $stage took $SECONDS seconds" >&2
 done
+((${#failed[@]} == 0)) || fail "these stages failed: ${failed[*]}"

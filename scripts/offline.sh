@@ -60,7 +60,7 @@ install_pack() {
     python -m venv --clear --without-pip "$venv"
     tar -xf "$pack/$packages" -C "$venv"
     # --system-site-packages would skip the packages of an environment that `python` is in.
-    python -c 'import site, sys; print(sys.argv[1], *site.getsitepackages(), sep="\n")' \
+    python -c 'import sys; print(sys.argv[1], *filter(None, sys.path), sep="\n")' \
         "$venv/site" >"$venv/lib/python3.12/site-packages/others.pth"
 
     local install=("$venv/bin/python" -m pip install --quiet --no-index --no-deps)

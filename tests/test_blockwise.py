@@ -1,6 +1,7 @@
 """Blockwise Decoding: trained by the real fairseq-train, and as a drafter."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -68,8 +69,9 @@ def test_validation_counts_the_passes_of_decoding(trained):
 )
 def test_it_changes_no_token(trained, dtype, options):
     search = {name: value for name, value in options.items() if name != "block_size"}
-    plain = specdec.load(VERIFIER, drafter="none", dtype=dtype).generate(CAPTIONS, **search)
-    drafted = specdec.load(VERIFIER, drafter=trained[0], dtype=dtype).generate(CAPTIONS, **options)
+    load = partial(specdec.load, VERIFIER, dtype=dtype, device="cpu")
+    plain = load(drafter="none").generate(CAPTIONS, **search)
+    drafted = load(drafter=trained[0]).generate(CAPTIONS, **options)
     assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]
     if "block_size" in options:
         assert sum(each.passes for each in drafted) < sum(each.passes for each in plain)

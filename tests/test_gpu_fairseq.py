@@ -3,6 +3,7 @@
 import pytest
 import torch
 from fairseq_tools import (
+    CAPTIONS,
     DRAFTER,
     PLUGIN,
     SHIPPED,
@@ -13,6 +14,8 @@ from fairseq_tools import (
     train,
 )
 from tiny import DATA
+
+import specdec
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -31,6 +34,19 @@ def test_specdec_train(flags, command, tmp_path):
     code, out, err = command("train", VERIFIER, *text, "-o", tmp_path, "--device", "cuda", *flags)
     assert code == 0, err
     assert float(out.split(": ")[1].split()[0]) > 1.2
+
+
+def test_blockwise_trains_as_in_the_base_recipe_and_drafts_in_a_graph(
+    captions_bin, tmp_path, caplog
+):
+    flags = [*PLUGIN, "--verifier", VERIFIER, "--arch", "blockwise", "--criterion", "blockwise"]
+    flags += ["--optimizer", "muon", "--lr", 0.01, "--lr-scheduler", "timed", "--max-update", 60]
+    flags += ["--validate-interval", 60, "--save-interval", 60, "--distributed-world-size", 1]
+    train(captions_bin, tmp_path, *flags, device=["--amp", "--amp-scale-window", 10**9])
+    generator = specdec.load(VERIFIER, drafter=tmp_path / "checkpoint_last.pt", device="cuda")
+    results = generator.generate(CAPTIONS, block_size=4)
+    assert sum(len(each.token_ids) for each in results) > sum(each.passes for each in results)
+    assert "without CUDA graphs" not in caplog.text
 
 
 def test_fairseq_generates():

@@ -4,20 +4,22 @@ Each shard runs fairseq-generate's own `main` in a process of its own. Its log a
 are kept, so an experiment that was stopped goes on, and two experiments can share a decoding.
 """
 
+import hashlib
 import io
 import json
 import logging
 import math
 import multiprocessing
-import os
 import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from dataclasses import asdict, dataclass
+from copy import copy
+from dataclasses import dataclass
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,9 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.tasks import FairseqTask
 from fairseq_cli import generate
 
+from specdec.drafters.attached.checkpoint import WEIGHTS
 from specdec.engine.engine import Times
+from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import LoggedOutput, read_log
 from specdec.hardware import cpu_name, peak_memory, release_freed_memory, reset_peak_memory
 from specdec.io.records import read_json
@@ -46,11 +50,15 @@ class Split:
     # The flags of fairseq-generate that select it, beginning with the data-bin.
     flags: list[str]
     examples: int
+    # Of its sources.
+    digest: str
 
     @classmethod
     def open(cls, name: str, flags: list[str]) -> "Split":
         flags = [*flags, "--gen-subset", name]
-        return cls(name, flags, len(_task_with(name, flags).dataset(name)))
+        sources = _task_with(name, flags).dataset(name).src
+        rows = [sources[index].numpy() for index in range(len(sources))]
+        return cls(name, flags, len(rows), _digest(rows))
 
     def sample(self, most: int, folder: Path) -> "Split":
         """Write evenly spaced sources to a data-bin of their own."""
@@ -63,7 +71,7 @@ class Split:
         task.tgt_dict.save(str(folder / f"dict.{target}.txt"))
         stem = folder / f"{self.name}.{source}-{target}.{source}"
         write_token_file(stem, rows, len(task.src_dict))
-        return Split("sample", [str(folder), *self.flags[1:]], len(rows))
+        return Split("sample", [str(folder), *self.flags[1:]], len(rows), _digest(rows))
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class Decoding:
     memory: int
     gpu_memory: int
     hardware: str
+    # What specdec warned of, such as going on without CUDA graphs.
+    warnings: tuple[str, ...] = ()
 
     @property
     def texts(self) -> list[str]:
@@ -101,9 +111,9 @@ def decode(
         words = [*map(str, [*shared, *systems[name], "--distributed-rank", number])]
         own = folder / split.name / re.sub(r"[^\w.]+", "-", f"{name}, batch {batch_size}")
         log, record = own / f"{number}.log", own / f"{number}.json"
-        run = {"format_version": FORMAT_VERSION, "examples": split.examples, "flags": words}
+        run = {"format_version": FORMAT_VERSION, "sources": split.digest, "flags": words}
         # A model that was trained again has the same name.
-        run["files"] = [os.path.getmtime(word) for word in words if os.path.isfile(word)]
+        run["files"] = [path.stat().st_mtime for path in _files(words)]
         if not (log.exists() and record.exists() and read_json(record).get("run") == run):
             about = f"{name}, batch size {batch_size}, part {number + 1} of {rounds}"
             print(f"{split.name}: {about}", file=sys.stderr)
@@ -115,7 +125,20 @@ def decode(
         return log.read_text("utf-8"), read_json(record)
 
     turns = list(in_turns({name: partial(shard, name) for name in systems}, range(rounds)))
+    machines = {timed.result[1]["hardware"] for turn in turns for timed in turn.values()}
+    if len(machines) > 1:
+        raise SpecDecError(f"{folder} has times from {' and from '.join(machines)}: delete it")
     return {name: _joined([turn[name].result for turn in turns]) for name in systems}
+
+
+def _files(words: list[str]) -> list[Path]:
+    """The files that these flags name, and the weights of the drafter folders."""
+    named = [Path(word.split("=", 1)[-1] if word.startswith("--") else word) for word in words]
+    return [file for path in named for file in (path, path / WEIGHTS) if file.is_file()]
+
+
+def _digest(rows: list[Any]) -> str:
+    return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()
 
 
 def _joined(shards: list[tuple[str, dict[str, Any]]]) -> Decoding:
@@ -127,6 +150,7 @@ def _joined(shards: list[tuple[str, dict[str, Any]]]) -> Decoding:
         max(record["memory"] for record in records),
         max(record["gpu_memory"] for record in records),
         records[0]["hardware"],
+        tuple(sorted({warning for record in records for warning in record["warnings"]})),
     )
 
 
@@ -150,12 +174,22 @@ class _Meter:
             self._device = sample["net_input"]["src_tokens"].device
             self._engine = getattr(generator, "engine", None)
             self._warm_up(run)
+        engine = self._engine
+        times, recordings = (copy(engine.times), engine.graphs.recordings) if engine else (None, 0)
+        hypotheses, seconds = self._timed(run)
+        # Recording a graph for a new shape is done once in a model's life, so it is not counted.
+        if engine and engine.graphs.recordings > recordings:
+            engine.times = times
+            hypotheses, seconds = self._timed(run)
+        self._seconds += seconds
+        return hypotheses
+
+    def _timed(self, run: Callable[[], Any]) -> tuple[Any, float]:
         began = time.perf_counter()
         hypotheses = run()
-        if self._device.type == "cuda":
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._seconds += time.perf_counter() - began
-        return hypotheses
+        return hypotheses, time.perf_counter() - began
 
     def _warm_up(self, run: Callable[[], Any]) -> None:
         run()
@@ -170,10 +204,16 @@ class _Meter:
     def record(self) -> dict[str, Any]:
         on_gpu = self._device is not None and self._device.type == "cuda"
         cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
-        parts = asdict(self._engine.times) if self._engine else {}
+        parts = {}
+        if times := self._engine and self._engine.times:
+            parts = {
+                "encode": times.encode,
+                "draft": times.start + times.draft,
+                "verify": times.verify,
+            }
         return {
             "seconds": self._seconds,
-            "parts": {name: seconds for name, seconds in parts.items() if name != "passes"},
+            "parts": parts,
             "memory": peak_memory(),
             "gpu_memory": torch.cuda.max_memory_allocated() if on_gpu else 0,
             "hardware": torch.cuda.get_device_name() if on_gpu else cpu,
@@ -186,8 +226,10 @@ def _generate(words: list[str]) -> tuple[str, dict[str, Any]]:
     FairseqTask.inference_step = lambda *given, **rest: meter.step(*given, **rest)
     with redirect_stdout(io.StringIO()) as log:
         logging.basicConfig(stream=log, level=logging.INFO, force=True)
+        logging.getLogger("specdec").addHandler(warned := BufferingHandler(sys.maxsize))
         generate.main(_parse(words))
-    return log.getvalue(), meter.record()
+    warnings = [each.getMessage() for each in warned.buffer if each.levelno >= logging.WARNING]
+    return log.getvalue(), meter.record() | {"warnings": warnings}
 
 
 def _parse(words: list[str]) -> Any:

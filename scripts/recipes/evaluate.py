@@ -60,6 +60,7 @@ class Experiments:
             self.dev, self.test = (Split.open(name, generate_flags) for name in ("valid", "test"))
         self.sample = self.dev.sample(flags.sweep_lines, flags.work / "logs" / "sample-bin")
         self.judge = Judge(flags.metrics, flags.corpus, flags.target)
+        self.warnings: set[str] = set()
 
     # The stages. Each also runs whatever it needs of those before it.
 
@@ -76,6 +77,8 @@ class Experiments:
     def _report(self, *sections: Callable[[], str]) -> None:
         self.tune()
         text = "\n\n".join(section() for section in sections)
+        if self.warnings:
+            text += "\n\n## Warnings\n" + "".join(f"\n- {each}" for each in sorted(self.warnings))
         with LineWriter(str(self.flags.work / "results.md")) as writer:
             writer.write(text)
         print(text)
@@ -87,6 +90,8 @@ class Experiments:
         """The fastest block sizes, for the β and τ that gain most within the quality budget."""
 
         def fastest(system: Callable[[int], Systems]) -> int:
+            if len(self.sizes) == 1:
+                return self.sizes[0]
             return min(self.sizes, key=lambda k: self.sweep[next(iter(system(k)))].seconds)
 
         blockwise_size = fastest(self.blockwise) if self.heads else None
@@ -194,7 +199,11 @@ class Experiments:
     def _decode(
         self, split: Split, systems: Systems, batch_size: int, rounds: int
     ) -> dict[str, Decoding]:
-        return decode(self.flags.work / "logs", split, systems, batch_size, rounds)
+        decoded = decode(self.flags.work / "logs", split, systems, batch_size, rounds)
+        self.warnings |= {
+            f"{name}: {each}" for name, own in decoded.items() for each in own.warnings
+        }
+        return decoded
 
 
 def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:

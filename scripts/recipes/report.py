@@ -30,6 +30,8 @@ def main_table(systems: Decoded, scores: Mapping[str, Mapping[str, float]]) -> s
         for name, own in systems.items()
     ]
     about = f"{_size(systems)} test examples at batch size 1, on {systems[BEAM].hardware}."
+    if systems[BEAM].gpu_memory:
+        about += " Beam search uses no CUDA graphs, so only the last column is speculation's alone."
     return _section("Speed and quality", about, rows)
 
 
@@ -128,12 +130,13 @@ def _size(systems: Decoded) -> int:
 
 
 def _weights(drafter: Path) -> int:
-    """A table that is tied to another counts once."""
+    """Tied tables count once. Training on a GPU saves a copy of each."""
     if drafter.is_dir():
         tensors = load_file(drafter / "model.safetensors")
     else:
         tensors = StoredModel.read(drafter).weights
-    return sum({tensor.data_ptr(): tensor.numel() for tensor in tensors.values()}.values())
+    tables = {t.float().numpy().tobytes(): t.numel() for t in tensors.values() if t.dim() == 2}
+    return sum(tables.values()) + sum(t.numel() for t in tensors.values() if t.dim() != 2)
 
 
 def _section(title: str, about: str, rows: list[dict[str, str]], *plots: str) -> str:

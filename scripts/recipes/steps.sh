@@ -93,7 +93,7 @@ read_flags() {
     # A wrong name must not wait until the verifier is trained.
     for name in "${architectures[@]}"; do one_of --arch "$name" "${known_architectures[@]}"; done
     gpus=0
-    if command -v nvidia-smi >/dev/null; then
+    if command -v nvidia-smi >/dev/null || [[ -e /dev/nvidiactl ]]; then
         gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
     fi
     # Stop glibc from returning each step's memory to the system, which causes page faults.
@@ -217,9 +217,9 @@ stage_drafter() {
             "${plugin[@]}" --criterion glancing "${start[@]}" "${drafter_flags[@]}" \
             ${architectures:+--arch "${architectures[index]}"}
     done
-    # The heads' weights stay float32.
+    # The heads' weights stay float32. A worker would send each sentence through a file of its own.
     half=--amp train blockwise "$work/distilled" "${plugin[@]}" --arch blockwise \
-        --criterion blockwise --verifier "$verifier_file" "${blockwise_flags[@]}"
+        --criterion blockwise --verifier "$verifier_file" --num-workers 0 "${blockwise_flags[@]}"
 }
 
 stage_tune() { evaluate tune; }
@@ -234,6 +234,8 @@ train() {
     shift
     if ((gpus)); then
         hardware=("$half") # fairseq-train starts a process for each GPU by itself
+        # fairseq unscales --amp's gradients twice, so a growing scale would swell Adam's epsilon.
+        [[ $half == --amp ]] && hardware+=(--amp-scale-window 1000000000)
     elif ((${processes:-1} > 1)); then
         launch=("${torchrun[@]}" "$processes")
         hardware+=(--cpu --distributed-world-size "$processes" --distributed-backend gloo)

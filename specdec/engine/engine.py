@@ -52,7 +52,8 @@ class Times:
 
     # The verifier's encoder, and cross-attention's keys and values.
     encode: float = 0.0
-    # All of the drafter's work, its own encoder included.
+    # What the drafter does as a request starts. On a CPU, it reads the source in its first draft.
+    start: float = 0.0
     draft: float = 0.0
     verify: float = 0.0
     # A pass over a whole batch counts once.
@@ -77,7 +78,8 @@ class Engine:
         with at_most_threads(max_threads):
             self.loaded_drafter = loaded = drafter.load(model)
             self.budget = MemoryBudget(model, loaded)
-        new_step = partial(_new_step, model, loaded, Graphs(model.device))
+        self.graphs = Graphs(model.device)
+        new_step = partial(_new_step, model, loaded, self.graphs)
         self._scheduler = Scheduler(self.budget, partial(step_type, model), new_step)
         self._policy = DraftPolicy(model, drafter, loaded)
         # To time a part of the work, replace it with a new one first.
@@ -206,7 +208,7 @@ class Engine:
                 self._encode(step, new)
                 began = time.perf_counter()
                 step.start(new)
-                self.times.draft += time.perf_counter() - began
+                self.times.start += time.perf_counter() - began
             plan = self._policy.plan(requests, type(step))
             report = step.run(requests, plan)
             self._policy.record(plan, requests, report)

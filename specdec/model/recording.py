@@ -94,6 +94,8 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self._has_failed = device, False
         self._recorder: CudaRecorder | None = None
+        # How many it has made. A timing during which this grows is not that of decoding.
+        self.recordings = 0
         self._graphs: dict[Hashable, _Graph] = {}
         # The graphs' inputs, which they share where the shapes allow.
         self._buffers: dict[Hashable, Tensor] = {}
@@ -131,6 +133,7 @@ class Graphs:
             self._recorder = self._recorder or recorder_for(self._device)
             if not self._recorder:
                 return
+            self.recordings += 1
             fixed = [
                 self._buffers.setdefault((index, each.shape, each.dtype), each.clone()).copy_(each)
                 for index, each in enumerate(inputs)

@@ -202,7 +202,7 @@ def _timed_in_graphs(
             for batch in batches:
                 decode(engine, settings, batch)
         times = engine.times
-        return Times(draft=times.draft / times.passes, verify=times.verify / times.passes)
+        return replace(times, draft=times.draft / times.passes, verify=times.verify / times.passes)
 
     sizes = costs.one_pass.keys() - {0}
     timed = [{size: per_pass(engine, size) for size in sorted(sizes)} for engine in drafters]
@@ -210,7 +210,7 @@ def _timed_in_graphs(
     # A drafter such as `copy` does not fill its blocks, so the dearest pass is the full one.
     one_pass |= {size: max(own[size].verify for own in timed) for size in sorted(sizes)}
     return replace(costs, one_pass=one_pass), [
-        Profile(profile.alpha, 0.0, {size: times.draft for size, times in own.items()})
+        Profile(profile.alpha, own[1].start, {size: times.draft for size, times in own.items()})
         for profile, own in zip(profiles, timed, strict=True)
     ]
 

@@ -38,6 +38,7 @@ from specdec.training.pipeline.trainer import Distilled
 from specdec.training.pipeline.workspace import Workspace
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 120
+_GRAPH_WARM_UP_LINES = 32
 # fairseq-train's clock leaves out its start-up and its last validation.
 _UNCOUNTED_SECONDS = 40
 # Training gets this share of the time even if distillation has overrun.
@@ -181,7 +182,9 @@ def _try_drafter(
         return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
 
     systems = {engine: partial(decode, engine) for engine in (drafted, plain)}
-    list(in_turns(systems, [0]))  # warm-up
+    # The warm-up. On a GPU, lines of other lengths record other graphs.
+    warm_up = _GRAPH_WARM_UP_LINES if plain.model.backend.uses_graphs else 1
+    list(in_turns(systems, range(min(warm_up, len(sources)))))
     requests: list[Request] = []
     drafted_seconds = plain_seconds = 0.0
     for timed in in_turns(systems, range(len(sources))):
