@@ -14,6 +14,7 @@ from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.decoding import step
+from specdec.io.reading import Input
 from specdec.kernels import bindings
 from specdec.kernels import linear as kernels
 from specdec.kernels.linear import Int8Linear
@@ -167,6 +168,23 @@ def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monke
     for native, plain in zip(*drafts, strict=True):
         assert native.tokens == plain.tokens
         assert native.path_probs == pytest.approx(plain.path_probs, abs=1e-3)
+
+
+def test_both_backends_grow_the_same_independent_trees(both_backends):
+    rules = {"min_new_tokens": 3, "no_repeat_ngram_size": 1}
+    drafts = []
+    for generator in both_backends(VERIFIER, drafter=DRAFTER):
+        requests = [generator._preprocessor(rules).request(Input("", text)) for text in CAPTIONS]
+        outputs = generator.generate(CAPTIONS, **rules)
+        for index, (request, output) in enumerate(zip(requests, outputs, strict=True)):
+            request.tokens += output.token_ids[:-1][:index]
+            request.draft_limit, request.draft_threshold = 15 - index, 0.003 * index
+        with torch.inference_mode():
+            drafts.append(generator._engine.loaded_drafter.new_proposer().draft(requests))
+    for native, plain in zip(*drafts, strict=True):
+        assert (native.tokens, native.parents) == (plain.tokens, plain.parents)
+        assert native.path_probs == pytest.approx(plain.path_probs, abs=1e-3)
+    assert any(len(set(block.parents)) < len(block.parents) for block in drafts[0])
 
 
 def test_an_encoder_in_bfloat16_feeds_the_c_decoder(build, tiny, monkeypatch):

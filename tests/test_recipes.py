@@ -58,7 +58,7 @@ def assert_strict_equals_greedy(work, *metrics):
     assert plain["Over our greedy"] == "1.00x"
     assert [our_beam[metric] for metric in metrics] == [beam[metric] for metric in metrics]
     assert [strict[metric] for metric in metrics] == [greedy[metric] for metric in metrics]
-    assert "lossy" in relaxed["system"]
+    assert "lossy" in relaxed["System"]
     assert float(strict["Tokens per pass"]) >= 1
 
 
@@ -116,7 +116,9 @@ def test_wmt_from_ones_own_verifier_data_and_teacher(captions_bin, tmp_path):
     assert trained == ["spec_drafter_12_2", "spec_drafter_small"]
 
     plain, *drafted = table_rows(report, 1)
+    *drafted, adaptive = drafted
     assert [row["System"] for row in drafted][1:] == ["strict, k = 2", f"strict, k = 2, {names[1]}"]
+    assert adaptive["System"] == "strict, adaptive draft"
     for row in drafted:
         assert min(float(row[part]) for part in ("Encode", "Draft", "Verify", "Other")) > 0
         assert float(row["Draft"]) > float(plain["Draft"])

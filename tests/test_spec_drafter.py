@@ -32,6 +32,7 @@ from specdec.drafters.independent.training import (
     mask_blocks,
     random_prefix_lengths,
 )
+from specdec.engine.adaptive import AdaptiveLength, Selection
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.model.backend import Backend
 
@@ -283,6 +284,16 @@ def test_validation_counts_the_passes_of_real_decoding():
     targets = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
     lengths = torch.tensor([len(output) for output in outputs])
     assert count_passes(model, sources, targets, lengths) == sum(r.passes for r in results)
+
+
+def test_a_tree_needs_fewer_passes_than_a_chain_of_its_size(monkeypatch):
+    monkeypatch.setattr(AdaptiveLength, "plan", lambda *_: (8, 0.0))
+    monkeypatch.setattr(AdaptiveLength, "cutoff", lambda *_: 0.0)
+    monkeypatch.setattr(Selection, "choose", lambda _: 0)
+    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+    chains, trees = generator.generate(CAPTIONS, block_size=8), generator.generate(CAPTIONS)
+    assert [each.token_ids for each in trees] == [each.token_ids for each in chains]
+    assert sum(each.passes for each in trees) < 0.95 * sum(each.passes for each in chains)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -121,7 +121,7 @@ class Experiments:
     @cached_property
     def sweep(self) -> dict[str, Decoding]:
         """Every drafter and block size on the dev sample, at batch size 1."""
-        systems = self.baselines()
+        systems = self.baselines() | self.strict(None)
         for size in self.sizes:
             systems |= {**self.blockwise(size), **self.strict(size), **self.relaxed(size)}
         for drafter in self.other_drafters:
@@ -143,6 +143,7 @@ class Experiments:
         largest, files = self.sizes[-1], dict.fromkeys(self.blockwise(self.sizes[-1]), self.heads)
         for drafter in [self.drafter, *self.other_drafters]:
             files |= dict.fromkeys(self.strict(largest, drafter), drafter)
+        files |= dict.fromkeys(self.strict(None), self.drafter)
         return report.drafters(self.sweep, files)
 
     def block_sizes(self) -> str:
@@ -163,7 +164,7 @@ class Experiments:
         return report.relaxing(self.grid, self.judge.metric_name, self.sizes[-1], plot)
 
     def batches(self) -> str:
-        systems = self.baselines() | self.strict(self.choice.block_size)
+        systems = self.baselines() | self.strict(self.choice.block_size) | self.strict(None)
         systems |= self.relaxed(self.choice.relaxed_size)
         by_size = {
             size: self._decode(self.sample, systems, size, SWEEP_ROUNDS)
@@ -178,9 +179,9 @@ class Experiments:
         return {BEAM: ["--beam", 5], OUR_BEAM: [*plain, "--beam", 5], OUR_GREEDY: plain}
 
     def strict(self, size: int | None, drafter: Path | None = None) -> dict[str, list[object]]:
-        """Without a size, the draft length adapts."""
+        """Without a size, the draft's length adapts, and on a CPU it is a tree."""
         drafter = drafter or self.drafter
-        name = f"strict, k = {size}" if size else "strict, adaptive k"
+        name = f"strict, k = {size}" if size else "strict, adaptive draft"
         name += "" if drafter == self.drafter else f", {drafter.name}"
         return {name: self._ours(drafter, size)}
 

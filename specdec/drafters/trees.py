@@ -15,6 +15,7 @@ from specdec.model.blocks import Block
 
 # As in trees.h.
 _NODE, _DRAFTS = Struct("qqd24x"), Struct("PPq")
+MOST_GUESSES = 6
 
 
 def native_drafts(requests: Sequence[Request], draft: Callable[..., None]) -> list[Block]:

@@ -177,6 +177,6 @@ def _signatures() -> dict[str, list[Any]]:
         "read_source": [Pointer, pass_, Pointer, Pointer, Pointer, Int],
         "draft_attached": [Pointer, pass_, Pointer, *drafting],
         "draft_copies": [Pointer, Pointer, *drafting],
-        "draft_independent": [Pointer, Pointer, Pointer, Pointer, *drafting],
+        "draft_independent": [Pointer, Pointer, Pointer, Pointer, Pointer, *drafting],
         "draft_self": [decoder, pass_, Pointer, ctypes.c_double, *drafting],
     }

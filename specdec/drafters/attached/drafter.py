@@ -12,12 +12,10 @@ from specdec.decoding.request import Request
 from specdec.drafters.attached.head import Frontier, Head
 from specdec.drafters.attached.model import AttachedModel, recent_tokens
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
-from specdec.drafters.trees import Tree
+from specdec.drafters.trees import MOST_GUESSES, Tree
 from specdec.model.backend import Backend
 from specdec.model.blocks import Block, Ragged, tokens_and_positions
 from specdec.model.cache import KVCache
-
-_MOST_CHILDREN = 6
 
 
 class AttachedWeights:
@@ -103,7 +101,7 @@ class AttachedDrafter(Proposer):
                 break
             counts = [len(tree.frontier) for tree in trees]
             frontier = Frontier(slots, counts, recent, parents)
-            probabilities, tokens = self._head.expand(frontier, hidden[:, depth], _MOST_CHILDREN)
+            probabilities, tokens = self._head.expand(frontier, hidden[:, depth], MOST_GUESSES)
             distributions = map(_distribution, tokens.tolist(), probabilities.tolist())
             parents = [
                 first + parent

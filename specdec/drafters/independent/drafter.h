@@ -20,6 +20,9 @@ typedef struct {
     const int64_t *source_lengths;
     const Request *requests;
     const Drafts *drafts;
+    // For each request: whether its draft is a tree, and not a chain.
+    const char *branches;
+    int64_t *histories, longest;
     Sequence *sequences;
     Work work;
     Logits logits;
@@ -50,6 +53,36 @@ static void embed_mask(const IndependentJob *job, int64_t index, int64_t distanc
     if (model->distances ? history.length > 1 : !model->copy_queries) {
         look_up(embedding, model->distances ? last_of(history) : model->mask_token, vector);
         add_scaled(to, vector, embedding->scale, width);
+    }
+}
+
+// Row `first` of the logits is that of the first mask.
+static void grow_chain(const IndependentJob *job, Tree tree, int64_t first, int64_t masks) {
+    for (int64_t depth = 0; depth < masks; depth++) {
+        Scores scores = scores_of(&job->logits, first + depth);
+        int64_t best = best_token(&scores);
+        double path_prob = tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
+        tree.nodes[(*tree.size)++] = (Node){best, depth, path_prob};
+    }
+}
+
+// Children come after their parent, so one sweep expands the nodes from the likeliest down.
+static void grow_tree(const IndependentJob *job, Tree tree, int64_t first, int64_t masks) {
+    Guesses guesses[masks];
+    for (int64_t depth = 0; depth < masks; depth++) {
+        Scores scores = scores_of(&job->logits, first + depth);
+        guesses[depth].count = 0;
+        for (int64_t rank = 0; rank < MOST_GUESSES; rank++) {
+            float score;
+            int64_t token = pop_best(&scores, &score);
+            offer(&guesses[depth], MOST_GUESSES, token, exp(score - scores.log_sum));
+        }
+    }
+    int64_t *history = job->histories + team.thread * job->longest;
+    for (int64_t index = 0; index < *tree.size; index++) {
+        int64_t depth = tree.nodes[index].depth;
+        if (depth < masks && is_frontier(tree, index, depth))
+            grow(tree, index, history_of(tree, index, history), guesses[depth]);
     }
 }
 
@@ -96,30 +129,27 @@ static void independent_job(void *arguments) {
         Tree tree = tree_of(job->drafts, job->requests, index);
         int64_t masks = job->sequences[index].count - (tree.request->history.length - 1);
         plant(tree);
-        for (int64_t depth = 0; depth < MIN(masks, tree.request->draft_limit); depth++) {
-            Scores scores = scores_of(&job->logits, index * each + depth);
-            int64_t best = best_token(&scores);
-            double path_prob =
-                tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
-            tree.nodes[(*tree.size)++] = (Node){best, depth, path_prob};
-        }
+        masks = MIN(masks, tree.request->draft_limit);
+        (job->branches[index] ? grow_tree : grow_chain)(job, tree, index * each, masks);
     }
 }
 
-// Each request must have room for a mask.
+// Each request must have room for a mask, and a draft limit above 0.
 EXPORT int64_t draft_independent(const Independent *model, const Store *attended,
                                  const float *copied, const int64_t *source_lengths,
-                                 const Request *requests, int64_t count, const Drafts *drafts,
-                                 int64_t threads) {
+                                 const char *branches, const Request *requests, int64_t count,
+                                 const Drafts *drafts, int64_t threads) {
     IndependentJob job = {model,    {.sequence_count = count, .source = *attended},
                           copied,   source_lengths,
-                          requests, drafts};
+                          requests, drafts,
+                          branches};
     int64_t tokens = 0, width = model->decoder.embedding.width;
     for (int64_t index = 0; index < count; index++)
         tokens += requests[index].history.length + model->block_size;
-    int64_t longest = longest_of(requests, count) + model->block_size;
+    job.longest = longest_of(requests, count) + model->block_size;
     Arena *arena = open_arena();
-    job.work = take_work(arena, model->decoder.stack, tokens, longest, 1, threads);
+    job.work = take_work(arena, model->decoder.stack, tokens, job.longest, 1, threads);
+    job.histories = TAKE(arena, int64_t, threads * job.longest);
     job.logits = take_logits(arena, &model->decoder.output, count * model->block_size, NULL);
     job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
     job.pass.positions = job.positions = TAKE(arena, float, tokens * width);

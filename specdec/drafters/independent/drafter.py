@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
 from specdec.decoding.request import Request
 from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources, SpecDrafter
-from specdec.drafters.trees import native_drafts
+from specdec.drafters.trees import MOST_GUESSES, Chain, Tree, native_drafts
 from specdec.kernels.bindings import Decoder, Embedding, Int, Pointer, Store, call, fields
 from specdec.model.blocks import Block
 from specdec.model.graphs import bucket, to_device
@@ -41,16 +41,16 @@ class IndependentDrafter(Proposer):
         self._model, self._sources = model, _Sources(model)
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
-        blocks = [request.empty_block() for request in requests]
+        blocks = {request: request.empty_block() for request in requests}
         counts = {r: n for r in requests if (n := min(r.draft_limit, _mask_count(self._model, r)))}
-        if not counts:
-            return blocks
-        confidence, guesses = self._logits(counts, requests).softmax(dim=-1).max(dim=-1)
-        drafted = zip(guesses.tolist(), confidence.tolist(), strict=True)
-        for request, block in zip(requests, blocks, strict=True):
-            for parent, (token, probability) in enumerate(islice(drafted, counts.get(request, 0))):
-                block.add(token, parent, block.path_probs[parent] * probability)
-        return blocks
+        if counts:
+            probabilities = self._logits(counts, requests).softmax(dim=-1)
+            best = probabilities.topk(min(MOST_GUESSES, probabilities.shape[1]))
+            guesses = map(dict, map(zip, best.indices.tolist(), best.values.tolist()))
+            for request, count in counts.items():
+                grow = _tree if _branches(request) else _chain
+                blocks[request] = grow(request, list(islice(guesses, count)))
+        return list(blocks.values())
 
     def decode_alone(self, requests: Sequence[Request], block_size: int) -> None:
         """Finish the requests with no verifier, by keeping every block whole. This is lossy."""
@@ -123,11 +123,12 @@ class NativeIndependentDrafter(Proposer):
         attended, copied = sources.attended.contiguous(), sources.copied.contiguous()
         given = ctypes.byref(self._weights), ctypes.byref(Store.of(attended)), copied.data_ptr()
         lengths = array("q", sources.lengths).tobytes()
-        call(self._weights.library.draft_independent, *given, lengths, *packed)
+        branches = bytes(map(_branches, requests))
+        call(self._weights.library.draft_independent, *given, lengths, branches, *packed)
 
 
 class IndependentGraphDrafter:
-    """The same drafter over padded batches, whose static shapes suit CUDA graphs."""
+    """The same drafter over padded batches, whose static shapes suit CUDA graphs. Chains only."""
 
     reads_states = False
 
@@ -203,6 +204,30 @@ class _Sources:
 
     def _key(self, request: Request) -> tuple[int, ...]:
         return tuple(request.source[: self._model.config.model.encoder.max_positions])
+
+
+def _branches(request: Request) -> bool:
+    """Whether to draft a tree, of which more is accepted than of a chain with as many tokens.
+
+    A block size asks for the paper's chain, and under a lossy rule the draft decides the text.
+    """
+    return request.settings.block_size is None and not request.settings.acceptance.is_lossy
+
+
+def _chain(request: Request, guesses: list[dict[int, float]]) -> Block:
+    """`guesses` has each mask's likeliest tokens, the best first, with their probabilities."""
+    chain = Chain(request)
+    for guess in guesses:
+        chain.add(*next(iter(guess.items())))
+    return chain.block
+
+
+def _tree(request: Request, guesses: list[dict[int, float]]) -> Block:
+    """No mask sees another's token, so all nodes of one depth have the same guesses."""
+    tree = Tree(request)
+    for guess in guesses:
+        tree.grow([guess] * len(tree.frontier))
+    return tree.block()
 
 
 def _mask_count(model: SpecDrafter, request: Request) -> int:
