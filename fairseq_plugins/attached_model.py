@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
-from torch import nn
+from torch import Tensor, nn
 
 from fairseq_plugins.model import keep_the_most_tokens_per_pass
 from specdec.drafters.attached.checkpoint import describe
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
-from specdec.drafters.attached.teacher import Teacher, count_generated_tokens, initialize_drafter
+from specdec.drafters.attached.teacher import (
+    Teacher,
+    count_generated_tokens,
+    initialize_drafter,
+    update_vocabulary,
+)
+from specdec.drafters.choice import open_attached
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING
 from specdec.options import flag
@@ -76,6 +82,7 @@ class FairseqAttachedDrafter(FrozenVerifierDrafter):
         for name, about in _SIZES.items():
             parser.add_argument(flag(name), type=int, metavar="N", help=about)
         parser.add_argument("--dropout", type=float, metavar="P")
+        parser.add_argument("--start-from", metavar="DRAFTER", help="go on from its weights")
 
     @classmethod
     def build_model(cls, args: Namespace, task: Any) -> "FairseqAttachedDrafter":
@@ -86,33 +93,52 @@ class FairseqAttachedDrafter(FrozenVerifierDrafter):
             drafter = AttachedModel(AttachedConfig(**json.loads(stored)["model"]), args.dropout)
         else:
             task.load_dataset(args.train_subset, combine=True)
-            drafter = _new_drafter(args, teacher, task.dataset(args.train_subset))
+            build = _trained_drafter if vars(args).get("start_from") else _new_drafter
+            drafter = build(args, teacher, task.dataset(args.train_subset))
             # fairseq saves `args` with the weights.
             record = describe(drafter.config, teacher.identity)
             setattr(args, ATTACHED_SETTING, json.dumps(record))
-        return cls(drafter, teacher)
+        model = cls(drafter, teacher)
+        if vars(args).get("start_from"):
+            # A drafter folder lacks this layer, and a random one would undo what was learned.
+            nn.init.zeros_(model.state_guess.weight)
+        return model
 
     def forward(self, run: Callable[[AttachedModel, nn.Module], Any]) -> Any:
         """Run the criterion's whole step, as DistributedDataParallel must see it as one call."""
         return run(self.drafter, self.state_guess)
 
 
-def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
-    def evenly(count: int) -> list[int]:
-        return np.linspace(0, len(data) - 1, min(count, len(data)), dtype=int).tolist()
+def _evenly(data: Any, count: int) -> list[int]:
+    return np.linspace(0, len(data) - 1, min(count, len(data)), dtype=int).tolist()
 
-    pairs = (data.dataset[index] for index in evenly(_COUNTED_EXAMPLES))
-    counts = count_generated_tokens(
+
+def _token_counts(teacher: Teacher, data: Any) -> Tensor:
+    pairs = (data.dataset[index] for index in _evenly(data, _COUNTED_EXAMPLES))
+    return count_generated_tokens(
         ((teacher.in_output_ids(pair["source"]), pair["target"]) for pair in pairs),
         len(teacher.embedding),
     )
+
+
+def _trained_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
+    if given := [name for name in ("block_size", *_SIZES) if vars(args).get(name) is not None]:
+        raise SpecDecError(f"{flag(given[0])} has no use: --start-from keeps its drafter's sizes")
+    stored = open_attached(args.start_from, teacher.checkpoint)
+    drafter = stored.for_training(len(teacher.embedding), args.dropout)
+    update_vocabulary(drafter, _token_counts(teacher, data))
+    return drafter
+
+
+def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
+    counts = _token_counts(teacher, data)
     with failing_as("these flags describe no drafter", ValueError, ZeroDivisionError):
         seen = min(max(int(counts.count_nonzero()), args.glosses), len(counts))
         config = _config(args, teacher.embedding.shape[1], seen)
     drafter = AttachedModel(config, args.dropout)
-    mean_tokens = np.mean([data.num_tokens(index) for index in evenly(100)])
+    mean_tokens = np.mean([data.num_tokens(index) for index in _evenly(data, 100)])
     sample = data.collater(
-        [data[index] for index in evenly(int(_SAMPLED_TOKENS / mean_tokens) + 1)]
+        [data[index] for index in _evenly(data, int(_SAMPLED_TOKENS / mean_tokens) + 1)]
     )
     batch = teacher.batch(sample["sources"], sample["targets"], sample["states"])
     initialize_drafter(drafter, teacher.checkpoint, teacher.embedding, counts, batch)
@@ -138,7 +164,8 @@ def _config(args: Namespace, verifier_width: int, tokens_seen: int) -> AttachedC
 
 @register_model_architecture("attached_spec_drafter", ARCHITECTURE)
 def _defaults(args: Namespace) -> None:
-    for name, value in _DEFAULTS.items():
+    defaults = {"dropout": _DEFAULTS["dropout"]} if vars(args).get("start_from") else _DEFAULTS
+    for name, value in defaults.items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
     keep_the_most_tokens_per_pass(args)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 Key = TypeVar("Key")
 Work = TypeVar("Work")
 
+# A smaller speed-up could be timing noise.
+MIN_SPEED_UP = 1.05
+
 
 class Timed(NamedTuple):
     result: Any

@@ -13,14 +13,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from fairseq_tools import PLUGIN, VERIFIER, assert_same, generate, tokens_per_pass, train
+from fairseq_tools import PLUGIN, ROOT, VERIFIER, assert_same, generate, tokens_per_pass, train
 from filelock import FileLock
-from tiny import ARTICLE, SENTENCES
+from safetensors.torch import load_file
+from tiny import ARTICLE, DATA, SENTENCES
 from torchrun import in_two_processes
 
 import specdec
 from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
 from specdec import SpecDecError
+from specdec.drafters.attached.teacher import update_vocabulary
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
 from specdec.options import Options
@@ -28,6 +30,7 @@ from specdec.preprocess import Preprocessor
 from specdec.training.distillation.folder import open_teacher, stored_states
 from specdec.training.pipeline.plan import Text, make_plan, write_sample
 from specdec.training.pipeline.trainer import Distilled
+from specdec.training.pipeline.trial import Trial, advice
 
 ATTACHED = [*PLUGIN, "--arch", "attached_drafter", "--criterion", "anchored"]
 LINES = [*SENTENCES, *(sentence[:60] for sentence in ARTICLE.split(". "))]
@@ -93,6 +96,50 @@ def test_nllb_under_torchrun(tiny, text, tmp_path):
     assert "training on 2 devices" in (tmp_path / "out" / "work" / "train0.log").read_text()
     assert not (tmp_path / "out" / "work" / "distilled" / "states").exists()
     assert_it_has_learnt(tiny("nllb"), tmp_path / "out", **languages)
+
+
+def test_it_goes_on_from_a_trained_drafter(command, tmp_path):
+    shipped, output = ROOT / "checkpoints" / "t5-small.en-de", tmp_path / "out"
+    flags = ["google-t5/t5-small", "-i", DATA / "captions.en", "-o", output, *BRIEF]
+    flags += ["--prefix", "translate English to German: ", "--start-from", shipped]
+    code, _, err = command("train", *flags, "--fairseq-args=--decoder-layers 1")
+    assert (code, "--start-from keeps its drafter's sizes" in err) == (2, True)
+    assert "another --start-from" in command("train", *flags[:-2])[2]
+
+    code, _, err = command("train", *flags)
+    assert code == 0, err
+    # Eleven lines could not teach a new drafter this.
+    assert float(re.findall(r"update \d+: ([\d.]+)", err)[-1]) > 1.5
+    old, new = (load_file(each / "model.safetensors") for each in (shipped, output))
+    change = (new["places.weight"] - old["places.weight"]).norm() / old["places.weight"].norm()
+    assert 0 < change < 0.05
+    assert "--start-from t5-small.en-de" in (output / "README.md").read_text("utf-8")
+
+
+def test_frequent_new_tokens_replace_the_rarest_unused_ones():
+    model = Namespace(
+        vocabulary=torch.tensor([1, 2, 3, 4]), vocabulary_bias=torch.tensor([-2.0, 3.0, -1.0, 0.5])
+    )
+    update_vocabulary(model, counts=torch.tensor([1, 1, 0, 0, 0, 0, 7]))
+    assert model.vocabulary.tolist() == [1, 2, 4, 6]
+    assert model.vocabulary_bias[:3].tolist() == [-2.0, 3.0, 0.5]
+    assert model.vocabulary_bias.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("trial", "spare_lines", "said", "unsaid"),
+    [
+        (Trial(2, 1.01, 0.9), 0, ["rough", "does not pay", "more text", "from mine"], "--minutes"),
+        (Trial(50, 1.4, 1.0), 9000, ["more --minutes", "9,000 lines"], "rough"),
+        (Trial(50, 1.4, 1.0), None, ["Distill more"], "rough"),
+        (Trial(50, 3.4, 0.8), 0, ["does not pay", "guesses well"], "more text"),
+        (Trial(5, 3.4, 1.5), 0, ["rough"], "pay"),
+    ],
+)
+def test_advice(trial, spare_lines, said, unsaid):
+    text = " ".join(advice(trial, 38, spare_lines, ["mine"]))
+    assert all(part in text for part in said)
+    assert unsaid not in text
 
 
 def test_a_fairseq_verifier_with_no_stored_states(command, captions_bin, tmp_path):
@@ -214,6 +261,8 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
         (["--minutes", "nan"], "--minutes must be"),
         (["--fairseq-args", "'"], "cannot read --fairseq-args"),
         (["--distilled", "."], "--input is for text"),
+        (["--start-from", "copy"], "takes an attached drafter"),
+        (["--start-from", "t5-small.en-de"], "t5-small.en-de"),
         (["--beta", 2], "unrecognized arguments"),
         (["-i", "blank"], "has only blank lines"),
         (["-i", "one"], "none to hold out"),

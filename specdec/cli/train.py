@@ -34,6 +34,9 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--minutes", type=float, default=60, metavar="N", help="total time (default: 60)")
     add("--valid", metavar="FILE", help="dev text (default: hold out some lines of -i)")
     add("--distilled", type=Path, metavar="DIR", help="train on this output of `specdec distill`")
+    add(
+        "--start-from", metavar="DRAFTER", help="go on from a trained drafter, which is far quicker"
+    )
     add("--keep-states", action=BooleanOptionalAction, help="store the verifier's states (default)")
     add("--keep-work", action="store_true", help="leave the data, checkpoints and log in DIR/work")
     add(
@@ -70,7 +73,8 @@ def _train(
     readers: list[LineReader],
     began: float,
 ) -> None:
-    from specdec.drafters.choice import NO_DRAFTER
+    from specdec.drafters.attached.checkpoint import shipped_drafters_for
+    from specdec.drafters.choice import NO_DRAFTER, open_attached
     from specdec.engine.engine import Engine
     from specdec.io.parts import Shard
     from specdec.io.records import file_digest
@@ -83,6 +87,7 @@ def _train(
     from specdec.training.pipeline.plan import Text
     from specdec.training.pipeline.run import Training
     from specdec.training.pipeline.trainer import Distilled
+    from specdec.training.pipeline.trial import advice
     from specdec.training.pipeline.workspace import Workspace
 
     shard, work = Shard.from_environment(), Workspace(flags.output)
@@ -91,6 +96,8 @@ def _train(
         warn_of_another_teacher(data.path, checkpoint)
     else:
         checkpoint = open_verifier(flags.model, text_files(flags))
+    if flags.start_from is not None:  # a wrong one must not wait for distillation
+        open_attached(flags.start_from, checkpoint)
     texts = [Text(reader, Preprocessor(checkpoint, options)) for reader in readers]
     backend = Backend.choose(
         choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
@@ -102,14 +109,28 @@ def _train(
         if shard.rank == 0:
             tqdm.write(f"specdec: {message}", file=sys.stderr)
 
-    deciding = ["minutes", "dtype", "tokenizer", *vars(options).keys() - set(BATCHING)]
+    deciding = [
+        "minutes",
+        "dtype",
+        "tokenizer",
+        "start_from",
+        *vars(options).keys() - set(BATCHING),
+    ]
     this_run = {flag(name): vars(flags).get(name) for name in deciding}
     this_run["model"] = model_digest = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]
     with work.claimed(shard, this_run):
         progress = partial(progress_bar, hidden=shard.local_rank > 0)
         training = Training(
-            checkpoint, engine, work, shard, 60 * flags.minutes, began, tell, progress
+            checkpoint,
+            engine,
+            work,
+            shard,
+            60 * flags.minutes,
+            began,
+            tell,
+            progress,
+            flags.start_from,
         )
         if not data:
             settings = {"dtype": flags.dtype, "keep_states": flags.keep_states is not False or None}
@@ -119,17 +140,25 @@ def _train(
         if shard.rank > 0:
             return
         origin = portable_name(str(flags.distilled or flags.input))
-        command = _command(flags, portable_name(flags.model))
+        command = _command(flags)
         trial = training.finish(data, Provenance(origin, command, used_flags))
+        lines, held_out = data.lines, 0 if flags.valid else len(data.held_out_sources)
     if not flags.keep_work:
         work.remove()
     print(f"{flags.output}: {trial}")
+    spare_lines = texts[0].count - lines - held_out if texts else None
+    shipped = [] if flags.start_from else [each.name for each in shipped_drafters_for(checkpoint)]
+    if sentences := advice(trial, lines, spare_lines, shipped):
+        tell(" ".join(sentences))
 
 
-def _command(flags: Namespace, model: str) -> list[str]:
+def _command(flags: Namespace) -> list[str]:
     """The command line for the model card, with each path shortened to its file name."""
+    from specdec.loaders.identity import portable_name
+
     parser = ArgumentParser()
     add_flags(parser)
+    model = portable_name(flags.model)
     words = ["specdec", "train", model]
     given: dict[str, Any] = vars(flags)
     for name, default in vars(parser.parse_args([model, "-o", ""])).items():
@@ -142,6 +171,8 @@ def _command(flags: Namespace, model: str) -> list[str]:
             words += [flag(name), *(str(item).strip("[]").replace(" ", "") for item in value)]
         elif name == "fairseq_args":  # without the =, its value would be parsed as our flag
             words.append(f"{flag(name)}={value}")
+        elif name == "start_from":
+            words += [flag(name), portable_name(value)]
         elif name in _PATHS:
             words += [flag(name), Path(value).absolute().name]
         else:

@@ -1,7 +1,7 @@
 """From what the user gives as a drafter to one that is known to fit the verifier."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -134,7 +134,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
         )
     if isinstance(drafter, str) and drafter in BUILT_IN:
         return BUILT_IN[drafter](verifier)
-    opened = _open(os.fspath(drafter))
+    opened = _open(os.fspath(drafter), "--drafter", BUILT_IN)
     if isinstance(opened, StoredNgrams):
         return _ngrams(opened, verifier)
     if isinstance(opened, StoredDrafter):
@@ -149,7 +149,9 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     return _smaller_model(opened)
 
 
-def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":
+def _open(
+    name: str, flag: str, built_in: Iterable[str]
+) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":
     try:
         if path := fairseq_file(name):
             if ngrams := StoredNgrams.find(path):
@@ -159,8 +161,18 @@ def _open(name: str) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint
             return StoredDrafter.from_fairseq(stored) if is_attached else stored
         return StoredDrafter.find(name) or open_hugging_face(name)
     except SpecDecError as error:
-        names = ", ".join([*BUILT_IN, *shipped_drafters()])
-        raise SpecDecError(f"--drafter takes {names} or a model, but {error}") from error
+        names = ", ".join([*built_in, *shipped_drafters()])
+        raise SpecDecError(f"{flag} takes {names} or a model, but {error}") from error
+
+
+def open_attached(name: str, verifier: AnyCheckpoint) -> StoredDrafter:
+    """An attached drafter for this verifier, or for the one that it was fine-tuned from."""
+    opened = None if name in BUILT_IN else _open(name, "--start-from", [])
+    if not isinstance(opened, StoredDrafter):
+        raise SpecDecError(f"--start-from takes an attached drafter, and {name} is none")
+    if not opened.verifier.is_related_to(verifier):
+        opened.verifier.check(verifier, opened.name)  # it says how they differ
+    return opened
 
 
 def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:

@@ -1,7 +1,8 @@
 """A stored attached drafter: a drafter folder, or a fairseq-train checkpoint."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -111,7 +112,18 @@ class StoredDrafter:
         eager, in_graph = partial(AttachedDrafter, weights), partial(AttachedGraphDrafter, weights)
         return LoadedDrafter(eager, in_graph, token_bytes)
 
+    def for_training(self, vocab_size: int, dropout: float) -> AttachedModel:
+        model = AttachedModel(self.config, dropout)
+        with self._checked_tensors(vocab_size) as tensors:
+            model.load_state_dict(tensors)
+        return model
+
     def _load_model(self, vocab_size: int, backend: Backend) -> AttachedModel:
+        with self._checked_tensors(vocab_size) as tensors:
+            return build_small_model(lambda: AttachedModel(self.config), tensors, backend)
+
+    @contextmanager
+    def _checked_tensors(self, vocab_size: int) -> Iterator[dict[str, Tensor]]:
         with failing_as(f"the weights of {self.name} are damaged or missing", Exception):
             tensors = self.read_tensors()
             tokens = tensors["vocabulary"]
@@ -119,7 +131,7 @@ class StoredDrafter:
                 raise ValueError("its vocabulary is not the verifier's")
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise ValueError("some are not numbers")
-            return build_small_model(lambda: AttachedModel(self.config), tensors, backend)
+            yield tensors
 
     def write_folder(self, folder: Path, card: str) -> None:
         """Write the config last, so that a half-written folder is never taken for a drafter."""

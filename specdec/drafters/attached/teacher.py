@@ -131,7 +131,7 @@ def initialize_drafter(
     _initialize_weights(model)
     frequent = counts.argsort(descending=True, stable=True)[: model.config.vocabulary_size]
     model.vocabulary.copy_(frequent.sort().values)
-    model.vocabulary_bias.copy_(counts[model.vocabulary].log1p() / 2 - 1)
+    model.vocabulary_bias.copy_(_first_bias(counts[model.vocabulary]))
 
     tokens = token_vectors(embedding, torch.cat([model.vocabulary, sample.target]))
     _standardize(model.encoder_input, sample.encoder_states)
@@ -142,6 +142,28 @@ def initialize_drafter(
     model.lens.copy_(_logit_lens(verifier, embedding, model.vocabulary))
     centred = sample.encoder_states[:1000] - model.encoder_input.mean
     model.lens /= (centred @ model.shortlist_table(embedding).T).std().clamp(min=1e-12)
+
+
+@torch.no_grad()
+def update_vocabulary(model: AttachedModel, counts: Tensor) -> None:
+    """For a trained drafter on new data: frequent new tokens replace the rarest unused ones.
+
+    A token's output vector comes from the verifier's embedding, so only its bias is new.
+    """
+    biases = torch.full(counts.shape, -torch.inf)
+    biases[model.vocabulary] = model.vocabulary_bias
+    is_known = biases.isfinite()
+    # A token that occurs once says too little to push out a known one.
+    usage = counts.where(is_known | (counts > 1), 0)
+    by_bias = biases.argsort(descending=True, stable=True)
+    ranked = by_bias[usage[by_bias].argsort(descending=True, stable=True)]
+    kept = ranked[: len(model.vocabulary)].sort().values
+    model.vocabulary.copy_(kept)
+    model.vocabulary_bias.copy_(biases.where(is_known, _first_bias(counts))[kept])
+
+
+def _first_bias(counts: Tensor) -> Tensor:
+    return counts.log1p() / 2 - 1
 
 
 def _logit_lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) -> Tensor:

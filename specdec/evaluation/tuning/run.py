@@ -25,11 +25,10 @@ from specdec.evaluation.tuning.trials import (
 from specdec.hardware import cpu_name
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
+from specdec.timing import MIN_SPEED_UP
 
 # None means the adaptive draft length. Blocks of 5 and 11 fill a CPU kernel's tiles exactly.
 _USUAL_BLOCK_SIZES = (1, 2, 3, 5, 8, 11, None)
-# A smaller speed-up could be timing noise.
-_MIN_SPEED_UP = 1.05
 
 
 @dataclass(frozen=True)
@@ -114,12 +113,12 @@ def fastest(trials: Sequence[Trial]) -> Trial:
 
 def _relaxed_if_faster(strict: Trial, relaxed: Sequence[Trial]) -> Trial:
     best = fastest(relaxed)
-    return best if best.speed_up >= strict.speed_up * _MIN_SPEED_UP else strict
+    return best if best.speed_up >= strict.speed_up * MIN_SPEED_UP else strict
 
 
 def advice(best: Trial, plain: Candidate) -> str:
     gain = f"{best.speed_up:.2f}x the speed of plain decoding"
-    if best.speed_up < _MIN_SPEED_UP:
+    if best.speed_up < MIN_SPEED_UP:
         verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
         verdict += " Leave out --lenience." if best.candidate.options.lenience else ""
         return _verdict(verdict, plain)

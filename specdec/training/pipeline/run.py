@@ -4,30 +4,23 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from specdec.decoding.acceptance import Strict
-from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request, Settings
 from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.drafters.choice import attached_choice
 from specdec.engine.engine import Engine
 from specdec.hardware import cpu_name
 from specdec.io.parts import Shard
 from specdec.io.reading import LineReader
-from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 from specdec.loaders.identity import portable_name
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
-from specdec.timing import in_turns
 from specdec.training.checkpoints import LAST_CHECKPOINT, repair_checkpoints
 from specdec.training.distillation.corpora import text_corpus
 from specdec.training.distillation.run import describe_run, distill_parts, open_folder
@@ -35,29 +28,14 @@ from specdec.training.pipeline import trainer
 from specdec.training.pipeline.card import Provenance, model_card
 from specdec.training.pipeline.plan import Plan, Text, make_plan, write_sample
 from specdec.training.pipeline.trainer import Distilled
+from specdec.training.pipeline.trial import Trial, try_drafter
 from specdec.training.pipeline.workspace import Workspace
 
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.02, 120
-_GRAPH_WARM_UP_LINES = 32
 # fairseq-train's clock leaves out its start-up and its last validation.
 _UNCOUNTED_SECONDS = 40
 # Training gets this share of the time even if distillation has overrun.
 _MIN_TRAINING_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Trial:
-    """How a new drafter compares with plain greedy decoding, on held-out lines."""
-
-    lines: int
-    tokens_per_pass: float
-    speed_up: float
-
-    def __str__(self) -> str:
-        return (
-            f"{self.tokens_per_pass:.2f} tokens per pass and {self.speed_up:.2f}x the speed of "
-            f"--drafter none, on {self.lines} held-out lines (strict acceptance, batch size 1)"
-        )
 
 
 @dataclass
@@ -73,6 +51,8 @@ class Training:
     tell: Callable[[str], object]
     # Makes a progress bar, given its total and its unit.
     progress: Callable[[int, str], AbstractContextManager[tqdm]]
+    # The name of a trained drafter to go on from.
+    start_from: str | None = None
 
     def distill(
         self,
@@ -121,9 +101,11 @@ class Training:
 
         seconds, work = self.work.decide_once("training_seconds", time_left), self.work
         device = self.engine.model.device
-        flags = [*trainer.fairseq_flags(data, seconds, device, self.shard), *more_flags]
+        flags = trainer.fairseq_flags(data, seconds, device, self.shard, bool(self.start_from))
+        flags += more_flags
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
         arguments = [*map(str, paths), f"--verifier={self.checkpoint.name}", *flags]
+        arguments += [f"--start-from={self.start_from}"] if self.start_from else []
         if self.shard.rank == 0:
             repair_checkpoints(work.checkpoints)
         self.tell(f"training for up to {seconds / 60:.1f} minutes")
@@ -147,9 +129,7 @@ class Training:
         stored = StoredDrafter.from_fairseq(StoredModel.read(last))
         drafted = self.engine.with_drafter(attached_choice(stored, checkpoint))
         rules = Preprocessor(checkpoint, data.options).default_rules()
-        trial = _try_drafter(
-            drafted, self.engine, data.held_out_sources, rules, self._trial_seconds
-        )
+        trial = try_drafter(drafted, self.engine, data.held_out_sources, rules, self._trial_seconds)
         name, updates = portable_name(str(self.work.output)), _updates(last)
         figures = f"{trial}; {_hardware(self.engine)}"
         card = model_card(name, stored, data, provenance, updates, figures)
@@ -171,27 +151,3 @@ def _hardware(engine: Engine) -> str:
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()
     return f"{precision} on {cpu_name()} ({instructions}), --threads {engine.threads}"
-
-
-def _try_drafter(
-    drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
-) -> Trial:
-    """Time both engines on as many lines as fit in `seconds`, and on at least one."""
-
-    def decode(engine: Engine, line: int) -> Request:
-        return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
-
-    systems = {engine: partial(decode, engine) for engine in (drafted, plain)}
-    # The warm-up. On a GPU, lines of other lengths record other graphs.
-    warm_up = _GRAPH_WARM_UP_LINES if plain.model.backend.uses_graphs else 1
-    list(in_turns(systems, range(min(warm_up, len(sources)))))
-    requests: list[Request] = []
-    drafted_seconds = plain_seconds = 0.0
-    for timed in in_turns(systems, range(len(sources))):
-        requests.append(timed[drafted].result)
-        drafted_seconds += timed[drafted].seconds
-        plain_seconds += timed[plain].seconds
-        if drafted_seconds + plain_seconds > seconds:
-            break
-    tokens_per_pass = fmean(count for each in requests for count in each.accepted_lengths)
-    return Trial(len(requests), tokens_per_pass, plain_seconds / drafted_seconds)

@@ -24,7 +24,7 @@ from specdec.training.distillation.states import STATES_FOLDER
 _NOT_GREEDY = ("beta", "tau", "block_size", "beam", "nbest", "length_penalty", "early_stopping")
 
 _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
-    --optimizer muon --lr 0.005 --weight-decay 0.2 --clip-norm 1
+    --optimizer muon --weight-decay 0.2 --clip-norm 1
     --lr-scheduler timed --warmup-updates 20
     --required-batch-size-multiple 1 --num-workers 0 --log-format json --log-interval 10
     --keep-interval-updates 2 --no-epoch-checkpoints
@@ -34,7 +34,9 @@ _MAX_BATCH_TOKENS = 4096
 # Without stored states, each update also runs the verifier and is much slower, so save more often.
 _SAVE_INTERVAL, _SAVE_INTERVAL_WITHOUT_STATES = 300, 50
 # After this many epochs the drafter has learned what the data can teach, so the run ends early.
-_MAX_EPOCHS = 15
+_MAX_EPOCHS, _MAX_EPOCHS_IF_TRAINED = 15, 5
+# A trained drafter has much to forget, and new data may be little.
+_RATE, _RATE_IF_TRAINED = 0.005, 0.0015
 # Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
@@ -67,16 +69,21 @@ class Distilled(FinishedFolder):
         return sources, targets
 
 
-def fairseq_flags(data: Distilled, seconds: float, device: torch.device, shard: Shard) -> list[str]:
-    """The flags for fairseq-train, without the paths."""
+def fairseq_flags(
+    data: Distilled, seconds: float, device: torch.device, shard: Shard, is_trained: bool
+) -> list[str]:
+    """The flags for fairseq-train, without the paths. `is_trained` is for `--start-from`."""
     source_tokens, output_tokens = data.tokens
     # fairseq counts the longer side of each example, and drops one that fills a batch.
     counted = max(source_tokens, output_tokens)
     longest = max(file.longest for sides in data.train for file in sides)
     batch = min(_OUTPUT_TOKENS_PER_UPDATE * counted // output_tokens, _MAX_BATCH_TOKENS)
     batch = max(batch, longest)
-    updates = _MAX_EPOCHS * -(-counted // (batch * shard.world_size))
+    updates = (_MAX_EPOCHS_IF_TRAINED if is_trained else _MAX_EPOCHS) * -(
+        -counted // (batch * shard.world_size)
+    )
     flags = [*_SETTINGS.split(), "-s", data.languages[0], "-t", data.languages[1]]
+    flags += ["--lr", _RATE_IF_TRAINED if is_trained else _RATE]
     flags += ["--max-tokens", batch, "--max-tokens-valid", max(batch // 2, data.longest_held_out)]
     flags += ["--max-update", updates, "--stop-time-hours", f"{seconds / 3600:.6f}"]
     for side in ("source", "target"):

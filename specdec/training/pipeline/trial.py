@@ -1,0 +1,89 @@
+"""Try a new drafter on held-out lines, and say what would help if it does not pay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+from specdec.decoding.acceptance import Strict
+from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.request import Request, Settings
+from specdec.engine.engine import Engine
+from specdec.loaders.fairseq.data_bin import TokenFile
+from specdec.timing import MIN_SPEED_UP, in_turns
+
+_GRAPH_WARM_UP_LINES = 32
+# On fewer lines, the figures are mostly chance.
+_ENOUGH_LINES = 20
+# With this many tokens per pass, a drafter that does not pay is too slow, and not too often wrong.
+_GOOD_TOKENS_PER_PASS = 2.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a new drafter compares with plain greedy decoding, on held-out lines."""
+
+    lines: int
+    tokens_per_pass: float
+    speed_up: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens_per_pass:.2f} tokens per pass and {self.speed_up:.2f}x the speed of "
+            f"--drafter none, on {self.lines} held-out lines (strict acceptance, batch size 1)"
+        )
+
+
+def try_drafter(
+    drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
+) -> Trial:
+    """Time both engines on as many lines as fit in `seconds`, and on at least one."""
+
+    def decode(engine: Engine, line: int) -> Request:
+        return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
+
+    systems = {engine: partial(decode, engine) for engine in (drafted, plain)}
+    # The warm-up. On a GPU, lines of other lengths record other graphs.
+    warm_up = _GRAPH_WARM_UP_LINES if plain.model.backend.uses_graphs else 1
+    list(in_turns(systems, range(min(warm_up, len(sources)))))
+    requests: list[Request] = []
+    drafted_seconds = plain_seconds = 0.0
+    for timed in in_turns(systems, range(len(sources))):
+        requests.append(timed[drafted].result)
+        drafted_seconds += timed[drafted].seconds
+        plain_seconds += timed[plain].seconds
+        if drafted_seconds + plain_seconds > seconds:
+            break
+    tokens_per_pass = fmean(count for each in requests for count in each.accepted_lengths)
+    return Trial(len(requests), tokens_per_pass, plain_seconds / drafted_seconds)
+
+
+def advice(
+    trial: Trial, trained_lines: int, spare_lines: int | None, starting_points: Sequence[str]
+) -> list[str]:
+    """Sentences for the user.
+
+    `spare_lines` is how much of the text there was no time for, or None for distilled data.
+    `starting_points` names the trained drafters that this run could have started from.
+    """
+    rough = [f"Figures from {trial.lines} lines are rough."] * (trial.lines < _ENOUGH_LINES)
+    if trial.speed_up >= MIN_SPEED_UP:
+        return rough
+    verdict = "This drafter does not pay on this machine."
+    if trial.tokens_per_pass >= _GOOD_TOKENS_PER_PASS:
+        cause = (
+            "It guesses well, but a draft costs as much as the passes that it saves, as with a "
+            "small verifier. More training will help little: decode without --drafter."
+        )
+        return [*rough, verdict, cause]
+    cause = f"It learned from {trained_lines:,} lines, and a new drafter needs 10,000 or more."
+    if spare_lines is None:
+        remedies = ["Distill more text, or give more --minutes."]
+    elif spare_lines:
+        remedies = [
+            f"Give more --minutes: there was no time for {spare_lines:,} lines of the text."
+        ]
+    else:
+        remedies = ["Give more text: it used all that there was."]
+    remedies += [f"Or go on from a trained one: --start-from {name}." for name in starting_points]
+    return [*rough, verdict, *[cause] * (trained_lines < 10_000), *remedies]
