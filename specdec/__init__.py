@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specdec.api import Generator, load
+    from specdec.documents.result import DocumentResult, Passage
     from specdec.drafters.custom import Draft, Drafter, OutputRow, SourceRow
     from specdec.errors import SpecDecError
     from specdec.postprocess import Result
 
 __all__ = [
+    "DocumentResult",
     "Draft",
     "Drafter",
     "Generator",
     "OutputRow",
+    "Passage",
     "Result",
     "SourceRow",
     "SpecDecError",
@@ -24,10 +27,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DocumentResult": "documents.result",
     "Draft": "drafters.custom",
     "Drafter": "drafters.custom",
     "Generator": "api",
     "OutputRow": "drafters.custom",
+    "Passage": "documents.result",
     "Result": "postprocess",
     "SourceRow": "drafters.custom",
     "SpecDecError": "errors",

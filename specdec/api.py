@@ -1,15 +1,21 @@
-"""The Python API: `load` a model, then `generate`."""
+"""The Python API: `load` a model, then `translate`, `summarize` or `generate`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from collections.abc import Generator as Closable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 
 from specdec.decoding.request import Request
+from specdec.documents import formats
+from specdec.documents.glossary import Glossary
+from specdec.documents.result import DocumentResult
+from specdec.documents.summary import Summarizer
+from specdec.documents.translation import Translator
 from specdec.drafters.choice import choose_drafter
 from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
@@ -67,6 +73,30 @@ class Generator:
     def __init__(self, checkpoint: AnyCheckpoint, engine: Engine) -> None:
         self._checkpoint, self._engine = checkpoint, engine
 
+    def translate(
+        self,
+        text: str,
+        *,
+        format: str = "text",
+        column: str | None = None,
+        glossary: Name | Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> DocumentResult:
+        """Translate a document of any length, and keep its markup and placeholders.
+
+        format: "text", "markdown", "html", "srt", "vtt", "po" or "csv", which needs `column`.
+        glossary: terms and their translations, as a dict or a file with a tab between the two.
+        The other options are `generate`'s, such as `source_lang` and `target_lang`.
+        """
+        translator = Translator(self._checkpoint, self._options(options), Glossary.of(glossary))
+        pieces = formats.parse(text, format, column)
+        return translator.translate(pieces, partial(decode_inputs, self._engine))
+
+    def summarize(self, text: str, **options: Any) -> DocumentResult:
+        """Summarize a text of any length. The options are `generate`'s."""
+        summarizer = Summarizer(self._checkpoint, self._options(options))
+        return summarizer.summarize(text, partial(decode_inputs, self._engine))
+
     def generate(
         self,
         texts: Iterable[str],
@@ -117,7 +147,7 @@ class Generator:
         It runs passes only while it is asked for the next piece, and `close()` frees its memory.
         """
         named = {**options, "source_lang": source_lang, "target_lang": target_lang}
-        preprocessor = self._preprocessor(named)
+        preprocessor = Preprocessor(self._checkpoint, self._options(named))
         if preprocessor.options.outputs_each > 1:
             raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
         preprocessor.settings.streams = True
@@ -138,10 +168,10 @@ class Generator:
         if request.restarts and not text.startswith(sent):  # rounding may depend on the batch
             raise SpecDecError("the output changed when it had to be decoded again; try once more")
 
-    def _preprocessor(self, keywords: Mapping[str, Any]) -> Preprocessor:
-        preprocessor = Preprocessor(self._checkpoint, Options.from_keywords(keywords))
-        self._engine.drafter.check(preprocessor.options)
-        return preprocessor
+    def _options(self, keywords: Mapping[str, Any]) -> Options:
+        options = Options.from_keywords(keywords)
+        self._engine.drafter.check(options)
+        return options
 
     def _plan(
         self,
@@ -158,7 +188,7 @@ class Generator:
         languages = {"source_lang": source_lang, "target_lang": target_lang}
         for_each: dict[str, Any] = {k: v for k, v in languages.items() if _is_list_like(v)}
         for_all = {name: code for name, code in languages.items() if name not in for_each}
-        preprocessor = self._preprocessor({**keywords, **for_all})
+        preprocessor = Preprocessor(self._checkpoint, self._options({**keywords, **for_all}))
         return preprocessor, _inputs(texts, for_each, preprocessor)
 
 
@@ -166,7 +196,7 @@ def decode_inputs(
     engine: Engine,
     preprocessor: Preprocessor,
     inputs: Iterable[Input],
-    on_finish: Callable[[Request], object] = lambda _: None,
+    on_finish: Callable[[Request, Input, list[Result]], object] = lambda *_: None,
     on_error: Callable[[str], object] | None = None,
 ) -> Iterator[Result]:
     """The results in the order of their inputs.
@@ -199,8 +229,10 @@ def decode_inputs(
                         on_error(f"{request.label}: {error}")
                     failed.add(request.number)
                     request = replace(request, source=[])
-                on_finish(request)
-                early[index] = results(request, preprocessor.tokenizer.decode)
+                given = window[index // samples]
+                check = partial(preprocessor.warnings, given)
+                early[index] = results(request, preprocessor.tokenizer.decode, check)
+                on_finish(request, given, early[index])
                 while turn in early:
                     yield from early.pop(turn)
                     turn += 1

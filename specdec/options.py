@@ -137,6 +137,12 @@ class Options:
             return "relaxed acceptance"
         return None if self.lenience in (None, 1) else "lenience"
 
+    def check_gives_one_output(self, call: str) -> None:
+        """Refuse the options that make no sense for the sentences of a document."""
+        for name in ("nbest", "num_samples", "target_prefix"):
+            if getattr(self, name) not in (None, 1):
+                raise SpecDecError(f"{call} takes no {name}: that is for generate")
+
     def seeded(self) -> "Options":
         """These options with a new random seed, if they sample and have no seed yet."""
         needs_one = self.is_random and self.seed is None

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from specdec.decoding.request import FinishReason, Request, shared_length
+from specdec.checks import in_order
+from specdec.decoding.request import FinishReason, Output, Request, shared_length
 
 # Detokenizers close up spaces and replace escapes, as in "do n ' t" and "it &apos;s". None
 # reaches back further than two words, or than this many characters.
@@ -28,17 +29,25 @@ class Result:
     # "length" also where the limit forced the EOS.
     finish_reason: FinishReason
     source_truncated: bool
+    # Codes for what may be wrong with it, such as "changed_numbers". `==` leaves this out, so a
+    # result equals one that was stored without it.
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
 
-def results(request: Request, decode: Callable[[list[int]], str]) -> list[Result]:
+def results(
+    request: Request,
+    decode: Callable[[list[int]], str],
+    check: Callable[[Request, Output, str], set[str]],
+) -> list[Result]:
     return [
         Result(
-            text=decode(output.tokens),
+            text=(text := decode(output.tokens)),
             token_ids=list(output.tokens),
             log_probs=list(output.log_probs),
             passes=request.passes,
             finish_reason=output.finish_reason,
             source_truncated=request.source_truncated,
+            warnings=in_order(check(request, output, text)),
         )
         for output in request.outputs
     ]

@@ -1,24 +1,30 @@
-"""Turn a call's options and inputs into requests: token ids, logit rules and settings."""
+"""Turn a call's options and inputs into requests, and check the outputs against them."""
 
 import logging
 import re
+import sys
 from dataclasses import replace
 from typing import Any
 
+from specdec.checks import text_warnings
 from specdec.decoding.acceptance import Relaxed, Sampling, Strict
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request, Settings
+from specdec.decoding.request import Output, Request, Settings
 from specdec.decoding.sampler import SamplingSettings
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.generation import overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.tasks import Direction
+from specdec.loaders.tokenizer import Tokenizer
 from specdec.options import BeamSettings, Options
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_TAU = 1.0
+# Only this many truncated inputs get a message of their own.
+_MOST_NAMED = 5
 # White space and invisible characters.
 _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
@@ -26,44 +32,51 @@ _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 class Preprocessor:
     """Making one checks the options against the checkpoint."""
 
-    def __init__(self, checkpoint: AnyCheckpoint, options: Options) -> None:
-        self.options = options
-        self.tokenizer = checkpoint.tokenizer
+    def __init__(
+        self, checkpoint: AnyCheckpoint, options: Options, translates: bool | None = None
+    ) -> None:
+        """`translates` says how to check the outputs. By default, the model and prefix decide."""
+        self.options, self._translates = options, translates
+        self.tokenizer, self._tasks = checkpoint.tokenizer, checkpoint.tasks
         self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
         self.source_limit = _source_limit(checkpoint, options)
-        self._check_languages(options.source_lang, options.target_lang)
+        self.direction = self._direction(options.source_lang, options.target_lang)
         self.settings = decoding_settings(options, checkpoint.beam_defaults)
         self._target_prefix = _target_prefix(checkpoint, options, self.rules)
         self._warnings_given: set[str] = set()
+        self._truncated = 0
         if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
             stated = checkpoint.sampling_settings.items()
             if left := [f"{k}={v}" for k, v in stated if getattr(options, k, None) is None]:
                 logger.warning("sampling goes without the checkpoint's %s", ", ".join(left))
 
-    def check(self, given: Input) -> None:
+    def check(self, given: Input) -> Direction:
         """Refuse an input whose own languages the model lacks."""
+        if given.source_lang is None and given.target_lang is None:
+            return self.direction
         try:
-            self._check_languages(given.source_lang, given.target_lang)
+            return self._direction(
+                self.options.source_lang if given.source_lang is None else given.source_lang,
+                self.options.target_lang if given.target_lang is None else given.target_lang,
+            )
         except SpecDecError as error:
             raise SpecDecError(f"{given.label}: {error}") from None
 
     def request(self, given: Input) -> Request:
         """For the input's first sample."""
-        self.check(given)
+        source_lang, target_lang, prefix = self.check(given)
         if self.is_blank(given.text):  # the model would answer it with invented text
             return self.blank_request(given)
-        source_lang = given.source_lang or self.options.source_lang
-        target_lang = given.target_lang or self.options.target_lang
-        text, rules = self.options.prefix + given.text, self.rules
-        if target_lang:
-            text, rules = self._with_target_language(target_lang, text, rules)
+        text, rules = self._with_target_language(target_lang, prefix + given.text, self.rules)
         self._warn_of_missing_languages(source_lang, text, rules)
 
-        source, length = self.tokenizer.encode(text, self.source_limit, source_lang)
+        source, length = self._encode(text, self.source_limit, source_lang)
         if truncated := length > len(source):
-            logger.warning(
-                "%s has %d tokens and is truncated to %d", given.label, length, len(source)
-            )
+            self._truncated += 1
+            if self._truncated <= _MOST_NAMED:
+                logger.warning(
+                    "%s has %d tokens and is truncated to %d", given.label, length, len(source)
+                )
         rules = self._with_target_prefix(rules)
         return Request(source, rules, self.settings, given.number, 0, truncated, given.label)
 
@@ -72,19 +85,53 @@ class Preprocessor:
 
     def default_rules(self) -> LogitRules:
         """The rules of an input that names no language of its own."""
-        language = self.options.target_lang
-        return self._with_target_language(language, "", self.rules)[1] if language else self.rules
+        return self._with_target_language(self.direction.target, "", self.rules)[1]
 
-    def _check_languages(self, source_lang: str | None, target_lang: str | None) -> None:
-        if source_lang is not None:
-            self.tokenizer.check_source_lang(source_lang)
-        if target_lang is not None:
-            self.tokenizer.language_token(target_lang)
-            forced = self.options.forced_bos_token_id is not None
-            if forced and self.tokenizer.language_place == "first":
-                raise SpecDecError(
-                    "--target-lang and --forced-bos-token-id both set the first token"
-                )
+    def count_tokens(self, text: str) -> int:
+        """The length of the source that `request` would make, before truncation."""
+        source_lang, target_lang, prefix = self.direction
+        text, _ = self._with_target_language(target_lang, prefix + text, self.rules)
+        return self._encode(text, sys.maxsize, source_lang)[1]
+
+    def can_read(self, text: str) -> bool:
+        """Whether the vocabulary has all of it."""
+        return self.tokenizer.unknown_tokens[0] not in self.tokenizer.encode(text, sys.maxsize)[0]
+
+    def warnings(self, given: Input, request: Request, output: Output, text: str) -> set[str]:
+        """The codes of what may be wrong with one output, whose text is `text`."""
+        if not request.source:
+            return set()
+        source_lang, target_lang, prefix = self.check(given)
+        source, translates = prefix + given.text, self._translates
+        if translates is None:
+            is_within_one = source_lang and source_lang == target_lang
+            translates = self._tasks.is_translation(source) and not is_within_one
+        unknown_in_source, unknown_in_output = self.tokenizer.unknown_tokens
+        found = {
+            "unknown_task": self._tasks.lacks_task(source),
+            "source_truncated": request.source_truncated,
+            "unknown_in_source": unknown_in_source in request.source,
+            "unknown_in_output": unknown_in_output in output.tokens,
+            "length_limit": output.finish_reason == "length",
+            "padded": request.rules.min_new_tokens > len(request.source),
+        }
+        # A task that is written in the text is no part of what is translated.
+        is_prefixed = translates and self._tasks.reads_prefix and not prefix
+        content = given.text.partition(":")[2] if is_prefixed else given.text
+        return {code for code in found if found[code]} | text_warnings(content, text, translates)
+
+    def _direction(self, source_lang: str | None, target_lang: str | None) -> Direction:
+        direction = self._tasks.direction(source_lang, target_lang)
+        if direction.prefix and self.options.prefix:
+            raise SpecDecError("--prefix and the languages both set T5's task: give only one")
+        forced = self.options.forced_bos_token_id is not None
+        if target_lang and forced and self.tokenizer.language_place == "first":
+            raise SpecDecError("--target-lang and --forced-bos-token-id both set the first token")
+        return direction._replace(prefix=direction.prefix or self.options.prefix)
+
+    def _encode(self, text: str, limit: int, language: str | None) -> tuple[list[int], int]:
+        is_told = self.tokenizer.default_source_lang is not None
+        return self.tokenizer.encode(text, limit, language if is_told else None)
 
     def is_blank(self, text: str) -> bool:
         if any(map(str.isalnum, text)):
@@ -93,9 +140,12 @@ class Preprocessor:
         return bool(_BLANK.fullmatch(text)) or count(text) == count("")
 
     def _with_target_language(
-        self, language: str, text: str, rules: LogitRules
+        self, language: str | None, text: str, rules: LogitRules
     ) -> tuple[str, LogitRules]:
-        where, token = self.tokenizer.language_place, self.tokenizer.language_token(language)
+        tokenizer = self.tokenizer
+        if not (language and isinstance(tokenizer, Tokenizer) and tokenizer.language_place):
+            return text, rules
+        where, token = tokenizer.language_place, tokenizer.language_token(language)
         if where == "source":
             return f">>{language}<< {text}", rules
         # A fine-tuned mBART may force its language as the first token, and not start from it.

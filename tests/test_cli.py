@@ -60,6 +60,10 @@ def test_file_stdin_and_api_agree(tiny, generate, process, tmp_path):
         assert running.communicate(gzip.compress(path.read_bytes()))[0].decode() == expected
 
 
+def as_rows(results):
+    return [asdict(result) | {"warnings": list(result.warnings)} for result in results]
+
+
 def test_jsonl_rows_are_the_results(tiny, bart, generate):
     flags = "--beta 90 --tau 4 --block-size 3 --forced-eos-token-id none --max-new-tokens 9"
     flags += " --bad-words-ids 5,6 7 --suppress-tokens --format jsonl"
@@ -67,7 +71,7 @@ def test_jsonl_rows_are_the_results(tiny, bart, generate):
     options = {"beta": 90, "tau": 4, "block_size": 3, "max_new_tokens": 9}
     options |= {"forced_eos_token_id": "none", "bad_words_ids": [[5, 6], [7]]}
     results = bart.generate(SENTENCES, **options)
-    assert [json.loads(line) for line in out.splitlines()] == [asdict(r) for r in results]
+    assert [json.loads(line) for line in out.splitlines()] == as_rows(results)
     assert "lossy" in err
 
 
@@ -79,7 +83,7 @@ def test_jsonl_input_has_languages_for_each_line(tiny, generate, tmp_path):
     expected = specdec.load(tiny("m2m100")).generate(
         ["Hello\nthere", "", "Hello"], target_lang=["fr", None, "de"], max_new_tokens=4
     )
-    assert [json.loads(line) for line in out.splitlines()] == [asdict(r) for r in expected]
+    assert [json.loads(line) for line in out.splitlines()] == as_rows(expected)
 
 
 def test_a_newline_in_the_output_stays_on_its_line(tiny, reference, generate):
@@ -92,7 +96,8 @@ def test_warnings_and_the_summary(tiny, generate, tmp_path):
     (path := tmp_path / "in").write_text(f"short\n\n{ARTICLE}\n")
     lengths = ["--min-new-tokens", 5, "--max-new-tokens", 5]
     _, _, err = generate(tiny("bart"), "-i", path, "--drafter", "none", *lengths)
-    warning, summary = err.splitlines()
+    warning, at_limit, summary = err.splitlines()
+    assert "lines 1, 3: the output hit the length limit" in at_limit
     assert re.fullmatch(r"specdec: warning: line 3 has \d+ tokens and is truncated to 64", warning)
     assert re.match(
         r"specdec: 3 lines, 10 tokens, 1.00 tokens per pass, [\d.]+ tokens per", summary

@@ -85,6 +85,24 @@ def test_multilingual_marian_warns_of_a_missing_tag(text, warnings, tiny, caplog
     assert caplog.text.count("no --target-lang") == warnings
 
 
+@pytest.mark.parametrize(
+    ("name", "iso", "own"),
+    [
+        ("nllb", "de", "deu_Latn"),
+        ("nllb", "zh-TW", "zho_Hant"),
+        ("mbart", "deu", "de_DE"),
+        ("m2m100", "ger", "de"),
+        ("marian-multi", "fr", "fra"),
+    ],
+)
+def test_an_iso_code_is_the_models_own(name, iso, own, tiny):
+    generator = specdec.load(tiny(name), device="cpu")
+    results = generator.generate(
+        ["a b", "a b"], target_lang=[iso, own], max_new_tokens=4, batch_size=1
+    )
+    assert results[0] == results[1]
+
+
 def test_missing_languages_are_named_once(tiny, caplog):
     generator = specdec.load(tiny("nllb"), device="cpu")
     with caplog.at_level(logging.WARNING):
@@ -96,7 +114,7 @@ def test_missing_languages_are_named_once(tiny, caplog):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("nllb", {"target_lang": "de"}, "no language 'de'.*deu_Latn"),
+        ("nllb", {"target_lang": "dex"}, "no language 'dex'.*deu_Latn"),
         ("nllb", {"source_lang": ""}, "no language ''"),
         ("nllb", {"target_lang": ["deu_Latn", "xx"]}, "input 2: .* no language 'xx'"),
         ("nllb", {"target_lang": ["deu_Latn"]}, "1 languages, but there are more texts"),

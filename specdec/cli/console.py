@@ -6,17 +6,20 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from specdec.checks import WARNINGS, in_order
 from specdec.io.writing import on_one_line
 
 if TYPE_CHECKING:
     from specdec.postprocess import Trace
 
+_MOST_LINES = 5
 # For each part of a traced pass: its opening mark, its closing mark and its ANSI colour.
 _TRACE_STYLES = {
     "kept": ("", "", "32"),
@@ -27,9 +30,13 @@ _TRACE_STYLES = {
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        message = on_one_line(record.getMessage())
+        message = _escaped(on_one_line(record.getMessage()))
         tqdm.write(f"specdec: {record.levelname.lower()}: {message}", file=sys.stderr)
 
 
@@ -41,6 +48,29 @@ def log_to_stderr() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+class WarningTally:
+    """Collects the lines that have each warning, to name them in one message for each."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first_lines: dict[str, list[int]] = {}
+
+    def add(self, line: int, warnings: Iterable[str]) -> None:
+        for code in warnings:
+            self._counts[code] += 1
+            self._first_lines[code] = sorted({*self._first_lines.get(code, ()), line})[:_MOST_LINES]
+
+    def show(self, **details: str) -> None:
+        """`details` has text to add to the message for a code."""
+        for code in in_order(set(self._counts)):
+            lines, count = self._first_lines[code], self._counts[code]
+            where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+            where += f" and more, {count:,} in all" * (len(lines) == _MOST_LINES < count)
+            logging.getLogger("specdec").warning(
+                "%s: %s%s [%s]", where, WARNINGS[code], details.get(code, ""), code
+            )
 
 
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:
@@ -56,7 +86,7 @@ def show_trace(label: str, trace: Trace) -> None:
         pieces = []
         for part, text in parts.items():
             opening, closing, colour = _TRACE_STYLES[part]
-            piece = opening + _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text) + closing
+            piece = opening + _escaped(text) + closing
             if text:
                 pieces.append(f"\x1b[{colour}m{piece}\x1b[0m" if has_colour else piece)
         return "".join(pieces)

@@ -16,10 +16,14 @@ def add_file_flags(parser: ArgumentParser) -> None:
 
 def add_input_flags(parser: ArgumentParser) -> None:
     add_file_flags(parser)
+    add_source_flags(parser)
+
+
+def add_source_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
-    add("--prefix", metavar="TEXT", help="put before each line as it is, such as T5's task")
-    add("--source-lang", metavar="CODE", help="for mBART, M2M-100 and NLLB")
-    add("--target-lang", metavar="CODE", help="for mBART, M2M-100, NLLB and multilingual Marian")
+    add("--prefix", metavar="TEXT", help="put before each source as it is, such as T5's task")
+    add("--source-lang", metavar="CODE", help="an ISO code, such as en, or the model's own")
+    add("--target-lang", metavar="CODE", help="likewise; for T5 it chooses the task prefix")
     add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
     add_fairseq_flags(parser)
 
@@ -32,6 +36,11 @@ def add_fairseq_flags(parser: ArgumentParser) -> None:
     add("--tokenizer", choices=TOKENIZERS, help="default: moses with subword-nmt")
 
 
+def add_drafter_flag(parser: ArgumentParser) -> None:
+    choices = "auto (default), copy, self, none, a drafter or a model"
+    parser.add_argument("--drafter", metavar="NAME", help=choices)
+
+
 def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add("--block-size", type=int, metavar="K", help="draft length (default: adaptive)")
@@ -40,10 +49,11 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
     add_model_flags(parser, batch_default)
 
 
-def add_beam_flags(parser: ArgumentParser) -> None:
+def add_beam_flags(parser: ArgumentParser, nbest: bool = True) -> None:
     add = parser.add_argument_group("beam search (default: the checkpoint's)").add_argument
     add("--beam", type=int, metavar="N", help="search with N beams (default: 1, greedy)")
-    add("--nbest", type=int, metavar="N", help="the N best outputs for each line (default: 1)")
+    if nbest:
+        add("--nbest", type=int, metavar="N", help="the N best outputs for each line (default: 1)")
     add("--length-penalty", type=float, metavar="A", help="divide scores by length to the power A")
     add("--early-stopping", type=_stopping, metavar="true|false|never", help="as in transformers")
 

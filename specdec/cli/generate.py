@@ -9,6 +9,7 @@ from dataclasses import replace
 from specdec.cli.flags import (
     add_beam_flags,
     add_decoding_flags,
+    add_drafter_flag,
     add_input_flags,
     add_sampling_flags,
     checked_options,
@@ -23,11 +24,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--format", choices=formats, default="text", help="jsonl has tokens and scores too")
     add("--input-format", choices=formats, default="text", help="jsonl: text and its languages")
-    add(
-        "--drafter",
-        metavar="NAME",
-        help="auto (default), copy, self, none, a drafter or a model",
-    )
+    add_drafter_flag(parser)
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
     add("--trace", action="store_true", help="show what each pass drafted, accepted and rejected")
@@ -57,5 +54,7 @@ def run(flags: Namespace) -> None:
 
         from specdec.cli.generation import Generation
 
-        summary = Generation(flags, options, reader).run(writes_a_file)
+        generation = Generation(flags, options, reader)
+        summary = generation.run(writes_a_file)
+    generation.show_warnings()
     print(f"specdec: {summary}", file=sys.stderr)

@@ -7,7 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from specdec.api import decode_inputs
-from specdec.cli.console import progress_bar, show_trace
+from specdec.cli.console import WarningTally, progress_bar, show_trace
 from specdec.cli.flags import text_files
 from specdec.decoding.request import Request
 from specdec.drafters.choice import choose_drafter
@@ -44,6 +44,7 @@ from specdec.preprocess import Preprocessor
 logger = logging.getLogger(__name__)
 
 Lines = Iterable[tuple[int, str]]
+_MOST_CHARACTERS = 20
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Generation:
         self._drafter_name = "auto" if flags.drafter is None else flags.drafter
         self._drafter = choose_drafter(self._drafter_name, self._checkpoint)
         self._drafter.check(options)
+        self._tally, self._unreadable = WarningTally(), dict[str, None]()
         with unlogged():
             preprocessor = Preprocessor(self._checkpoint, options)
         # Reading a file through first finds a bad last line now, and not after hours of work.
@@ -134,6 +136,15 @@ class Generation:
         with claimed(folder_for(flags.output), shard, Path(flags.output)):
             self._run_in_parts() if file_to_file else self._run_as_stream()
         return self._summary
+
+    def show_warnings(self) -> None:
+        prefixes = ", ".join(map(repr, self._checkpoint.tasks.known_prefixes))
+        characters = " ".join(list(self._unreadable)[:_MOST_CHARACTERS])
+        self._tally.show(
+            unknown_task=f"; its prefixes are {prefixes}",
+            unknown_in_source=f" ({characters})" if characters else "",
+            too_short="; for several sentences a line, use `specdec translate`",
+        )
 
     def _run_as_stream(self) -> None:
         reader, each = self._reader, self._summary.options.outputs_each
@@ -229,7 +240,13 @@ class Generation:
         write: Callable[[str], None],
         bar: tqdm,
     ) -> None:
-        def on_finish(request: Request) -> None:
+        can_read = cache(preprocessor.can_read)
+
+        def on_finish(request: Request, given: Input, results: list[Result]) -> None:
+            warnings = {code for result in results for code in result.warnings}
+            self._tally.add(given.number + 1, warnings - {"source_truncated"})  # named already
+            if "unknown_in_source" in warnings:
+                self._unreadable |= {c: None for c in given.text if not can_read(c)}
             bar.update(len(request.outputs))
             if request.trace:
                 show_trace(request.label, spelled_trace(request, preprocessor.tokenizer.decode))

@@ -10,7 +10,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from specdec.cli import average, bench, distill, generate, ngram, score, setup, train, tune
+from specdec.cli import (
+    average,
+    bench,
+    distill,
+    generate,
+    ngram,
+    score,
+    setup,
+    summarize,
+    train,
+    translate,
+    tune,
+)
 from specdec.cli.console import log_to_stderr
 from specdec.errors import SpecDecError
 from specdec.version import VERSION
@@ -41,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (generate, tune, train, distill, ngram, average, score, setup, bench):
+    decoding = (translate, summarize, generate)
+    for command in (*decoding, tune, train, distill, ngram, average, score, setup, bench):
         name, about = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.add_flags(subparser)

@@ -1,4 +1,4 @@
-"""Read lines from a file or a pipe, in any compression and encoding, and parse them as inputs."""
+"""Read text from a file or a pipe, in any compression and encoding, and parse lines as inputs."""
 
 import codecs
 import gzip
@@ -16,14 +16,15 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.options import check_text
 
 MAX_LINE_BYTES = 2**20
+MAX_DOCUMENT_CHARACTERS = 10_000_000
 _CHUNK_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 # UTF-32 comes first, as its little-endian BOM starts with UTF-16's.
 _BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
 _ADVICE = "name the file's encoding with --encoding"
@@ -103,6 +104,20 @@ class LineReader:
         if unfinished.strip("\ufeff"):
             yield [self._checked(count + 1, unfinished, encoding)]
 
+    def whole(self) -> tuple[str, str]:
+        """All of the text, with its BOM and line ends, and the encoding that gives its bytes."""
+        text = ""
+        with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
+            encoding, chunks = self._decoded()
+            for chunk in chunks:
+                if len(text := text + chunk) > MAX_DOCUMENT_CHARACTERS:
+                    break
+        if (bad := text.find(_BAD_BYTES)) >= 0 and "\0" not in text:
+            line = text.count("\n", 0, bad) + 1
+            raise SpecDecError(f"line {line} of {self.name} is not valid {encoding}: {_ADVICE}")
+        check_document(self.name, text)
+        return text, encoding
+
     def _decoded(self) -> tuple[str, Iterator[str]]:
         if self.is_regular:
             self._file.seek(self._start)
@@ -111,9 +126,14 @@ class LineReader:
             unzipped = gzip.GzipFile(fileobj=file, mode="rb")
             file = _Peeked(unzipped.read if self.is_regular else unzipped.read1)
         marked = next((name for bom, name in _BOMS.items() if file.head.startswith(bom)), None)
-        encoding = self._encoding or marked or "utf-8"
-        if marked and not codecs.lookup(encoding).name.startswith(marked):
-            raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {encoding} is wrong")
+        given = self._encoding
+        if (
+            marked
+            and given
+            and not marked.startswith(codecs.lookup(given).name.removesuffix("-sig"))
+        ):
+            raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {given} is wrong")
+        encoding = marked or self._encoding or "utf-8"
         chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
         return encoding, codecs.iterdecode(chunks, encoding, "specdec.mark")
 
@@ -142,6 +162,14 @@ def bare_line(line: str) -> str:
 def check_size(label: str, text: str) -> None:
     if len(text) > MAX_LINE_BYTES // 4 and len(text.encode(errors="replace")) > MAX_LINE_BYTES:
         raise SpecDecError(f"{label} is over 1 MB long; give one example a line")
+
+
+def check_document(label: str, text: str) -> None:
+    if isinstance(text, str) and "\0" in text:
+        raise SpecDecError(f"{label} holds a NUL, so it is binary data or is UTF-16 with no BOM")
+    if isinstance(text, str) and len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise SpecDecError(f"{label} has over {MAX_DOCUMENT_CHARACTERS:,} characters: split it")
+    check_text(label, text)
 
 
 @dataclass

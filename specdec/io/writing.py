@@ -84,8 +84,11 @@ class LineWriter:
         return self._file
 
     def write(self, line: str) -> None:
+        self.write_bytes(line.encode() + b"\n")
+
+    def write_bytes(self, lines: bytes) -> None:
         with failing_as(self._problem, OSError):
-            self._sink.write(line.encode() + b"\n")
+            self._sink.write(lines)
             if self._sink is self._file or self._partial is None:
                 self._sink.flush()
         self._line_count += 1

@@ -90,6 +90,8 @@ class DirectTokenizer:
     def __init__(self, inner: tokenizers.Tokenizer, closes_spaces: bool) -> None:
         self.backend_tokenizer, self._closes_spaces = inner, closes_spaces
         self.unk_token_id = inner.token_to_id("<unk>")
+        added = inner.get_added_tokens_decoder()
+        self.all_special_ids = [token for token in added if added[token].special]
 
     @classmethod
     def find(cls, folder: Path) -> "DirectTokenizer | None":
@@ -120,9 +122,14 @@ class DirectTokenizer:
     def get_vocab(self) -> dict[str, int]:
         return self.backend_tokenizer.get_vocab()
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+    def decode(
+        self,
+        tokens: list[int],
+        skip_special_tokens: bool,
+        clean_up_tokenization_spaces: bool = True,
+    ) -> str:
         text = self.backend_tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
-        for spaced in _SPACED if self._closes_spaces else ():
+        for spaced in _SPACED if self._closes_spaces and clean_up_tokenization_spaces else ():
             text = text.replace(spaced, spaced.strip())
         return text
 

@@ -25,6 +25,7 @@ from specdec.loaders.generation import (
     sampling_settings,
     unapplied_settings,
 )
+from specdec.loaders.tasks import Tasks
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.model.backend import Backend
 from specdec.model.build import WeightReader, build_encoder_decoder
@@ -78,6 +79,7 @@ class Checkpoint:
         self.sampling_settings = sampling_settings(settings)
         self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
         self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
+        self.tasks = Tasks.from_config(name, stored_config, *self.tokenizer.languages())
 
     def dictionaries(self) -> tuple[Dictionary, Dictionary]:
         source, target = self.tokenizer.vocabularies()

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,11 +26,15 @@ _LOCK = fork_safe_lock()
 
 class Tokenizer:
     def __init__(self, name: str, folder: Path, source_vocab_size: int) -> None:
-        self._name = name
         self._source_vocab_size = source_vocab_size
         with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
             self._inner = _open(folder)
         _check_files(name, folder, self._inner)
+
+        # The ids of the unknown token in a source and in an output.
+        unknown = self._inner.unk_token_id
+        in_outputs = (getattr(self._inner, "target_encoder", None) or {}).get("<unk>", unknown)
+        self.unknown_tokens = unknown, in_outputs
 
         place = _LANGUAGE_PLACES.get(type(self._inner).__name__)
         languages = _language_tokens(self._inner) if place else {}
@@ -52,28 +56,20 @@ class Tokenizer:
         """The source vocabulary, and the target vocabulary if it is a separate one."""
         return self._inner.get_vocab(), getattr(self._inner, "target_encoder", None)
 
+    def languages(self) -> tuple[list[str], list[str]]:
+        """Its codes for sources and for targets."""
+        if self.language_place in ("start", "first"):
+            return sorted(self._languages), sorted(self._languages)
+        # Marian's tokenizer names its languages, as in "de+nl", though it needs none.
+        stated = (getattr(self._inner, f"{side}_lang", None) for side in ("source", "target"))
+        sources, targets = (each.split("+") if isinstance(each, str) else [] for each in stated)
+        return sources, sorted(self._languages) or targets
+
     def language_token(self, language: str) -> int:
-        if not self._languages:
-            raise SpecDecError(
-                f"{self._name} has no language codes, so it takes no --source-lang or "
-                "--target-lang (T5 is told its task by --prefix)"
-            )
-        if not isinstance(language, str) or language not in self._languages:
-            codes = sorted(self._languages)
-            alike = [code for code in codes if code.startswith(str(language)[:2].lower())]
-            hints = get_close_matches(str(language), alike or codes, n=5, cutoff=0)
-            raise SpecDecError(
-                f"{self._name} has no language {language!r}; its codes include {', '.join(hints)}"
-            )
         return self._languages[language]
 
     def is_language_token(self, token: int | None) -> bool:
         return token in self._languages.values()
-
-    def check_source_lang(self, language: str) -> None:
-        if self.language_place == "source":
-            raise SpecDecError(f"{self._name} takes a --target-lang only, and no --source-lang")
-        self.language_token(language)
 
     def encode(self, text: str, limit: int, language: str | None = None) -> tuple[list[int], int]:
         """At most `limit` token ids, special ones included, and the count before truncation."""
@@ -103,6 +99,21 @@ class Tokenizer:
             tokens = tokens[1:]
         with _LOCK:
             return self._inner.decode(tokens, skip_special_tokens=True)
+
+    def decode_faithfully(self, tokens: list[int]) -> str:
+        """Unlike `decode`, it keeps every space, and has U+FFFD for the unknown token."""
+        hidden = self._special_tokens
+        with _LOCK:
+            text = self._inner.decode(
+                [token for token in tokens if token not in hidden],
+                skip_special_tokens=False,
+                clean_up_tokenization_spaces=False,
+            )
+        return text.replace("<unk>", "\ufffd")
+
+    @cached_property
+    def _special_tokens(self) -> set[int]:
+        return {*self._inner.all_special_ids, *self._languages.values()} - {self.unknown_tokens[1]}
 
 
 def _open(folder: Path) -> Any:

@@ -21,6 +21,7 @@ from specdec.loaders.fairseq.tokenizer import (
     read_subwords,
 )
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
+from specdec.loaders.tasks import Tasks
 from specdec.model.backend import Backend
 from specdec.model.build import WeightReader, build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
@@ -30,6 +31,7 @@ from specdec.options import BeamSettings, TextFiles
 _DEFAULT_MAX_LENGTH = 200
 # These tasks add language tokens to sources and outputs, in ways that only fairseq knows.
 _MULTILINGUAL_TASK = re.compile("multi|from_pretrained_bart")
+_LANGUAGE_CODE = re.compile(r"(?!src|tgt|trg)[a-z]{2,3}(?:[-_]\w+)?")
 # The usual file names for each kind of subword model.
 _SUBWORD_FILES = {
     "sentencepiece": ("sentencepiece*.model", "*.model", "*.spm"),
@@ -55,7 +57,10 @@ class FairseqCheckpoint:
         # fairseq also stops as soon as it has as many finished outputs as beams.
         self.beam_defaults = BeamSettings(early_stopping=True)
         self.languages = _languages(stored.settings, dictionaries)
-        self.tokenizer = FairseqTokenizer(self.name, dictionaries, Spaces())
+        # A summarizer's "languages" are such as source and target.
+        pair = [[code] for code in self.languages or () if _LANGUAGE_CODE.fullmatch(code)]
+        self.tasks = Tasks(self.name, pair[0], pair[1]) if len(pair) == 2 else Tasks(self.name)
+        self.tokenizer = FairseqTokenizer(dictionaries, Spaces())
         self._files = [Path(self.name)]
 
     @classmethod
@@ -77,7 +82,7 @@ class FairseqCheckpoint:
         moses = Moses(checkpoint.languages, dictionaries, stored.settings) if uses_moses else None
         # fairseq's hub interface to BART adds BOS to raw text, so we do too.
         adds_bos = stored.arch.startswith("bart") and isinstance(subwords, Gpt2)
-        checkpoint.tokenizer = FairseqTokenizer(str(path), dictionaries, subwords, moses, adds_bos)
+        checkpoint.tokenizer = FairseqTokenizer(dictionaries, subwords, moses, adds_bos)
         checkpoint.rules = replace(checkpoint.rules, forced_first_token=BOS if adds_bos else None)
         checkpoint._files += subwords.files
         return checkpoint

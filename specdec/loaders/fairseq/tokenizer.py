@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.io.reading import LineReader
@@ -136,16 +136,15 @@ class Moses:
 class FairseqTokenizer:
     language_place = None
     default_source_lang = None
+    unknown_tokens = UNK, UNK
 
     def __init__(
         self,
-        name: str,
         dictionaries: tuple[Dictionary, Dictionary],
         subwords: Subwords,
         moses: Moses | None = None,
         adds_bos: bool = False,
     ) -> None:
-        self._name = name
         self._source, self._target = dictionaries
         self._subwords, self._moses = subwords, moses
         self._opening = [BOS] if adds_bos else []
@@ -172,12 +171,9 @@ class FairseqTokenizer:
         text = self._subwords.join(symbols)
         return self._moses.detokenize(text) if self._moses else text
 
+    def decode_faithfully(self, tokens: list[int]) -> str:
+        """With U+FFFD for the unknown token."""
+        return self.decode(tokens).replace("<unk>", "\ufffd")
+
     def is_language_token(self, token: int | None) -> bool:
         return False
-
-    def language_token(self, language: str) -> NoReturn:
-        raise SpecDecError(
-            f"{self._name} knows one language pair, so it takes no --source-lang or --target-lang"
-        )
-
-    check_source_lang = language_token

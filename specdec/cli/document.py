@@ -1,0 +1,141 @@
+"""What `translate` and `summarize` share: their flags, and a run from a file to a file."""
+
+import json
+import logging
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from specdec.cli.console import WarningTally, progress_bar
+from specdec.cli.flags import (
+    add_beam_flags,
+    add_decoding_flags,
+    add_drafter_flag,
+    add_sampling_flags,
+    add_source_flags,
+    checked_options,
+    text_files,
+)
+from specdec.errors import SpecDecError
+from specdec.io.reading import Input, LineReader
+from specdec.io.writing import LineWriter, is_regular_output
+
+if TYPE_CHECKING:
+    from specdec.documents.result import Decode, DocumentResult
+    from specdec.loaders.opening import AnyCheckpoint
+    from specdec.postprocess import Result
+    from specdec.preprocess import Preprocessor
+
+logger = logging.getLogger(__name__)
+
+REPORT_VERSION = 1
+
+
+def add_document_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add("file", metavar="FILE", help="the document, or - for stdin")
+    add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
+    add("--report", metavar="FILE", help="list the passages to look at, as JSON")
+    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
+    add_drafter_flag(parser)
+    add_source_flags(parser)
+    add_beam_flags(parser, nbest=False)
+    add_sampling_flags(parser)
+    add_decoding_flags(parser, batch_default="it suits the machine and the model")
+
+
+class DocumentRun:
+    """Making one reads the document, and checks that the results can be written."""
+
+    def __init__(self, flags: Namespace, other_inputs: tuple[str | None, ...] = ()) -> None:
+        self._flags, self.options = flags, checked_options(flags)
+        outputs = [path for path in (flags.output, flags.report) if path is not None]
+        if len({path if path == "-" else os.path.realpath(path) for path in outputs}) < len(
+            outputs
+        ):
+            raise SpecDecError("--report and the output cannot go to the same place")
+        with LineReader(flags.file, flags.encoding) as reader:
+            stats = [os.stat(path) for path in other_inputs if path and os.path.exists(path)]
+            for path in outputs:
+                for stat in (reader.stat, *stats):
+                    is_regular_output(path, stat)
+            self.name = reader.name
+            self.text, self.encoding = reader.whole()
+        self._tokens = self._passes = 0
+        self._seconds = 0.0
+
+    def open_checkpoint(self) -> "AnyCheckpoint":
+        from specdec.loaders.opening import open_verifier
+
+        return open_verifier(self._flags.model, text_files(self._flags))
+
+    def run(
+        self, checkpoint: "AnyCheckpoint", work: Callable[["Decode"], "DocumentResult"], unit: str
+    ) -> "DocumentResult":
+        """Load the weights, and do the work with a progress bar that grows with each round."""
+        from specdec.api import decode_inputs
+        from specdec.drafters.choice import choose_drafter
+        from specdec.engine.engine import Engine
+        from specdec.loaders.opening import warn_of_unapplied_settings
+        from specdec.model.backend import Backend
+
+        flags = self._flags
+        backend = Backend.choose(flags.device, flags.dtype)
+        drafter = choose_drafter("auto" if flags.drafter is None else flags.drafter, checkpoint)
+        drafter.check(self.options)
+        engine = Engine.load(checkpoint, drafter, backend, flags.threads)
+        warn_of_unapplied_settings(checkpoint, self.options)
+
+        def decode(preprocessor: "Preprocessor", inputs: list[Input]) -> Iterator["Result"]:
+            bar.total = (bar.total or 0) + len(inputs)
+            for result in decode_inputs(engine, preprocessor, inputs, lambda *_: bar.update()):
+                self._tokens += len(result.token_ids)
+                self._passes += result.passes
+                yield result
+
+        began = time.perf_counter()
+        with progress_bar(0, unit) as bar:
+            result = work(decode)
+        self._seconds = time.perf_counter() - began
+        return result
+
+    def write(self, result: "DocumentResult", encoding: str = "utf-8", end: str = "") -> None:
+        try:
+            data = (result.text + end).encode(encoding)
+        except UnicodeEncodeError as error:
+            lacking = error.object[error.start]
+            logger.warning("%s has no %r, so the output is in UTF-8", encoding, lacking)
+            data = (result.text + end).encode()
+        flags, tally = self._flags, WarningTally()
+        with ExitStack() as files:
+            files.enter_context(LineWriter(flags.output)).write_bytes(data)
+            if flags.report is not None:
+                report = {
+                    "format_version": REPORT_VERSION,
+                    "flagged": [*map(asdict, result.flagged)],
+                }
+                text = json.dumps(report, ensure_ascii=False, indent=2)
+                files.enter_context(LineWriter(flags.report)).write(text)
+        for passage in result.flagged:
+            tally.add(passage.line, passage.warnings)
+        tally.show()
+        print(f"specdec: {', '.join(self._figures(len(result.flagged)))}", file=sys.stderr)
+
+    def _figures(self, flagged: int) -> Iterator[str]:
+        yield f"{self._tokens} tokens"
+        if self._passes:
+            yield f"{self._tokens / self._passes:.2f} tokens per pass"
+            yield f"{self._tokens / self._seconds:.1f} tokens per second"
+        if flagged:
+            advice = " (see --report)" * (self._flags.report is None)
+            yield f"{flagged} passage{'s' * (flagged > 1)} to look at{advice}"
+        if self.options.is_random:
+            yield f"sampled with --seed {self.options.seed}"
+        if self.options.lossy_rule:
+            yield f"{self.options.lossy_rule} (lossy)"

@@ -1,0 +1,39 @@
+"""Translate a document: text, Markdown, HTML, subtitles, a PO catalog or a CSV column."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+
+from specdec.cli.document import DocumentRun, add_document_flags
+from specdec.documents.formats import FORMATS, format_of, parse
+from specdec.errors import SpecDecError
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=FORMATS, help="default: by the file's extension, or text")
+    add("--column", metavar="NAME", help="the column of a CSV or TSV file to translate")
+    add("--glossary", metavar="FILE", help="on each line a term, a tab and its translation")
+    add_document_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    from specdec.documents.glossary import Glossary
+
+    if flags.file == flags.glossary == "-":
+        raise SpecDecError("the document and --glossary cannot both be standard input")
+    document = DocumentRun(flags, other_inputs=(flags.glossary,))
+    format = flags.format or format_of(flags.file)
+    try:
+        pieces = parse(document.text, format, flags.column)
+    except SpecDecError as error:
+        raise SpecDecError(f"{document.name}: {error}") from None
+    glossary = Glossary.of(flags.glossary)
+
+    from specdec.documents.translation import Translator
+
+    checkpoint = document.open_checkpoint()
+    translator = Translator(checkpoint, document.options, glossary)
+    result = document.run(checkpoint, partial(translator.translate, pieces), "sentence")
+    # A catalog that was filled in declares UTF-8.
+    is_filled = format == "po" and result.text != document.text
+    document.write(result, "utf-8" if is_filled else document.encoding)

@@ -1,0 +1,74 @@
+"""Terms with a fixed translation."""
+
+import csv
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping
+
+from specdec.documents.segments import OBJECT
+from specdec.documents.sentences import TOKEN, Range
+from specdec.errors import SpecDecError, failing_as
+from specdec.io.reading import LineReader
+from specdec.options import Name, check_text
+
+
+class Glossary:
+    def __init__(self, terms: Mapping[str, str]) -> None:
+        self._targets: dict[tuple[str, ...], str] = {}
+        for source, target in terms.items():
+            for side in (source, target):
+                check_text("a term of the glossary", side)
+                if not side.strip() or OBJECT in side:
+                    raise SpecDecError(f"the glossary has a blank term: {source!r}, {target!r}")
+            self._targets[_key(source)] = " ".join(target.split())
+        self._lengths = sorted(set(map(len, self._targets)), reverse=True)
+
+    @classmethod
+    def of(cls, given: Name | Mapping[str, str] | None) -> "Glossary":
+        if isinstance(given, str | os.PathLike):
+            return cls(_read(os.fspath(given)))
+        if not isinstance(given, Mapping | None):
+            raise SpecDecError(f"glossary must be a path or a dict, not {type(given).__name__}")
+        return cls(given or {})
+
+    def find(self, text: str) -> Iterator[tuple[Range, str]]:
+        """Whole words only, the longest term first. A term in lower case also matches capitals."""
+        tokens = list(TOKEN.finditer(text)) if self._targets else []
+        words, index = [_spelling(token[0]) for token in tokens], 0
+        while index < len(tokens):
+            for length in self._lengths:
+                own = tuple(words[index : index + length])
+                target = self._targets.get(own)
+                if not target and (target := self._targets.get(tuple(map(str.lower, own)))):
+                    target = target[0].upper() + target[1:] if index == 0 else target
+                if target:
+                    yield (tokens[index].start(), tokens[index + len(own) - 1].end()), target
+                    index += len(own) - 1
+                    break
+            index += 1
+
+
+def _spelling(token: str) -> str:
+    return unicodedata.normalize("NFC", token).replace("\u2019", "'")
+
+
+def _key(term: str) -> tuple[str, ...]:
+    return tuple(map(_spelling, TOKEN.findall(term)))
+
+
+def _read(path: str) -> dict[str, str]:
+    terms: dict[str, str] = {}
+    with LineReader(path) as reader, failing_as(f"cannot read {path}", csv.Error):
+        for number, line in reader:
+            [row] = csv.reader([line], delimiter="\t")
+            if not (cells := [cell.strip() for cell in row if cell.strip()]):
+                continue
+            if len(cells) != 2:
+                raise SpecDecError(
+                    f"line {number} of {path} is not a term, a tab and its translation"
+                )
+            if terms.setdefault(cells[0], cells[1]) != cells[1]:
+                raise SpecDecError(
+                    f"line {number} of {path} gives {cells[0]!r} a second translation"
+                )
+    return terms

@@ -1,0 +1,37 @@
+"""What `translate` and `summarize` return."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from specdec.checks import in_order
+
+if TYPE_CHECKING:
+    from specdec.io.reading import Input
+    from specdec.postprocess import Result
+    from specdec.preprocess import Preprocessor
+
+# Runs inputs through an engine, and gives their results in order.
+Decode: TypeAlias = Callable[["Preprocessor", list["Input"]], Iterable["Result"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passage:
+    """A sentence of a translation, or a part of a summary, that a person should look at."""
+
+    # Where its paragraph, cue, entry or row begins, from 1.
+    line: int
+    source: str
+    output: str
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentResult:
+    text: str
+    flagged: tuple[Passage, ...] = ()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The codes of all the flagged passages."""
+        return in_order({code for passage in self.flagged for code in passage.warnings})

@@ -1,0 +1,135 @@
+"""What a format makes of a file: pieces that stay as they are, and segments to translate.
+
+`<p>Click <b>Save</b>, {name}.</p>` has three pieces: "<p>", a segment and "</p>". The segment's
+parts are "Click ", an open `Markup`, "Save", a close, ", ", a word and ".". Its translation has the
+same `Markup` objects, each once and nested as before, among new text.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# How a word of markup reads in plain text: Unicode's object replacement character.
+OBJECT = "\ufffc"
+
+# word: it has a place in the sentence's grammar, as a placeholder or inline code has.
+# term: a word that is text, so the format escapes it. Only the translator makes these.
+# open, close: around words. Within a segment they nest, and one may lack its partner.
+# point: between words, as an image or a comment is.
+# break: in the place of a space, as between two subtitles. wrap: the same, but it may be dropped.
+Kind = Literal["word", "term", "open", "close", "point", "break", "wrap"]
+_READINGS = {"word": OBJECT, "term": OBJECT, "break": " ", "wrap": " "}
+
+
+@dataclass(frozen=True, eq=False)
+class Markup:
+    kind: Kind
+    # What the file gets for it.
+    source: str
+    # For a break: the author chose it, so it may end a sentence that has no full stop.
+    is_hard: bool = False
+
+    @property
+    def reading(self) -> str:
+        return _READINGS.get(self.kind, "")
+
+
+Part: TypeAlias = str | Markup
+
+
+def plain_text(parts: Iterable[Part]) -> str:
+    return "".join(part if isinstance(part, str) else part.reading for part in parts)
+
+
+def written(parts: Iterable[Part], escape: Callable[[str], str] = str) -> str:
+    """Neighbouring texts are escaped as one, as two harmless halves can make markup."""
+    out, text = [], []
+    for part in parts:
+        if isinstance(part, str) or part.kind == "term":
+            text.append(part if isinstance(part, str) else part.source)
+        else:
+            out += [escape("".join(text)), part.source]
+            text.clear()
+    return "".join([*out, escape("".join(text))])
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Running text with inline markup: a paragraph, a heading, a cell, some subtitles."""
+
+    # As the file has it, which is what it keeps if the translation is no different.
+    source: str
+    parts: Sequence[Part]
+    line: int
+    # Spells a translation for its place in the file. None if that cannot be done safely.
+    write: Callable[[Sequence[Part]], str | None] = written
+
+
+@dataclass(frozen=True)
+class Field:
+    """Pieces that the file holds as one quoted value."""
+
+    pieces: Sequence["Piece"]
+    quote: Callable[[str], str]
+
+
+Piece: TypeAlias = str | Segment | Field
+
+
+def segments_of(pieces: Iterable[Piece]) -> Iterator[Segment]:
+    for piece in pieces:
+        if isinstance(piece, Field):
+            yield from segments_of(piece.pieces)
+        elif isinstance(piece, Segment):
+            yield piece
+
+
+def assemble(pieces: Iterable[Piece], texts: Mapping[Segment, str]) -> str:
+    def spelled(piece: Piece) -> str:
+        if isinstance(piece, Field):
+            return piece.quote(assemble(piece.pieces, texts))
+        return piece if isinstance(piece, str) else texts[piece]
+
+    return "".join(map(spelled, pieces))
+
+
+def cut(parts: Iterable[Part], ranges: Iterable[tuple[int, int]]) -> list[list[Part]]:
+    """Split at ranges of the plain text, into what is before the first, in it, after it, and so on.
+
+    At a range's edges, tags that face it go with it.
+    """
+    edges = [edge for each in ranges for edge in each][::-1]
+    out: list[list[Part]] = [[]]
+    at = 0
+
+    def pass_an_edge() -> None:
+        edges.pop()
+        before, moved = out[-1], []
+        while len(out) % 2 and before and is_kind(before[-1], "open"):
+            moved.append(before.pop())
+        out.append(moved[::-1])
+
+    for part in parts:
+        if isinstance(part, str):
+            first = 0
+            while edges and edges[-1] < at + len(part):
+                if first < (end := edges[-1] - at):
+                    out[-1].append(part[first:end])
+                first = end
+                pass_an_edge()
+            out[-1] += [part[first:]] if part else []
+            at += len(part)
+            continue
+        is_inside = not len(out) % 2
+        while edges and edges[-1] == at and (part.reading or (is_inside and part.kind != "close")):
+            pass_an_edge()
+            is_inside = not is_inside
+        out[-1].append(part)
+        at += len(part.reading)
+    while edges:
+        pass_an_edge()
+    return out
+
+
+def is_kind(part: Part, *kinds: Kind) -> bool:
+    return isinstance(part, Markup) and part.kind in kinds

@@ -1,0 +1,150 @@
+"""Summarize a document of any length: in parts that fit the model, whose summaries are joined."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from specdec.documents.formats import parse
+from specdec.documents.result import Decode, DocumentResult, Passage
+from specdec.documents.segments import segments_of, written
+from specdec.documents.sentences import halves, sentence_ranges
+from specdec.errors import SpecDecError
+from specdec.io.reading import Input
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.tasks import iso_code
+from specdec.options import Options
+from specdec.preprocess import Preprocessor
+
+# A source is held to the checkpoint's minimum length only if it is this many times as long.
+_ROOM_FOR_THE_MINIMUM = 4
+# A part ends early, at a paragraph's end, once it has this share of its due.
+_NEARLY = 0.85
+
+
+class _Text(NamedTuple):
+    text: str
+    line: int
+    tokens: int = 0
+    ends_paragraph: bool = True
+
+
+class Summarizer:
+    """Making one checks the options against the checkpoint."""
+
+    def __init__(self, checkpoint: AnyCheckpoint, options: Options) -> None:
+        options.check_gives_one_output("summarize")
+        tasks = checkpoint.tasks
+        if tasks.reads_prefix:
+            options = _with_t5s_settings(checkpoint, options)
+        elif tasks.targets and checkpoint.tokenizer.default_source_lang is None:
+            raise SpecDecError(f"{tasks.describe()}, and does not summarize")
+        self._usual = Preprocessor(checkpoint, options, translates=False)
+        unpadded = replace(options, min_new_tokens=options.min_new_tokens or 0)
+        self._unpadded = Preprocessor(checkpoint, unpadded, translates=False)
+        # A text that is no longer than the least summary is its own.
+        self._least = checkpoint.rules.min_new_tokens or tasks.summarization.get("min_length", 0)
+        self._language = iso_code(options.source_lang or "en")
+        self._overhead = self._usual.count_tokens("")
+        self._room = self._usual.source_limit - self._overhead
+        if self._room < 8:
+            raise SpecDecError("--max-source-tokens leaves no room for a part of the document")
+
+    def summarize(self, text: str, decode: Decode) -> DocumentResult:
+        paragraphs = [
+            _Text(" ".join(written(each.parts).split()), each.line)
+            for each in segments_of(parse(text, "text"))
+        ]
+        flagged: list[Passage] = []
+        before = math.inf
+        while True:
+            parts = self._parts(paragraphs)
+            # A summary of summaries favours the first, so it waits until there are too many.
+            if len(parts) <= 1 and before < math.inf:
+                break
+            if len(parts) >= before:
+                raise SpecDecError(
+                    "the summaries are as long as their parts: lower --max-new-tokens"
+                )
+            before, paragraphs = len(parts), self._summaries(parts, decode, flagged)
+            if len(parts) <= 1:
+                break
+        return DocumentResult(
+            text="\n\n".join(p.text for p in paragraphs if p.text), flagged=tuple(flagged)
+        )
+
+    def _summaries(self, parts: list[_Text], decode: Decode, flagged: list[Passage]) -> list[_Text]:
+        summaries = {part: part.text for part in parts}
+        long = [part for part in summaries if part.tokens >= _ROOM_FOR_THE_MINIMUM * self._least]
+        short = [
+            p for p in summaries if self._least < p.tokens < _ROOM_FOR_THE_MINIMUM * self._least
+        ]
+        for preprocessor, own in ((self._usual, long), (self._unpadded, short)):
+            results = decode(preprocessor, [Input(f"line {part.line}", part.text) for part in own])
+            for part, result in zip(own, results, strict=True):
+                text = " ".join(preprocessor.tokenizer.decode(result.token_ids).split())
+                summaries[part] = text
+                if result.warnings:
+                    flagged.append(
+                        Passage(
+                            line=part.line, source=part.text, output=text, warnings=result.warnings
+                        )
+                    )
+        return [_Text(summaries[part], part.line) for part in parts]
+
+    def _parts(self, paragraphs: list[_Text]) -> list[_Text]:
+        """As few as fit, and of about one size, so that the last is no scrap."""
+        sentences = [each for paragraph in paragraphs for each in self._sentences(paragraph)]
+        left = sum(sentence.tokens for sentence in sentences)
+        parts: list[_Text] = []
+        own: list[_Text] = []
+        size, due = 0, 0.0
+        for index, sentence in enumerate(sentences):
+            if not own:
+                size, due = 0, left / math.ceil(max(left, 1) / self._room)
+            own.append(sentence)
+            size, left = size + sentence.tokens, left - sentence.tokens
+            following = sentences[index + 1 : index + 2]
+            is_enough = size + left > self._room and size >= due * (
+                _NEARLY if sentence.ends_paragraph else 1
+            )
+            if not following or is_enough or size + following[0].tokens > self._room:
+                parts.append(_Text(" ".join(each.text for each in own), own[0].line, size))
+                own = []
+        return parts
+
+    def _sentences(self, paragraph: _Text) -> Iterator[_Text]:
+        ranges = sentence_ranges(paragraph.text, self._language)
+        for start, end in ranges:
+            is_last = end == ranges[-1][1]
+            for text, tokens in self._fitting(paragraph.text[start:end]):
+                yield _Text(text, paragraph.line, tokens, is_last)
+
+    def _fitting(self, text: str) -> Iterator[tuple[str, int]]:
+        """The text in pieces that fit, each with its number of tokens."""
+        tokens = len(text)
+        if tokens <= 16 * self._room:
+            # A first word can take more tokens without the space before it.
+            tokens = max(map(self._usual.count_tokens, (text, f" {text}"))) - self._overhead
+        if tokens > self._room and (ranges := halves(text, anywhere=True)):
+            for start, end in ranges:
+                yield from self._fitting(text[start:end])
+        else:
+            yield text, tokens
+
+
+def _with_t5s_settings(checkpoint: AnyCheckpoint, options: Options) -> Options:
+    """T5 keeps a task's prefix and logit rules apart from its generation settings."""
+    stated = checkpoint.tasks.summarization
+    if options.target_lang or options.source_lang:
+        raise SpecDecError("T5's languages ask for a translation, so summarize takes none")
+    if not (prefix := options.prefix or stated.get("prefix")):
+        raise SpecDecError(f"{checkpoint.name} lists no summarization task: give it as --prefix")
+    defaults = {
+        "max_new_tokens": stated.get("max_length"),
+        "no_repeat_ngram_size": stated.get("no_repeat_ngram_size"),
+    }
+    unset: dict[str, Any] = {
+        name: value for name, value in defaults.items() if vars(options)[name] is None
+    }
+    return replace(options, prefix=prefix, **unset)

@@ -1,0 +1,153 @@
+"""Translate a document's segments, a sentence at a time and all in one batch."""
+
+import re
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import chain
+
+import regex
+
+from specdec.checks import DENSE_SCRIPTS, in_order
+from specdec.documents.glossary import Glossary
+from specdec.documents.repair import SentenceTranslator
+from specdec.documents.result import Decode, DocumentResult, Passage
+from specdec.documents.rounds import Job, Prompt, Reply, run, together
+from specdec.documents.segments import (
+    Markup,
+    Part,
+    Piece,
+    Segment,
+    assemble,
+    cut,
+    plain_text,
+    segments_of,
+    written,
+)
+from specdec.documents.sentences import Range, sentence_ranges
+from specdec.errors import SpecDecError
+from specdec.io.reading import Input
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.tasks import iso_code
+from specdec.options import Options
+from specdec.preprocess import Preprocessor
+
+# Translation models learn from single sentences, and drop parts of sources much longer than this.
+_LONGEST_SENTENCE = 160
+# It cuts a runaway output short, and no sound one reaches it.
+_LONGEST_OUTPUT = 3 * _LONGEST_SENTENCE
+_BANNED_NGRAM = 3
+# White space, and what no format can hold: control characters, a BOM and `OBJECT`.
+_SPACE = re.compile("[ \x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffc]+")
+# A hard line break ends a sentence, unless a small letter follows.
+_ENDING_BREAK = regex.compile(r"\n(?! *\p{Ll})")
+_ENDS_DENSE = re.compile(f"[{DENSE_SCRIPTS}\u3000-\u303f\uff00-\uff65]\\Z")
+
+
+class Translator:
+    """Making one checks the options against the checkpoint."""
+
+    def __init__(self, checkpoint: AnyCheckpoint, options: Options, glossary: Glossary) -> None:
+        options.check_gives_one_output("translate")
+        tasks, language = checkpoint.tasks, options.source_lang
+        if options.prefix and tasks.reads_prefix:  # the language still says how to find sentences
+            options = replace(options, source_lang=None)
+        elif tasks.summarization and not (tasks.targets or options.prefix):
+            raise SpecDecError(f"{checkpoint.name} is a summarizer: use `summarize`")
+        elif tasks.reads_prefix and not (tasks.prefixes or options.target_lang):
+            raise SpecDecError(f"{checkpoint.name} lists no languages: give its task as --prefix")
+        elif (
+            len(tasks.targets) > 1 and not options.target_lang and not _forces_language(checkpoint)
+        ):
+            raise SpecDecError(f"{tasks.describe()}: choose by --target-lang")
+        elif tasks.prefixes and not options.target_lang:
+            options = replace(options, target_lang=tasks.targets[0])
+        limit = options.max_new_tokens or min(checkpoint.rules.max_new_tokens, _LONGEST_OUTPUT)
+        options = replace(options, max_new_tokens=limit)
+        self._usual = usual = Preprocessor(checkpoint, options, translates=True)
+        unrepeating = replace(options, no_repeat_ngram_size=_BANNED_NGRAM)
+        self._unrepeating = Preprocessor(checkpoint, unrepeating, translates=True)
+
+        language = language or usual.direction.source or checkpoint.tokenizer.default_source_lang
+        self._language = iso_code(language or next(iter(tasks.sources), "en"))
+        self._longest = min(usual.source_limit, _LONGEST_SENTENCE)
+        if not self._fits("X1 a"):
+            raise SpecDecError(f"a source of {self._longest} tokens has no room beside the prefix")
+        cached = lru_cache(maxsize=4096)
+        self._sentences = SentenceTranslator(glossary, cached(usual.can_read), cached(self._fits))
+
+    def translate(self, pieces: Sequence[Piece], decode: Decode) -> DocumentResult:
+        segments = list(segments_of(pieces))
+        done = run(together(map(self._segment, segments)), partial(self._answer, decode))
+        texts = {segment: text for segment, (text, _) in zip(segments, done, strict=True)}
+        flagged = tuple(passage for _, own in done for passage in own)
+        return DocumentResult(text=assemble(pieces, texts), flagged=flagged)
+
+    def _segment(self, segment: Segment) -> Job[tuple[str, list[Passage]]]:
+        pieces = cut(segment.parts, self._sentence_ranges(segment.parts))
+        sources = pieces[1::2]
+        done = yield from together(map(self._sentences.translate, sources))
+        flagged = [
+            _passage(segment, source, own.parts, own.warnings)
+            for source, own in zip(sources, done, strict=True)
+            if own.warnings
+        ]
+        pieces[1::2] = outputs = [own.parts for own in done]
+        if outputs == sources:
+            return segment.source, flagged
+        for index in range(2, len(pieces) - 1, 2):  # Chinese has no space between sentences
+            if not plain_text(pieces[index]) and not _ENDS_DENSE.search(
+                plain_text(pieces[index - 1])
+            ):
+                pieces[index].append(" ")
+        parts = list(chain.from_iterable(pieces))
+        if (text := segment.write(parts)) is None:
+            return segment.source, [_passage(segment, segment.parts, parts, {"untranslated"})]
+        return text, flagged
+
+    def _sentence_ranges(self, parts: Sequence[Part]) -> Iterator[Range]:
+        lined = "".join(
+            "\n"
+            if isinstance(part, Markup) and part.is_hard
+            else plain_text([part]).replace("\n", " ")
+            for part in parts
+        )
+        at = 0
+        for line in _ENDING_BREAK.split(lined):
+            yield from (
+                (at + start, at + end) for start, end in sentence_ranges(line, self._language)
+            )
+            at += len(line) + 1
+
+    def _answer(self, decode: Decode, prompts: list[Prompt]) -> dict[Prompt, Reply]:
+        replies = {}
+        for bans_repeats, preprocessor in enumerate((self._usual, self._unrepeating)):
+            own = [prompt for prompt in prompts if prompt.bans_repeats == bans_repeats]
+            results = decode(preprocessor, [Input("a sentence", prompt.text) for prompt in own])
+            for prompt, result in zip(own, results, strict=True):
+                text = preprocessor.tokenizer.decode_faithfully(result.token_ids)
+                replies[prompt] = Reply(_SPACE.sub(" ", text).strip(), frozenset(result.warnings))
+        return replies
+
+    def _fits(self, text: str) -> bool:
+        # Counting a huge text's tokens at each halving would take more than linear time.
+        return len(text) <= 16 * self._longest and self._usual.count_tokens(text) <= self._longest
+
+
+def _forces_language(checkpoint: AnyCheckpoint) -> bool:
+    first_tokens = checkpoint.rules.start_token, checkpoint.rules.forced_first_token
+    return any(map(checkpoint.tokenizer.is_language_token, first_tokens))
+
+
+def _passage(
+    segment: Segment,
+    source: Sequence[Part],
+    output: Sequence[Part],
+    warnings: Set[str],
+) -> Passage:
+    return Passage(
+        line=segment.line,
+        source=written(source),
+        output=written(output),
+        warnings=in_order(warnings),
+    )

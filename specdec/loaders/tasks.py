@@ -1,0 +1,150 @@
+"""What a checkpoint can be asked to do: its languages by ISO code, and T5's task prefixes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from specdec.errors import SpecDecError
+
+# A model with more languages than this lists only the likeliest in an error.
+_MOST_LISTED = 12
+_TRANSLATION_TASK = re.compile(r"translation_(\w+)_to_(\w+)")
+_ANY_PREFIX = re.compile(r"[\w -]{1,40}:")
+
+
+class Direction(NamedTuple):
+    """Two languages in the model's own codes, and the prefix that asks T5 for them."""
+
+    source: str | None = None
+    target: str | None = None
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Tasks:
+    name: str
+    # The model's own codes.
+    sources: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    # For T5, the prefix of each pair that it knows.
+    prefixes: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    # The settings of transformers' summarization pipeline, if the checkpoint has any.
+    summarization: Mapping[str, Any] = field(default_factory=dict)
+    # Whether a source begins with its task, and whether any wording will do, as for Flan-T5.
+    reads_prefix: bool = False
+    takes_instructions: bool = False
+
+    @classmethod
+    def from_config(
+        cls, name: str, config: Mapping[str, Any], sources: Sequence[str], targets: Sequence[str]
+    ) -> "Tasks":
+        """`sources` and `targets` are the tokenizer's languages."""
+        listed = config.get("task_specific_params")
+        listed = listed if isinstance(listed, dict) else {}
+        listed = {task: own for task, own in listed.items() if isinstance(own, dict)}
+        is_t5 = config.get("model_type") == "t5"
+        prefixes = {
+            (found[1], found[2]): own["prefix"]
+            for task, own in listed.items()
+            if is_t5 and (found := _TRANSLATION_TASK.fullmatch(task)) and own.get("prefix")
+        }
+        if prefixes:
+            sources, targets = (sorted(set(side)) for side in zip(*prefixes, strict=True))
+        is_gated = "gated" in str(config.get("feed_forward_proj"))
+        return cls(
+            name, sources, targets, prefixes, listed.get("summarization", {}), is_t5, is_gated
+        )
+
+    def direction(self, source: str | None, target: str | None) -> Direction:
+        """Each language is an ISO code, the model's own code, or None."""
+        own_source = self._own_code("source", source, self.sources)
+        own_target = self._own_code("target", target, self.targets)
+        if not self.prefixes or not (own_source or own_target):
+            return Direction(own_source, own_target)
+        pairs = [
+            (s, t) for s, t in self.prefixes if own_source in (None, s) and own_target in (None, t)
+        ]
+        if len(pairs) != 1:
+            raise SpecDecError(
+                f"{self.describe()}: name one pair by --source-lang and --target-lang"
+            )
+        return Direction(*pairs[0], self.prefixes[pairs[0]])
+
+    def describe(self) -> str:
+        if self.prefixes:
+            return f"{self.name} translates {', '.join(map(' to '.join, self.prefixes))}"
+        if len(self.targets) > _MOST_LISTED:
+            return f"{self.name} translates to {len(self.targets)} languages"
+        origin = f" {', '.join(self.sources)}" if self.sources else ""
+        return f"{self.name} translates{origin} to {', '.join(self.targets)}"
+
+    def is_translation(self, source: str) -> bool:
+        """`source` begins with its prefix."""
+        return source[:9].lower() == "translate" if self.reads_prefix else bool(self.targets)
+
+    @property
+    def known_prefixes(self) -> list[str]:
+        return [*self.prefixes.values(), *filter(None, [self.summarization.get("prefix")])]
+
+    def lacks_task(self, source: str) -> bool:
+        """Whether T5 is given no task, or a translation that it was not trained on."""
+        known = tuple(prefix.strip().lower() for prefix in self.known_prefixes)
+        if not (self.reads_prefix and known) or self.takes_instructions:
+            return False
+        # It has more tasks than it lists, such as "cola sentence:".
+        is_doubtful = self.is_translation(source) or not _ANY_PREFIX.match(source)
+        return is_doubtful and not source[:100].lower().startswith(known)
+
+    def _own_code(self, side: str, language: str | None, codes: Sequence[str]) -> str | None:
+        if language is None or language in codes:
+            return language
+        if not codes:
+            only = "a --target-lang only" if self.targets else "no --source-lang or --target-lang"
+            raise SpecDecError(
+                f"{self.name} has no language codes for its {side}, so it takes {only}"
+                + " (T5 is told its task by --prefix)" * self.reads_prefix
+            )
+        fitting = _fitting(language, tuple(codes)) if isinstance(language, str) else ()
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            raise SpecDecError(f"{self.name} has several of {language!r}: {', '.join(fitting)}")
+        problem = f"{self.name} has no language {language!r} as a {side}"
+        if len(codes) <= _MOST_LISTED:
+            raise SpecDecError(f"{problem}; {self.describe().replace(self.name, 'it', 1)}")
+        alike = [code for code in codes if code.startswith(str(language)[:2].lower())]
+        hints = get_close_matches(str(language), alike or codes, n=5, cutoff=0)
+        raise SpecDecError(f"{problem}; its codes include {', '.join(hints)}")
+
+
+def iso_code(code: str) -> str:
+    """The shortest ISO 639 code of a language: "de" for "deu_Latn", "de_DE" and "ger"."""
+    from babel.core import get_global
+
+    language = re.split("[-_]", code)[0].lower()
+    return get_global("language_aliases").get(language, language)
+
+
+@lru_cache(maxsize=1024)
+def _fitting(language: str, codes: tuple[str, ...]) -> tuple[str, ...]:
+    """The codes for this language. Its script or region, stated or usual, picks among several."""
+    from babel.core import get_global
+
+    def details(code: str) -> set[str]:
+        return set(re.split("[-_]", code.lower())[1:])
+
+    # Models take "no" to be Bokmål.
+    iso, stated = iso_code(language), details(language)
+    wanted = {"no", "nb"} if iso in ("no", "nb") else {iso}
+    fitting = [code for code in codes if iso_code(code) in wanted]
+    # A script has four letters. Text in another script than the one asked for is of no use.
+    if scripts := {each for each in stated if len(each) == 4}:
+        fitting = [c for c in fitting if not {d for d in details(c) if len(d) == 4} - scripts]
+    likely = get_global("likely_subtags")
+    usual = next((likely[k] for d in stated if (k := f"{iso}_{d.upper()}") in likely), None)
+    for preferred in (stated, details(usual or likely.get(iso, ""))):
+        fitting = [code for code in fitting if details(code) & preferred] or fitting
+    return tuple([code for code in fitting if not details(code)] or fitting)

@@ -1,0 +1,229 @@
+"""Each format finds the text, and puts back whatever a model writes with the structure intact."""
+
+import random
+import re
+import textwrap
+
+import polib
+import pytest
+from documents import MAKERS, PROTECTED, hostile, po, structure, translated
+
+from specdec import SpecDecError
+from specdec.documents.formats import format_of, parse
+
+SEEDS = range(40)
+
+
+def random_document(format, seed):
+    rng = random.Random(seed)
+    document = MAKERS[format](rng).replace("\n", rng.choice(["\n", "\r\n"]))
+    return rng, document, {"format": format, "column": "text" if format == "csv" else None}
+
+
+def shouted(text, format, **options):
+    return translated(text, str.upper, format, **options).text
+
+
+def prompts(text, format, **options):
+    seen = []
+    translated(text, lambda prompt: seen.append(prompt) or prompt, format, **options)
+    return seen
+
+
+@pytest.mark.parametrize("format", MAKERS)
+def test_a_model_that_copies_gives_back_the_file(format):
+    for seed in SEEDS:
+        rng, document, options = random_document(format, seed)
+        document = "\ufeff" * (seed % 2) + (po(rng, "Fertig") if format == "po" else document)
+        assert translated(document, str, **options).text == document
+
+
+@pytest.mark.parametrize("format", MAKERS)
+def test_a_hostile_model_changes_no_structure_and_loses_no_protected_span(format):
+    changed = 0
+    for seed in SEEDS:
+        rng, document, options = random_document(format, seed)
+        output = translated(document, hostile(rng), **options).text
+        changed += output != document
+        assert structure(output, format) == structure(document, format), seed
+        assert "\r\n" not in document or not re.search("(?<!\r)\n|\r(?!\n)", output), seed
+        pairs = [(document, output)]
+        if format == "po":
+            filled = polib.pofile(output.replace("\r\n", "\n")).fuzzy_entries()
+            pairs = [(entry.msgid, entry.msgstr or entry.msgstr_plural[0]) for entry in filled]
+            assert len(filled) == len(re.findall(r'msgstr(?:\[0\])? ""', document))
+        for source, target in pairs:
+            # Nothing ends a URL but white space, and `%` before an s is the model's own.
+            counts = [(source.count(span), target.count(span)) for span in PROTECTED]
+            assert all(
+                after == before or (span == "%s" and after > before)
+                for span, (before, after) in zip(PROTECTED, counts, strict=True)
+            ), seed
+    assert changed > len(SEEDS) / 2
+
+
+@pytest.mark.parametrize("format", MAKERS)
+def test_no_prose_is_left_out(format):
+    for seed in SEEDS:
+        _, document, options = random_document(format, seed)
+        result = translated(document, str.upper, **options)
+        assert "untranslated" not in result.warnings, seed
+        output = result.text
+        if format == "po":
+            output = str([(e.msgstr, e.msgstr_plural) for e in polib.pofile(output)])
+        assert not re.search(r"\b(walk|green|river|seven)\b", output), seed
+
+
+PARAGRAPH = (
+    "The committee met on Tuesday to discuss a well-known plan for the coming year. Mr. Smith "
+    "voted against it - as he had said he would - in the end. The vote was close."
+)
+
+
+@pytest.mark.parametrize("width", range(34, 100, 3))
+def test_hard_wrapped_text_has_the_same_sentences_and_is_wrapped_again(width):
+    wrapped = textwrap.fill(PARAGRAPH, width, initial_indent="> ", subsequent_indent="> ")
+    assert prompts(wrapped, "text") == prompts(PARAGRAPH, "text")
+    assert shouted(wrapped, "text").replace("\n> ", " ") == f"> {PARAGRAPH.upper()}"
+    assert max(map(len, shouted(wrapped, "text").splitlines())) <= width
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Save your changes before closing", "Open the file in a new window", "Quit"],
+        ["A man is walking his dog in the park.", "Two girls are playing by the river."],
+        ["milk", "eggs", "a loaf of bread"],
+    ],
+)
+def test_lines_that_are_not_wrapped_stay_apart(lines):
+    assert prompts("\n".join(lines), "text") == lines
+
+
+@pytest.mark.parametrize(
+    ("format", "document", "expected"),
+    [
+        (
+            "markdown",
+            "See [the docs].\n\n[the docs]: /d",
+            "SEE [THE DOCS][the docs].\n\n[the docs]: /d",
+        ),
+        ("markdown", "# Our aim {#aim}\n\n    some code", "# OUR AIM {#aim}\n\n    some code"),
+        ("markdown", "+++\ntitle = 'a b'\n+++\nHello", "+++\ntitle = 'a b'\n+++\nHELLO"),
+        (
+            "markdown",
+            "> [!NOTE]\n> Let $x$ be.[^a]\n\n[^a]: Or not.",
+            "> [!NOTE]\n> LET $x$ BE.[^a]\n\n[^a]: OR NOT.",
+        ),
+        (
+            "markdown",
+            "<div translate=no>\n\nKeep\n\n</div>\n\nGo",
+            "<div translate=no>\n\nKeep\n\n</div>\n\nGO",
+        ),
+        ("markdown", "> <p>Stay\n> here</p>", "> <p>STAY\n> HERE</p>"),
+        (
+            "markdown",
+            "| yes | yes |\n|-|-|\n| a \\| b | ***no*** |",
+            "| YES | YES |\n|-|-|\n| A &#124; B | ***NO*** |",
+        ),
+        (
+            "html",
+            "<div class='a notranslate'>a<p translate=yes>b</div>c",
+            "<div class='a notranslate'>a<p translate=yes>B</div>C",
+        ),
+        (
+            "html",
+            "<meta charset=latin1><p>f&uuml;r a &lt; b",
+            "<meta charset=latin1><p>F&#220;R A &lt; B",
+        ),
+        (
+            "vtt",
+            "WEBVTT\n\nintro\n00:01.000 --> 00:02.000 line:0\n<v Ann>Me &amp; <00:01.500>you",
+            "WEBVTT\n\nintro\n00:01.000 --> 00:02.000 line:0\n<v Ann>ME &amp;<00:01.500> YOU",
+        ),
+        (
+            "srt",
+            "1\n0:0:1,0 --> 0:0:2,0\nYes.\n2\n0:0:3,0 --> 0:0:4,0\n\n3\n0:0:5,0 --> 0:0:6,0\nNo.",
+            "1\n0:0:1,0 --> 0:0:2,0\nYES.\n2\n0:0:3,0 --> 0:0:4,0\n\n3\n0:0:5,0 --> 0:0:6,0\nNO.",
+        ),
+    ],
+)
+def test_only_prose_changes(format, document, expected):
+    assert shouted(document, format) == expected
+
+
+def test_a_sentence_over_cues_and_tags_is_translated_whole():
+    cues = ["<i>I never thought\nthat we</i>", "<i>would meet.</i>", "- Why?\n- Just so."]
+    srt = "\n".join(f"{n}\n0:0:{n},0 --> 0:0:{n},9\n{cue}\n" for n, cue in enumerate(cues, 1))
+    assert prompts(srt, "srt") == ["I never thought that we would meet.", "Why?", "Just so."]
+    assert shouted(srt, "srt") == srt.upper().replace("I>", "i>")
+    assert prompts("<p>We <b>must</b> go<br>home now.", "html")[0] == "We must go home now."
+
+
+def test_menu_items_and_the_lines_of_an_address_are_no_sentence():
+    page = "<nav><a>Home</a> | <a>About us</a></nav><p>Main Street<br>Old Town"
+    assert prompts(page, "html") == ["Home", "About us", "Main Street", "Old Town"]
+
+
+def test_a_catalog_gets_the_plural_forms_of_its_header_and_stays_a_valid_format():
+    header = "Content-Type: text/plain; charset=CHARSET\\n"
+    header += "Plural-Forms: nplurals=3; plural=n==0?0:n==1?1:2;"
+    entry = 'msgid "%d file\\n"\nmsgid_plural "%d files\\n"\nmsgstr[0] ""\nmsgstr[1] ""\n'
+    catalog = f'msgid ""\nmsgstr "{header}"\n\n#, c-format\n#| msgid "old"\n{entry}'
+    output = polib.pofile(translated(catalog, lambda text: f"{text.upper()} 5%", "po").text)
+    assert output.metadata["Content-Type"] == "text/plain; charset=UTF-8"
+    assert (output[0].flags, output[0].previous_msgid) == (["fuzzy", "c-format"], "old")
+    forms = ["%d FILES 5%%\n", "%d FILE 5%%\n", "%d FILES 5%%\n"]
+    assert list(output[0].msgstr_plural.values()) == forms
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ("id,text\n1,yes\n2\n3,=A1+B1\n", 'id,text\n1,"\'=JA, SO"\n2\n3,=A1+B1\n'),
+        ("sep=;\nPrices\n\nid; text \n1,5;yes", "sep=;\nPrices\n\nid; text \n1,5;'=JA, SO"),
+        ('text\tid\nyes\t"so" it is', 'text\tid\n\'=JA, SO\t"so" it is'),
+        ("text\nyes\n", 'text\n"\'=JA, SO"\n'),
+    ],
+)
+def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):
+    assert translated(document, lambda _: "=JA, SO", "csv", "text").text == expected
+
+
+@pytest.mark.parametrize(
+    ("format", "column", "document", "message"),
+    [
+        ("csv", "body", "id;text\n1;a", "no column 'body'; the header has 'id', 'text'"),
+        ("csv", None, "id,text\n1,a", "name the column with --column"),
+        ("csv", "a", "a,a\n1,2", "two columns named 'a'"),
+        ("csv", "text", 'id,text\n1,a\n2,"b\n3,c', "quoted field at line 3"),
+        ("csv", "text", "id,text\n1,a, b", "line 2 has 3 fields"),
+        ("text", "text", "a", "--column is for CSV"),
+        ("docx", None, "a", "--format must be one of"),
+        ("html", None, "<p>a\n<!-- b", "at line 2 never ends"),
+        ("html", None, "<p>a\n\n<a href='b", "at line 3 never ends"),
+        ("srt", None, "Hello", "line 1 is not in a cue"),
+        ("srt", None, "1\n0:0:1,0 --> 0:0:2,0\na\n\n2\n00:00:03,000 -> 00:00:04,000\nb", "line 6"),
+        ("vtt", None, "00:01.000 --> 00:02.000\na", "starts with WEBVTT"),
+        ("po", None, 'msgid "a\nmsgstr ""', "line 1 is not valid"),
+        ("po", None, 'msgid "a"\nmsgid "b"\nmsgstr ""', "line 2 is not valid"),
+        ("po", None, 'msgid "a"\n', "line 1 has no msgstr"),
+        ("text", None, "a\0b", "binary data"),
+        ("text", None, b"a", "must be"),
+        pytest.param("text", None, "a" * 10_000_001, "over 10,000,000 characters", id="long"),
+    ],
+)
+def test_bad_input_is_refused_by_its_cause(format, column, document, message):
+    with pytest.raises(SpecDecError, match=re.escape(message)):
+        parse(document, format, column)
+
+
+def test_the_extension_names_the_format():
+    assert [*map(format_of, ["A.MD", "a.tsv.gz", "-", "NOTES"])] == [
+        "markdown",
+        "csv",
+        "text",
+        "text",
+    ]
+    with pytest.raises(SpecDecError, match=r"no format for \.json"):
+        format_of("a.json")
