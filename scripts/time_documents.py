@@ -7,6 +7,7 @@ import re
 import resource
 import textwrap
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -36,7 +37,7 @@ def paragraphs(
     wrapped = [
         textwrap.fill(each, 70, break_on_hyphens=False, break_long_words=False) for each in joined
     ]
-    systems = {
+    systems: dict[str, Callable[[], list[str]]] = {
         "`generate`, a sentence a line": lines,
         "`translate`, a paragraph a line": partial(document, joined),
         "`translate`, wrapped at 70 columns": partial(document, wrapped),
@@ -49,9 +50,8 @@ def paragraphs(
         seconds[name] += (time.perf_counter() - began) / 2
         scores[name] = corpus_bleu(outputs, [in_paragraphs(references)]).score
     for name, own in seconds.items():
-        print(
-            f"| {name} | {scores[name]:.2f} | {own:.1f} | {own / next(iter(seconds.values())):.2f} |"
-        )
+        ratio = own / next(iter(seconds.values()))
+        print(f"| {name} | {scores[name]:.2f} | {own:.1f} | {ratio:.2f} |")
 
 
 def spans(model: specdec.Generator, sources: list[str], references: list[str], to: str) -> None:
@@ -88,7 +88,7 @@ def spans(model: specdec.Generator, sources: list[str], references: list[str], t
         ]
         bleu = [corpus_bleu(each, [wanted]).score for each in (before.text.split("\n\n"), outputs)]
         print(
-            f"| {kind} | {len(plain)} | {lost} | {flagged[0]} | {flagged[1]} | {bleu[1]:.2f} | {bleu[0]:.2f} |"
+            "", kind, len(plain), lost, *flagged, f"{bleu[1]:.2f}", f"{bleu[0]:.2f}", "", sep=" | "
         )
 
 
@@ -115,8 +115,8 @@ def main() -> None:
     if flags.experiment != "sizes" and not flags.reference:
         parser.error(f"{flags.experiment} needs a reference")
     sources, references = (
-        path.read_text("utf-8").strip().split("\n")[: flags.lines] if path else []
-        for path in (flags.source, flags.reference)
+        path.read_text("utf-8").strip().split("\n")[: flags.lines]
+        for path in (flags.source, flags.reference or flags.source)
     )
     model = specdec.load(flags.model, dtype=flags.dtype)
     experiments[flags.experiment](model, sources, references, flags.target_lang)

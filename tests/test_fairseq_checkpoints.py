@@ -244,7 +244,7 @@ def test_mistakes(words, tiny, tmp_path):
     ]:
         with pytest.raises(SpecDecError, match=message):
             specdec.load(model, **settings)
-    with pytest.raises(SpecDecError, match="no language 'fr'.* translates en to de"):
+    with pytest.raises(SpecDecError, match=r"no language 'fr'.* translates en to de"):
         specdec.load(VERIFIER).generate(["a"], target_lang="fr")
 
 
