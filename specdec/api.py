@@ -92,10 +92,16 @@ class Generator:
         pieces = formats.parse(text, format, column)
         return translator.translate(pieces, partial(decode_inputs, self._engine))
 
-    def summarize(self, text: str, **options: Any) -> DocumentResult:
-        """Summarize a text of any length. The options are `generate`'s."""
+    def summarize(self, text: str, *, format: str = "text", **options: Any) -> DocumentResult:
+        """Summarize a document of any length. The options are `generate`'s.
+
+        format: "text", "markdown", "html", "srt" or "vtt". The summary is plain text.
+        """
+        if format not in formats.PROSE:
+            raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
         summarizer = Summarizer(self._checkpoint, self._options(options))
-        return summarizer.summarize(text, partial(decode_inputs, self._engine))
+        pieces = formats.parse(text, format)
+        return summarizer.summarize(pieces, partial(decode_inputs, self._engine))
 
     def generate(
         self,

@@ -139,7 +139,7 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
         (
             "vtt",
             "WEBVTT\n\nintro\n00:01.000 --> 00:02.000 line:0\n<v Ann>Me &amp; <00:01.500>you",
-            "WEBVTT\n\nintro\n00:01.000 --> 00:02.000 line:0\n<v Ann>ME &amp;<00:01.500> YOU",
+            "WEBVTT\n\nintro\n00:01.000 --> 00:02.000 line:0\n<v Ann>ME &amp; <00:01.500>YOU",
         ),
         (
             "srt",
@@ -150,6 +150,57 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
 )
 def test_only_prose_changes(format, document, expected):
     assert shouted(document, format) == expected
+
+
+@pytest.mark.parametrize(
+    ("format", "document"),
+    [
+        ("html", "<p>BUILT IN 1850<sup>3</sup> WITH H<sub>2</sub>o AND WOOD.<sup>note</sup> YES"),
+        ("html", "<?php if ($a->b) echo '<b>x</b>'; ?> HELLO <%= name %>, AND <img src=i> BYE"),
+        ("markdown", ":::tip\nSAVE IT.\n:::\n\n!!! warning\n    TAKE CARE.\n\nTERM\n: MEANING"),
+        ("markdown", r"SEE [[the start]], \(\pi r^2\), http://a.example/__init__.py OR {_a_}."),
+        ("markdown", "RUN IT WITH <file> AS INPUT.\n\n*[HTML]: Hyper Text"),
+        ("markdown", "**NAME:** BOB\n**ROLE:** HEAD OF THE SALES TEAM\n**OFFICE:** BERLIN"),
+        ("markdown", "<div>\nSEEN\n<script>\nvar a;\n\nrun it;\n</script>\n\nSEEN TOO"),
+        ("text", "SEE Https://a.example/?a[]=b&c=d, example.com/help, .env, $file OR %(a.b)s."),
+        ("text", "CLICK <0>HERE</0> FOR {a: >5} OR `a' AND THEN `b'"),
+        ("text", "YOU HAVE {n, plural, one {# item} other {# items for {name}}}."),
+        ("text", "<h2>BLUE SHIRT</h2><ul><li>SOFT</li><li class='a'>WARM</li></ul>"),
+        ("srt", "1\n0:0:1,0 --> 0:0:2,0\nTHE LAP TOOK 1:23.456 TODAY."),
+    ],
+)
+def test_prose_is_told_from_code(format, document):
+    """The prose is what is in capitals here."""
+    source = re.sub(r"\b[A-Z]{2,}\b(?<!HTML)", lambda word: word[0].lower(), document)
+    source = re.sub(r"(?<=\*\*)[a-z]", lambda letter: letter[0].upper(), source)
+    assert shouted(source, format) == document
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ("<h2>Blue shirt</h2><p>Soft</p>", ["Blue shirt", "Soft"]),
+        ("<i>Price</i><i>In stock</i>", ["Price", "In stock"]),
+        (
+            "Dear Jo,\nThanks for the letter about the\nhouse.\nBest,\nMary",
+            ["Dear Jo,", "Thanks for the letter about the house.", "Best,", "Mary"],
+        ),
+        (
+            "Bring the blue folder tomorrow\nThe meeting has moved upstairs\nCall me.",
+            ["Bring the blue folder tomorrow", "The meeting has moved upstairs", "Call me."],
+        ),
+    ],
+)
+def test_what_stands_apart_is_translated_apart(document, expected):
+    assert prompts(document, "text") == expected
+
+
+def test_a_catalog_keeps_its_escapes_and_every_directive():
+    entry = '#, c-format\nmsgid "{}"\nmsgstr ""\n'.format
+    output = shouted(entry(r'caf\303\251 " "\033[1m%<PRIu64> days'), "po")
+    assert output.endswith('msgstr "CAFÉ \\033[1m%<PRIu64> DAYS"\n')
+    result = translated(entry("mode 0%o is set"), str.upper, "po")
+    assert (result.warnings, result.text.count("mode 0%o is set")) == (("untranslated",), 2)
 
 
 def test_a_sentence_over_cues_and_tags_is_translated_whole():
@@ -194,6 +245,8 @@ def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):
     ("format", "column", "document", "message"),
     [
         ("csv", "body", "id;text\n1;a", "no column 'body'; the header has 'id', 'text'"),
+        ("csv", "name", "id,text\n1,name\n2,b", "no column 'name'"),
+        ("srt", None, "1\n0:0:1,0 --> 0:0:2,0\na\n\n2\n0:0:3 - 0:0:4\nb", "line 6"),
         ("csv", None, "id,text\n1,a", "name the column with --column"),
         ("csv", "a", "a,a\n1,2", "two columns named 'a'"),
         ("csv", "text", 'id,text\n1,a\n2,"b\n3,c', "quoted field at line 3"),

@@ -142,9 +142,12 @@ def test_placeholders_without_names_keep_their_order():
 
 
 def test_text_that_the_model_cannot_translate_is_kept_and_flagged():
-    for model in (lambda _: "", lambda _: "na " * 200):
-        result = translated("This is all there is.", model)
-        assert (result.text, result.warnings[-1]) == ("This is all there is.", "untranslated")
+    for model in (lambda _: "", lambda _: "na " * 200, str):
+        result = translated("This was all there ever was.", model)
+        assert (result.text, result.warnings[-1]) == (
+            "This was all there ever was.",
+            "untranslated",
+        )
 
 
 def test_a_sentence_past_the_models_limit_loses_no_word():
@@ -223,7 +226,8 @@ def test_bad_input_gets_one_line_and_no_output(
 
 
 def test_the_summarize_command_takes_the_file_as_one_document(command, t5, tmp_path):
-    (source := tmp_path / "a.txt").write_text(ARTICLE.replace(". ", ".\n\n"))
+    page = ARTICLE.replace(". ", ".<p>").replace(" the ", " <b>the</b> ")
+    (source := tmp_path / "a.html").write_text(f"<script>var a</script>{page}")
     assert command("summarize", T5, source)[:2] == (0, t5.summarize(ARTICLE).text + "\n")
 
 

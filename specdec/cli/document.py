@@ -21,6 +21,8 @@ from specdec.cli.flags import (
     checked_options,
     text_files,
 )
+from specdec.documents import formats
+from specdec.documents.segments import Piece
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input, LineReader
 from specdec.io.writing import LineWriter, is_regular_output
@@ -69,6 +71,12 @@ class DocumentRun:
             self.text, self.encoding = reader.whole()
         self._tokens = self._passes = 0
         self._seconds = 0.0
+
+    def parse(self, format: str, column: str | None = None) -> list[Piece]:
+        try:
+            return formats.parse(self.text, format, column)
+        except SpecDecError as error:
+            raise SpecDecError(f"{self.name}: {error}") from None
 
     def open_checkpoint(self) -> "AnyCheckpoint":
         from specdec.loaders.opening import open_verifier

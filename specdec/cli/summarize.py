@@ -1,21 +1,28 @@
-"""Summarize a text file of any length, as one document."""
+"""Summarize a file of any length, as one document."""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
+from specdec.documents.formats import PROSE, format_of
+from specdec.errors import SpecDecError
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    about = "default: by the file's extension, or text"
+    parser.add_argument("--format", choices=PROSE, help=about)
     add_document_flags(parser)
 
 
 def run(flags: Namespace) -> None:
     document = DocumentRun(flags)
+    if (format := flags.format or format_of(flags.file)) not in PROSE:
+        raise SpecDecError(f"a {format} file is no running text; --format text takes any text")
+    pieces = document.parse(format)
 
     from specdec.documents.summary import Summarizer
 
     checkpoint = document.open_checkpoint()
     summarizer = Summarizer(checkpoint, document.options)
-    result = document.run(checkpoint, partial(summarizer.summarize, document.text), "part")
+    result = document.run(checkpoint, partial(summarizer.summarize, pieces), "part")
     document.write(result, end="\n" if result.text else "")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
-from specdec.documents.formats import FORMATS, format_of, parse
+from specdec.documents.formats import FORMATS, format_of
 from specdec.errors import SpecDecError
 
 
@@ -23,10 +23,7 @@ def run(flags: Namespace) -> None:
         raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags, other_inputs=(flags.glossary,))
     format = flags.format or format_of(flags.file)
-    try:
-        pieces = parse(document.text, format, flags.column)
-    except SpecDecError as error:
-        raise SpecDecError(f"{document.name}: {error}") from None
+    pieces = document.parse(format, flags.column)
     glossary = Glossary.of(flags.glossary)
 
     from specdec.documents.translation import Translator

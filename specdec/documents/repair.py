@@ -12,6 +12,7 @@ from specdec.documents.rounds import Job, Prompt, together
 from specdec.documents.segments import OBJECT, Markup, Part, cut, is_kind, plain_text, written
 from specdec.documents.sentences import Range, halves
 from specdec.documents.spans import (
+    ICU_CHOICE,
     StandIns,
     numbers,
     punctuation_table,
@@ -22,6 +23,8 @@ from specdec.documents.tags import SURE, Placement, Span, Unplaced
 
 # A sentence with more markup than this is halved first.
 _MOST_MARKUP = 40
+# Names and titles may be the same in both languages, but not this many ordinary words.
+_PLAIN_WORD, _TOO_MANY_TO_COPY = re.compile(r"(?<!\S)[a-z]{3,}\b"), 4
 _RUNAWAY = frozenset({"repetition", "length_limit"})
 _QUOTES = '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d'
 _QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]")
@@ -54,6 +57,9 @@ class SentenceTranslator:
         is_same = _reading(done.parts) == _reading(parts) and not any(
             self.glossary.find(plain_text(source))
         )
+        is_copy = is_same and len(_PLAIN_WORD.findall(plain_text(parts))) >= _TOO_MANY_TO_COPY
+        if is_copy or ICU_CHOICE.search(written(source)):
+            done = done._replace(warnings=done.warnings | {"untranslated"})
         return done._replace(parts=source) if is_same else done
 
     def _sound(self, parts: list[Part]) -> Job[Translated]:

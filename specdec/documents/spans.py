@@ -12,22 +12,28 @@ from specdec.documents.sentences import Range
 # The lengths are bounded, so that a search takes linear time.
 _PROTECTED = re.compile(
     r"""
-    \\?(?<!`)(?P<ticks>`{1,3})[^`\n]{1,300}(?P=ticks)                  # code
+    \\?(?<!`)(?P<ticks>`{1,3})(?![\w%.-]{1,60}'\W)[^`\n]{1,300}(?P=ticks)  # code, but no `quote'
     | (?P<entity>&\#?\w{1,10};)
-    | \b(?:[a-z][a-z0-9+]{1,15}://|mailto:|www\.)                       # a URL
-      (?:(?!&(?:quot|nbsp|[lg]t|[lr][sd]quo|\#\w+);)
-      [^\s<>"()\[\]\u2018-\u201f\u3000-\u303f\uff00-\uff1f]|\([^\s()]{0,200}\)){1,2000}
-      (?<![.,;:!?'\u00bb])
     | (?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}       # an e-mail address
+    | \b(?i:[a-z][a-z0-9+]{1,15}://|mailto:|www\.                       # a URL
+      | (?<![.-])(?=(?:[\w-]{1,63}\.){1,4}(?:(?:com|org|net|edu|gov|io)\b|[a-z]{2,6}/)))
+      (?:(?!&(?:quot|nbsp|[lg]t|[lr][sd]quo|\#\w+);)
+      [^\s<>"()\[\]\u2018-\u201f\u3000-\u303f\uff00-\uff1f]|\([^\s()]{0,200}\)|\[\w{0,60}\]){1,2000}
+      (?<![.,;:!?'\u00bb])
+    | (?<![^\s("'])(?:[.@]|--)[A-Za-z][\w-]{0,60}\w                     # .env, @user, --flag
     | \{\{[^{}\n]{0,200}\}\} | \{%[^{}\n]{0,200}%\}                     # templates
-    | [$%\#\\]?\{(?:[^{}\s]|\{\w{0,40}\}){0,100}\} | \{\w{1,40},[^{}\n]{0,60}\}
-    | %% | (?<![0-9])%(?:\(\w{1,60}\)|\d{1,2}\$)?[-+\#0']?(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?
+    | [$%\#\\]?\{(?:[^{}\s]|\{\w{0,40}\}){0,100}\} | \{[\w.!]{0,40}:[^{}\n]{1,12}\}
+    | \{\w{1,40},(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,60}\}){0,300}\}){0,300}\}  # ICU
+    | %% | %<\w{1,60}>[a-z]?
+    | (?<![0-9])%(?:\([\w.-]{1,60}\)|\d{1,2}\$)?[-+\#0']?(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?
       (?:hh?|ll?|[zjtL])?[a-zA-Z@]                                      # printf
-    | %\d{1,2}\b | (?<!\w)\$[A-Z][A-Z0-9_]{1,60}\b                      # Qt, and the shell
-    | \ufffc
+    | %\d{1,2}\b | (?<!\w)\$[A-Za-z_]\w{1,60}\b                         # Qt, and the shell
+    | \x1b\[[\d;]{0,20}m | [\x01-\x08\x0e-\x1f\ufffc]                   # colours, and control codes
     """,
     re.VERBOSE,
 )
+# It is kept whole, though it holds text.
+ICU_CHOICE = re.compile(r"\{\w+,\s*(?:plural|select)")
 # These take their values in order, or are a template's statements, so they cannot trade places.
 _POSITIONAL = re.compile(r"%[^(%$]*[a-zA-Z@]|\{(?:[:!%][^}]*)?\}")
 

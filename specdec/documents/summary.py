@@ -1,13 +1,13 @@
 """Summarize a document of any length: in parts that fit the model, whose summaries are joined."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from specdec.documents.formats import parse
+from specdec.documents.formats.source import TAG
 from specdec.documents.result import Decode, DocumentResult, Passage
-from specdec.documents.segments import segments_of, written
+from specdec.documents.segments import Markup, Part, Piece, is_kind, segments_of
 from specdec.documents.sentences import halves, sentence_ranges
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
@@ -50,11 +50,8 @@ class Summarizer:
         if self._room < 8:
             raise SpecDecError("--max-source-tokens leaves no room for a part of the document")
 
-    def summarize(self, text: str, decode: Decode) -> DocumentResult:
-        paragraphs = [
-            _Text(" ".join(written(each.parts).split()), each.line)
-            for each in segments_of(parse(text, "text"))
-        ]
+    def summarize(self, pieces: Sequence[Piece], decode: Decode) -> DocumentResult:
+        paragraphs = [_Text(_prose(each.parts), each.line) for each in segments_of(pieces)]
         flagged: list[Passage] = []
         before = math.inf
         while True:
@@ -131,6 +128,13 @@ class Summarizer:
                 yield from self._fitting(text[start:end])
         else:
             yield text, tokens
+
+
+def _prose(parts: Sequence[Part]) -> str:
+    def spelled(part: Markup) -> str:
+        return TAG.sub("", part.source) if is_kind(part, "word") else part.reading
+
+    return " ".join("".join(p if isinstance(p, str) else spelled(p) for p in parts).split())
 
 
 def _with_t5s_settings(checkpoint: AnyCheckpoint, options: Options) -> Options:

@@ -97,9 +97,8 @@ class Placement:
         parts: list[Part] = []
         index = first
         while index < end:
-            parts += (own := marks.get(index, []))
-            if index > first and not plain_text(own):
-                parts.append(self._space_before(index))
+            own = marks.get(index, [])
+            parts += own if index == first or plain_text(own) else self._with_space(own, index)
             if inner := starting.get(index):
                 parts += filter(
                     None, [inner.opening, *self._filled(inner, *windows[inner]), inner.closing]
@@ -109,6 +108,15 @@ class Placement:
                 parts.append(self._words.get(index) or self._spelling(index, index + 1))
                 index += 1
         return [*parts, *marks.get(end, [])]
+
+    def _with_space(self, points: list[Markup], gap: int) -> list[Part]:
+        """The gap's space goes on the sides of the points where the source has one."""
+        space = self._space_before(gap)
+        if not points:
+            return [space]
+        text, at = plain_text(self._source), self._offsets[self._source.index(points[0])]
+        before, after = text[:at][-1:].isspace(), text[at : at + 1].isspace()
+        return [space * before, *points, space * (after or not before)]
 
     def _windows(self, span: Span, first: int, end: int) -> dict[Span, tuple[int, int]]:
         """The surest child chooses first."""
@@ -169,7 +177,10 @@ class Placement:
                 choices += [gap for gap in gaps if gap == last or (gap == end and not breaks_left)]
             if choices:
                 wanted = starts[first] + self._share(index, span) * (starts[end] - starts[first])
-                last = min(choices, key=lambda gap: abs(starts[gap] - wanted) - self._pause(gap))
+                pull = mark.kind != "point"
+                last = min(
+                    choices, key=lambda at: abs(starts[at] - wanted) - pull * self._pause(at)
+                )
                 marks.setdefault(last, []).append(mark)
             elif mark.kind != "wrap":
                 raise Unplaced

@@ -10,15 +10,17 @@ from specdec.io.reading import check_document
 # For each format: its module and function, and its files' extensions.
 FORMATS = {
     "text": ("text.parse", ".txt"),
-    "markdown": ("markdown.parse", ".md .markdown .mdown .mkd"),
+    "markdown": ("markdown.parse", ".md .markdown .mdown .qmd .rmd"),
     "html": ("html.parse", ".html .htm .xhtml"),
     "srt": ("subtitles.parse_srt", ".srt"),
     "vtt": ("subtitles.parse_vtt", ".vtt"),
     "po": ("po.parse", ".po .pot"),
     "csv": ("table.parse", ".csv .tsv .tab"),
 }
+# Those that hold one running text, which can be summarized.
+PROSE = ("text", "markdown", "html", "srt", "vtt")
 # Translating these as plain text would wreck their syntax.
-_UNSUPPORTED = ".json .jsonl .xml .xlf .xliff .tmx .yaml .yml .toml .rst .tex .rtf .ass .ssa .ipynb"
+_UNSUPPORTED = ".json .jsonl .xml .xlf .xliff .tmx .yaml .yml .toml .rst .tex .rtf .ass .mdx .ipynb"
 
 
 def format_of(path: str) -> str:

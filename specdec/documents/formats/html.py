@@ -20,7 +20,7 @@ from specdec.errors import SpecDecError
 
 _INLINE = frozenset(
     """a abbr b bdi bdo big br cite code data del dfn em font i img input ins kbd mark math q s samp
-    small span strike strong sub sup svg time tt u var wbr""".split()  # noqa: SIM905
+    acronym nobr ruby small span strike strong sub sup svg time tt u var wbr""".split()  # noqa: SIM905
 )
 # An element whose end tag may be left out, and the start tags that end it.
 _ENDED_BY = {
@@ -37,6 +37,8 @@ _WRAP = re.compile(r"((?<![ \t])[ \t]*[\r\n][ \t\r\n]*)")
 _OTHER_CHARSET = re.compile(
     r"""<(?:meta\b[^<>]*charset|\?xml[^<>]*encoding)\s*=\s*["']?(?!utf-?8)\w""", re.IGNORECASE
 )
+# PHP, ERB and the like.
+_SERVER_CODE = re.compile(r"<([?%])(?:(?!<\1).)*?\1>", re.DOTALL)
 _TRANSLATE_YES = re.compile(r"""\stranslate\s*=\s*["']?yes\b""", re.IGNORECASE)
 
 Kind = Literal["text", "tag", "comment"]
@@ -138,7 +140,7 @@ def _tokens(pieces: Pieces) -> list[_Token]:
     # `close` takes quadratic time on unclosed markup. A last tag flushes the text as well.
     text, tokenizer = pieces.text, _Tokenizer(pieces.text)
     try:
-        tokenizer.feed(f"{text}<br>")
+        tokenizer.feed(_SERVER_CODE.sub(_as_one_token, text) + "<br>")
     except AssertionError as error:  # how it refuses an unknown kind of <![
         raise SpecDecError(f"line {tokenizer.getpos()[0]} is not HTML: {error}") from None
     tokens = tokenizer.tokens
@@ -149,6 +151,10 @@ def _tokens(pieces: Pieces) -> list[_Token]:
     for token, following in pairwise(tokens):
         token.source = text[token.start : following.start]
     return tokens[:-1]
+
+
+def _as_one_token(code: re.Match[str]) -> str:
+    return f"<?{code[0][2:-1].replace('>', ' ')}>"
 
 
 def _menu_items(run: list[_Token]) -> list[list[_Token]]:
@@ -178,7 +184,8 @@ def _items(run: list[_Token]) -> Iterator[Part | Tag]:
             if token.kind == "text":
                 yield from _text(token.source)
             else:
-                yield token.tag or Markup("point", token.source)
+                prints = token.source.startswith(("<?=", "<%="))
+                yield token.tag or Markup("word" if prints else "point", token.source)
 
 
 def _text(source: str) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""Markdown, in GitHub's dialect, with front matter, footnotes and math.
+"""Markdown, in GitHub's dialect, with the extensions that site generators have in common.
 
 markdown-it finds the blocks and the inline markup. A translation is parsed again before it is
 used, as whether `*` or `[` is markup depends on the words around it.
@@ -7,6 +7,7 @@ used, as whether `*` or `[` is markup depends on the words around it.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -16,12 +17,15 @@ from markdown_it import MarkdownIt
 from markdown_it.common.utils import unescapeAll
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+from mdit_py_plugins.admon import admon_plugin
+from mdit_py_plugins.container import container_plugin
+from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 from mdit_py_plugins.front_matter import front_matter_plugin
 
 from specdec.documents.formats import html
-from specdec.documents.formats.source import Line, Pieces, Tag, lines_of, paired
+from specdec.documents.formats.source import TAG, Line, Pieces, Tag, lines_of, paired
 from specdec.documents.segments import Field, Kind, Markup, Part, Piece, Segment, is_kind, written
 from specdec.documents.spans import with_protected_words
 from specdec.errors import SpecDecError
@@ -32,11 +36,18 @@ Env = dict[str, Any]
 
 _TOML_FRONT_MATTER = re.compile(r"\+\+\+[ \t]*[\r\n].*?[\r\n]\+\+\+(?=\s|\Z)", re.DOTALL)
 _HEADING_ID = re.compile(r" \{[#.:][^{}]*\}\Z")
+# The rest of a URL, a placeholder, a wiki link, and math as LaTeX writes it.
+_VERBATIM = re.compile(
+    r"(?P<url>://[\w./?=&%#:+-]{0,2000}[^\W_])|\{_\w{1,60}\}|\[\[[^\[\]\n]{1,200}\]\](?![(\[])"
+    r"|\\\((?=[^)]{0,300}?(?:\\\w|[=^]))[^\n]{1,300}?\\\)"
+)
+# A line that starts with one of these is no part of the sentence before it.
+_LABEL = re.compile(r"\*\*[^*\n]{1,40}(?::\*\*|\*\*:)")
 _EMPHASIS = ("em", "strong", "s")
 _KINDS: dict[str, Kind] = {"softbreak": "wrap", "hardbreak": "break", "footnote_ref": "point"}
 _MAY_BE_MARKUP = re.compile(r"[\\`*\[\]<|~]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|(?<!\S)#+\Z")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
-_STARTS_A_BLOCK = re.compile(r"\A[ \t]*(?:(?=[-#>+=:])|(\d+)(?=[.)](?:\s|\Z)))")
+_STARTS_A_BLOCK = re.compile(r"\A[ \t]*(?:(?=[-#>+=:]|!!!|\?\?\?)|(\d+)(?=[.)](?:\s|\Z)))")
 
 
 @cache
@@ -44,11 +55,25 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("gfm-like2", {"linkify": False, "strikethrough_single_tilde": False})
     parser.use(front_matter_plugin).use(footnote_plugin, inline=False, move_to_end=False)
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)
+    parser.use(admon_plugin).use(deflist_plugin).use(
+        container_plugin, "any", validate=lambda *_: True
+    )
     rules = parser.inline.ruler
+    rules.before("escape", "verbatim", _verbatim)
     for name, rule in zip(rules.get_active_rules(), rules.getRules(""), strict=True):
         rules.at(name, partial(_recording, name, rule))
     # `parse` then finds only the blocks.
     return parser.disable(["inline", "linkify", "text_join"])
+
+
+def _verbatim(state: StateInline, silent: bool) -> bool:
+    """An inline rule for what has no emphasis or escapes inside it."""
+    if not (found := _VERBATIM.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("text" if found["url"] else "verbatim", "", 0).content = found[0]
+    state.pos = found.end()
+    return True
 
 
 def _recording(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
@@ -80,7 +105,7 @@ def parse(text: str) -> list[Piece]:
     for block, token in pairwise([Token("", "", 0), *_parser().parse(body, env)]):
         if not (token.map and token.content):
             continue
-        own, content = lines[slice(*token.map)], token.content
+        own, content = lines[token.map[0] : token.map[1] + 1], token.content
         if token.type == "html_block":
             _add_html(pieces, own, content.rstrip("\n"), elements)
         if token.type != "inline":
@@ -93,7 +118,7 @@ def parse(text: str) -> list[Piece]:
             start = text.find(first, max(at, own[0].start), own[0].stop)
         else:
             start = text.rfind(first, own[0].start, own[0].stop)
-        if start < 0 or block.type == "alert_title_open":
+        if start < 0 or block.type.endswith("title_open") or re.match(r"\*\[.*\]:", first):
             continue
         if later:
             last = own[len(later)]
@@ -101,10 +126,17 @@ def parse(text: str) -> list[Piece]:
             newline = own[0].end + own[1].text[: own[1].text.rindex(later[0])]
         else:
             at, newline = start + len(first), "\n"
-        kept = found[0] if block.tag[0] == "h" and (found := _HEADING_ID.search(content)) else ""
+        kept = (
+            found[0]
+            if block.type == "heading_open" and (found := _HEADING_ID.search(content))
+            else ""
+        )
         if elements.role == "prose":
             inline = _Inline(content.removesuffix(kept), env, newline)
             pieces.add_segment(start, at - len(kept), inline.parts(), inline.write)
+        else:  # the element may end within a paragraph
+            for tag in map(Tag.of, TAG.findall(content)):
+                elements.meet(tag) if isinstance(tag, Tag) else None
     return pieces.finish()
 
 
@@ -116,8 +148,14 @@ def _add_html(pieces: Pieces, lines: list[Line], content: str, elements: html.El
     source = pieces.text[start:end]
     try:
         inner = html.parse(content, elements)
-    except SpecDecError:  # Markdown allows a tag to end in a later block
-        return
+    except SpecDecError:  # a blank line ends the block, even within a comment, a script or a tag
+        at = max(map(content.rfind, ("<!--", "<script", "<style")))
+        at = content.rfind("<") if at < 0 else at
+        inner = [content]
+        with suppress(SpecDecError):
+            inner = [*html.parse(content[:at], elements), content[at:]]
+        if isinstance(tag := Tag.of(content[at:].partition(">")[0]), Tag):
+            elements.meet(tag)
 
     def quote(text: str) -> str:
         return source if text == content else text.replace("\n", lines[0].end + prefix)
@@ -136,7 +174,7 @@ class _Inline:
         self._tags: dict[Part, Markup] = {}
 
     def parts(self) -> list[Part]:
-        return paired(self._items(), _escaped)
+        return paired(self._items(), _escaped, lone="word")
 
     def write(self, parts: Sequence[Part]) -> str | None:
         # A tag is markup wherever it stands, and so is the fallback for `*`.
@@ -178,7 +216,11 @@ class _Inline:
         if token.type == "html_inline":
             return Tag.of(source)
         if not token.nesting or token.markup == "autolink":
-            return Markup(_KINDS.get(token.type, "word"), source, is_hard=token.type == "hardbreak")
+            is_label = token.type == "softbreak" and _LABEL.match(
+                self._content, token.meta["range"][1]
+            )
+            is_hard = token.type == "hardbreak" or bool(is_label)
+            return Markup(_KINDS.get(token.type, "word"), source, is_hard)
         if source in ("]", "][]"):  # the link's text was also the name of its reference
             source = "]" + token.meta["label"]
         markup = Markup("open" if token.nesting > 0 else "close", source)
@@ -202,7 +244,7 @@ def _tag(token: Token) -> str:
 
 
 def _lines(parts: Sequence[Part], escape: Callable[[str], str]) -> Iterator[str]:
-    ends = [i + 1 for i, p in enumerate(parts) if isinstance(p, Markup) and p.source[-1] == "\n"]
+    ends = [i + 1 for i, p in enumerate(parts) if isinstance(p, Markup) and p.source[-1:] == "\n"]
     for start, end in pairwise([0, *ends, len(parts)]):
         yield _STARTS_A_BLOCK.sub(r"\1\\", written(parts[start:end], escape))
 

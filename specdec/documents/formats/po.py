@@ -5,21 +5,20 @@ Catalog libraries wrap and order a file anew when they write it, so entries are 
 
 import gettext
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from babel.messages.pofile import normalize, unescape
+from babel.messages.pofile import normalize
 
 from specdec.documents.formats import text as plain
 from specdec.documents.formats.source import Line, Pieces, line_end_of, lines_of
-from specdec.documents.segments import Field, Piece, Segment
-from specdec.errors import SpecDecError
+from specdec.documents.segments import Field, Part, Piece, Segment
+from specdec.errors import SpecDecError, failing_as
 
-_STRING = re.compile(
-    r"(?P<key>msgctxt|msgid|msgid_plural|msgstr(?:\[\d+\])?)?\s*"
-    r'(?P<value>"[^"\\]*(?:\\.[^"\\]*)*")'
-)
+_QUOTED = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
+_STRING = re.compile(rf"(?P<key>msgctxt|msgid|msgid_plural|msgstr(?:\[\d+\])?)?(?:\s*{_QUOTED})+")
+_DIRECTIVE = re.compile(r"%%|%\(\w+\)\S|% ?\S|\{\{|\{[^{}]*\}")
 _PLURAL_FORMS = re.compile(r"nplurals\s*=\s*(\d)\s*;\s*plural\s*=([^;\n]+)")
 _OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
 
@@ -60,7 +59,7 @@ def parse(text: str) -> list[Piece]:
             for key, source in _sources(entry, plural_forms).items():
                 inner = plain.parse(source, partial(_escaped, flags))
                 line = entry.lines["msgid"][0].number
-                inner = [replace(p, line=line) if isinstance(p, Segment) else p for p in inner]
+                inner = [_guarded(p, line, flags) if isinstance(p, Segment) else p for p in inner]
                 filled += [newline, f"{key} ", Field(inner, partial(_quoted, newline))]
             first, last = entry.lines[entry.translations[0]], entry.lines[entry.translations[-1]]
             pieces.replace(first[0].start, last[-1].stop, *filled[1:])
@@ -85,7 +84,8 @@ def _entries(text: str) -> Iterator[_Entry]:
         if key not in ("msgctxt", "msgid") and "msgid" not in entry.values:
             raise SpecDecError(f"line {line.number} has a {key} with no msgid before it")
         entry.lines.setdefault(key, []).append(line)
-        entry.values[key] = entry.values.get(key, "") + unescape(string["value"])
+        with failing_as(f"line {line.number} has a bad escape", UnicodeError):
+            entry.values[key] = entry.values.get(key, "") + _unescaped(bare)
     if entry.translations:
         yield entry
     elif key:
@@ -132,5 +132,25 @@ def _escaped(flags: str, text: str) -> str:
     return text
 
 
+def _guarded(segment: Segment, line: int, flags: str) -> Segment:
+    """A format string whose directives have changed would crash its program."""
+
+    def directives(text: str) -> list[str]:
+        return sorted(each for each in _DIRECTIVE.findall(text) if _escaped(flags, each) != each)
+
+    def write(parts: Sequence[Part]) -> str | None:
+        text = segment.write(parts)
+        return text if text and directives(text) == directives(segment.source) else None
+
+    return replace(segment, line=line, write=write)
+
+
+def _unescaped(line: str) -> str:
+    """The escapes are C's, so numeric ones stand for bytes."""
+    escaped = "".join(re.findall(_QUOTED, line)).encode()
+    return escaped.decode("unicode_escape").encode("latin-1", "replace").decode(errors="replace")
+
+
 def _quoted(newline: str, text: str) -> str:
-    return normalize(text).replace("\n", newline)
+    quoted = normalize(text).replace("\n", newline)
+    return re.sub(r"[\0-\x08\v\f\x0e-\x1f]", lambda code: f"\\{ord(code[0]):03o}", quoted)

@@ -2,15 +2,28 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specdec.documents.segments import Markup, Part, Piece, Segment, plain_text, written
+from specdec.documents.segments import (
+    Kind,
+    Markup,
+    Part,
+    Piece,
+    Segment,
+    is_kind,
+    plain_text,
+    written,
+)
 from specdec.documents.spans import with_protected_words
 
 LINE_END = re.compile(r"\r\n|\r|\n")
-TAG = re.compile(r"<(/?)([A-Za-z][\w:-]{0,40})(?:[\s.=/][^<>\n]{0,1000})?>")
+# Its name may be a number, as in i18next. Several bare words in angle brackets are text.
+TAG = re.compile(
+    r"(?<!%)</?(?:\d\d?/?|(?![a-z]{2,40}(?: \w{1,40}){3}[^<>=]{0,1000}>)"
+    r"[A-Za-z][\w:-]{0,40}(?:[\s.=/][^<>\n]{0,1000})?)>"
+)
 # These hold code, or something else that is not prose.
 NOT_PROSE = {
     "code",
@@ -41,8 +54,11 @@ _VOID = {
     "wbr",
 }
 _NO_TRANSLATE = re.compile(
-    r"""\stranslate\s*=\s*["']?no\b|\sclass\s*=\s*["']?[^"'>]*\bnotranslate\b""", re.IGNORECASE
+    r"""\stranslate\s*=\s*["']?no\b|\sclass\s*=\s*["']?[^"'>]*(?<![\w-])notranslate(?![\w-])""",
+    re.IGNORECASE,
 )
+# What a subscript or a superscript makes one word with. After anything else, it is a footnote.
+_BASES = {"sub": re.compile(r"\w*\Z"), "sup": re.compile(r"\b(?:\w*\d|[b-z]|[ckm]m)\Z")}
 
 
 class Line(NamedTuple):
@@ -110,7 +126,7 @@ class Tag:
     @classmethod
     def of(cls, source: str) -> "Tag | Markup":
         """Comments and the like are points."""
-        if found := re.match(r"<(/?)([A-Za-z][\w:-]*)", source):
+        if found := re.match(r"<(/?)(\w[\w:-]*)", source):
             return cls(found[2].lower(), source, bool(found[1]))
         return Markup("point", source)
 
@@ -134,38 +150,69 @@ def text_and_tags(source: str, unescape: Callable[[str], str] = str) -> list[Par
 
 
 def paired(
-    items: Iterable[Part | Tag], escape: Callable[[str], str] = str, lone: str = "point"
+    items: Iterable[Part | Tag], escape: Callable[[str], str] = str, lone: Kind = "point"
 ) -> list[Part]:
     """Tags become pairs, or one word with all that they hold if that is no prose.
 
     `lone` is what a tag without a partner is: a point, or a word as in "give <name> a value".
     """
     parts: list[Part] = []
-    # The tags that are open, each with its index in `parts`.
-    stack: list[tuple[Tag, int]] = []
+    # The tags that are open, each with its index in `parts`, and the `size` and `ink` before it.
+    stack: list[tuple[Tag, int, int, int]] = []
+    # How many characters there have been, and how many that are no white space.
+    size = ink = 0
+    formula = None
     for item in items:
         if not isinstance(item, Tag):
-            parts.append(item)
+            text = plain_text([item])
+            size, ink = size + len(text), ink + len(text.strip())
+            if formula and parts[-1] is formula and isinstance(item, str):  # as the O of H2O
+                rest = re.sub(r"\A\w*", "", item)
+                parts[-1] = Markup("word", formula.source + item.removesuffix(rest))
+                item = rest
+            parts += [item] if item else []
             continue
         if item.name == "br":
             parts.append(Markup("break", item.source, is_hard=True))
+            size += 1
             continue
         # Looking only so far back keeps this linear. A tag that is passed over stays lone.
         depths = range(len(stack) - 1, max(len(stack) - 9, -1), -1) if item.closes else ()
         if (depth := next((d for d in depths if stack[d][0].name == item.name), None)) is None:
             if not (item.closes or item.is_void):
-                stack.append((item, len(parts)))
-            is_word = lone == "word" and not item.is_void
-            parts.append(Markup("word" if is_word else "point", item.source))
+                stack.append((item, len(parts), size, ink))
+            parts.append(Markup("point" if item.is_void else lone, item.source))
             continue
-        opening, index = stack[depth]
+        opening, index, size_before, ink_before = stack[depth]
         del stack[depth:]
-        is_empty = not any(plain_text([parts[i]]).strip() for i in range(index + 1, len(parts)))
-        if is_empty and not plain_text(parts[index + 1 :]):
-            parts[index:] = [Markup("point", written(parts[index:], escape) + item.source)]
-        elif is_empty or not opening.holds_prose:
-            parts[index:] = [Markup("word", written(parts[index:], escape) + item.source)]
-        else:
+        if ink > ink_before and opening.holds_prose and opening.name not in _BASES:
             parts[index] = Markup("open", opening.source)
             parts.append(Markup("close", item.source))
-    return parts
+            continue
+        source = written(parts[index:], escape) + item.source
+        del parts[index:]
+        if opening.name not in _BASES:
+            parts.append(Markup("word" if size > size_before else "point", source))
+        elif (
+            parts
+            and isinstance(last := parts[-1], str)
+            and (base := _BASES[opening.name].search(last[-40:]))
+        ):
+            formula = Markup("word", base[0] + source)
+            parts[-1:] = filter(None, [last.removesuffix(base[0]), formula])
+        else:
+            parts.append(Markup("point", source))
+    return list(_with_seams(parts))
+
+
+def _with_seams(parts: list[Part]) -> Iterator[Part]:
+    """A style sheet sets `<i>Price</i><i>In stock</i>` apart, so it gets a break with no text."""
+    for index, part in enumerate(parts):
+        if index > 1 and is_kind(part, "open") and is_kind(parts[index - 1], "close"):
+            before, after = (
+                plain_text(parts[max(index - 4, 0) : index]),
+                plain_text(parts[index : index + 4]),
+            )
+            if before[-1:].strip() and after[:1].isupper():
+                yield Markup("break", "", is_hard=True)
+        yield part

@@ -13,6 +13,7 @@ from specdec.errors import SpecDecError
 
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[,.](\d{1,3}))?"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}")
+_BROKEN_TIMING = re.compile(r"\s*\d+:\d[\w:,.]*\s*(?:-*>|\u2192|\W{1,4}\d+:\d+[:,.]\d[\d,.]*\s*\Z)")
 # A style such as {\an8}, or the time at which the next word is spoken.
 _POINT = re.compile(r"(\{\\[^{}]{0,200}\}|<\d[\d:.]{4,15}>)")
 _ORNAMENT = f"{_POINT.pattern}|[\\s\u266a\u266b]"
@@ -102,9 +103,7 @@ def _lines_said(blocks: list[list[Line]]) -> Iterator[_Said]:
             if timing:
                 pause, ended = _seconds(timing.groups()[:4]) - ended, _seconds(timing.groups()[4:])
                 is_in_cue = True
-            elif not is_name and (
-                not is_in_cue or re.search(r"-->|\d:\d\d[,.]\d{3}", _POINT.sub("", line.text))
-            ):
+            elif not is_name and (not is_in_cue or _BROKEN_TIMING.match(line.text)):
                 raise SpecDecError(f"line {line.number} is not in a cue that has a valid timing")
             elif not is_name and (said := _said(line, pause)).text:
                 yield said

@@ -44,7 +44,8 @@ def _header(pieces: Pieces, column: str | None) -> tuple[str, Row, int]:
     found = [
         (delimiter, row, names)
         for delimiter, rows in tops.items()
-        for row in rows
+        for index, row in enumerate(rows)
+        if all(_width(title) < _width(row) for title in rows[:index])
         if column is not None and column.strip() in (names := [_value(f).strip() for f in row])
     ]
     if column is None or not found:
@@ -59,6 +60,10 @@ def _header(pieces: Pieces, column: str | None) -> tuple[str, Row, int]:
     if names.count(column.strip()) > 1:
         raise SpecDecError(f"there are two columns named {column!r}")
     return delimiter, row, names.index(column.strip())
+
+
+def _width(row: Row) -> int:
+    return sum(bool(_value(field).strip()) for field in row)
 
 
 def _top_rows(pieces: Pieces, delimiter: str) -> list[Row]:

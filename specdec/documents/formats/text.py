@@ -8,13 +8,18 @@ from functools import partial
 from itertools import groupby, pairwise
 
 from specdec.documents.formats.source import Line, Pieces, lines_of, paired, text_and_tags
-from specdec.documents.segments import Markup, Part, Piece, is_kind, written
+from specdec.documents.segments import Markup, Part, Piece, written
 
 # Indentation and an e-mail's quote marks, then a bullet or a number.
 _PREFIX = re.compile(
     "(?P<indent>[ \t>]*)(?P<marker>(?:[-*+\u2022]|#{1,6}|\\d{1,3}[.)]|[a-z]\\))[ \t]+)?"
 )
-_CELL = re.compile(r"[^\s](?:[^\t\f\v]*\S)?")
+# What parts the columns of a line, or the blocks of HTML that is stored as text.
+_GAP = re.compile(
+    r"([\t\f\v]|(?<![.!?]) {3,}|</?(?:p|div|h[1-6]|[ou]l|li|t[dhr]|table|tbody)(?: [^<>]{0,999})?>)"
+)
+_OPTION = re.compile(r"--?[A-Za-z]")
+_SMALL_WORD = re.compile(r"(?:,| [a-z]{1,3}| (?:Mrs?|Ms|Dr)\.)\Z")
 _SENTENCE_END = re.compile(
     "(?<!\\b[A-Z])(?<!\\b(?:Mr|Ms|Dr|St))(?<!\\bMrs)[.!?:\u2026][\"')\\]\u2019\u201d\u00bb]*\\Z"
 )
@@ -26,13 +31,18 @@ _FULL = 0.8
 
 def parse(text: str, escape: Callable[[str], str] = str) -> list[Piece]:
     pieces = Pieces(text)
+    if "</" in text:
+        escape = partial(_without_tags, escape)
     for has_text, block in groupby(lines_of(text), key=lambda line: bool(_body(line))):
         for lines, width in _paragraphs(list(block)) if has_text else ():
             first = lines[0]
             start = first.start + len(_prefix(first)[0])
             if len(lines) == 1:
-                for cell in _CELL.finditer(text, start, first.stop):
-                    pieces.add_segment(*cell.span(), _parts(cell[0]), partial(_written, escape))
+                for index, cell in enumerate(_GAP.split(text[start : first.stop])):
+                    if not index % 2:
+                        write = partial(written, escape=escape)
+                        pieces.add_segment(start, start + len(cell), _parts(cell), write)
+                    start += len(cell)
                 continue
             bodies = [text[start : first.stop].rstrip(), *map(_body, lines[1:])]
             joined = re.sub(r"(?<=\w-)\n(?=\w)", "", "\n".join(bodies)).replace("\n", " ")
@@ -64,15 +74,14 @@ def _paragraphs(block: list[Line]) -> Iterator[tuple[list[Line], int]]:
 
 
 def _shows_wrapping(block: list[Line], width: int) -> bool:
-    """Whether many lines are full and end in mid-sentence, unlike labels or whole sentences."""
-    is_prose = bool(_SENTENCE_END.search(_body(block[-1])))
+    """Whether some full lines end in mid-sentence, unlike labels or whole sentences."""
     wrapped = sum(
         _needs(line, following) > _FULL * width
         and not _SENTENCE_END.search(_body(line))
-        and (is_prose or _body(following)[0].islower())
+        and bool(_body(following)[0].islower() or _SMALL_WORD.search(_body(line)))
         for line, following in pairwise(block)
     )
-    return 4 * wrapped >= len(block)
+    return 10 * wrapped >= len(block)
 
 
 def _needs(line: Line, following: Line) -> int:
@@ -82,7 +91,9 @@ def _needs(line: Line, following: Line) -> int:
 
 def _goes_on(lines: list[Line], line: Line, width: int) -> bool:
     last, first, own = lines[-1], _prefix(lines[0]), _prefix(line)
-    if any("\t" in _body(each) or not re.search(r"\w", each.text) for each in (last, line)):
+    if any(_GAP.search(_body(each)) or not re.search(r"\w", each.text) for each in (last, line)):
+        return False
+    if _OPTION.match(_body(lines[0])) and _OPTION.match(_body(line)):  # a command's help
         return False
     has_ended = _SENTENCE_END.search(_body(last))
     if own["marker"] and (has_ended or first["marker"]):
@@ -99,11 +110,9 @@ def _parts(text: str) -> list[Part]:
     return paired(text_and_tags(text), lone="word")
 
 
-def _written(escape: Callable[[str], str], parts: Sequence[Part]) -> str:
+def _without_tags(escape: Callable[[str], str], text: str) -> str:
     """Text that has tags is going to be read as HTML, so the model may add none."""
-    if any(is_kind(part, "open", "close", "break") for part in parts):
-        return written(parts, lambda text: escape(re.sub("<(?=[A-Za-z/!?])", "&lt;", text)))
-    return written(parts, escape)
+    return escape(re.sub("<(?=[A-Za-z/!?])", "&lt;", text))
 
 
 def _wrapped(
@@ -116,7 +125,7 @@ def _wrapped(
     ]
     first = _prefix(lines[0])[0]
     wrapped = textwrap.wrap(
-        _written(escape, unbroken),
+        written(unbroken, escape),
         width,
         initial_indent=first,
         subsequent_indent=_prefix(lines[1])["indent"],
