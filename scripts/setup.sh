@@ -31,7 +31,7 @@ install=("${pip[@]}" install --constraint constraints.txt)
 # torch goes first, so that no other package chooses its build.
 "${install[@]}" "$(grep '^torch==' constraints.txt)"
 # This is for the dependencies. The C code is compiled once, by the last install.
-CC=false "${install[@]}" --editable '.[ctranslate2,dev]'
+CC=false "${install[@]}" --editable '.[ctranslate2,dev,server]'
 wait $!
 "${install[@]}" --find-links .venv/wheels --editable '.[fairseq]'
 echo "$wanted" >"$stamp"

@@ -5,7 +5,7 @@ from collections.abc import Generator as Closable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ from specdec.preprocess import Preprocessor
 _BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
 _MEMORY_ADVICE = "lower --max-source-tokens, --max-new-tokens or --beam, or use a smaller --dtype"
 
-Languages = str | Iterable[str | None] | None
+# One for all texts, or one for each.
+ForEach = str | Iterable[str | None] | None
 
 
 def load(
@@ -107,14 +108,16 @@ class Generator:
         self,
         texts: Iterable[str],
         *,
-        source_lang: Languages = None,
-        target_lang: Languages = None,
+        source_lang: ForEach = None,
+        target_lang: ForEach = None,
+        hint: ForEach = None,
         **options: Any,
     ) -> list[Result]:
         """One `Result` for each text, in order; with `num_samples` or `nbest`, that many.
 
-        A language is one code for all texts, or a list with one for each. The other options are
-        the flags of `specdec generate`:
+        A language or a hint is one for all texts, or a list with one for each. A hint is a guess
+        at the output, such as an earlier one: it saves time, and changes no token. The other
+        options are the flags of `specdec generate`:
 
         input: prefix, max_source_tokens, target_prefix
         beam search: beam, nbest, length_penalty, early_stopping
@@ -124,7 +127,7 @@ class Generator:
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,
             begin_suppress_tokens
         """
-        preprocessor, inputs = self._plan(texts, source_lang, target_lang, options)
+        preprocessor, inputs = self._plan(texts, source_lang, target_lang, hint, options)
         checked = list(inputs)  # a bad input fails before any work is done
         return list(decode_inputs(self._engine, preprocessor, checked))
 
@@ -132,12 +135,13 @@ class Generator:
         self,
         texts: Iterable[str],
         *,
-        source_lang: Languages = None,
-        target_lang: Languages = None,
+        source_lang: ForEach = None,
+        target_lang: ForEach = None,
+        hint: ForEach = None,
         **options: Any,
     ) -> Iterator[Result]:
         """Like `generate`, but reads and yields as it goes, so memory stays bounded."""
-        preprocessor, inputs = self._plan(texts, source_lang, target_lang, options)
+        preprocessor, inputs = self._plan(texts, source_lang, target_lang, hint, options)
         return decode_inputs(self._engine, preprocessor, inputs)
 
     def stream(
@@ -146,6 +150,7 @@ class Generator:
         *,
         source_lang: str | None = None,
         target_lang: str | None = None,
+        hint: str | None = None,
         **options: Any,
     ) -> Closable[str, None, None]:
         """One text's output in pieces, as passes accept it. They join to `generate`'s text.
@@ -157,7 +162,9 @@ class Generator:
         if preprocessor.options.outputs_each > 1:
             raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
         preprocessor.settings.streams = True
-        return self._pieces(preprocessor, Input("the text", text))
+        if hint:
+            self._engine.drafter.check_hint(preprocessor.options)
+        return self._pieces(preprocessor, Input("the text", text, hint=hint))
 
     def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, None]:
         request, sent = preprocessor.request(given), ""
@@ -182,8 +189,9 @@ class Generator:
     def _plan(
         self,
         texts: Iterable[str],
-        source_lang: Languages,
-        target_lang: Languages,
+        source_lang: ForEach,
+        target_lang: ForEach,
+        hint: ForEach,
         keywords: Mapping[str, Any],
     ) -> tuple[Preprocessor, Iterator[Input]]:
         if not _is_list_like(texts):
@@ -195,6 +203,7 @@ class Generator:
         for_each: dict[str, Any] = {k: v for k, v in languages.items() if _is_list_like(v)}
         for_all = {name: code for name, code in languages.items() if name not in for_each}
         preprocessor = Preprocessor(self._checkpoint, self._options({**keywords, **for_all}))
+        for_each["hint"] = hint if _is_list_like(hint) else repeat(hint)
         return preprocessor, _inputs(texts, for_each, preprocessor)
 
 
@@ -217,7 +226,7 @@ def decode_inputs(
     while window := list(islice(remaining, max(window_size // samples, 1))):
         indices: dict[Request, int] = {}
         for given in window:
-            first = _request_or_blank(preprocessor, given, on_error)
+            first = _request_or_blank(engine, preprocessor, given, on_error)
             for sample in range(samples):
                 indices[replace(first, sample=sample) if sample else first] = len(indices)
         early: dict[int, list[Result]] = {}
@@ -245,11 +254,16 @@ def decode_inputs(
 
 
 def _request_or_blank(
-    preprocessor: Preprocessor, given: Input, on_error: Callable[[str], object] | None
+    engine: Engine,
+    preprocessor: Preprocessor,
+    given: Input,
+    on_error: Callable[[str], object] | None,
 ) -> Request:
     try:
         if given.problem:
             raise SpecDecError(given.problem)
+        if given.hint:
+            engine.drafter.check_hint(preprocessor.options)
         return preprocessor.request(given)
     except SpecDecError as error:
         if not on_error:
@@ -263,16 +277,19 @@ def _is_list_like(value: object) -> bool:
 
 
 def _inputs(
-    texts: Iterable[str], languages: Mapping[str, Iterable[str | None]], preprocessor: Preprocessor
+    texts: Iterable[str], for_each: Mapping[str, Iterable[str | None]], preprocessor: Preprocessor
 ) -> Iterator[Input]:
     ended: Any = object()
-    columns = {name: iter(codes) for name, codes in languages.items()}
+    columns = {name: iter(values) for name, values in for_each.items()}
     for number, text in enumerate(texts, start=1):
-        codes = {name: next(column, ended) for name, column in columns.items()}
-        if short := [name for name, code in codes.items() if code is ended]:
-            raise SpecDecError(f"{short[0]} has {number - 1} languages, but there are more texts")
-        given = Input(f"input {number}", text, **codes, number=number - 1)
+        own = {name: next(column, ended) for name, column in columns.items()}
+        if short := [name for name, value in own.items() if value is ended]:
+            count = f"{number - 1} {'hints' if short[0] == 'hint' else 'languages'}"
+            raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
+        given = Input(f"input {number}", text, **own, number=number - 1)
         preprocessor.check(given)
         yield given
-    if long := [name for name, column in columns.items() if next(column, ended) is not ended]:
-        raise SpecDecError(f"{long[0]} has more languages than there are texts")
+    for name, column in columns.items():
+        if not isinstance(column, repeat) and next(column, ended) is not ended:
+            kind = "hints" if name == "hint" else "languages"
+            raise SpecDecError(f"{name} has more {kind} than there are texts")

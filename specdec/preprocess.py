@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 _DEFAULT_TAU = 1.0
 # Only this many truncated inputs get a message of their own.
 _MOST_NAMED = 5
+# In tokens. A draft takes time in proportion.
+_LONGEST_HINT = 4096
 # White space and invisible characters.
 _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
@@ -78,7 +80,9 @@ class Preprocessor:
                     "%s has %d tokens and is truncated to %d", given.label, length, len(source)
                 )
         rules = self._with_target_prefix(rules)
-        return Request(source, rules, self.settings, given.number, 0, truncated, given.label)
+        hint = self.tokenizer.encode_outputs([given.hint])[0] if given.hint else []
+        hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
+        return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
 
     def blank_request(self, given: Input) -> Request:
         return Request([], self.rules, self.settings, given.number, label=given.label)

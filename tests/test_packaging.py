@@ -36,6 +36,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         f"specdec/checkpoints/{name}/model.safetensors" for name in shipped_drafters()
     }
     assert "bench/template.html" in others
+    assert "server/static/page.js" in others
     assert "kernels/_avx2." in others or platform.machine() != "x86_64"
     packages = [source / "specdec", source / "fairseq_plugins"]
     modules = {str(p.relative_to(source)) for each in packages for p in each.rglob("*.py")}

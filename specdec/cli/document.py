@@ -88,17 +88,9 @@ class DocumentRun:
     ) -> "DocumentResult":
         """Load the weights, and do the work with a progress bar that grows with each round."""
         from specdec.api import decode_inputs
-        from specdec.drafters.choice import choose_drafter
-        from specdec.engine.engine import Engine
-        from specdec.loaders.opening import warn_of_unapplied_settings
-        from specdec.model.backend import Backend
+        from specdec.cli.loading import load_engine
 
-        flags = self._flags
-        backend = Backend.choose(flags.device, flags.dtype)
-        drafter = choose_drafter("auto" if flags.drafter is None else flags.drafter, checkpoint)
-        drafter.check(self.options)
-        engine = Engine.load(checkpoint, drafter, backend, flags.threads)
-        warn_of_unapplied_settings(checkpoint, self.options)
+        engine = load_engine(self._flags, checkpoint, self.options)
 
         def decode(preprocessor: "Preprocessor", inputs: list[Input]) -> Iterator["Result"]:
             bar.total = (bar.total or 0) + len(inputs)

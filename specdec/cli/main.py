@@ -17,6 +17,7 @@ from specdec.cli import (
     generate,
     ngram,
     score,
+    serve,
     setup,
     summarize,
     train,
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    decoding = (translate, summarize, generate)
+    decoding = (translate, summarize, generate, serve)
     for command in (*decoding, tune, train, distill, ngram, average, score, setup, bench):
         name, about = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)

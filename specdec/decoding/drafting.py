@@ -97,6 +97,7 @@ class Member:
     request_seconds: float = 0.0
     reads_states: bool = False
     serves_beams: bool = True
+    needs_hint: bool = False
 
 
 def trimmed(block: Block, request: Request, vocab_size: int) -> Block:

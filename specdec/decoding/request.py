@@ -77,6 +77,8 @@ class Request:
     source_truncated: bool = False
     # How messages name it: "line 3".
     label: str = ""
+    # A guess at the output, to draft from.
+    hint: list[int] = field(default_factory=list)
 
     # Once it is finished, it has one of these: its n-best list, or what went wrong.
     outputs: list[Output] = field(default_factory=list, init=False)

@@ -77,8 +77,16 @@ class Translator:
         self._sentences = SentenceTranslator(glossary, cached(usual.can_read), cached(self._fits))
 
     def translate(self, pieces: Sequence[Piece], decode: Decode) -> DocumentResult:
+        return self.translate_all([pieces], decode)[0]
+
+    def translate_all(
+        self, documents: Sequence[Sequence[Piece]], decode: Decode
+    ) -> list[DocumentResult]:
+        return run(together(map(self._document, documents)), partial(self._answer, decode))
+
+    def _document(self, pieces: Sequence[Piece]) -> Job[DocumentResult]:
         segments = list(segments_of(pieces))
-        done = run(together(map(self._segment, segments)), partial(self._answer, decode))
+        done = yield from together(map(self._segment, segments))
         texts = {segment: text for segment, (text, _) in zip(segments, done, strict=True)}
         flagged = tuple(passage for _, own in done for passage in own)
         return DocumentResult(text=assemble(pieces, texts), flagged=flagged)

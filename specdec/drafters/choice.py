@@ -16,7 +16,7 @@ from specdec.drafters.attached.checkpoint import (
 from specdec.drafters.auto import auto_drafter
 from specdec.drafters.autoregressive import autoregressive_drafter
 from specdec.drafters.blockwise import StoredBlockwise
-from specdec.drafters.copy import copy_drafter
+from specdec.drafters.copy import copy_drafter, hint_drafter
 from specdec.drafters.custom import CustomDrafter, Drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
@@ -55,6 +55,13 @@ class DrafterChoice:
     samples: bool = True
     serves_beams: bool = True
     is_hugging_face_model: bool = False
+    reads_hints: bool = False
+
+    def check_hint(self, options: Options) -> None:
+        if not self.reads_hints:
+            raise SpecDecError(f"a hint needs --drafter auto, as {self.name} does not read it")
+        if options.lossy_rule:
+            raise SpecDecError(f"under {options.lossy_rule}, a hint could change the text")
 
     def check(self, options: Options) -> None:
         if not self.serves_beams and options.has_beams:
@@ -103,9 +110,10 @@ def _auto(verifier: AnyCheckpoint) -> DrafterChoice:
         members.append(member(_copy(verifier)))
         if can_draft_for_itself(model.backend):
             members.append(member(_SELF, token_cost=rounded_token_cost(model), serves_beams=False))
+        members.append(member(DrafterChoice("hint", hint_drafter), needs_hint=True))
         return auto_drafter(model, members)
 
-    return DrafterChoice("auto", load, samples=False)
+    return DrafterChoice("auto", load, samples=False, reads_hints=True)
 
 
 def names_in_auto(verifier: AnyCheckpoint, backend: Backend) -> list[str]:

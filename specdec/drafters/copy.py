@@ -1,10 +1,11 @@
-"""Draft by copying from the source. It needs no training, and suits summaries and edits."""
+"""Draft by copying from the source, which suits summaries and edits, or from a request's hint."""
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from struct import pack
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ _STAYS_NEAR = 0.5  # otherwise it skips a little way ahead, and does not jump an
 _SKIP_DECAY = 0.85
 _LEAD_TOKENS = 200  # jumps favour the start of the source
 _NOVELTY = 3e-4  # the weight of "this token was not copied"
+# An output follows an earlier one more closely. Chosen on edits of newstest2013.
+_GOES_ON_IN_A_HINT = 0.9
 
 _MOST_CHILDREN = 4
 # After a pause, tokens further back than this hardly affect the alignment.
@@ -28,10 +31,34 @@ _REMEMBERED = 16
 _SKIPS = (1 - _SKIP_DECAY) * _SKIP_DECAY ** np.arange(24)
 
 
+class _Origin(NamedTuple):
+    """What to copy from, in the output's token ids."""
+
+    tokens: Callable[[Request], list[int]]
+    goes_on: float
+
+    def indexed(self, request: Request) -> "_Source":
+        return _Source(self.tokens(request), self.goes_on)
+
+
 def copy_drafter(model: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
+    """`target_ids` gives each source token's id in the output, where the two differ."""
+    return _loaded(model, _source_of(target_ids))
+
+
+def hint_drafter(model: EncoderDecoder) -> LoadedDrafter:
+    """Only requests that have a hint may ask it."""
+    return _loaded(model, _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT))
+
+
+def _source_of(target_ids: Sequence[int] | None) -> _Origin:
+    return _Origin(lambda request: request.source_as(target_ids), _GOES_ON)
+
+
+def _loaded(model: EncoderDecoder, origin: _Origin) -> LoadedDrafter:
     if model.native:
-        return LoadedDrafter(partial(NativeCopyDrafter, model.native.library, target_ids))
-    return LoadedDrafter(partial(CopyDrafter, target_ids))
+        return LoadedDrafter(partial(NativeCopyDrafter, model.native.library, origin))
+    return LoadedDrafter(partial(CopyDrafter, origin))
 
 
 class _Source:
@@ -41,8 +68,8 @@ class _Source:
     longest match alone, it also breaks ties, survives an edit, and says how sure it is.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = np.array(tokens)
+    def __init__(self, tokens: list[int], goes_on: float) -> None:
+        self.tokens, self._goes_on = np.array(tokens), goes_on
         self.distinct, self.kinds = np.unique(self.tokens, return_inverse=True)
         self.kind_of = {token: kind for kind, token in enumerate(self.distinct.tolist())}
         jumps = 1 / (_LEAD_TOKENS + np.arange(len(tokens)))
@@ -68,8 +95,8 @@ class _Source:
         copied = np.zeros_like(alignment)
         copied[1:] = (alignment * (self.tokens == token))[:-1]
         total = copied.sum() + _NOVELTY
-        strayed = (1 - _GOES_ON) * copied + _NOVELTY * alignment
-        return (_GOES_ON * copied + self._after_jump(strayed)) / total
+        strayed = (1 - self._goes_on) * copied + _NOVELTY * alignment
+        return (self._goes_on * copied + self._after_jump(strayed)) / total
 
     def likeliest(self, alignment: np.ndarray, banned: list[int]) -> dict[int, float]:
         """The likeliest few tokens, and their probabilities."""
@@ -84,9 +111,8 @@ class _Source:
 
 
 class CopyDrafter(Proposer):
-    def __init__(self, target_ids: Sequence[int] | None = None) -> None:
-        """`target_ids` gives each source token's id in the output, where the two differ."""
-        self._target_ids = target_ids
+    def __init__(self, origin: _Origin | None = None) -> None:
+        self._origin = origin or _source_of(None)
         # By slot. A source is indexed only once it is drafted from.
         self._sources: dict[int, _Source] = {}
 
@@ -99,7 +125,7 @@ class CopyDrafter(Proposer):
 
     def _draft(self, request: Request) -> Block:
         if (source := self._sources.get(request.slot)) is None:
-            source = self._sources[request.slot] = _Source(request.source_as(self._target_ids))
+            source = self._sources[request.slot] = self._origin.indexed(request)
         # For each node of the frontier.
         tree, alignments = Tree(request), [source.alignment_after(request.tokens)]
         while tree.frontier:
@@ -113,14 +139,13 @@ class CopyDrafter(Proposer):
 class NativeCopyDrafter(Proposer):
     """The same drafts from one call to the C code."""
 
-    _MODEL = pack(
-        "3d3qP",
-        *(_GOES_ON, _STAYS_NEAR, _NOVELTY),
-        *(_MOST_CHILDREN, _REMEMBERED, len(_SKIPS), _SKIPS.ctypes.data),
-    )
-
-    def __init__(self, library: ctypes.CDLL, target_ids: Sequence[int] | None) -> None:
-        self._library, self._target_ids = library, target_ids
+    def __init__(self, library: ctypes.CDLL, origin: _Origin | None) -> None:
+        self._library, self._origin = library, origin or _source_of(None)
+        self._model = pack(
+            "3d3qP",
+            *(self._origin.goes_on, _STAYS_NEAR, _NOVELTY),
+            *(_MOST_CHILDREN, _REMEMBERED, len(_SKIPS), _SKIPS.ctypes.data),
+        )
         self._sources: dict[int, tuple[array, _Source]] = {}
 
     def start(self, requests: Sequence[Request]) -> None:
@@ -133,7 +158,7 @@ class NativeCopyDrafter(Proposer):
     def _draft(self, requests: list[Request], *packed: object) -> None:
         for request in requests:
             if request.slot not in self._sources:
-                source = _Source(request.source_as(self._target_ids))
+                source = self._origin.indexed(request)
                 self._sources[request.slot] = source.packed(), source
         sources = array("q", [self._sources[r.slot][0].buffer_info()[0] for r in requests])
-        call(self._library.draft_copies, self._MODEL, sources.tobytes(), *packed)
+        call(self._library.draft_copies, self._model, sources.tobytes(), *packed)

@@ -68,7 +68,8 @@ class Times:
 class Engine:
     """It works on token ids. `add`, `abort` and `step` are its core, and any thread may call them.
 
-    It has no thread of its own. Of the callers that wait in `run` or `stream`, one steps for all.
+    It has no thread of its own. Of the callers that wait in `run` or `stream`, one steps for all,
+    unless a thread is in `serve`.
     """
 
     def __init__(
@@ -87,6 +88,8 @@ class Engine:
 
         # Requests arrive through a queue, so that they need not wait for a step to end.
         self._arrivals: deque[Request] = deque()
+        # It wakes the thread that is in `serve`, if there is one.
+        self._arrived: threading.Event | None = None
         self._make_locks()
         _engines.add(self)
 
@@ -128,6 +131,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self._arrivals.append(request)
+        if arrived := self._arrived:
+            arrived.set()
 
     def abort(self, *requests: Request) -> None:
         """Stop those that are unfinished. A finalizer may call it, even in the middle of a step."""
@@ -200,6 +205,21 @@ class Engine:
                 yield
         finally:
             self.abort(request)
+
+    def serve(self, stop: threading.Event) -> None:
+        """Step for all callers until `stop` is set, so that they need no compute threads each."""
+        arrived = self._arrived = threading.Event()
+
+        def has_stopped() -> bool:
+            while not (self._arrivals or self._scheduler.has_work or stop.is_set()):
+                arrived.wait(0.2)
+                arrived.clear()
+            return stop.is_set()
+
+        try:
+            self._wait_until(has_stopped)
+        finally:
+            self._arrived = None
 
     def _run_pass(self, batch: Batch) -> list[Request]:
         step, requests = batch.step, batch.requests()

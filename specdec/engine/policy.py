@@ -71,8 +71,13 @@ class DraftPolicy:
     def __init__(self, model: EncoderDecoder, choice: DrafterChoice, loaded: LoadedDrafter) -> None:
         self._model, self._choice = model, choice
         self._members = loaded.members or [Member(choice.name, lambda: loaded)]
+        # Their indices, in the order in which to try them.
+        self._usual = [i for i, member in enumerate(self._members) if not member.needs_hint]
+        self._with_hints = [
+            i for i in range(len(self._members)) if i not in self._usual
+        ] + self._usual
         # A graph has one drafter for its whole batch, so there a request keeps to the first.
-        reproducible = [i for i, member in enumerate(self._members) if not member.token_cost]
+        reproducible = [i for i in self._usual if not self._members[i].token_cost]
         self._reproducible = reproducible[:1] if model.backend.uses_graphs else reproducible
         # A tiny model's timings are uneven, so if the user named its drafter, nothing is timed.
         self._times_passes = bool(model.native) and (bool(loaded.members) or is_worth_timing(model))
@@ -102,9 +107,10 @@ class DraftPolicy:
                 with_block_size.append(request)
 
         drafter = 0
-        if plan.adaptive or (with_block_size and len(self._members) > 1):
+        drafters = self._with_hints if any(request.hint for request in requests) else self._usual
+        if plan.adaptive or (with_block_size and len(drafters) > 1):
             fixed_size = None if plan.adaptive else with_block_size[0].settings.block_size
-            plan.selection = selection = self._selection(requests, step_type, fixed_size)
+            plan.selection = selection = self._selection(requests, drafters, step_type, fixed_size)
             plan.chosen = selection.choose()
             if with_block_size:
                 drafter = selection.leader if plan.chosen is None else plan.chosen
@@ -163,6 +169,8 @@ class DraftPolicy:
             plan.plain_passes = int(min(most, plan.selection.plain_passes()))
 
     def _assign(self, request: Request, drafter: int, limit: int, threshold: float) -> None:
+        if self._members[drafter].needs_hint and not request.hint:
+            limit = 0
         # The correction or bonus token must fit under the length limit too.
         request.draft_limit = min(limit, request.rules.max_new_tokens - len(request.tokens))
         request.drafter, request.draft_threshold = drafter, threshold
@@ -189,23 +197,28 @@ class DraftPolicy:
         return self._reproducible[request.drafter_switches % len(self._reproducible)]
 
     def _selection(
-        self, requests: Sequence[Request], step_type: type, block_size: int | None
+        self,
+        requests: Sequence[Request],
+        drafters: list[int],
+        step_type: type,
+        block_size: int | None,
     ) -> Selection:
         beams = requests[0].settings.beams.size if requests[0].settings.beams else 1
         threads, has_settled = torch.get_num_threads(), self._tokens_made >= _SETTLING_TOKENS
         # One for each power of two: what pays for two requests may not pay for sixteen.
         size = 1 << len(requests).bit_length() - 1
         is_timed = has_settled and self._times_passes
-        is_complete = has_settled or len(self._members) == 1
-        key = step_type, beams, threads, size, block_size, is_timed, is_complete
+        drafters = drafters if has_settled else drafters[:1]
+        key = step_type, beams, threads, size, block_size, is_timed, *drafters
         if key not in self._selections:
             if is_timed and threads not in self._costs:
                 self._costs[threads] = timed_costs(self._model)
             costs = self._costs[threads] if is_timed else assumed_costs(self._model)
             lengths = {
                 index: AdaptiveLength(costs, beams, member.token_cost, member.request_seconds)
-                for index, member in enumerate(self._members[: None if is_complete else 1])
-                if (member.serves_beams or beams == 1) and index not in self._left_out
+                for index in drafters
+                if ((member := self._members[index]).serves_beams or beams == 1)
+                and index not in self._left_out
             }
             self._selections[key] = Selection(lengths, size)
         return self._selections[key]

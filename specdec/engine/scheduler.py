@@ -64,6 +64,10 @@ class Scheduler:
         # An empty batch whose step is reusable.
         self._spare: Batch | None = None
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._tickets)
+
     def add(self, request: Request) -> None:
         if not request.is_finished and request not in self._tickets:
             self._tickets[request] = _Ticket(next(self._numbers), expected_cells(request))

@@ -183,12 +183,17 @@ class Input:
     number: int = 0
     # Why the line could not be read, if errors are to be reported instead of raised.
     problem: str | None = None
+    # A guess at the output.
+    hint: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.label, self.text)
         # Clean the text as a line of a file would be, so that both give the same output.
         self.text = bare_line(self.text)
         check_size(self.label, self.text)
+        if self.hint is not None:
+            check_text(f"the hint of {self.label}", self.hint)
+            check_size(f"the hint of {self.label}", self.hint)
 
 
 def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
@@ -217,4 +222,6 @@ def _parse(label: str, line: str, input_format: str) -> Input:
         raise SpecDecError(f"{label} is not JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(row, dict) or not isinstance(row.get("text"), str):
         raise SpecDecError(f'{label} must be a JSON object with a string in "text"')
-    return Input(label, row["text"], row.get("source_lang"), row.get("target_lang"))
+    return Input(
+        label, row["text"], row.get("source_lang"), row.get("target_lang"), hint=row.get("hint")
+    )

@@ -1,0 +1,64 @@
+"""The ASGI application, and running it."""
+
+import socket
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from specdec.server import libretranslate, openai, page
+from specdec.server.http import ERRORS, check_key, error_response
+from specdec.server.service import Service
+from specdec.version import VERSION
+
+_STATIC = Path(__file__).with_name("static")
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
+# After SIGTERM, a client that reads slowly or never finishes its request is given up on.
+_SHUTDOWN_SECONDS = 600
+
+
+def application(service: Service) -> FastAPI:
+    app = FastAPI(title="specdec", version=VERSION, redoc_url=None)
+    app.state.service = service
+    app.add_middleware(service.metrics.timing)
+    for kind in ERRORS:
+        app.add_exception_handler(kind, error_response)
+    for routes in (libretranslate, openai, page):
+        app.include_router(routes.router)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
+    @app.get("/", include_in_schema=False)
+    async def index() -> Response:
+        return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        check_key(request)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def new_server(service: Service) -> uvicorn.Server:
+    # The access log would hold the text of requests that come in a query.
+    config = uvicorn.Config(
+        application(service),
+        access_log=False,
+        log_level="error",
+        lifespan="off",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(service: Service, listener: socket.socket) -> None:
+    """Until SIGTERM or Ctrl-C, and then until the running requests have finished."""
+    with service.running():
+        new_server(service).run([listener])

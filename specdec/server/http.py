@@ -1,0 +1,109 @@
+"""From an HTTP request to checked fields, and from an error to its protocol's response."""
+
+import json
+import secrets
+from codecs import BOM_UTF8
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from specdec.errors import SpecDecError
+from specdec.server.service import Service
+
+Fields = TypeVar("Fields", bound=BaseModel)
+
+_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+# nginx's status for a client that left before its response.
+_CLIENT_LEFT = 499
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+ERRORS = (SpecDecError, HTTPException, ClientDisconnect, Exception)
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def documented(model: type[BaseModel]) -> dict[str, Any]:
+    """For OpenAPI: the body that `fields` reads, with its nested models written out."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(part: Any) -> Any:
+        if isinstance(part, dict) and "$ref" in part:
+            return inlined(definitions[part["$ref"].rpartition("/")[2]])
+        if isinstance(part, dict):
+            return {key: inlined(value) for key, value in part.items()}
+        return list(map(inlined, part)) if isinstance(part, list) else part
+
+    return {"requestBody": {"content": {"application/json": {"schema": inlined(schema)}}}}
+
+
+async def fields(request: Request, model: type[Fields]) -> Fields:
+    """From JSON, or for LibreTranslate's clients from a form or the query. It checks the key."""
+    body = await _body(request)
+    kind = request.headers.get("content-type", "").lower()
+    given: Any = {} if _is_openai(request) else dict(request.query_params)
+    # curl calls any body a form, unless it is told otherwise.
+    if kind.startswith(_FORMS) and not body.startswith(b"{") and not _is_openai(request):
+        limit = service_of(request).config.max_body
+        async with request.form(max_files=0, max_part_size=limit) as form:
+            given |= form
+    elif body:
+        try:
+            given = {**given, **from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)}
+        except (ValueError, TypeError) as error:
+            raise SpecDecError(f"the body is not a JSON object: {error}") from None
+    check_key(request, given.pop("api_key", None))
+    try:
+        return model.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "not supported" if first["type"] == "extra_forbidden" else first["msg"].lower()
+        raise SpecDecError(f"{first['loc'][0]}: {problem}") from None
+
+
+def check_key(request: Request, given: object = None) -> None:
+    if (key := service_of(request).config.api_key) is None:
+        return
+    bearer = request.headers.get("authorization", "").partition(" ")[2]
+    if not any(
+        secrets.compare_digest(str(each).encode(), key.encode()) for each in (bearer, given or "")
+    ):
+        raise HTTPException(401 if _is_openai(request) else 403, "the API key is missing or wrong")
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    status, message, headers = 500, "the server failed: see its log", None
+    if isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, SpecDecError):
+        status, message = 400, str(error)
+    elif isinstance(error, ClientDisconnect):
+        status, message = _CLIENT_LEFT, "the client left"
+    body = openai_error(status, message) if _is_openai(request) else {"error": message}
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def openai_error(status: int, message: str) -> dict[str, Any]:
+    kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def _is_openai(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/")
+
+
+async def _body(request: Request) -> bytes:
+    limit, body = service_of(request).config.max_body, bytearray()
+    too_large = HTTPException(413, f"the request is over {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    async for chunk in request.stream():
+        if len(body := body + chunk) > limit:
+            raise too_large
+    request._body = bytes(body)  # where `Request.form` looks for it
+    return request._body

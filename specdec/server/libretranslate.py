@@ -1,0 +1,115 @@
+"""LibreTranslate's routes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field
+
+from specdec.api import decode_inputs
+from specdec.documents.formats import parse
+from specdec.documents.glossary import Glossary
+from specdec.documents.translation import Translator
+from specdec.io.reading import Input
+from specdec.options import Options
+from specdec.postprocess import Result
+from specdec.preprocess import Preprocessor
+from specdec.server.http import documented, fields, service_of
+from specdec.server.languages import Detection, Language, detect
+from specdec.server.service import MAX_BEAMS, Call, Service, check_count
+
+router = APIRouter(tags=["LibreTranslate"])
+
+# Those of the command's options that beam search can go with.
+_FOR_BEAMS_TOO = ("prefix", "source_lang", "target_lang", "max_new_tokens", "max_source_tokens")
+
+
+class Translate(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    q: str | list[str]
+    source: str = Field(description="an ISO code, or auto", examples=["en"])
+    target: str = Field(examples=["de"])
+    format: Literal["text", "html", "markdown", "srt", "vtt", "po"] = "text"
+    alternatives: int = Field(0, ge=0, lt=MAX_BEAMS)
+
+
+class Detect(BaseModel):
+    q: str
+
+
+@router.post("/translate", openapi_extra=documented(Translate))
+async def translate(request: Request) -> dict[str, Any]:
+    """Translate a text or a list of them. `warnings` is specdec's own field."""
+    service, asked = service_of(request), await fields(request, Translate)
+    texts = [asked.q] if isinstance(asked.q, str) else asked.q
+    check_count("texts", len(texts))
+    async with service.call(request) as call:
+        columns = await call.do(partial(_translated, service, call, asked, texts))
+    return {name: own[0] for name, own in columns.items()} if isinstance(asked.q, str) else columns
+
+
+@router.get("/languages")
+async def languages(request: Request) -> list[Language]:
+    return service_of(request).languages.listed()
+
+
+@router.post("/detect", openapi_extra=documented(Detect))
+async def detect_language(request: Request) -> list[Detection]:
+    asked = await fields(request, Detect)
+    async with service_of(request).call(request) as call:
+        best, *others = await call.do(partial(detect, asked.q))
+    return [best, *(each for each in others[:2] if each["confidence"] >= 10)]
+
+
+def _translated(
+    service: Service, call: Call, asked: Translate, texts: list[str]
+) -> dict[str, list[Any]]:
+    """Each field of the response, with a value for each text."""
+    columns: dict[str, list[Any]] = {}
+    sources = [asked.source] * len(texts)
+    if asked.source == "auto":
+        columns["detectedLanguage"] = found = list(map(service.languages.source_of, texts))
+        sources = [each["language"] for each in found]
+    done: dict[int, tuple[str, tuple[str, ...], list[str]]] = {}
+    for source in dict.fromkeys(sources):
+        indices = [index for index, own in enumerate(sources) if own == source]
+        documents = [parse(texts[index], asked.format) for index in indices]
+        is_told = bool(service.checkpoint.tasks.sources)
+        options = service.options(source_lang=source if is_told else None, target_lang=asked.target)
+        translator = Translator(service.checkpoint, Options.from_keywords(options), Glossary({}))
+        results = translator.translate_all(documents, partial(decode_inputs, call.engine))
+        ranked = list(_by_beam_search(service, call, options, documents, asked.alternatives))
+        for index, result, *others in zip(indices, results, *ranked, strict=True):
+            alternatives = [text for text in dict.fromkeys(others) if text != result.text]
+            done[index] = result.text, result.warnings, alternatives[: asked.alternatives]
+    names = ["translatedText", "warnings", *["alternatives"] * bool(asked.alternatives)]
+    return {n: [done[i][part] for i in sorted(done)] for part, n in enumerate(names)} | columns
+
+
+def _by_beam_search(
+    service: Service, call: Call, options: dict[str, Any], documents: list[Any], count: int
+) -> Iterator[list[str]]:
+    """The documents with each sentence's best hypothesis, then with its second best, and so on."""
+    if not count:
+        return
+    beams = count + 1
+    kept = {name: options.get(name) for name in _FOR_BEAMS_TOO}
+    translator = Translator(
+        service.checkpoint, Options.from_keywords(kept | {"beam": beams}), Glossary({})
+    )
+    known: dict[tuple[Preprocessor, str], list[Result]] = {}
+
+    def decode(rank: int, preprocessor: Preprocessor, inputs: list[Input]) -> list[Result]:
+        assert preprocessor.settings.beams
+        preprocessor.settings.beams = replace(preprocessor.settings.beams, outputs=beams)
+        new = [given for given in inputs if (preprocessor, given.text) not in known]
+        results = list(decode_inputs(call.engine, preprocessor, new))
+        for index, given in enumerate(new):
+            known[preprocessor, given.text] = results[index * beams : (index + 1) * beams]
+        return [known[preprocessor, given.text][rank] for given in inputs]
+
+    for rank in range(beams):
+        yield [each.text for each in translator.translate_all(documents, partial(decode, rank))]

@@ -1,0 +1,252 @@
+"""OpenAI's routes. A prompt, or a chat's one user message, is a source for `generate`."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import ClientDisconnect
+
+from specdec.errors import SpecDecError
+from specdec.server.http import check_key, documented, fields, openai_error, service_of
+from specdec.server.service import MAX_BEAMS, MAX_OUTPUT_TOKENS, Call, Service, check_count
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+_STARTED = int(time.time())
+_FINISH_REASONS = {"eos": "stop", "length": "length"}
+# Clients send these by default. They ask for nothing, and any other value is refused.
+_NEUTRAL = {
+    "best_of": 1,
+    "echo": False,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "presence_penalty": 0,
+    "response_format": {"type": "text"},
+    "stop": [],
+    "store": False,
+    "tools": [],
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Content(_Strict):
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return (
+            self.content
+            if isinstance(self.content, str)
+            else "".join(part.text for part in self.content)
+        )
+
+
+class Message(Content):
+    role: str
+
+
+class Prediction(Content):
+    type: Literal["content"]
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class Generation(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    max_tokens: int | None = Field(None, ge=1, le=MAX_OUTPUT_TOKENS)
+    temperature: float | None = Field(None, description="without it or top_p, decoding is greedy")
+    top_p: float | None = None
+    n: int = Field(1, ge=1)
+    seed: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prediction: Prediction | None = Field(None, description="a guess at the output")
+    user: str | None = None
+    # These are specdec's own.
+    source_lang: str | None = None
+    target_lang: str | None = None
+    top_k: int | None = None
+    beam: int | None = Field(None, ge=1, le=MAX_BEAMS)
+
+
+class Completion(Generation):
+    prompt: str | list[str]
+
+
+class Chat(Generation):
+    messages: list[Message]
+    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_OUTPUT_TOKENS)
+
+
+@router.get("/models")
+async def models(request: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [await model(request, service_of(request).checkpoint.name)]}
+
+
+@router.get("/models/{name:path}")
+async def model(request: Request, name: str) -> dict[str, Any]:
+    check_key(request)
+    _check_name(service_of(request), name)
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "specdec"}
+
+
+@router.post("/completions", openapi_extra=documented(Completion))
+async def completions(request: Request) -> Any:
+    asked = await fields(request, Completion)
+    prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
+    return await _Answer(request, asked, prompts).response()
+
+
+@router.post("/chat/completions", openapi_extra=documented(Chat))
+async def chat_completions(request: Request) -> Any:
+    asked = await fields(request, Chat)
+    asked.max_tokens = asked.max_completion_tokens or asked.max_tokens
+    roles = [message.role.replace("developer", "system") for message in asked.messages]
+    takes_a_task = service_of(request).checkpoint.tasks.reads_prefix
+    if roles != ["user"] and not (takes_a_task and roles == ["system", "user"]):
+        task = ", after a system message with its task if you like" * takes_a_task
+        raise SpecDecError(f"this model holds no conversation: send one user message{task}")
+    prefix = f"{asked.messages[0].text.rstrip()} " if len(roles) > 1 else None
+    return await _Answer(request, asked, [asked.messages[-1].text], prefix).response()
+
+
+class _Answer:
+    def __init__(
+        self, request: Request, asked: Generation, sources: list[str], prefix: str | None = None
+    ) -> None:
+        self._request, self._asked, self._sources = request, asked, sources
+        self._service, self._is_chat = service_of(request), isinstance(asked, Chat)
+        _check_name(self._service, asked.model)
+        check_count("outputs", len(sources) * asked.n)
+        if asked.stream and len(sources) * asked.n != 1:
+            raise SpecDecError("stream takes one prompt, and n of 1")
+        self._options = _options(self._service, asked, prefix)
+        self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+
+    async def response(self) -> Any:
+        if self._asked.stream:
+            events = self._events()
+            await anext(events)  # until now, an error can have a status of its own
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+        async with self._service.call(self._request) as call:
+            results = await call.do(
+                partial(call.generator.generate, self._sources, **self._options)
+            )
+        choices = [
+            self._choice(result.text, result.finish_reason, index) | {"warnings": result.warnings}
+            for index, result in enumerate(results)
+        ]
+        return self._body(choices) | {"usage": _usage(call)}
+
+    async def _events(self) -> AsyncIterator[str]:
+        """The first is empty, and says that the request is sound."""
+        async with self._service.call(self._request) as call:
+            pieces = call.generator.stream(self._sources[0], **self._options)
+            yield ""
+            try:
+                if self._is_chat:
+                    opening = self._choice("") | {"delta": {"role": "assistant", "content": ""}}
+                    yield _event(self._body([opening]))
+                while (piece := await call.do(lambda: next(pieces, None))) is not None:
+                    yield _event(self._body([self._choice(piece)]))
+            except ClientDisconnect:
+                return
+            except SpecDecError as error:
+                yield _event(openai_error(400, str(error)))
+                return
+        yield _event(self._body([self._choice("", call.requests[0].outputs[0].finish_reason)]))
+        if self._asked.stream_options.include_usage:
+            yield _event(self._body([]) | {"usage": _usage(call)})
+        yield "data: [DONE]\n\n"
+
+    def _choice(self, text: str, reason: str | None = None, index: int = 0) -> dict[str, Any]:
+        choice = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": reason and _FINISH_REASONS[reason],
+        }
+        if not self._is_chat:
+            return choice | {"text": text}
+        if self._asked.stream:
+            return choice | {"delta": {"content": text} if text else {}}
+        return choice | {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _body(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        kind = (
+            "chat.completion" + ".chunk" * self._asked.stream
+            if self._is_chat
+            else "text_completion"
+        )
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._asked.model,
+            "choices": choices,
+        }
+
+
+def _options(service: Service, asked: Generation, prefix: str | None) -> dict[str, Any]:
+    for name, value in (asked.model_extra or {}).items():
+        # `logprobs=0` asks for them, though it equals False.
+        is_zero_for_false = name == "logprobs" and value is not False
+        if name not in _NEUTRAL or value != _NEUTRAL[name] or is_zero_for_false:
+            raise SpecDecError(f"{name}: not supported")
+    options = service.options(
+        prefix=prefix,
+        hint=asked.prediction and asked.prediction.text,
+        max_new_tokens=asked.max_tokens,
+        **asked.model_dump(include={"source_lang", "target_lang", "beam"}),
+    )
+    if prefix and not asked.target_lang:  # the message takes the place of the command's task
+        options |= {"source_lang": asked.source_lang, "target_lang": None}
+    sampling = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+    if asked.temperature == 0:
+        options |= dict.fromkeys(("sample", "temperature", "top_p", "top_k", "seed", "lenience"))
+    elif sampling.keys() - {"top_p"} or sampling.get("top_p", 1) != 1 or options.get("sample"):
+        options |= (
+            sampling | {"sample": True} | ({} if asked.seed is None else {"seed": asked.seed})
+        )
+    if asked.n > 1:
+        options["num_samples" if options.get("sample") else "nbest"] = asked.n
+        if not (options.get("sample") or options.get("beam")):
+            raise SpecDecError("n above 1 needs a temperature, or beam")
+    return options
+
+
+def _check_name(service: Service, name: str) -> None:
+    if name != (served := service.checkpoint.name):
+        raise HTTPException(404, f"there is no model {name[:100]!r}; this server has {served!r}")
+
+
+def _usage(call: Call) -> dict[str, int]:
+    return {
+        "prompt_tokens": call.source_tokens,
+        "completion_tokens": call.output_tokens,
+        "total_tokens": call.source_tokens + call.output_tokens,
+    }
+
+
+def _event(body: dict[str, Any]) -> str:
+    return f"data: {json.dumps(body)}\n\n"

@@ -1,0 +1,152 @@
+"""What all routes share: the model, the limits, and a place in the queue for each call."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import Generator as Closable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from fastapi import HTTPException
+from fastapi import Request as HttpRequest
+from starlette.requests import ClientDisconnect
+
+from specdec.api import Generator
+from specdec.decoding.request import Request
+from specdec.engine.engine import Engine
+from specdec.errors import SpecDecError
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.server.languages import Languages
+from specdec.server.metrics import Metrics
+
+T = TypeVar("T")
+
+MAX_TEXTS, MAX_OUTPUT_TOKENS, MAX_BEAMS = 128, 1024, 8
+
+
+@dataclass(frozen=True)
+class Config:
+    # The keywords of `generate` that the command's flags have set.
+    defaults: Mapping[str, Any]
+    api_key: str | None
+    max_body: int
+    max_queue: int
+
+
+class Call:
+    """One client's view of the engine. It counts their tokens, and can abort their requests."""
+
+    def __init__(self, service: "Service", client: HttpRequest) -> None:
+        self._service, self._client, self._engine = service, client, service.engine
+        self.engine = cast(Engine, self)
+        self.generator = Generator(service.checkpoint, self.engine)
+        self.source_tokens = self.output_tokens = 0
+        # Those of the latest `run` or `stream`.
+        self.requests: list[Request] = []
+        self._is_aborted = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def do(self, work: Callable[[], T]) -> T:
+        """Wait for blocking work, but only while the client does."""
+        done = asyncio.wrap_future(self._service.workers.submit(work))
+        left = asyncio.ensure_future(self._disconnection())
+        try:
+            both: list[asyncio.Future[Any]] = [done, left]
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+            if not done.done():
+                raise ClientDisconnect
+            return done.result()
+        finally:
+            done.cancel()
+            left.cancel()
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        for request in self.requests:  # the engine's thread frees them before its next pass
+            request.is_aborted = not request.outputs
+
+    def run(self, requests: Iterable[Request]) -> Closable[Request, None, None]:
+        self._begin(list(requests))
+        with closing(self._engine.run(self.requests)) as finished:
+            for request in finished:
+                self._count(request)
+                yield request
+
+    def stream(self, request: Request) -> Closable[None, None, None]:
+        self._begin([request])
+        yield from self._engine.stream(request)
+        self._count(request)
+
+    def _begin(self, requests: list[Request]) -> None:
+        self.requests = requests
+        if self._is_aborted:
+            raise ClientDisconnect
+
+    def _count(self, request: Request) -> None:
+        if self._is_aborted:
+            raise ClientDisconnect
+        tokens = sum(len(output.tokens) for output in request.outputs)
+        self.source_tokens += 0 if request.sample else len(request.source)
+        self.output_tokens += tokens
+        self._service.metrics.count(sum(request.accepted_lengths), request.passes)
+
+    async def _disconnection(self) -> None:
+        while (await self._client.receive())["type"] != "http.disconnect":
+            pass
+
+
+class Service:
+    def __init__(self, checkpoint: AnyCheckpoint, engine: Engine, config: Config) -> None:
+        self.checkpoint, self.engine, self.config = checkpoint, engine, config
+        self.languages = Languages(checkpoint.tasks)
+        self._calls = 0
+        self.metrics = Metrics(queue_length=lambda: self._calls)
+        # A worker only tokenizes and waits. That of an aborted call can take a second to notice.
+        self.workers = ThreadPoolExecutor(2 * config.max_queue, "specdec-call")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+        stepper = threading.Thread(target=self.engine.serve, args=[stop], name="specdec-engine")
+        stepper.start()
+        try:
+            yield
+        finally:
+            self.workers.shutdown(cancel_futures=True)
+            stop.set()
+            stepper.join()
+
+    @asynccontextmanager
+    async def call(self, client: HttpRequest) -> AsyncIterator[Call]:
+        if self._calls >= self.config.max_queue:
+            message = f"the server is busy with {self._calls} requests: try again shortly"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        call = Call(self, client)
+        self._calls += 1
+        try:
+            yield call
+        finally:
+            self._calls -= 1
+            call.abort()
+
+    def options(self, **given: Any) -> dict[str, Any]:
+        """The command's, with a client's over them."""
+        options = {**self.config.defaults, **{k: v for k, v in given.items() if v is not None}}
+        if (
+            options.get("target_lang")
+            and self.checkpoint.tasks.prefixes
+            and not given.get("prefix")
+        ):
+            options.pop("prefix", None)  # the languages choose T5's
+        return options
+
+
+def check_count(what: str, count: int) -> None:
+    if count > MAX_TEXTS:
+        raise SpecDecError(
+            f"{count} {what} are more than the {MAX_TEXTS} that one request may have"
+        )
