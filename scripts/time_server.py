@@ -160,7 +160,19 @@ def soak(flags: argparse.Namespace, lines: list[str]) -> None:
                 ]
             )
             if rng.random() < 0.2:
-                junk = [None, -1, 1e99, "", "\0", "\ud800", [], [[]], {}, True, "a" * 2**20]
+                junk: list[Any] = [
+                    None,
+                    -1,
+                    1e99,
+                    "",
+                    "\0",
+                    "\ud800",
+                    [],
+                    [[]],
+                    {},
+                    True,
+                    "a" * 2**20,
+                ]
                 body[rng.choice([*body, "n", "seed", "top_p", "format", "source"])] = rng.choice(
                     junk
                 )

@@ -12,10 +12,7 @@ import torch
 
 from specdec.decoding.request import Request
 from specdec.documents import formats
-from specdec.documents.glossary import Glossary
 from specdec.documents.result import DocumentResult
-from specdec.documents.summary import Summarizer
-from specdec.documents.translation import Translator
 from specdec.drafters.choice import choose_drafter
 from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
@@ -89,6 +86,10 @@ class Generator:
         glossary: terms and their translations, as a dict or a file with a tab between the two.
         The other options are `generate`'s, such as `source_lang` and `target_lang`.
         """
+        # Imported here, so that `generate` does not wait for their libraries.
+        from specdec.documents.glossary import Glossary
+        from specdec.documents.translation import Translator
+
         translator = Translator(self._checkpoint, self._options(options), Glossary.of(glossary))
         pieces = formats.parse(text, format, column)
         return translator.translate(pieces, partial(decode_inputs, self._engine))
@@ -98,6 +99,8 @@ class Generator:
 
         format: "text", "markdown", "html", "srt" or "vtt". The summary is plain text.
         """
+        from specdec.documents.summary import Summarizer
+
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
         summarizer = Summarizer(self._checkpoint, self._options(options))

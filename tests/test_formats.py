@@ -234,7 +234,7 @@ def test_a_catalog_gets_the_plural_forms_of_its_header_and_stays_a_valid_format(
         ("id,text\n1,yes\n2\n3,=A1+B1\n", 'id,text\n1,"\'=JA, SO"\n2\n3,=A1+B1\n'),
         ("sep=;\nPrices\n\nid; text \n1,5;yes", "sep=;\nPrices\n\nid; text \n1,5;'=JA, SO"),
         ('text\tid\nyes\t"so" it is', 'text\tid\n\'=JA, SO\t"so" it is'),
-        ("text\nyes\n", 'text\n"\'=JA, SO"\n'),
+        ("TEXT\nyes\n", 'TEXT\n"\'=JA, SO"\n'),
     ],
 )
 def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):

@@ -23,7 +23,7 @@ _SKIP_DECAY = 0.85
 _LEAD_TOKENS = 200  # jumps favour the start of the source
 _NOVELTY = 3e-4  # the weight of "this token was not copied"
 # An output follows an earlier one more closely. Chosen on edits of newstest2013.
-_GOES_ON_IN_A_HINT = 0.9
+_GOES_ON_IN_A_HINT, _STARTS_ALIKE = 0.95, 0.8
 
 _MOST_CHILDREN = 4
 # After a pause, tokens further back than this hardly affect the alignment.
@@ -36,9 +36,11 @@ class _Origin(NamedTuple):
 
     tokens: Callable[[Request], list[int]]
     goes_on: float
+    # The probability that the output starts where this does.
+    starts_alike: float = 0.0
 
     def indexed(self, request: Request) -> "_Source":
-        return _Source(self.tokens(request), self.goes_on)
+        return _Source(self.tokens(request), self.goes_on, self.starts_alike)
 
 
 def copy_drafter(model: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
@@ -48,7 +50,7 @@ def copy_drafter(model: EncoderDecoder, target_ids: Sequence[int] | None) -> Loa
 
 def hint_drafter(model: EncoderDecoder) -> LoadedDrafter:
     """Only requests that have a hint may ask it."""
-    return _loaded(model, _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT))
+    return _loaded(model, _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT, _STARTS_ALIKE))
 
 
 def _source_of(target_ids: Sequence[int] | None) -> _Origin:
@@ -68,13 +70,14 @@ class _Source:
     longest match alone, it also breaks ties, survives an edit, and says how sure it is.
     """
 
-    def __init__(self, tokens: list[int], goes_on: float) -> None:
+    def __init__(self, tokens: list[int], goes_on: float, starts_alike: float) -> None:
         self.tokens, self._goes_on = np.array(tokens), goes_on
         self.distinct, self.kinds = np.unique(self.tokens, return_inverse=True)
         self.kind_of = {token: kind for kind, token in enumerate(self.distinct.tolist())}
         jumps = 1 / (_LEAD_TOKENS + np.arange(len(tokens)))
         self.jumps = jumps / jumps.sum()
-        self._alignment = self._after_jump(np.eye(1, len(tokens))[0])
+        start = np.eye(1, len(tokens))[0]
+        self._alignment = starts_alike * start + (1 - starts_alike) * self._after_jump(start)
         # How many of the output's tokens that has taken in. The start token is never copied.
         self._seen = 1
 

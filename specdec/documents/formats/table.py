@@ -46,7 +46,7 @@ def _header(pieces: Pieces, column: str | None) -> tuple[str, Row, int]:
         for delimiter, rows in tops.items()
         for index, row in enumerate(rows)
         if all(_width(title) < _width(row) for title in rows[:index])
-        if column is not None and column.strip() in (names := [_value(f).strip() for f in row])
+        if column is not None and _key(column) in (names := [_key(_value(f)) for f in row])
     ]
     if column is None or not found:
         widest = max((row for rows in tops.values() for row in rows[:3]), key=len, default=[])
@@ -57,9 +57,13 @@ def _header(pieces: Pieces, column: str | None) -> tuple[str, Row, int]:
         raise SpecDecError(f"{problem}; the header has {listed}")
     # In a file of one column every delimiter finds it, and the first is the least likely in text.
     delimiter, row, names = min(found, key=lambda each: (each[1][0].start(), -len(each[1])))
-    if names.count(column.strip()) > 1:
+    if names.count(_key(column)) > 1:
         raise SpecDecError(f"there are two columns named {column!r}")
-    return delimiter, row, names.index(column.strip())
+    return delimiter, row, names.index(_key(column))
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
 
 
 def _width(row: Row) -> int:
