@@ -83,6 +83,7 @@ def peer(flags: argparse.Namespace, _: list[str]) -> None:
         return {"choices": [choice], "usage": {"completion_tokens": len(job["output"]) + 1}}
 
     listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 

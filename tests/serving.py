@@ -14,8 +14,8 @@ def serving(generator, api_key=None, max_queue=64, port=0, **defaults):
     """Yields its URL."""
     engine = generator._engine.with_drafter(generator._engine.drafter)
     service = Service(generator._checkpoint, engine, Config(defaults, api_key, 2**20, max_queue))
-    server = new_server(service)
     with socket.create_server(("127.0.0.1", port)) as listener, service.running():
+        server = new_server(service, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -87,6 +87,60 @@ def test_a_list_of_html_with_alternatives(url, t5):
     assert all(re.fullmatch("<p>.*<b>.+</b>.*</p>", text) for text in answer["alternatives"][0])
 
 
+def test_forms_as_curl_sends_them(url):
+    def ask(body):
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        return requests.post(f"{url}/translate", body.encode(), headers=form).json()[
+            "translatedText"
+        ]
+
+    assert ask("source=en&target=de&q=Łódź&q=Yes") == ["Łódź", "Ja"]
+    assert ask(f"source=auto&target=de&q={HAUS} {HAUS}") == f"{HAUS} {HAUS}"
+    assert ask("\n" + json.dumps(EN_DE | {"q": HOUSE})) == HAUS
+
+
+@pytest.mark.parametrize(
+    ("flags", "asked", "options"),
+    [
+        ({"beam": 3}, {"temperature": 2, "seed": 1}, {"sample": True, "temperature": 2, "seed": 1}),
+        ({"beam": 3, "length_penalty": 0.6}, {"beam": 1}, {}),
+        ({"sample": True, "top_k": 9}, {"beam": 2}, {"beam": 2}),
+        ({"sample": True, "temperature": 9}, {"temperature": 0}, {}),
+        (
+            {"sample": True, "temperature": 2},
+            {"seed": 4},
+            {"sample": True, "temperature": 2, "seed": 4},
+        ),
+    ],
+)
+def test_a_clients_way_to_decode_replaces_the_commands(t5, flags, asked, options):
+    with serving(t5, target_lang="de", max_new_tokens=9, **flags) as url:
+        answer = requests.post(f"{url}/v1/completions", json={"model": T5, "prompt": HOUSE} | asked)
+    [result] = t5.generate([HOUSE], target_lang="de", max_new_tokens=9, **options)
+    assert answer.json()["choices"][0]["text"] == result.text
+
+
+def test_other_families(tiny):
+    body = EN_DE | {"q": "A dog runs."}
+    marian = specdec.load(tiny("marian"), drafter="self")
+    with serving(marian, max_new_tokens=5) as url:
+        expected = marian.translate(body["q"], max_new_tokens=5).text
+        assert requests.post(f"{url}/translate", json=body).json()["translatedText"] == expected
+        refused = requests.post(f"{url}/translate", json=body | {"alternatives": 1})
+        assert "does not draft for beam search" in refused.json()["error"]
+    with serving(specdec.load(tiny("nllb")), max_new_tokens=5, target_lang="zh-TW") as url:
+        about = requests.get(f"{url}/page/about").json()
+        names = {each["code"]: each["name"] for each in about["languages"]}
+        assert names[about["target"]] == "Chinese (Traditional)"
+        answer = requests.post(f"{url}/translate", json=body | {"q": "Hello", "source": "auto"})
+        assert answer.json()["detectedLanguage"]["language"] == "en"
+
+
+def test_a_stream_ends_with_its_warnings(client):
+    *_, last = client.completions.create(model=T5, prompt="Open the window.", stream=True)
+    assert last.choices[0].warnings == ["unknown_in_output"]
+
+
 def test_a_multipart_form(url):
     form = {name: (None, value) for name, value in (EN_DE | {"q": HOUSE}).items()}
     assert requests.post(f"{url}/translate", files=form).json()["translatedText"] == HAUS

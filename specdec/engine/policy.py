@@ -170,7 +170,10 @@ class DraftPolicy:
 
     def _assign(self, request: Request, drafter: int, limit: int, threshold: float) -> None:
         if self._members[drafter].needs_hint and not request.hint:
-            limit = 0
+            # A graph has one drafter for its whole batch.
+            drafter, limit = (
+                (drafter, 0) if self._model.backend.uses_graphs else (self._usual[0], limit)
+            )
         # The correction or bonus token must fit under the length limit too.
         request.draft_limit = min(limit, request.rules.max_new_tokens - len(request.tokens))
         request.drafter, request.draft_threshold = drafter, threshold

@@ -46,7 +46,9 @@ def application(service: Service) -> FastAPI:
     return app
 
 
-def new_server(service: Service) -> uvicorn.Server:
+def new_server(service: Service, listener: socket.socket) -> uvicorn.Server:
+    # Otherwise each response on a kept connection waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The access log would hold the text of requests that come in a query.
     config = uvicorn.Config(
         application(service),
@@ -61,4 +63,4 @@ def new_server(service: Service) -> uvicorn.Server:
 def serve(service: Service, listener: socket.socket) -> None:
     """Until SIGTERM or Ctrl-C, and then until the running requests have finished."""
     with service.running():
-        new_server(service).run([listener])
+        new_server(service, listener).run([listener])

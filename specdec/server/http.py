@@ -4,6 +4,7 @@ import json
 import secrets
 from codecs import BOM_UTF8
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
@@ -11,7 +12,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, failing_as
 from specdec.server.service import Service
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -46,17 +47,24 @@ async def fields(request: Request, model: type[Fields]) -> Fields:
     """From JSON, or for LibreTranslate's clients from a form or the query. It checks the key."""
     body = await _body(request)
     kind = request.headers.get("content-type", "").lower()
-    given: Any = {} if _is_openai(request) else dict(request.query_params)
     # curl calls any body a form, unless it is told otherwise.
-    if kind.startswith(_FORMS) and not body.startswith(b"{") and not _is_openai(request):
+    is_form = kind.startswith(_FORMS) and not (
+        _is_openai(request) or body.lstrip().startswith(b"{")
+    )
+    pairs: list[tuple[str, Any]] = [] if _is_openai(request) else request.query_params.multi_items()
+    if is_form and kind.startswith("multipart"):
         limit = service_of(request).config.max_body
         async with request.form(max_files=0, max_part_size=limit) as form:
-            given |= form
-    elif body:
-        try:
+            pairs += form.multi_items()
+    elif is_form:  # Starlette would read curl's unescaped UTF-8 as Latin-1
+        with failing_as("the form is not UTF-8", UnicodeError):
+            pairs += parse_qsl(body.decode(), keep_blank_values=True, errors="strict")
+    given = dict(pairs)
+    if len(texts := [value for name, value in pairs if name == "q"]) > 1:
+        given["q"] = texts
+    if body and not is_form:
+        with failing_as("the body is not a JSON object", ValueError, TypeError):
             given = {**given, **from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)}
-        except (ValueError, TypeError) as error:
-            raise SpecDecError(f"the body is not a JSON object: {error}") from None
     check_key(request, given.pop("api_key", None))
     try:
         return model.model_validate({k: v for k, v in given.items() if v is not None})

@@ -10,10 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from specdec.api import decode_inputs
 from specdec.documents.formats import parse
-from specdec.documents.glossary import Glossary
+from specdec.documents.segments import Piece
 from specdec.documents.translation import Translator
 from specdec.io.reading import Input
-from specdec.options import Options
 from specdec.postprocess import Result
 from specdec.preprocess import Preprocessor
 from specdec.server.http import documented, fields, service_of
@@ -21,9 +20,6 @@ from specdec.server.languages import Detection, Language, detect
 from specdec.server.service import MAX_BEAMS, Call, Service, check_count
 
 router = APIRouter(tags=["LibreTranslate"])
-
-# Those of the command's options that beam search can go with.
-_FOR_BEAMS_TOO = ("prefix", "source_lang", "target_lang", "max_new_tokens", "max_source_tokens")
 
 
 class Translate(BaseModel):
@@ -71,17 +67,21 @@ def _translated(
     columns: dict[str, list[Any]] = {}
     sources = [asked.source] * len(texts)
     if asked.source == "auto":
-        columns["detectedLanguage"] = found = list(map(service.languages.source_of, texts))
+        columns["detectedLanguage"] = found = [
+            service.languages.source_of(text, asked.target) for text in texts
+        ]
         sources = [each["language"] for each in found]
     done: dict[int, tuple[str, tuple[str, ...], list[str]]] = {}
     for source in dict.fromkeys(sources):
         indices = [index for index, own in enumerate(sources) if own == source]
+        if source == asked.target:
+            done |= {index: (texts[index], (), []) for index in indices}
+            continue
         documents = [parse(texts[index], asked.format) for index in indices]
-        is_told = bool(service.checkpoint.tasks.sources)
-        options = service.options(source_lang=source if is_told else None, target_lang=asked.target)
-        translator = Translator(service.checkpoint, Options.from_keywords(options), Glossary({}))
-        results = translator.translate_all(documents, partial(decode_inputs, call.engine))
-        ranked = list(_by_beam_search(service, call, options, documents, asked.alternatives))
+        new = partial(service.translator, source, asked.target)
+        beams = asked.alternatives + 1
+        ranked = list(_ranked(call, new(beam=beams), documents, beams)) if beams > 1 else []
+        results = new().translate_all(documents, partial(decode_inputs, call.engine))
         for index, result, *others in zip(indices, results, *ranked, strict=True):
             alternatives = [text for text in dict.fromkeys(others) if text != result.text]
             done[index] = result.text, result.warnings, alternatives[: asked.alternatives]
@@ -89,17 +89,10 @@ def _translated(
     return {n: [done[i][part] for i in sorted(done)] for part, n in enumerate(names)} | columns
 
 
-def _by_beam_search(
-    service: Service, call: Call, options: dict[str, Any], documents: list[Any], count: int
+def _ranked(
+    call: Call, translator: Translator, documents: list[list[Piece]], beams: int
 ) -> Iterator[list[str]]:
     """The documents with each sentence's best hypothesis, then with its second best, and so on."""
-    if not count:
-        return
-    beams = count + 1
-    kept = {name: options.get(name) for name in _FOR_BEAMS_TOO}
-    translator = Translator(
-        service.checkpoint, Options.from_keywords(kept | {"beam": beams}), Glossary({})
-    )
     known: dict[tuple[Preprocessor, str], list[Result]] = {}
 
     def decode(rank: int, preprocessor: Preprocessor, inputs: list[Input]) -> list[Result]:

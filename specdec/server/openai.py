@@ -12,7 +12,13 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
+from specdec import postprocess
+from specdec.decoding import request as engine
 from specdec.errors import SpecDecError
+from specdec.io.reading import Input
+from specdec.options import Options
+from specdec.postprocess import Result
+from specdec.preprocess import Preprocessor
 from specdec.server.http import check_key, documented, fields, openai_error, service_of
 from specdec.server.service import MAX_BEAMS, MAX_OUTPUT_TOKENS, Call, Service, check_count
 
@@ -31,7 +37,9 @@ _NEUTRAL = {
     "response_format": {"type": "text"},
     "stop": [],
     "store": False,
+    "tool_choice": "none",
     "tools": [],
+    "top_logprobs": 0,
 }
 
 
@@ -58,6 +66,7 @@ class Content(_Strict):
 
 class Message(Content):
     role: str
+    name: str | None = None
 
 
 class Prediction(Content):
@@ -74,7 +83,7 @@ class Generation(BaseModel):
     model: str
     max_tokens: int | None = Field(None, ge=1, le=MAX_OUTPUT_TOKENS)
     temperature: float | None = Field(None, description="without it or top_p, decoding is greedy")
-    top_p: float | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
     n: int = Field(1, ge=1)
     seed: int | None = None
     stream: bool = False
@@ -84,7 +93,7 @@ class Generation(BaseModel):
     # These are specdec's own.
     source_lang: str | None = None
     target_lang: str | None = None
-    top_k: int | None = None
+    top_k: int | None = Field(None, ge=1)
     beam: int | None = Field(None, ge=1, le=MAX_BEAMS)
 
 
@@ -140,6 +149,7 @@ class _Answer:
         if asked.stream and len(sources) * asked.n != 1:
             raise SpecDecError("stream takes one prompt, and n of 1")
         self._options = _options(self._service, asked, prefix)
+        self._hint = asked.prediction.text if asked.prediction else None
         self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
@@ -151,7 +161,7 @@ class _Answer:
             return StreamingResponse(events, media_type="text/event-stream", headers=headers)
         async with self._service.call(self._request) as call:
             results = await call.do(
-                partial(call.generator.generate, self._sources, **self._options)
+                partial(call.generator.generate, self._sources, hint=self._hint, **self._options)
             )
         choices = [
             self._choice(result.text, result.finish_reason, index) | {"warnings": result.warnings}
@@ -162,7 +172,7 @@ class _Answer:
     async def _events(self) -> AsyncIterator[str]:
         """The first is empty, and says that the request is sound."""
         async with self._service.call(self._request) as call:
-            pieces = call.generator.stream(self._sources[0], **self._options)
+            pieces = call.generator.stream(self._sources[0], hint=self._hint, **self._options)
             yield ""
             try:
                 if self._is_chat:
@@ -175,10 +185,17 @@ class _Answer:
             except SpecDecError as error:
                 yield _event(openai_error(400, str(error)))
                 return
-        yield _event(self._body([self._choice("", call.requests[0].outputs[0].finish_reason)]))
+        result = self._result(call.requests[0])
+        last = self._choice("", result.finish_reason) | {"warnings": result.warnings}
+        yield _event(self._body([last]))
         if self._asked.stream_options.include_usage:
             yield _event(self._body([]) | {"usage": _usage(call)})
         yield "data: [DONE]\n\n"
+
+    def _result(self, streamed: engine.Request) -> Result:
+        preprocessor = Preprocessor(self._service.checkpoint, Options.from_keywords(self._options))
+        check = partial(preprocessor.warnings, Input("the prompt", self._sources[0]))
+        return postprocess.results(streamed, preprocessor.tokenizer.decode, check)[0]
 
     def _choice(self, text: str, reason: str | None = None, index: int = 0) -> dict[str, Any]:
         choice = {
@@ -213,21 +230,23 @@ def _options(service: Service, asked: Generation, prefix: str | None) -> dict[st
         is_zero_for_false = name == "logprobs" and value is not False
         if name not in _NEUTRAL or value != _NEUTRAL[name] or is_zero_for_false:
             raise SpecDecError(f"{name}: not supported")
+    sampling = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+    if asked.temperature == 0:  # a search is as sure as greedy decoding, so the command's stays
+        sampling = {"sample": False} if service.config.defaults.get("sample") else {}
+    elif sampling not in ({}, {"top_p": 1}):
+        sampling |= {"sample": True, "seed": asked.seed}
+    elif service.config.defaults.get("sample") and not asked.beam:
+        sampling["seed"] = asked.seed
+    else:
+        sampling = {}
     options = service.options(
         prefix=prefix,
-        hint=asked.prediction and asked.prediction.text,
         max_new_tokens=asked.max_tokens,
         **asked.model_dump(include={"source_lang", "target_lang", "beam"}),
+        **sampling,
     )
-    if prefix and not asked.target_lang:  # the message takes the place of the command's task
-        options |= {"source_lang": asked.source_lang, "target_lang": None}
-    sampling = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-    if asked.temperature == 0:
-        options |= dict.fromkeys(("sample", "temperature", "top_p", "top_k", "seed", "lenience"))
-    elif sampling.keys() - {"top_p"} or sampling.get("top_p", 1) != 1 or options.get("sample"):
-        options |= (
-            sampling | {"sample": True} | ({} if asked.seed is None else {"seed": asked.seed})
-        )
+    if prefix:  # the message takes the place of the command's task
+        options |= {"prefix": prefix, **asked.model_dump(include={"source_lang", "target_lang"})}
     if asked.n > 1:
         options["num_samples" if options.get("sample") else "nbest"] = asked.n
         if not (options.get("sample") or options.get("beam")):

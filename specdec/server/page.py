@@ -14,12 +14,9 @@ from specdec.api import decode_inputs
 from specdec.checks import WARNINGS
 from specdec.decoding import request as engine
 from specdec.documents.formats import parse
-from specdec.documents.glossary import Glossary
 from specdec.documents.summary import Summarizer
-from specdec.documents.translation import Translator
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
-from specdec.loaders.tasks import iso_code
 from specdec.options import Options
 from specdec.postprocess import Result
 from specdec.preprocess import Preprocessor
@@ -35,7 +32,7 @@ _LONGEST_MARKED = 2000
 class Work(BaseModel):
     q: str
     hint: str = ""
-    # Without a target, it is summarized.
+    summarize: bool = False
     source: str | None = None
     target: str | None = None
 
@@ -43,13 +40,17 @@ class Work(BaseModel):
 @router.get("/about")
 async def about(request: Request) -> dict[str, Any]:
     service = service_of(request)
-    target = service.config.defaults.get("target_lang")
     tasks = service.checkpoint.tasks
     return {
         "model": service.checkpoint.name,
         "languages": service.languages.listed(),
-        "target": target and iso_code(target),
-        "summarizes": bool(tasks.summarization) or not tasks.targets,
+        "source": service.languages.default_source,
+        "target": service.languages.default_target,
+        "hasOneTask": not tasks.targets
+        and (
+            "prefix" in service.config.defaults or not (tasks.summarization or tasks.reads_prefix)
+        ),
+        "summarizes": bool(tasks.summarization) or not (tasks.targets or tasks.reads_prefix),
         "needsKey": service.config.api_key is not None,
     }
 
@@ -63,14 +64,10 @@ async def work(request: Request) -> dict[str, Any]:
 
 def _done(service: Service, call: Call, asked: Work) -> dict[str, Any]:
     checkpoint, pieces = service.checkpoint, parse(asked.q, "text")
-    keywords = service.options(source_lang=asked.source, target_lang=asked.target)
-    if not (asked.target and checkpoint.tasks.sources):
-        keywords |= {"source_lang": None, "target_lang": asked.target}
-    if not asked.target and checkpoint.tasks.summarization:
-        keywords["prefix"] = None
-    options, hint = Options.from_keywords(keywords), asked.hint[:_LONGEST_MARKED]
+    keywords = service.options()
+    hint = asked.hint[:_LONGEST_MARKED]
     try:
-        service.engine.drafter.check_hint(options)
+        service.engine.drafter.check_hint(Options.from_keywords(keywords))
     except SpecDecError:  # the page offers hints unasked
         hint = ""
     finished: list[engine.Request] = []
@@ -81,10 +78,12 @@ def _done(service: Service, call: Call, asked: Work) -> dict[str, Any]:
             call.engine, preprocessor, hinted, lambda own, *_: finished.append(own)
         )
 
-    if asked.target:
-        result = Translator(checkpoint, options, Glossary({})).translate(pieces, decode)
-    else:
+    if asked.summarize:
+        ended = ["source_lang", "target_lang", *["prefix"] * bool(checkpoint.tasks.summarization)]
+        options = Options.from_keywords(keywords | dict.fromkeys(ended))
         result = Summarizer(checkpoint, options).summarize(pieces, decode)
+    else:
+        result = service.translator(asked.source, asked.target).translate(pieces, decode)
     return {
         "runs": _runs(result.text, finished, service),
         "warnings": [WARNINGS[code] for code in result.warnings],

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from collections.abc import Generator as Closable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -15,15 +15,24 @@ from starlette.requests import ClientDisconnect
 
 from specdec.api import Generator
 from specdec.decoding.request import Request
+from specdec.documents.glossary import Glossary
+from specdec.documents.translation import Translator
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError
 from specdec.loaders.opening import AnyCheckpoint
+from specdec.options import Options
 from specdec.server.languages import Languages
 from specdec.server.metrics import Metrics
 
 T = TypeVar("T")
 
 MAX_TEXTS, MAX_OUTPUT_TOKENS, MAX_BEAMS = 128, 1024, 8
+# The options of each way to decode.
+_WAYS = {
+    "beam": ["beam", "length_penalty", "early_stopping"],
+    "sample": ["sample", "temperature", "top_k", "top_p", "seed", "lenience"],
+    "beta": ["beta", "tau"],
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Call:
         self.source_tokens = self.output_tokens = 0
         # Those of the latest `run` or `stream`.
         self.requests: list[Request] = []
+        self.work: Future[Any] | None = None
         self._is_aborted = False
 
     def __getattr__(self, name: str) -> Any:
@@ -52,7 +62,8 @@ class Call:
 
     async def do(self, work: Callable[[], T]) -> T:
         """Wait for blocking work, but only while the client does."""
-        done = asyncio.wrap_future(self._service.workers.submit(work))
+        self.work = self._service.workers.submit(work)
+        done = asyncio.wrap_future(self.work)
         left = asyncio.ensure_future(self._disconnection())
         try:
             both: list[asyncio.Future[Any]] = [done, left]
@@ -102,11 +113,11 @@ class Call:
 class Service:
     def __init__(self, checkpoint: AnyCheckpoint, engine: Engine, config: Config) -> None:
         self.checkpoint, self.engine, self.config = checkpoint, engine, config
-        self.languages = Languages(checkpoint.tasks)
-        self._calls = 0
-        self.metrics = Metrics(queue_length=lambda: self._calls)
-        # A worker only tokenizes and waits. That of an aborted call can take a second to notice.
-        self.workers = ThreadPoolExecutor(2 * config.max_queue, "specdec-call")
+        self.languages = Languages(checkpoint.tasks, config.defaults)
+        self._calls: set[Call] = set()
+        self.metrics = Metrics(queue_length=self._calls.__len__)
+        # A worker only tokenizes and waits.
+        self.workers = ThreadPoolExecutor(config.max_queue, "specdec-call")
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -122,27 +133,42 @@ class Service:
 
     @asynccontextmanager
     async def call(self, client: HttpRequest) -> AsyncIterator[Call]:
-        if self._calls >= self.config.max_queue:
-            message = f"the server is busy with {self._calls} requests: try again shortly"
+        if len(self._calls) >= self.config.max_queue:
+            message = f"the server is busy with {len(self._calls)} requests: try again shortly"
             raise HTTPException(429, message, {"Retry-After": "1"})
         call = Call(self, client)
-        self._calls += 1
+        self._calls.add(call)
         try:
             yield call
         finally:
-            self._calls -= 1
             call.abort()
+            if call.work:  # it keeps its place until its worker has noticed
+                call.work.add_done_callback(lambda _: self._calls.discard(call))
+            else:
+                self._calls.discard(call)
 
     def options(self, **given: Any) -> dict[str, Any]:
-        """The command's, with a client's over them."""
-        options = {**self.config.defaults, **{k: v for k, v in given.items() if v is not None}}
-        if (
-            options.get("target_lang")
-            and self.checkpoint.tasks.prefixes
-            and not given.get("prefix")
-        ):
+        """The command's, with a client's over them. A client's way to decode ends the others."""
+        given = {name: value for name, value in given.items() if value is not None}
+        options = dict(self.config.defaults)
+        if chosen := given.keys() & _WAYS:
+            ended = [name for way in _WAYS if way not in chosen for name in _WAYS[way]]
+            ended += _WAYS["beam"] * (given.get("beam") == 1)
+            ended += _WAYS["sample"] * (given.get("sample") is False)
+            options = {name: value for name, value in options.items() if name not in ended}
+        if "target_lang" in given and self.checkpoint.tasks.prefixes:
             options.pop("prefix", None)  # the languages choose T5's
-        return options
+        return options | given
+
+    def translator(self, source: str | None, target: str | None, **more: Any) -> Translator:
+        """A model that lists no languages has one task, and is not told them."""
+        tasks = self.checkpoint.tasks
+        source, target = source if tasks.sources else None, target if tasks.targets else None
+        options = Options.from_keywords(
+            self.options(source_lang=source, target_lang=target, **more)
+        )
+        self.engine.drafter.check(options)
+        return Translator(self.checkpoint, options, Glossary({}))
 
 
 def check_count(what: str, count: int) -> None:

@@ -6,26 +6,25 @@ const MOST_AT_ONCE = 4;
 const RETRY_MS = 2000;
 // A summary takes too long to redo at each key.
 const SUMMARY_DELAY_MS = 400;
-// The browser's segmenter ends a sentence after these.
-const ABBREVIATION = /(?:^|[\s(])(?:\p{Lu}|Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e)\. $/u;
+// The browser's segmenter may be wrong after these: an abbreviation, an ordinal, a wrapped line.
+// So the text goes on, and the server finds the sentences in it.
+const DOUBTFUL_END = /(?:^|[\s(.])(?:\p{Lu}\p{L}{0,3}|\p{L}|\d+|vs)\. $|[\p{L}\d,;-] ?\n$/u;
 
 const element = (id) => document.getElementById(id);
 const [source, output] = [element("source"), element("output")];
 const [from, to] = [element("source-language"), element("target-language")];
 
 let about;
-// Each has its `text`, the `gap` after it, its latest `result`, and whether that `isFresh`.
+// Each has its `text`, the `gap` after it, its latest `result`, whether that `isFresh`, and any `error`.
 let sentences = [];
 let running = 0;
-let timer;
+let timer, retryTimer;
 
 function split(text) {
   if (to.value === SUMMARY) return [text];
   const pieces = [];
   for (const { segment } of new Intl.Segmenter("en", { granularity: "sentence" }).segment(text)) {
-    const last = pieces.at(-1) ?? "";
-    const isWrapped = /[\p{L},] ?\n$/u.test(last) && /^\p{Ll}/u.test(segment) && last.length > 30;
-    if (isWrapped || ABBREVIATION.test(last)) pieces[pieces.length - 1] += segment;
+    if (DOUBTFUL_END.test(pieces.at(-1)?.slice(-9) ?? "")) pieces[pieces.length - 1] += segment;
     else pieces.push(segment);
   }
   return pieces;
@@ -43,9 +42,9 @@ function update() {
     if (!text) return { text, gap, isFresh: true };
     if (known.has(text)) return { ...known.get(text), gap };
     // A request that is under way goes on, as its result is the best hint for the next.
-    return Object.assign(replaced.shift() ?? {}, { text, gap, isFresh: false, hasFailed: false });
+    return Object.assign(replaced.shift() ?? {}, { text, gap, isFresh: false, error: null });
   });
-  for (const each of replaced) each.controller?.abort();
+  for (const each of to.value === SUMMARY ? before : replaced) each.controller?.abort();
   render();
   clearTimeout(timer);
   if (to.value === SUMMARY) timer = setTimeout(sendWaiting, SUMMARY_DELAY_MS);
@@ -53,15 +52,16 @@ function update() {
 }
 
 function sendWaiting() {
+  if (sentences.some((each) => each.error?.isTemporary)) return;
   for (const each of sentences) {
-    if (running < MOST_AT_ONCE && !each.isFresh && !each.controller && !each.hasFailed) send(each);
+    if (running < MOST_AT_ONCE && !each.isFresh && !each.controller && !each.error) send(each);
   }
 }
 
 async function send(sentence) {
   const { text } = sentence;
   const { signal } = (sentence.controller = new AbortController());
-  const languages = to.value === SUMMARY ? {} : { source: from.value, target: to.value };
+  const languages = to.value === SUMMARY ? { summarize: true } : { source: from.value, target: to.value };
   const began = performance.now();
   running++;
   try {
@@ -70,20 +70,21 @@ async function send(sentence) {
     Object.assign(sentence, { result, isFresh: sentence.text === text });
     showFigures(result, performance.now() - began);
   } catch (error) {
-    if (!signal.aborted) {
-      sentence.hasFailed = true;
-      showProblem(error);
-      if (error.isTemporary) setTimeout(retry, RETRY_MS);
+    if (!signal.aborted && sentence.text === text) sentence.error = error;
+    if (sentence.error?.isTemporary) {
+      clearTimeout(retryTimer);
+      retryTimer = setTimeout(retry, RETRY_MS);
     }
   }
   running--;
   sentence.controller = null;
   render();
-  if (!sentence.hasFailed) sendWaiting();
+  if (!signal.aborted || to.value !== SUMMARY) sendWaiting();
+  else timer = setTimeout(sendWaiting, SUMMARY_DELAY_MS);
 }
 
 function retry() {
-  for (const each of sentences) each.hasFailed = false;
+  for (const each of sentences) each.error = null;
   sendWaiting();
 }
 
@@ -97,7 +98,6 @@ async function ask(path, options) {
     throw Object.assign(new Error("The server is not answering. Trying again…"), { isTemporary: true });
   }
   if (!response.ok) throw Object.assign(new Error(asSentence(body.error)), { isTemporary: response.status === 429 });
-  element("problem").hidden = true;
   return body;
 }
 
@@ -111,12 +111,16 @@ function made(tag, className, ...children) {
 }
 
 function render() {
-  const shown = sentences.flatMap(({ result, isFresh, gap }) => {
-    const runs = (result?.runs ?? []).map(([text, drafted]) => made("span", drafted ? "drafted" : "", text));
+  const shown = sentences.flatMap(({ result, isFresh, gap, error }, index) => {
+    const isLost = error && !error.isTemporary;
+    const runs = ((!isLost && result?.runs) || []).map(([text, drafted]) => made("span", drafted ? "drafted" : "", text));
     const state = !isFresh ? "stale" : result?.warnings.length ? "flagged" : "";
-    return [made("span", state, ...runs), gap];
+    // Chinese has no space between sentences, and other languages need one.
+    const needsSpace = index < sentences.length - 1 && /[.!?]$/.test(textOf({ result }));
+    return [made("span", state, ...runs), gap || (needsSpace ? " " : "")];
   });
   output.replaceChildren(...shown);
+  showProblem(sentences.find((each) => each.error)?.error);
   output.ariaBusy = String(sentences.some((each) => !each.isFresh));
   const warnings = new Set(sentences.flatMap((each) => (each.isFresh && each.result?.warnings) || []));
   element("warnings").replaceChildren(...[...warnings].map((text) => made("li", "", asSentence(text))));
@@ -128,13 +132,14 @@ function showFigures({ tokens, passes }, milliseconds) {
 }
 
 function showProblem(error) {
-  Object.assign(element("problem"), { textContent: error.message, hidden: false });
+  Object.assign(element("problem"), { textContent: error?.message ?? "", hidden: !error });
 }
 
 function showTargets() {
   const wanted = to.value || about.target;
   const targets = about.languages.find((each) => each.code === from.value)?.targets ?? [];
   const options = about.languages.filter((each) => targets.includes(each.code)).map(asOption);
+  if (about.hasOneTask) options.push(new Option("Translation", ""));
   to.replaceChildren(...options, ...(about.summarizes ? [new Option("Summary", SUMMARY)] : []));
   if ([...to.options].some((option) => option.value === wanted)) to.value = wanted;
 }
@@ -168,7 +173,8 @@ async function start() {
   element("key-field").hidden = !about.needsKey;
   const sources = about.languages.filter((each) => each.targets.length);
   from.replaceChildren(...(sources.length ? sources.map(asOption) : [new Option("Text", "")]));
-  if (sources.some((each) => each.code === "en")) from.value = "en";
+  const first = about.source ?? "en";
+  if (sources.some((each) => each.code === first)) from.value = first;
   showTargets();
 
   source.addEventListener("input", update);
