@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -49,18 +49,15 @@ def ours(flags: argparse.Namespace, *more: object) -> Any:
 
 def peer(flags: argparse.Namespace, _: list[str]) -> None:
     """CTranslate2 behind FastAPI. Whenever it is free, it takes all waiting requests as a batch."""
-    import ctranslate2
     import uvicorn
     from fastapi import FastAPI
     from transformers import AutoTokenizer
 
-    from specdec.evaluation.bench.ctranslate2_peer import convert
+    from specdec.evaluation.bench.ctranslate2_peer import convert, load_translator
 
-    with tempfile.TemporaryDirectory() as folder:
-        convert(flags.model, f"{folder}/model")
-        model = ctranslate2.Translator(
-            f"{folder}/model", compute_type="int8", intra_threads=flags.threads
-        )
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as converter:
+        converter.submit(convert, flags.model, f"{folder}/model").result()
+        model = load_translator(f"{folder}/model", "cpu", "int8", flags.threads)
     tokenizer, app, lock = AutoTokenizer.from_pretrained(flags.model), FastAPI(), asyncio.Lock()
     translate = partial(model.translate_batch, beam_size=1, max_decoding_length=LONGEST)
     waiting: list[dict[str, Any]] = []

@@ -90,8 +90,7 @@ def test_the_thread_that_loads_ctranslate2_leaves_no_openmp_team_behind(monkeypa
         return threading.current_thread()
 
     monkeypatch.setattr(ctranslate2_peer.ctranslate2, "Translator", loading_thread)
-    setup = Setup("model", "cpu", "int8", 2, Options(), rules=None)
-    assert not ctranslate2_peer._load("folder", setup).is_alive()
+    assert not ctranslate2_peer.load_translator("folder", "cpu", "int8", 2).is_alive()
 
 
 def test_the_peers_search_with_beams(tiny, tmp_path):

@@ -62,7 +62,7 @@ class Runner:
                 "sampling_topk": options.top_k or 0,
                 "sampling_topp": options.top_p or 1.0,
             }
-        self.translator = _load(folder, setup)
+        self.translator = load_translator(folder, setup.device, setup.dtype, setup.threads)
         self.source_pieces = _vocabulary(Path(folder), "source")
         self.pieces = _vocabulary(Path(folder), "target")
         self.ids = {piece: token for token, piece in reversed(list(enumerate(self.pieces)))}
@@ -104,21 +104,21 @@ class Runner:
         return tokens
 
 
-def _load(folder: str, setup: Setup) -> ctranslate2.Translator:
+def load_translator(folder: str, device: str, dtype: str, threads: int) -> ctranslate2.Translator:
     """Load the model on a temporary thread, so that its OpenMP threads end with it.
 
     With more OpenMP threads than cores, libgomp's threads sleep between operators instead of
     spinning, which makes CTranslate2 several times slower.
     """
-    device, _, index = setup.device.partition(":")
+    device, _, index = device.partition(":")
     with ThreadPoolExecutor(1) as loader:
         return loader.submit(
             ctranslate2.Translator,
             folder,
             device,
             device_index=int(index or 0),
-            compute_type=setup.dtype,
-            intra_threads=setup.threads,
+            compute_type=dtype,
+            intra_threads=threads,
         ).result()
 
 
