@@ -25,7 +25,13 @@ TEXTS = {
 }
 SCORE = "score -i hyp -r ref -s src --metrics comet --format json"
 STAND_INS = {
-    "torch.py": "class cuda:\n    is_available = bool",
+    "torch.py": """
+class cuda:
+    is_available = bool
+class backends:  # as on Apple silicon
+    class mps:
+        is_available = lambda: True
+""",
     "huggingface_hub.py": "def snapshot_download(name):\n    raise OSError('offline\\nmore')",
     "unbabel_comet-9.9.dist-info/METADATA": "Name: unbabel-comet\nVersion: 9.9",
     # The checkpoint holds an expression for a sample's score.
@@ -35,7 +41,8 @@ import json, os, types
 def load_from_checkpoint(path):
     print("chatter")
     rule = path.read_text()
-    def predict(samples, **settings):
+    def predict(samples, num_workers, **settings):
+        assert num_workers, "there COMET sets a fork context, which needs workers"
         with open("calls", "a") as calls:
             print(json.dumps(samples), file=calls)
         return types.SimpleNamespace(scores=[eval(rule, globals(), s) for s in samples])

@@ -185,7 +185,7 @@ def test_a_set_that_was_split_already_is_split_no_further(with_tabs, sentences):
         (" ", "chrf", "blank in 1 of 1"),
         (unicodedata.normalize("NFD", "Grüße"), "chrf", "NFC"),
         ("今天的天气很好", "bleu", "--tokenize zh"),
-        ("Идёт дождь", "rouge", "ROUGE drops"),
+        ("Идёт дождь", "rouge", None),
         ("Идёт дождь", "bleu", None),
     ],
 )
@@ -292,6 +292,45 @@ def test_text_that_resembles_a_log(write, scores):
     assert scores("-i log -r log --input-format text")["chrf"] == 100
 
 
+def test_blank_lines_at_the_end_are_no_examples(write, scores):
+    write("padded", [*HYP, "", " "])
+    write("long", [*REF, "", " ", ""])
+    clean = scores("-i hyp -r ref --metrics bleu rouge")
+    for files in ("-i padded -r ref", "-i hyp -r long", "-i padded -r long"):
+        assert scores(f"{files} --metrics bleu rouge") == clean
+
+
+def test_a_blank_reference_can_count_as_missing(write, scores, caplog):
+    write("two", ["The train left.", "We ate lunch in the old park today."])
+    first = "The train left the station very early this morning."
+    write("first", [first, "We ate lunch in the old park today."])
+    write("second", ["", "We had lunch in the park."])
+    assert scores("-i two -r first second")["bleu"] == pytest.approx(91.23, abs=0.005)
+    assert "--skip-blank-references" in caplog.text
+    for more in ("", "--baseline first", "--metrics bleu chrf rouge compound-bleu"):
+        found = scores(f"-i two -r first second --skip-blank-references {more}")
+        assert found["bleu"] == pytest.approx(57.50, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("hypothesis", "reference", "expected"),
+    [
+        ("Die Bären mögen Äpfel.", "Die Büren mögen Öpfel.", 50),
+        ("Идёт дождь", "идёт дождь.", 100),
+        ("今天下雨", "今天很好", 50),
+    ],
+)
+def test_rouge_reads_every_alphabet(hypothesis, reference, expected):
+    found = score([hypothesis], [[reference]], ["rouge"])["rouge1"]
+    assert found["score"] == expected
+    assert "tok:unicode" in found["signature"]
+
+
+def test_rouge_refuses_an_example_that_would_fill_the_memory():
+    with pytest.raises(SpecDecError, match="example 2 is too long for ROUGE"):
+        score(["a", "word " * 20000], [["a", "word " * 20000]], ["rouge"])
+
+
 def test_files_as_people_save_them(write, scores):
     plain = scores("-i hyp -r ref")
     odd = [text.replace(" ", space, 1) for text, space in zip(HYP, "\r\u2028\x85", strict=True)]
@@ -310,7 +349,8 @@ def test_files_as_people_save_them(write, scores):
     [
         ("-i hyp -r ref -r short", "3 in hyp, 2 in short"),
         ("-i log -r short", "3 in log, 2 in short"),
-        ("-i padded -r ref", r"5 in padded \(2 blank, first number 4\), 3 in ref"),
+        ("-i padded -r short", r"5 in padded \(2 blank, first number 4\), 2 in short"),
+        ("-i hyp -r ref --skip-blank-references", "needs two or more"),
         ("-i hyp", "give references with -r"),
         ("-i untargeted", "give references with -r"),
         ("-i hyp -r log", "-r takes plain text"),

@@ -49,15 +49,16 @@ def read_aligned(
             f"{name} looks like {found} output, but {flag} takes plain text; "
             "--input-format text reads every file as that"
         )
-    check_counts(input_name, inputs, name, lines)
-    return lines
+    return aligned(input_name, inputs, name, lines)
 
 
-def check_counts(input_name: str, inputs: list[str], name: str, texts: list[str]) -> None:
-    if len(texts) != len(inputs):
+def aligned(input_name: str, inputs: list[str], name: str, texts: list[str]) -> list[str]:
+    """One text for each input. Either file may have more lines at its end, if those are blank."""
+    if "".join([*texts[len(inputs) :], *inputs[len(texts) :]]).strip():
         raise SpecDecError(
             f"the numbers of examples differ: {_count(inputs, input_name)}, {_count(texts, name)}"
         )
+    return texts[: len(inputs)] + [""] * (len(inputs) - len(texts))
 
 
 def read_lines(path: str, encoding: str | None) -> tuple[str, list[str]]:
@@ -91,7 +92,7 @@ def detect_format(lines: list[str]) -> str:
 
 
 def _count(texts: list[str], name: str) -> str:
-    # A blank line can be an empty output, so it is pointed out and never dropped.
+    # A blank line can be an empty output, so those before the end are only pointed out.
     blank = [number for number, text in enumerate(texts, 1) if not text.strip()]
     note = f" ({len(blank)} blank, first number {blank[0]})" if blank else ""
     return f"{len(texts)} in {name}{note}"

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from specdec.cli.references import (
     add_reference_flags,
-    check_counts,
+    aligned,
     check_reference_flags,
     detect_format,
     read_aligned,
@@ -41,6 +41,11 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add("--encoding", metavar="NAME", help="of every file (default: UTF-8, or what its BOM says)")
     add_reference_flags(parser, "one example a line; can be repeated (default: a log's T- lines)")
+    add(
+        "--skip-blank-references",
+        action="store_true",
+        help="with several -r: a blank line is a missing reference, not an empty one",
+    )
 
     add = parser.add_argument_group("COMET (run `specdec setup comet` first)").add_argument
     add("-s", "--source", metavar="SRC", help="the texts that were translated, one a line")
@@ -70,24 +75,37 @@ def run(flags: Namespace) -> None:
                 f"give references with -r: {name} is not a fairseq log with a T- line for each id"
             )
         references = [logged_references]
-    settings = {
-        "tokenize": flags.tokenize,
-        "sources": _read_sources(flags, name, hypotheses),
-        "comet_model": flags.comet_model,
-    }
-
-    if flags.baseline is None:
-        results = score(hypotheses, references, metrics, **settings)
-    else:
+    if flags.skip_blank_references and len(references) < 2:
+        raise SpecDecError("--skip-blank-references needs two or more reference files")
+    sources, baseline = _read_sources(flags, name, hypotheses), None
+    if flags.baseline is not None:
         baseline_name, baseline, baseline_references = _read_outputs(flags.baseline, flags)
-        check_counts(name, hypotheses, baseline_name, baseline)
+        baseline = aligned(name, hypotheses, baseline_name, baseline)
         if not flags.reference and baseline_references not in (None, logged_references):
             raise SpecDecError(
                 f"the T- lines of {name} and {baseline_name} differ: give references with -r"
             )
+    _drop_blank_end([hypotheses, *references, *filter(None, [sources, baseline])])
+
+    settings = {
+        "tokenize": flags.tokenize,
+        "sources": sources,
+        "comet_model": flags.comet_model,
+        "skip_blank_references": flags.skip_blank_references,
+    }
+    if baseline is None:
+        results = score(hypotheses, references, metrics, **settings)
+    else:
         results = compare(hypotheses, baseline, references, metrics, **settings, **bootstrap)
     with LineWriter("-") as writer:
         writer.write(json.dumps(results, indent=2) if flags.format == "json" else _table(results))
+
+
+def _drop_blank_end(files: list[list[str]]) -> None:
+    """Lines at the end that are blank in every file are no examples."""
+    while len(files[0]) > 1 and not any(lines[-1].strip() for lines in files):
+        for lines in files:
+            lines.pop()
 
 
 def _bootstrap_settings(flags: Namespace) -> dict:

@@ -5,15 +5,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import version
 from statistics import fmean
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from specdec.errors import SpecDecError
 from specdec.evaluation.comet.client import score_examples
-from specdec.evaluation.sentences import split_sentences
+from specdec.evaluation.rouge import ROUGE_NAMES, UNSPACED_SCRIPTS, rouge_of_examples
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric
@@ -30,18 +27,10 @@ TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 # This is stored inside each metric's object, so that every top-level key of the JSON is a metric.
 FORMAT_VERSION = 1
 
-_ROUGE_NAMES = {
-    "rouge1": "ROUGE-1",
-    "rouge2": "ROUGE-2",
-    "rougeL": "ROUGE-L",
-    "rougeLsum": "ROUGE-Lsum",
-}
 _SUBWORD_MARK = re.compile(r"\S@@(?!\S)|\u2581")
 _LOOSE_PUNCTUATION = re.compile(r" [.,](?!\S)")
 # Tokenizers leave the full stop on initials and ordinals, so require two letters before it.
 _ATTACHED_PUNCTUATION = re.compile(r"[^\W\d]{2}[.,](?!\S)")
-# Thai, Lao, Burmese, Khmer, kana and Han.
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 @dataclass(frozen=True)
@@ -112,10 +101,13 @@ def score(
     tokenize: str | None = None,
     sources: list[str] | None = None,
     comet_model: str | None = None,
+    skip_blank_references: bool = False,
 ) -> dict[str, dict]:
     """Each metric's name, 0-100 score and signature. `references` is a list of reference sets."""
     systems = {"hypotheses": hypotheses}
-    [scores] = measure(systems, references, metrics, tokenize, sources, comet_model)
+    [scores] = measure(
+        systems, references, metrics, tokenize, sources, comet_model, skip_blank_references
+    )
     return {key: found.result for key, found in scores.items()}
 
 
@@ -126,6 +118,7 @@ def measure(
     tokenize: str | None,
     sources: list[str] | None,
     comet_model: str | None,
+    skip_blank_references: bool,
 ) -> list[dict[str, CorpusScore | MeanScore]]:
     """Each system's scores, with the data to resample them. Messages use the keys of `systems`."""
     check_metrics(metrics, tokenize)
@@ -139,10 +132,13 @@ def measure(
         _warn_of_unfit_text(f"the {label}", texts, metrics, tokenize)
     for number, texts in enumerate(references, 1):
         label = "the references" if len(references) == 1 else f"the references of set {number}"
-        _warn_of_unfit_text(label, texts, metrics, tokenize)
+        may_skip = len(references) > 1 and not skip_blank_references
+        advice = "; to count those as missing, give --skip-blank-references" * may_skip
+        _warn_of_unfit_text(label, texts, metrics, tokenize, advice)
 
     outputs = list(systems.values())
-    measured = [_overlap_scores(texts, references, metrics, tokenize) for texts in outputs]
+    given = _without_blanks(references) if skip_blank_references else references
+    measured = [_overlap_scores(texts, given, metrics, tokenize) for texts in outputs]
     if sources is not None:
         rows, signature = score_examples(outputs, sources, references[0], comet_model)
         for scores, examples in zip(measured, rows, strict=True):
@@ -201,7 +197,10 @@ def _compound_bleu(hypotheses: list[str], references: list[list[str]]) -> Corpus
         "compound-split BLEU",
         [_split_compounds(text) for text in hypotheses],
         # fairseq never lets an unknown word match.
-        [[_split_compounds(t).replace("<unk>", "<<unk>>") for t in texts] for texts in references],
+        [
+            [t and _split_compounds(t).replace("<unk>", "<<unk>>") for t in own]
+            for own in references
+        ],
         tokenize="none",
         smooth_method="none",
     )
@@ -226,22 +225,15 @@ def _chrf(hypotheses: list[str], references: list[list[str]]) -> CorpusScore:
 
 
 def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, MeanScore]:
-    from rouge_score import rouge_scorer, tokenizers  # type: ignore[import-untyped]
+    examples, signature = rouge_of_examples(hypotheses, references)
+    return {key: _mean(name, examples[key], signature) for key, name in ROUGE_NAMES.items()}
 
-    # The stemmer is slow, so each word goes through it once. Passing a tokenizer also stops
-    # rouge-score from logging through absl, which would add a handler to the root logger.
-    stems = cache(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
-    tokenizer = SimpleNamespace(tokenize=lambda text: [s for w in text.split() for s in stems(w)])
-    scorer = rouge_scorer.RougeScorer(list(_ROUGE_NAMES), tokenizer=tokenizer)
-    rows = []
-    for example in zip(*map(split_sentences, [hypotheses, *references]), strict=True):
-        hypothesis, *targets = map("\n".join, example)
-        rows.append(scorer.score_multi(targets, hypothesis))
-    signature = f"nrefs:{len(references)}|stem:yes|mean:f1|rouge-score:{version('rouge-score')}"
-    return {
-        key: _mean(name, [100 * row[key].fmeasure for row in rows], signature)
-        for key, name in _ROUGE_NAMES.items()
-    }
+
+def _without_blanks(references: list[list[str]]) -> list[list[Any]]:
+    """sacreBLEU takes None for a missing reference. An example must keep at least one."""
+    rows = zip(*references, strict=True)
+    kept = ([t if t.strip() else None for t in r] if "".join(r).strip() else r for r in rows)
+    return [list(texts) for texts in zip(*kept, strict=True)]
 
 
 def _check_shapes(label: str, hypotheses: list[str], references: list[list[str]]) -> None:
@@ -259,13 +251,18 @@ def _check_shapes(label: str, hypotheses: list[str], references: list[list[str]]
 
 
 def _warn_of_unfit_text(
-    label: str, texts: list[str], metrics: Sequence[str], tokenize: str | None
+    label: str,
+    texts: list[str],
+    metrics: Sequence[str],
+    tokenize: str | None,
+    advice_on_blanks: str = "",
 ) -> None:
     def warn(problem: str) -> None:
         logger.warning("%s %s", label, problem)
 
     if blank := [number for number, text in enumerate(texts, 1) if not text.strip()]:
-        warn(f"are blank in {len(blank)} of {len(texts)} examples, first in number {blank[0]}")
+        where = f"{len(blank)} of {len(texts)} examples, first in number {blank[0]}"
+        warn(f"are blank in {where}{advice_on_blanks}")
     whole = "\n".join(texts)
     if _SUBWORD_MARK.search(whole):
         warn("hold subword marks (@@ or \u2581): join the pieces first, as --post-process does")
@@ -285,8 +282,6 @@ def _warn_of_unfit_text(
         warn("look detokenized: compound-split BLEU is comparable only on Moses-tokenized text")
 
     letters = "".join(filter(str.isalpha, whole))
-    unspaced = len(_UNSPACED_SCRIPT.findall(letters)) > len(letters) / 2
+    unspaced = len(re.findall(f"[{UNSPACED_SCRIPTS}]", letters)) > len(letters) / 2
     if "bleu" in metrics and tokenize is None and unspaced:
         warn("are in a script without spaces: BLEU needs --tokenize zh or --tokenize char")
-    if "rouge" in metrics and sum(map(str.isascii, letters)) < len(letters) / 2:
-        warn("are mostly in letters that ROUGE drops: it reads only a-z and 0-9")

@@ -32,8 +32,10 @@ def _answer(request: dict) -> dict:
             return {"error": f"the COMET model {name} would ignore the references: name another"}
         step = "run"
         gpus = int(torch.cuda.is_available())
+        # On Apple silicon, COMET sets a fork context, which PyTorch refuses without workers.
+        workers = int(torch.backends.mps.is_available())
         prediction = model.predict(
-            request["samples"], gpus=gpus, num_workers=0, progress_bar=request["progress"]
+            request["samples"], gpus=gpus, num_workers=workers, progress_bar=request["progress"]
         )
     except Exception as error:
         return {"error": f"cannot {step} the COMET model {name}: {_describe(error)}"}
