@@ -62,7 +62,17 @@ def load(
     backend = Backend.choose(device, dtype)
     engine = Engine.load(checkpoint, choose_drafter(drafter, checkpoint), backend, threads)
     warn_of_unapplied_settings(checkpoint)
-    return Generator(checkpoint, engine)
+    generator = Generator(checkpoint, engine)
+    generator._load_again = partial(
+        load,
+        model,
+        drafter=drafter,
+        device=device,
+        dtype=dtype,
+        threads=threads,
+        **vars(text_files),
+    )
+    return generator
 
 
 class Generator:
@@ -70,6 +80,16 @@ class Generator:
 
     def __init__(self, checkpoint: AnyCheckpoint, engine: Engine) -> None:
         self._checkpoint, self._engine = checkpoint, engine
+        self._load_again: Callable[[], Generator] | None = None
+
+    def __reduce__(self) -> tuple[Callable[[], "Generator"], tuple[()]]:
+        """A pickle holds the arguments of `load` and no weights, so unpickling loads them."""
+        if self._load_again is None:
+            raise SpecDecError("only a Generator from specdec.load can be pickled")
+        return self._load_again, ()
+
+    def __copy__(self) -> "Generator":
+        return self
 
     def translate(
         self,

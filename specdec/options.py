@@ -36,6 +36,8 @@ _FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
 _MAX_BEAMS = 1024
 # Beyond this, a long output's length to that power overflows.
 _MAX_LENGTH_PENALTY = 20
+# Beyond this, a logit times the repetition penalty may overflow float32.
+_MAX_PENALTY = 1e30
 
 EarlyStopping = bool | Literal["never"]
 
@@ -112,6 +114,11 @@ class Options:
         penalty = self.repetition_penalty
         if penalty is not None and not (_is_number(penalty) and penalty > 0):
             raise SpecDecError(f"--repetition-penalty must be a number above 0, not {penalty!r}")
+        if penalty is not None and not 1 / _MAX_PENALTY <= penalty <= _MAX_PENALTY:
+            raise SpecDecError(
+                f"--repetition-penalty must be from {1 / _MAX_PENALTY} to {_MAX_PENALTY}, "
+                f"not {penalty!r}"
+            )
         if (self.min_new_tokens or 0) > (self.max_new_tokens or math.inf):
             raise SpecDecError(
                 f"--min-new-tokens {self.min_new_tokens} is more than "

@@ -217,7 +217,10 @@ def _target_prefix(checkpoint: AnyCheckpoint, options: Options, rules: LogitRule
     [tokens] = checkpoint.tokenizer.encode_outputs([text])
     if any(t in rules.eos_tokens or t >= checkpoint.config.decoder.vocab_size for t in tokens):
         raise SpecDecError("--target-prefix holds a special token that an output cannot go on from")
-    if len(tokens) + 2 > rules.max_new_tokens:  # a forced first token, and EOS
+    forces_first = rules.forced_first_token is not None or (
+        checkpoint.tokenizer.language_place == "first"
+    )
+    if forces_first + len(tokens) >= rules.max_new_tokens:  # at least EOS must follow
         raise SpecDecError(
             f"--target-prefix has {len(tokens)} tokens, which leaves no room under the limit of "
             f"{rules.max_new_tokens} (see --max-new-tokens)"

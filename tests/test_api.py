@@ -1,4 +1,5 @@
 import logging
+import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -174,3 +175,24 @@ def test_every_public_name_resolves():
 def test_the_docstring_names_every_option():
     words = {"source_lang", "target_lang", *re.findall(r"\w+", specdec.Generator.generate.__doc__)}
     assert {field.name for field in fields(Options)} <= words
+
+
+def test_a_generator_pickles_without_its_weights(tiny):
+    generator = specdec.load(tiny("bart"), drafter="copy", device="cpu", dtype="int8")
+    pickled = pickle.dumps(generator)
+    assert len(pickled) < 1000
+    expected = generator.generate(SENTENCES[:2], max_new_tokens=8)
+    assert pickle.loads(pickled).generate(SENTENCES[:2], max_new_tokens=8) == expected
+
+
+def test_a_target_prefix_may_leave_room_for_just_one_token(bart):
+    count = len(bart._checkpoint.tokenizer.encode_outputs(["The house is"])[0])
+    [result] = bart.generate(["a"], target_prefix="The house is", max_new_tokens=count + 1)
+    assert len(result.token_ids) == count + 1
+    with pytest.raises(specdec.SpecDecError, match="leaves no room"):
+        bart.generate(["a"], target_prefix="The house is", max_new_tokens=count)
+
+
+def test_a_repetition_penalty_that_would_overflow_is_refused(bart):
+    with pytest.raises(specdec.SpecDecError, match="--repetition-penalty must be from"):
+        bart.generate(["a"], repetition_penalty=1e39)

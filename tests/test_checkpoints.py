@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from reference import Reference, assert_greedy
+from reference import Reference, assert_greedy, assert_same_beams
 from safetensors.torch import load_file, save_file
 from tiny import POSITIONS, SENTENCES, edit_json, save_tiny
 from transformers import ByT5Tokenizer
@@ -195,3 +195,24 @@ def test_a_tokenizer_that_needs_no_files(tmp_path):
     ByT5Tokenizer().save_pretrained(folder)
     expected = Reference(folder).greedy(TEXT, max_new_tokens=8)
     assert_greedy(first_result(folder, max_new_tokens=8), expected)
+
+
+def test_a_tied_checkpoint_with_another_output_layer_gets_a_warning(own_bart, caplog):
+    tensors = load_file(own_bart / WEIGHTS)
+    for factor in (1, 2):
+        assert not caplog.records
+        head = {"lm_head.weight": factor * tensors["model.shared.weight"]}
+        save_file(tensors | head, own_bart / WEIGHTS)
+        first_result(own_bart, max_new_tokens=2)
+    assert "another lm_head.weight" in caplog.text
+
+
+@pytest.mark.parametrize("setting", [{}, {"repetition_penalty": 1.5}])
+def test_renormalize_logits_under_beam_search(setting, own_bart, either_kernels):
+    options = {"no_repeat_ngram_size": 1, "max_new_tokens": 16, **setting}
+    plain = Reference(own_bart).beams(TEXT, 4, **options)
+    edit_json(own_bart / "generation_config.json", renormalize_logits=True)
+    expected = Reference(own_bart).beams(TEXT, 4, **options)
+    assert [tokens for tokens, _ in expected] != [tokens for tokens, _ in plain]
+    generator = specdec.load(own_bart, device="cpu")
+    assert_same_beams(generator.generate([TEXT], beam=4, nbest=4, **options), expected)

@@ -100,6 +100,7 @@ RECIPES = {
         _t5_files,
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
+    "mt5": ("mt5", _t5_files, {}),
     "marian": ("marian", _marian_files, _MARIAN),
     "marian-separate": ("marian", lambda f: _marian_files(f, separate=True), _MARIAN | _SEPARATE),
     "marian-multi": ("marian", lambda f: _marian_files(f, tags=[">>deu<<", ">>fra<<"]), _MARIAN),
@@ -121,7 +122,7 @@ def save_tiny(name, folder, seed=0, **overrides):
     (folder / "tokenizer_config.json").write_text(json.dumps(write_tokenizer(folder)))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
-    if model_type == "t5":
+    if model_type in ("t5", "mt5"):
         size = {"d_kv": 6, "d_ff": 48, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 4}
         size |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
     else:
@@ -135,7 +136,7 @@ def save_tiny(name, folder, seed=0, **overrides):
         + getattr(tokenizer, "num_madeup_words", 0),
         "pad_token_id": pad,
         "eos_token_id": eos,
-        "decoder_start_token_id": pad if model_type in ("t5", "marian", "pegasus") else eos,
+        "decoder_start_token_id": pad if model_type in ("t5", "mt5", "marian", "pegasus") else eos,
     }
     config = transformers.AutoConfig.for_model(
         model_type, d_model=32, **(size | tokens | settings | overrides)

@@ -4,7 +4,7 @@ import json
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, product
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
@@ -20,7 +20,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.bench import ASSISTED, PEERS
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
 from specdec.io.reading import Input, LineReader, parse_line
-from specdec.io.writing import LineWriter
+from specdec.io.writing import LineWriter, is_regular_output
 from specdec.options import Options, check_whole_number, flag
 
 _USUAL_SWEEP = (1, 4, 16)
@@ -60,7 +60,10 @@ def run(flags: Namespace) -> None:
             for path in dict.fromkeys(["-", flags.json, flags.report])
             if path is not None
         }
+        for path, reference in product(writers, flags.reference):
+            is_regular_output(path, None if reference == "-" else os.stat(reference))
 
+        from specdec.cli.loading import check_outputs
         from specdec.evaluation.bench.plan import plan_benchmark
         from specdec.evaluation.bench.report import format_table, make_report
         from specdec.evaluation.bench.run import measure
@@ -77,6 +80,7 @@ def run(flags: Namespace) -> None:
             text_files=text_files(flags),
             relaxed=relaxed,
         )
+        check_outputs(writers, plan.checkpoint, flags.drafter or [])
         sweep = _sweep(flags, len(plan.sources), plan.batch_size)
         total = len(plan.batches) * flags.repeats + sum(len(plan.batches_of(n)) for n in sweep)
         with progress_bar(total, "batch") as bar:

@@ -79,9 +79,13 @@ class DocumentRun:
             raise SpecDecError(f"{self.name}: {error}") from None
 
     def open_checkpoint(self) -> "AnyCheckpoint":
+        from specdec.cli.loading import check_outputs
         from specdec.loaders.opening import open_verifier
 
-        return open_verifier(self._flags.model, text_files(self._flags))
+        flags = self._flags
+        checkpoint = open_verifier(flags.model, text_files(flags))
+        check_outputs([flags.output, flags.report], checkpoint, [flags.drafter])
+        return checkpoint
 
     def run(
         self, checkpoint: "AnyCheckpoint", work: Callable[["Decode"], "DocumentResult"], unit: str

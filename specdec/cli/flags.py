@@ -50,12 +50,22 @@ def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
 
 
 def add_beam_flags(parser: ArgumentParser, nbest: bool = True) -> None:
-    add = parser.add_argument_group("beam search (default: the checkpoint's)").add_argument
+    add = parser.add_argument_group("beam search").add_argument
     add("--beam", type=int, metavar="N", help="search with N beams (default: 1, greedy)")
     if nbest:
         add("--nbest", type=int, metavar="N", help="the N best outputs for each line (default: 1)")
-    add("--length-penalty", type=float, metavar="A", help="divide scores by length to the power A")
-    add("--early-stopping", type=_stopping, metavar="true|false|never", help="as in transformers")
+    add(
+        "--length-penalty",
+        type=float,
+        metavar="A",
+        help="divide scores by length to the power A (default: the checkpoint's)",
+    )
+    add(
+        "--early-stopping",
+        type=_stopping,
+        metavar="true|false|never",
+        help="as in transformers (default: the checkpoint's)",
+    )
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:

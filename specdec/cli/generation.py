@@ -17,6 +17,7 @@ from tqdm import tqdm
 from specdec.api import decode_inputs
 from specdec.cli.console import WarningTally, progress_bar, show_trace
 from specdec.cli.flags import text_files
+from specdec.cli.loading import check_outputs
 from specdec.decoding.request import Request
 from specdec.drafters.choice import choose_drafter
 from specdec.engine.engine import Engine
@@ -102,6 +103,7 @@ class Generation:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
         self._is_lenient, self._shard = flags.on_error == "empty", Shard.from_torchrun()
         self._checkpoint = open_verifier(flags.model, text_files(flags))
+        check_outputs([flags.output], self._checkpoint, [flags.drafter])
         own_gpu = self._shard.local_rank if self._shard.world_size > 1 else None
         self._backend = Backend.choose(
             choose_device(flags.device, flags.dtype, own_gpu), flags.dtype

@@ -1,12 +1,25 @@
-"""Load an engine as a command's flags say."""
+"""Load an engine as a command's flags say, and keep its outputs from replacing what it loads."""
 
+import os
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from specdec.drafters.attached.checkpoint import shipped_drafters
 from specdec.drafters.choice import choose_drafter
 from specdec.engine.engine import Engine
+from specdec.errors import SpecDecError
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.files import cached_folder
 from specdec.loaders.opening import AnyCheckpoint, warn_of_unapplied_settings
 from specdec.model.backend import Backend
 from specdec.options import Options
+
+# What a model's or a drafter's folder needs. Users may keep their outputs beside these.
+_OWN_FILES = (
+    *("*config.json", "*.index.json", "*.safetensors", "*_model*.bin", "*.model", "*.spm"),
+    *("tokenizer.json", "*vocab.json", "merges.txt", "added_tokens.json", "*tokens_map.json"),
+)
 
 
 def load_engine(flags: Namespace, checkpoint: AnyCheckpoint, options: Options) -> Engine:
@@ -16,3 +29,30 @@ def load_engine(flags: Namespace, checkpoint: AnyCheckpoint, options: Options) -
     engine = Engine.load(checkpoint, drafter, backend, flags.threads)
     warn_of_unapplied_settings(checkpoint, options)
     return engine
+
+
+def check_outputs(
+    outputs: Iterable[str | Path | None], checkpoint: AnyCheckpoint, drafters: Iterable[str | None]
+) -> None:
+    """Refuse an output that is one of the files of the model or of a drafter."""
+    for output in (each for each in outputs if each and each != "-" and os.path.isfile(each)):
+        for name, file in _files(checkpoint, drafters):
+            if file.exists() and file.samefile(output):
+                raise SpecDecError(
+                    f"cannot write {output}: it is an input, part of {name}, which would be lost"
+                )
+
+
+def _files(checkpoint: AnyCheckpoint, drafters: Iterable[str | None]) -> Iterator[tuple[str, Path]]:
+    names = [checkpoint.name, *filter(None, drafters)]
+    if isinstance(checkpoint, FairseqCheckpoint):
+        dictionaries = (each.path for each in checkpoint.dictionaries() if each.path)
+        yield from ((checkpoint.name, Path(file)) for file in [*checkpoint.files(), *dictionaries])
+    elif checkpoint.adapter:
+        names.append(checkpoint.base)
+    paths = {name: Path(name).expanduser() for name in names}
+    places = [(name, own if own.exists() else cached_folder(name)) for name, own in paths.items()]
+    for name, place in [*places, *shipped_drafters().items()]:
+        if place:
+            yield name, place
+            yield from ((name, file) for pattern in _OWN_FILES for file in place.glob(pattern))

@@ -42,10 +42,12 @@ def run(flags: Namespace) -> None:
         _check_output(flags, reader)
         file = files.enter_context(replacing(flags.output))
 
+        from specdec.cli.loading import check_outputs
         from specdec.drafters.ngram import Ngrams, serialized
         from specdec.loaders.fairseq.data_bin import digest
 
         checkpoint, outputs = _open(flags, reader)
+        check_outputs([flags.output], checkpoint, [])
         target = checkpoint.dictionaries()[1]
         ngrams = Ngrams.count(outputs, flags.order, len(target))
         if not ngrams.lines:

@@ -112,7 +112,8 @@ class BeamStep:
                 node.pass_states, node.row = states, row
         needed = max(search.candidates_needed for search in searches)
         needed = min(needed, self.model.config.decoder.vocab_size)
-        best_candidates = _native_candidates if self.model.native else _best_candidates
+        in_c = self.model.native and not any(search.rules.renormalizes for search in searches)
+        best_candidates = _native_candidates if in_c else _best_candidates
         for first in range(0, len(flat), NODES_AT_ONCE):
             part = slice(first, first + NODES_AT_ONCE)
             found = best_candidates(self.model, states[part], flat[part], needed)
@@ -210,6 +211,9 @@ def _best_candidates(
     log_probs = model.logits(states).log_softmax(dim=-1)
     scores = log_probs.clone()
     apply_rules(scores, ((search.rules, node.tokens) for search, node in nodes))
+    if rows := [row for row, (search, _) in enumerate(nodes) if search.rules.renormalizes]:
+        # A row whose tokens are all banned stays so.
+        scores[rows] -= scores[rows].logsumexp(-1, keepdim=True).nan_to_num(neginf=0)
     best, tokens = scores.topk(count)
     columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()
     return (list(map(Candidate, *own)) for own in zip(*columns, strict=True))

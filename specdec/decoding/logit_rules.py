@@ -31,6 +31,8 @@ class LogitRules:
     forced_prefix: tuple[int, ...] = ()
     # (token, nats) pairs: what each of these tokens loses.
     penalties: tuple[tuple[int, float], ...] = ()
+    # Whether beam search turns the scores back into log-probabilities after the other rules.
+    renormalizes: bool = False
 
     @property
     def first_free_position(self) -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from specdec.errors import failing_as
+from specdec.errors import SpecDecError, failing_as
 from specdec.io.parts import LOCK, Part, PartsFolder
 from specdec.io.records import read_json
 from specdec.io.writing import LineWriter, partial_name
@@ -59,7 +59,10 @@ def record_to_resume(output: str) -> dict[str, Any]:
     A finished output names its run only if its file system keeps extended attributes.
     """
     if (path := folder_for(output) / OutputFolder.RECORD).exists():
-        return read_json(path)
+        record = read_json(path)
+        if not (isinstance(record.get("run"), dict) and "seed" in record):
+            raise SpecDecError(f"{path} is damaged: leave out --resume")
+        return record
     with suppress(AttributeError, OSError, ValueError, KeyError):
         mark = json.loads(os.getxattr(output, _MARK))
         if mark["stamp"] == _stamp(output):

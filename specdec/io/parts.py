@@ -156,5 +156,8 @@ class PartsFolder(ABC):
         record = read_json(self._record_file)
         if record.get("format_version") not in range(1, self.FORMAT["format_version"] + 1):
             raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
-        check_same_run(self.path, record["run"], run, self.ADVICE)
+        size = record.get("part_size")
+        if not (isinstance(size, int) and size > 0 and "finished" in record):
+            raise SpecDecError(f"{self._record_file} is damaged: {self.ADVICE}")
+        check_same_run(self.path, record.get("run"), run, self.ADVICE)
         return record

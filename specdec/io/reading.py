@@ -69,6 +69,8 @@ class LineReader:
         # Only a regular file can be read twice.
         self.is_regular = stat.S_ISREG(self.stat.st_mode)
         self._start = self._file.tell() if self.is_regular else 0
+        # By offset and size asked for: the checksum of what a read gave the first time.
+        self._checksums: dict[tuple[int, int], int] = {}
 
     def __enter__(self) -> "LineReader":
         return self
@@ -121,7 +123,7 @@ class LineReader:
     def _decoded(self) -> tuple[str, Iterator[str]]:
         if self.is_regular:
             self._file.seek(self._start)
-        file = _Peeked(partial(os.read, self._file.fileno()))
+        file = _Peeked(self._read)
         if file.head.startswith(_GZIP_MAGIC):
             unzipped = gzip.GzipFile(fileobj=file, mode="rb")
             file = _Peeked(unzipped.read if self.is_regular else unzipped.read1)
@@ -136,6 +138,16 @@ class LineReader:
         encoding = marked or self._encoding or "utf-8"
         chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
         return encoding, codecs.iterdecode(chunks, encoding, "specdec.mark")
+
+    def _read(self, size: int) -> bytes:
+        """A file that is read again must give the same bytes, or outputs would not match inputs."""
+        if not self.is_regular:
+            return os.read(self._file.fileno(), size)
+        place = self._file.tell(), size
+        checksum = zlib.crc32(data := os.read(self._file.fileno(), size))
+        if self._checksums.setdefault(place, checksum) != checksum:
+            raise SpecDecError(f"{self.name} was changed during the run: work from a copy of it")
+        return data
 
     def _checked(self, number: int, line: str, encoding: str) -> tuple[int, str]:
         line, label = bare_line(line), f"line {number} of {self.name}"

@@ -60,8 +60,10 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def check_same_run(
-    folder: Path, stored: dict[str, Any], run: Mapping[str, Any], advice: str = "give a new folder"
+    folder: Path, stored: object, run: Mapping[str, Any], advice: str = "give a new folder"
 ) -> None:
+    if not isinstance(stored, dict):
+        raise SpecDecError(f"the record of the run in {folder} is damaged: {advice}")
     wanted = json.loads(json.dumps(run))
     if changed := sorted(k for k in stored | wanted if stored.get(k) != wanted.get(k)):
         # Name the cause first: another model or option also changes the other entries.

@@ -95,7 +95,7 @@ class DirectTokenizer:
 
     @classmethod
     def find(cls, folder: Path) -> "DirectTokenizer | None":
-        config = read_json(folder / "config.json")
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         kind, file = config.get("model_type"), folder / "tokenizer.json"
         is_extended = (folder / "added_tokens.json").exists() or config.get("tokenizer_class")
         if kind not in _USUAL_SETTINGS or not file.exists() or is_extended:

@@ -71,7 +71,7 @@ def bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
     }
 
 
-def _t5(config: Any) -> ModelConfig:
+def _t5(config: Any, scales_outputs: bool) -> ModelConfig:
     def stack(layers: int) -> StackConfig:
         sizes = (config.vocab_size, layers, config.num_heads, config.d_kv, config.d_ff)
         return StackConfig(*sizes, pre_norm=True, final_norm=True)
@@ -89,7 +89,7 @@ def _t5(config: Any) -> ModelConfig:
         bias=False,
         norm="rms",
         norm_epsilon=config.layer_norm_epsilon,
-        output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
+        output_scale=config.d_model**-0.5 if scales_outputs else 1.0,
     )
 
 
@@ -135,11 +135,12 @@ FAMILIES = {
         bart_names,
         position_offset=2,
     ),
+    "mt5": Family("mT5", lambda config: _t5(config, scales_outputs=False), _t5_names),
     "pegasus": Family(
         "Pegasus",
         lambda config: _bart_like(config, pre_norm=True),
         bart_names,
         sinusoids=marian_sinusoids,
     ),
-    "t5": Family("T5/Flan-T5", _t5, _t5_names),
+    "t5": Family("T5/Flan-T5", lambda config: _t5(config, config.scale_decoder_outputs), _t5_names),
 }

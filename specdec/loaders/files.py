@@ -1,12 +1,22 @@
 """Find a Hugging Face checkpoint's files, and read its tensors one at a time."""
 
+import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 from safetensors import safe_open
 from torch import Tensor
@@ -16,12 +26,16 @@ from specdec.io.records import read_json
 
 # The "format" in a drafter folder's config.json.
 DRAFTER_FORMAT = "specdec-drafter"
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
 # The usual name of the weights file, and a pattern that also matches its shards.
 _WEIGHT_FORMATS = {
     "model.safetensors": "model*.safetensors",
     "pytorch_model.bin": "pytorch_model*.bin",
 }
+# A model that is in the cache is used as it is, if the hub takes longer than this to answer.
+_HUB_SECONDS = 3
+_REQUEST_ID = re.compile(r"\((Request ID|Amz CF ID).*?\)")
 
 
 class _DownloadBar(tqdm):
@@ -38,11 +52,13 @@ def fetch(name: str, patterns: list[str]) -> Path:
     if name and path.is_dir():
         return path
     try:
-        # transformers finds the commit in this way too, so the two share one snapshot.
-        config = Path(hf_hub_download(name, "config.json", tqdm_class=_DownloadBar))
+        cached = cached_folder(name)
+        commit = cached and _newest_commit(name)
+        if cached and not commit and any(any(cached.glob(pattern)) for pattern in patterns):
+            return cached
         folder = snapshot_download(
             name,
-            revision=config.parent.name,
+            revision=commit if cached and commit == cached.name else _download_config(name),
             allow_patterns=patterns,
             ignore_patterns=["*/*"],
             tqdm_class=_DownloadBar,
@@ -50,11 +66,67 @@ def fetch(name: str, patterns: list[str]) -> Path:
     except HFValidationError:
         raise SpecDecError(f"no model at {name!r}: there is no such folder") from None
     except Exception as error:  # the hub's HTTP client has no stable exception types
+        is_explained = isinstance(error, HfHubHTTPError)
+        cause = _REQUEST_ID.sub("", str(error)) if is_explained else first_line(error)
         raise SpecDecError(
             f"no model at {name!r}: it is not a folder, and the Hugging Face hub did not "
-            f"supply it ({first_line(error)})"
+            f"supply it ({' '.join(cause.split())})"
         ) from error
     return Path(folder)
+
+
+def cached_folder(name: str) -> Path | None:
+    """Where the hub's cache has this model, if it does."""
+    with suppress(HFValidationError):
+        for file in ("config.json", ADAPTER_CONFIG):
+            if isinstance(path := try_to_load_from_cache(name, file), str):
+                return Path(path).parent
+    return None
+
+
+def _newest_commit(name: str) -> str | None:
+    """None if the hub does not say so soon."""
+    try:
+        url = hf_hub_url(name, "config.json")
+        return get_hf_file_metadata(url, timeout=_HUB_SECONDS).commit_hash
+    except HfHubHTTPError as error:  # it names the commit even if that lacks the file
+        return error.response.headers.get("x-repo-commit")
+    except Exception:
+        return None
+
+
+def _download_config(name: str) -> str:
+    """Returns the commit. transformers finds it in this way too, so the two share one snapshot."""
+    try:
+        config = hf_hub_download(name, "config.json", tqdm_class=_DownloadBar)
+    except RemoteEntryNotFoundError as error:
+        try:
+            config = hf_hub_download(name, ADAPTER_CONFIG, tqdm_class=_DownloadBar)
+        except RemoteEntryNotFoundError:
+            raise error from None
+    return Path(config).parent.name
+
+
+def load_tensors(path: Path) -> Any:
+    """`torch.load`, which runs no code from the file, and does not notice damage by itself."""
+    if is_zip := zipfile.is_zipfile(path):
+        status = path.stat()
+        _check_sums(path.resolve(), status.st_size, status.st_mtime_ns)
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+
+
+@cache
+def _check_sums(path: Path, *stamp: int) -> None:
+    """`stamp` tells versions of the file apart, so that each is read through only once."""
+    with zipfile.ZipFile(path) as archive:
+        # PyTorch can be told to save no checksums, and then it stores 0.
+        for entry in (each for each in archive.infolist() if each.CRC):
+            try:
+                with archive.open(entry) as file:
+                    while file.read(2**20):
+                        pass
+            except zipfile.BadZipFile:
+                raise SpecDecError(f"{path} is damaged: it does not match its checksums") from None
 
 
 class WeightFiles:
@@ -71,8 +143,10 @@ class WeightFiles:
                     with safe_open(path, "pt") as file:
                         self._file_by_key |= dict.fromkeys(file.keys(), path)
                 else:
-                    can_map = zipfile.is_zipfile(path)
-                    self._pickled |= torch.load(path, "cpu", weights_only=True, mmap=can_map)
+                    self._pickled |= load_tensors(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._file_by_key, *self._pickled])
 
     def __contains__(self, key: str) -> bool:
         return key in self._file_by_key or key in self._pickled
@@ -89,7 +163,10 @@ def weight_paths(name: str, folder: Path | None = None) -> list[Path]:
     """`folder` is where its other files are. If the weights are too, the hub is not asked."""
     if folder and (usual := folder / next(iter(_WEIGHT_FORMATS))).exists():
         return [usual]
-    for filename, pattern in _WEIGHT_FORMATS.items():
+    # A format that is at hand goes first, so that a cached model loads without the hub.
+    at_hand = [file for file, own in _WEIGHT_FORMATS.items() if folder and any(folder.glob(own))]
+    for filename in dict.fromkeys([*at_hand, *_WEIGHT_FORMATS]):
+        pattern = _WEIGHT_FORMATS[filename]
         folder = fetch(name, [pattern, f"{filename}.index.json"])
         if (folder / filename).exists():
             return [folder / filename]

@@ -20,6 +20,8 @@ GENEROUS_LIMIT = 1024
 # Generation settings of transformers that we do not implement, each with its neutral value.
 _NOT_APPLIED = {
     "num_beams": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0,
     "do_sample": False,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
@@ -43,6 +45,7 @@ _NOT_APPLIED_TO_SAMPLES = {
     "top_k": 0,
     "top_p": 1,
     "min_p": 0,
+    "top_h": None,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -111,6 +114,7 @@ def checkpoint_rules(settings: Mapping[str, Any], config: ModelConfig) -> LogitR
         eos_tokens=eos_tokens,
         max_new_tokens=min(limit, positions or limit),
         min_new_tokens=int(_new_tokens(settings, "min") or 0),
+        renormalizes=bool(settings.get("renormalize_logits")),
         **fields,
     )
 

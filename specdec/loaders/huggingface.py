@@ -3,6 +3,7 @@
 Opening reads only the settings and the tokenizer. The weights are read when the model is loaded.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,19 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
 from specdec.io.records import read_json
+from specdec.loaders.adapter import AdaptedWeights, Adapter
 from specdec.loaders.direct import direct_config
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.families import FAMILIES, IN_STACK, Family
-from specdec.loaders.files import DRAFTER_FORMAT, SMALL_FILES, WeightFiles, fetch, weight_paths
+from specdec.loaders.files import (
+    ADAPTER_CONFIG,
+    DRAFTER_FORMAT,
+    SMALL_FILES,
+    WeightFiles,
+    fetch,
+    weight_paths,
+)
 from specdec.loaders.generation import (
     beam_defaults,
     checkpoint_rules,
@@ -28,10 +37,12 @@ from specdec.loaders.generation import (
 from specdec.loaders.tasks import Tasks
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.model.backend import Backend
-from specdec.model.build import WeightReader, build_encoder_decoder
+from specdec.model.build import build_encoder_decoder
 from specdec.model.config import ModelConfig
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.transformer import EncoderDecoder
+
+logger = logging.getLogger(__name__)
 
 # T5's relative positions set no limit, but it was trained on sources of this length.
 _RELATIVE_SOURCE_LIMIT = 512
@@ -51,11 +62,23 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         """`name` is a folder or a hub name."""
-        self.name = name
-        self._folder = folder = fetch(name, SMALL_FILES)
-        stored_config = _stored_config(name, folder)
+        self.name = self.base = name
+        folder = own_folder = fetch(name, SMALL_FILES)
+        self.adapter = Adapter(name, folder) if (folder / ADAPTER_CONFIG).exists() else None
+        if self.adapter and not (folder / "config.json").exists():
+            self.base = self.adapter.base
+            try:
+                folder = fetch(self.base, SMALL_FILES)
+            except SpecDecError as error:
+                raise SpecDecError(f"{name} is an adapter, and for its base: {error}") from error
+        self._folder, stored_config = folder, _stored_config(self.base, folder)
         self._family = _family(name, stored_config)
         self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
+        # transformers now saves T5 v1.1 and mT5 as tied, though their two tables differ.
+        is_t5_v1_1 = stored_config.get("scale_decoder_outputs") is False
+        self._is_tied = not (
+            self._has_own_output_table or is_t5_v1_1 or stored_config["model_type"] == "mt5"
+        )
         with failing_as(f"the config.json of {name} is damaged", Exception):
             their_config = direct_config(stored_config) or _transformers_config(folder)
             self.config = self._family.configure(their_config)
@@ -78,7 +101,9 @@ class Checkpoint:
         self.unapplied_settings = unapplied_settings(settings)
         self.sampling_settings = sampling_settings(settings)
         self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
-        self.tokenizer = Tokenizer(name, folder, self.config.encoder.vocab_size)
+        has_tokenizer = (own_folder / "tokenizer_config.json").exists()
+        self._tokenizer_folder = own_folder if has_tokenizer else folder
+        self.tokenizer = Tokenizer(name, self._tokenizer_folder, self.config.encoder.vocab_size)
         self.tasks = Tasks.from_config(name, stored_config, *self.tokenizer.languages())
 
     def dictionaries(self) -> tuple[Dictionary, Dictionary]:
@@ -89,17 +114,26 @@ class Checkpoint:
         return first, first if is_shared else Dictionary.with_ids(target or source, sizes[1])
 
     def files(self) -> list[Path]:
-        small = {path for pattern in SMALL_FILES for path in self._folder.glob(pattern)}
-        return [*weight_paths(self.name, self._folder), *sorted(small)]
+        folders = {self._folder, self._tokenizer_folder}
+        small = {path for own in folders for pattern in SMALL_FILES for path in own.glob(pattern)}
+        adapter = self.adapter.files() if self.adapter else []
+        return [*weight_paths(self.base, self._folder), *sorted(small), *adapter]
 
-    def weights(self, copies: bool = True) -> WeightReader:
-        files = WeightFiles(weight_paths(self.name, self._folder), copies)
+    def weights(self, copies: bool = True) -> "CheckpointWeights":
+        base = WeightFiles(weight_paths(self.base, self._folder), copies)
+        files = AdaptedWeights(base, self.adapter) if self.adapter else base
         return CheckpointWeights(
             self.name, files, self._family, self.config, self._has_own_output_table
         )
 
     def load_model(self, backend: Backend) -> EncoderDecoder:
         weights = self.weights(copies=False)  # building the model copies what it keeps
+        if self._is_tied and weights.has_two_tables():
+            logger.warning(
+                "the config.json of %s ties its output layer to its embeddings, but it holds "
+                "another lm_head.weight, which is used",
+                self.name,
+            )
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
             return build_encoder_decoder(self.config, weights, backend)
 
@@ -109,7 +143,7 @@ class CheckpointWeights:
     """A `WeightReader` that finds our parameters in a Hugging Face checkpoint."""
 
     name: str
-    files: WeightFiles
+    files: WeightFiles | AdaptedWeights
     family: Family
     config: ModelConfig
     has_own_output_table: bool
@@ -131,6 +165,12 @@ class CheckpointWeights:
                 f"{tensor.dtype} {list(tensor.shape)}, where floats of {list(shape)} are needed"
             )
         return tensor
+
+    def has_two_tables(self) -> bool:
+        """Whether it stores an output layer that differs from the decoder's embeddings."""
+        output = self._find("lm_head.weight")
+        table = self._find("decoder.embed_tokens.weight", "shared.weight")
+        return bool(output and table and not self._read(output).equal(self._read(table)))
 
     def _lookup(self, parameter: str, shape: torch.Size) -> Tensor:
         if parameter == "output.weight":

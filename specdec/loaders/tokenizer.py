@@ -119,8 +119,14 @@ class Tokenizer:
 def _open(folder: Path) -> Any:
     if direct := DirectTokenizer.find(folder):
         return direct
+    from sentencepiece import SentencePieceProcessor
     from transformers import AutoTokenizer  # it takes seconds to import
 
+    # transformers takes a damaged sentencepiece model for tiktoken's, and says to install that.
+    for path in () if (folder / "tokenizer.json").exists() else folder.glob("s*piece*.model"):
+        if path.stat().st_size:
+            with failing_as(f"the tokenizer's {path} is damaged", OSError, RuntimeError):
+                SentencePieceProcessor(model_file=str(path))
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -37,6 +37,14 @@ class RelativePositions:
     buckets: int
     max_distance: int
 
+    def __post_init__(self) -> None:
+        # The nearest distances have a bucket each, and the other buckets share the rest.
+        if not 2 <= self.buckets // 2 < self.max_distance:
+            raise ValueError(
+                f"{self.buckets} relative attention buckets do not fit a max_distance of "
+                f"{self.max_distance}"
+            )
+
 
 @dataclass(frozen=True)
 class AbsolutePositions:

@@ -11,7 +11,7 @@ from specdec.evaluation.bench import ASSISTED, PEERS, Setup
 from specdec.io.reading import Input
 from specdec.kernels.threads import thread_limit, threads_under
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
+from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
 from specdec.model.backend import choose_device
 from specdec.options import Options, TextFiles
 from specdec.preprocess import Preprocessor
@@ -32,6 +32,7 @@ class OwnSystem:
 
 @dataclass(frozen=True)
 class Plan:
+    checkpoint: AnyCheckpoint
     setup: Setup
     own_systems: list[OwnSystem]
     peers: list[str]
@@ -83,6 +84,10 @@ def plan_benchmark(
         peers = peers or []
         if set(peers) - {"ctranslate2"}:
             raise SpecDecError("of --peers, only ctranslate2 runs fairseq checkpoints")
+    elif checkpoint.adapter:
+        if peers:
+            raise SpecDecError("--peers would run without the adapter: give a merged model")
+        peers = []
     installed_peers = _installed_peers(peers)
 
     options = replace(options.seeded(), batch_size=options.batch_size or 1)
@@ -96,6 +101,7 @@ def plan_benchmark(
     warn_of_unapplied_settings(checkpoint, options)
     threads, rules = threads or threads_under(thread_limit()), pairs[0][1].rules
     return Plan(
+        checkpoint,
         Setup(
             model, device, dtype, threads, options, rules, text_files, preprocessor.settings.beams
         ),

@@ -7,7 +7,6 @@ import argparse
 import collections
 import pickle
 import re
-import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.hardware import fork_safe_lock
+from specdec.loaders.files import load_tensors
 
 # Settings that fairseq-train stores for our independent drafter.
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
@@ -177,7 +177,7 @@ def read_pickle(path: Path) -> Any:
         extra = [kind for kind in plain_data_types(lambda name: _Record) if kind not in allowed]
         try:
             with torch.serialization.safe_globals(extra):
-                content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                content = load_tensors(path)
         except pickle.UnpicklingError as error:
             if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
                 raise SpecDecError(

@@ -1,0 +1,97 @@
+"""A LoRA adapter as peft saves it, which is merged into each weight as that is read."""
+
+import re
+from pathlib import Path
+
+from torch import Tensor
+
+from specdec.errors import SpecDecError, failing_as
+from specdec.io.records import read_json
+from specdec.loaders.files import ADAPTER_CONFIG, WeightFiles, fetch
+
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# These settings make an adapter do more than add a product of two matrices.
+_VARIANTS = (
+    *("alora_invocation_tokens", "arrow_config", "fan_in_fan_out", "layer_replication"),
+    *("lora_bias", "target_parameters", "trainable_token_indices", "use_dora", "use_qalora"),
+)
+# Other ways to start an adapter, such as PiSSA, also change the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_STORED_KEY = re.compile(r"base_model\.model\.(?:model\.)?(.+)")
+# Tied tables are stored once, so a change to one of them cannot be merged into it.
+_TABLE = re.compile(r"\b(shared|embed_tokens|lm_head)\b")
+
+
+class Adapter:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self._config = name, read_json(folder / ADAPTER_CONFIG)
+        config = self._config
+        if config.get("peft_type") != "LORA":
+            raise self.cannot_merge(f"it is {config.get('peft_type')}, not LoRA")
+        if variant := next(filter(config.get, _VARIANTS), None):
+            raise self.cannot_merge(f"it sets {variant}")
+        if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+            raise self.cannot_merge(f"it was started by {start}")
+        self._folder = folder
+
+    @property
+    def base(self) -> str:
+        """The name of the model that it was trained on."""
+        if not isinstance(base := self._config.get("base_model_name_or_path"), str) or not base:
+            raise SpecDecError(f"the adapter {self.name} does not name its base model")
+        return base
+
+    def files(self) -> list[Path]:
+        for file in _WEIGHTS:
+            if (path := self._folder / file).exists() or (fetch(self.name, [file]) / file).exists():
+                return [path, self._folder / ADAPTER_CONFIG]
+        raise SpecDecError(f"the adapter {self.name} has no weights: it lacks {_WEIGHTS[0]}")
+
+    def scale(self, module: str, rank: int) -> float:
+        with failing_as(f"the {ADAPTER_CONFIG} of {self.name} is damaged", Exception):
+            patterns = (self._config.get("alpha_pattern") or {}).items()
+            own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+            alpha = next(own, self._config["lora_alpha"])
+            return alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
+
+    def cannot_merge(self, reason: str) -> SpecDecError:
+        return SpecDecError(
+            f"the adapter {self.name} cannot be merged here, as {reason}: "
+            "save the model that peft's merge_and_unload gives"
+        )
+
+
+class AdaptedWeights:
+    """The base model's tensors, with the adapter's changes."""
+
+    def __init__(self, base: WeightFiles, adapter: Adapter) -> None:
+        self._base, self._adapter = base, adapter
+        self._own = WeightFiles(adapter.files()[:1])
+        # By the base's key: the adapter's key of a whole tensor, or the name of a LoRA module.
+        self._replaced: dict[str, str] = {}
+        self._modules: dict[str, str] = {}
+        for stored in self._own:
+            module, is_factor, _ = stored.partition(".lora_")
+            found = _STORED_KEY.fullmatch(f"{module}.weight" if is_factor else stored)
+            key = found[1].replace(".base_layer", "") if found else stored
+            key = key if key in base else f"model.{key}"
+            if _TABLE.search(stored):
+                raise adapter.cannot_merge("it changes the embeddings or the output layer")
+            has_pair = all(f"{module}.lora_{side}.weight" in self._own for side in "AB")
+            if key not in base or (is_factor and not has_pair):
+                raise SpecDecError(f"the adapter {adapter.name} does not fit its base at {stored}")
+            (self._modules if is_factor else self._replaced)[key] = module
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._base
+
+    def read(self, key: str) -> Tensor:
+        if key in self._replaced:
+            return self._own.read(self._replaced[key])
+        weight = self._base.read(key)
+        if (module := self._modules.get(key)) is None:
+            return weight
+        down, up = (self._own.read(f"{module}.lora_{side}.weight").float() for side in "AB")
+        scale = self._adapter.scale(module.removeprefix("base_model.model."), len(down))
+        with failing_as(f"the adapter {self._adapter.name} does not fit {key}", RuntimeError):
+            return weight.float().addmm(up, down, alpha=scale)
