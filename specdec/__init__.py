@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from specdec.documents.result import DocumentResult, Passage
     from specdec.drafters.custom import Draft, Drafter, OutputRow, SourceRow
     from specdec.errors import SpecDecError
-    from specdec.postprocess import Result
+    from specdec.postprocess import Result, Scored
 
 __all__ = [
     "DocumentResult",
@@ -21,6 +21,7 @@ __all__ = [
     "OutputRow",
     "Passage",
     "Result",
+    "Scored",
     "SourceRow",
     "SpecDecError",
     "load",
@@ -34,6 +35,7 @@ _HOMES = {
     "OutputRow": "drafters.custom",
     "Passage": "documents.result",
     "Result": "postprocess",
+    "Scored": "postprocess",
     "SourceRow": "drafters.custom",
     "SpecDecError": "errors",
     "load": "api",

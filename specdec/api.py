@@ -17,16 +17,19 @@ from specdec.drafters.choice import choose_drafter
 from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
-from specdec.io.reading import Input
+from specdec.io.reading import ROW_OPTIONS, Input
 from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
 from specdec.model.backend import Backend
 from specdec.options import Name, Options, TextFiles
-from specdec.postprocess import Result, results, settled_text
+from specdec.postprocess import Result, Scored, results, settled_text
 from specdec.preprocess import Preprocessor
 
 # Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
 _BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
+_RESCORED_WINDOW = 1024
 _MEMORY_ADVICE = "lower --max-source-tokens, --max-new-tokens or --beam, or use a smaller --dtype"
+
+_PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
 
 # One for all texts, or one for each.
 ForEach = str | Iterable[str | None] | None
@@ -138,9 +141,9 @@ class Generator:
     ) -> list[Result]:
         """One `Result` for each text, in order; with `num_samples` or `nbest`, that many.
 
-        A language or a hint is one for all texts, or a list with one for each. A hint is a guess
-        at the output, such as an earlier one: it saves time, and changes no token. The other
-        options are the flags of `specdec generate`:
+        A language, a hint or a target_prefix is one for all texts, or a list with one for each. A
+        hint is a guess at the output, such as an earlier one: it saves time, and changes no token.
+        The other options are the flags of `specdec generate`:
 
         input: prefix, max_source_tokens, target_prefix
         beam search: beam, nbest, length_penalty, early_stopping
@@ -189,6 +192,30 @@ class Generator:
             self._engine.drafter.check_hint(preprocessor.options)
         return self._pieces(preprocessor, Input("the text", text, hint=hint))
 
+    def rescore(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        source_lang: ForEach = None,
+        target_lang: ForEach = None,
+        **options: Any,
+    ) -> list[Scored]:
+        """The model's log-probabilities of each target, given the source at the same index.
+
+        The other options are `prefix` and `max_source_tokens`.
+        """
+        if others := sorted(options.keys() - {"prefix", "max_source_tokens"}):
+            raise SpecDecError(f"rescore takes no {others[0]}")
+        if not (_is_list_like(sources) and _is_list_like(targets)):
+            raise SpecDecError("rescore takes two lists of strings")
+        preprocessor, inputs = self._plan(sources, source_lang, target_lang, None, options)
+        given = list(inputs)
+        wanted = [Input(f"target {number}", text) for number, text in enumerate(targets, 1)]
+        if len(given) != len(wanted):
+            raise SpecDecError(f"there are {len(given)} sources and {len(wanted)} targets")
+        return list(rescore_inputs(self._engine, preprocessor, zip(given, wanted, strict=True)))
+
     def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, None]:
         request, sent = preprocessor.request(given), ""
         with out_of_memory_advice(_MEMORY_ADVICE), closing(self._engine.stream(request)) as passes:
@@ -222,10 +249,9 @@ class Generator:
                 f"generate takes a list of strings, not a {type(texts).__name__}; "
                 "put a single text in a list"
             )
-        languages = {"source_lang": source_lang, "target_lang": target_lang}
-        for_each: dict[str, Any] = {k: v for k, v in languages.items() if _is_list_like(v)}
-        for_all = {name: code for name, code in languages.items() if name not in for_each}
-        preprocessor = Preprocessor(self._checkpoint, self._options({**keywords, **for_all}))
+        given = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
+        for_each = {k: given.pop(k) for k in ROW_OPTIONS if _is_list_like(given.get(k))}
+        preprocessor = Preprocessor(self._checkpoint, self._options(given))
         for_each["hint"] = hint if _is_list_like(hint) else repeat(hint)
         return preprocessor, _inputs(texts, for_each, preprocessor)
 
@@ -276,6 +302,18 @@ def decode_inputs(
                     turn += 1
 
 
+def rescore_inputs(
+    engine: Engine, preprocessor: Preprocessor, inputs: Iterable[tuple[Input, Input]]
+) -> Iterator[Scored]:
+    """From each source with its target, in their order."""
+    remaining = (preprocessor.pair(source, target.text) for source, target in inputs)
+    while window := list(islice(remaining, _RESCORED_WINDOW)):
+        with out_of_memory_advice("lower --max-source-tokens, or use a smaller --dtype"):
+            found = engine.rescore([pair for pair, _ in window])
+        for (pair, truncated), log_probs in zip(window, found, strict=True):
+            yield Scored(token_ids=pair.target[1:], log_probs=log_probs, source_truncated=truncated)
+
+
 def _request_or_blank(
     engine: Engine,
     preprocessor: Preprocessor,
@@ -307,12 +345,12 @@ def _inputs(
     for number, text in enumerate(texts, start=1):
         own = {name: next(column, ended) for name, column in columns.items()}
         if short := [name for name, value in own.items() if value is ended]:
-            count = f"{number - 1} {'hints' if short[0] == 'hint' else 'languages'}"
+            count = f"{number - 1} {_PLURALS.get(short[0], 'languages')}"
             raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
         given = Input(f"input {number}", text, **own, number=number - 1)
         preprocessor.check(given)
         yield given
     for name, column in columns.items():
         if not isinstance(column, repeat) and next(column, ended) is not ended:
-            kind = "hints" if name == "hint" else "languages"
+            kind = _PLURALS.get(name, "languages")
             raise SpecDecError(f"{name} has more {kind} than there are texts")

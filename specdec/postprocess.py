@@ -34,6 +34,15 @@ class Result:
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """What `rescore` gives for one target. The fields mean what they do in `Result`."""
+
+    token_ids: list[int]
+    log_probs: list[float]
+    source_truncated: bool
+
+
 def results(
     request: Request,
     decode: Callable[[list[int]], str],

@@ -10,11 +10,12 @@ from specdec.checks import text_warnings
 from specdec.decoding.acceptance import Relaxed, Sampling, Strict
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings
+from specdec.decoding.rescoring import Pair
 from specdec.decoding.sampler import SamplingSettings
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.generation import overridden_rules
+from specdec.loaders.generation import GENEROUS_LIMIT, overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.tasks import Direction
 from specdec.loaders.tokenizer import Tokenizer
@@ -41,10 +42,11 @@ class Preprocessor:
         self.options, self._translates = options, translates
         self.tokenizer, self._tasks = checkpoint.tokenizer, checkpoint.tasks
         self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
+        self._decoder = checkpoint.config.decoder
         self.source_limit = _source_limit(checkpoint, options)
         self.direction = self._direction(options.source_lang, options.target_lang)
         self.settings = decoding_settings(options, checkpoint.beam_defaults)
-        self._target_prefix = _target_prefix(checkpoint, options, self.rules)
+        self._target_prefix = self._prefix_tokens(options.target_prefix)
         self._warnings_given: set[str] = set()
         self._truncated = 0
         if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
@@ -53,10 +55,11 @@ class Preprocessor:
                 logger.warning("sampling goes without the checkpoint's %s", ", ".join(left))
 
     def check(self, given: Input) -> Direction:
-        """Refuse an input whose own languages the model lacks."""
-        if given.source_lang is None and given.target_lang is None:
-            return self.direction
+        """Refuse an input whose own languages or target prefix the model cannot take."""
         try:
+            self._prefix_tokens(given.target_prefix)
+            if given.source_lang is None and given.target_lang is None:
+                return self.direction
             return self._direction(
                 self.options.source_lang if given.source_lang is None else given.source_lang,
                 self.options.target_lang if given.target_lang is None else given.target_lang,
@@ -66,9 +69,30 @@ class Preprocessor:
 
     def request(self, given: Input) -> Request:
         """For the input's first sample."""
-        source_lang, target_lang, prefix = self.check(given)
         if self.is_blank(given.text):  # the model would answer it with invented text
+            self.check(given)
             return self.blank_request(given)
+        return self._request(given)
+
+    def pair(self, given: Input, target: str) -> tuple[Pair, bool]:
+        """The tokens to rescore, and whether the source was truncated."""
+        request, tokenizer = self._request(given), self.tokenizer
+        rules = request.rules
+        if rules.forced_first_token is not None:
+            opening = [rules.forced_first_token]
+        else:  # as in the model's training, where BART's targets open with <s>
+            opening = [] if tokenizer.language_place else tokenizer.encode("", sys.maxsize)[0][:-1]
+        unknown, size = tokenizer.unknown_tokens[1], self._decoder.vocab_size
+        words = (t if t < size else unknown for t in tokenizer.encode_outputs([target])[0])
+        tokens = [*opening, *words, rules.eos_tokens[0]]
+        if len(tokens) > (limit := min(self._decoder.max_positions or sys.maxsize, GENEROUS_LIMIT)):
+            raise SpecDecError(
+                f"the target of {given.label} has {len(tokens)} tokens, and the limit is {limit}"
+            )
+        return Pair(request.source, [rules.start_token, *tokens]), request.source_truncated
+
+    def _request(self, given: Input) -> Request:
+        source_lang, target_lang, prefix = self.check(given)
         text, rules = self._with_target_language(target_lang, prefix + given.text, self.rules)
         self._warn_of_missing_languages(source_lang, text, rules)
 
@@ -79,7 +103,7 @@ class Preprocessor:
                 logger.warning(
                     "%s has %d tokens and is truncated to %d", given.label, length, len(source)
                 )
-        rules = self._with_target_prefix(rules)
+        rules = self._with_target_prefix(rules, given.target_prefix)
         hint = self.tokenizer.encode_outputs([given.hint])[0] if given.hint else []
         hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
         return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
@@ -157,11 +181,28 @@ class Preprocessor:
             return text, replace(rules, forced_first_token=token)
         return text, replace(rules, start_token=token)
 
-    def _with_target_prefix(self, rules: LogitRules) -> LogitRules:
-        if not self._target_prefix:
+    def _with_target_prefix(self, rules: LogitRules, own: str | None) -> LogitRules:
+        if not (tokens := self._target_prefix if own is None else self._prefix_tokens(own)):
             return rules
         first = [] if rules.forced_first_token is None else [rules.forced_first_token]
-        return replace(rules, forced_prefix=(*first, *self._target_prefix))
+        return replace(rules, forced_prefix=(*first, *tokens))
+
+    def _prefix_tokens(self, target_prefix: str | None) -> list[int]:
+        # A closing space belongs to the next token.
+        if not (text := (target_prefix or "").rstrip()):
+            return []
+        rules, [tokens] = self.rules, self.tokenizer.encode_outputs([text])
+        if any(t in rules.eos_tokens or t >= self._decoder.vocab_size for t in tokens):
+            raise SpecDecError(
+                "--target-prefix holds a special token that an output cannot go on from"
+            )
+        has_first = rules.forced_first_token is not None or self.tokenizer.language_place == "first"
+        if has_first + len(tokens) >= rules.max_new_tokens:  # at least EOS must follow
+            raise SpecDecError(
+                f"--target-prefix has {len(tokens)} tokens, which leaves no room under the limit "
+                f"of {rules.max_new_tokens} (see --max-new-tokens)"
+            )
+        return tokens
 
     def _warn_of_missing_languages(
         self, source_lang: str | None, text: str, rules: LogitRules
@@ -208,24 +249,6 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings
         tau = _DEFAULT_TAU if options.tau is None else options.tau
         settings.acceptance = Relaxed(options.beta, tau)
     return settings
-
-
-def _target_prefix(checkpoint: AnyCheckpoint, options: Options, rules: LogitRules) -> list[int]:
-    # A closing space belongs to the next token.
-    if not (text := (options.target_prefix or "").rstrip()):
-        return []
-    [tokens] = checkpoint.tokenizer.encode_outputs([text])
-    if any(t in rules.eos_tokens or t >= checkpoint.config.decoder.vocab_size for t in tokens):
-        raise SpecDecError("--target-prefix holds a special token that an output cannot go on from")
-    forces_first = rules.forced_first_token is not None or (
-        checkpoint.tokenizer.language_place == "first"
-    )
-    if forces_first + len(tokens) >= rules.max_new_tokens:  # at least EOS must follow
-        raise SpecDecError(
-            f"--target-prefix has {len(tokens)} tokens, which leaves no room under the limit of "
-            f"{rules.max_new_tokens} (see --max-new-tokens)"
-        )
-    return tokens
 
 
 def _source_limit(checkpoint: AnyCheckpoint, options: Options) -> int:

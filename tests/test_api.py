@@ -1,3 +1,4 @@
+import json
 import logging
 import pickle
 import re
@@ -196,3 +197,27 @@ def test_a_target_prefix_may_leave_room_for_just_one_token(bart):
 def test_a_repetition_penalty_that_would_overflow_is_refused(bart):
     with pytest.raises(specdec.SpecDecError, match="--repetition-penalty must be from"):
         bart.generate(["a"], repetition_penalty=1e39)
+
+
+def test_a_target_prefix_for_each_text(bart, tiny, command, tmp_path):
+    texts, prefixes = SENTENCES[:3], ["The house", None, "A"]
+    expected = [
+        bart.generate([text], target_prefix=prefix, max_new_tokens=12)[0]
+        for text, prefix in zip(texts, prefixes, strict=True)
+    ]
+    results = bart.generate(texts, target_prefix=prefixes, max_new_tokens=12)
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected]
+    assert results[0].text.startswith("The house")
+    with pytest.raises(specdec.SpecDecError, match="target_prefix has 2 prefixes"):
+        bart.generate(texts, target_prefix=prefixes[:2])
+
+    def from_rows(*rows):
+        (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
+        flags = "--input-format", "jsonl", "--format", "jsonl", "--max-new-tokens", 12
+        return command("generate", tiny("bart"), "-i", tmp_path / "in", *flags)
+
+    _, out, _ = from_rows({"text": texts[0], "target_prefix": prefixes[0], "id": 7})
+    assert json.loads(out)["token_ids"] == expected[0].token_ids
+    code, _, err = from_rows({"text": "a"}, {"text": "b", "beam": 4})
+    assert code == 2
+    assert 'line 2 has "beam", which a row cannot set: give --beam' in err

@@ -1,6 +1,7 @@
 """The flags that the decoding commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from dataclasses import fields
 
 from specdec.errors import SpecDecError
@@ -90,7 +91,7 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--suppress-tokens", type=int, nargs="*", metavar="ID", help="banned everywhere")
     add("--begin-suppress-tokens", type=int, nargs="*", metavar="ID", help="banned at the start")
 
-    add = parser.add_argument_group("hardware").add_argument
+    add = add_hardware_flags(parser)
     add("--batch-size", type=int, metavar="N", help=f"requests at once (default: {batch_default})")
     add(
         "--batch-tokens",
@@ -98,9 +99,15 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
         metavar="N",
         help="most source tokens at once; sets the memory budget",
     )
+
+
+def add_hardware_flags(parser: ArgumentParser) -> Callable[..., Action]:
+    """Returns what adds a flag to their group."""
+    add = parser.add_argument_group("hardware").add_argument
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--dtype", choices=DTYPES, default="float32", help="default: float32")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")
+    return add
 
 
 def checked_options(flags: Namespace) -> Options:

@@ -23,7 +23,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add, formats = parser.add_argument, ("text", "jsonl")
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--format", choices=formats, default="text", help="jsonl has tokens and scores too")
-    add("--input-format", choices=formats, default="text", help="jsonl: text, languages and hint")
+    add("--input-format", choices=formats, default="text", help="jsonl: a row may have options")
     add_drafter_flag(parser)
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")

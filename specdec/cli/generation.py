@@ -120,7 +120,10 @@ class Generation:
             if not self._is_lenient:
                 preprocessor.check(given)
             self._count += 1
-            self._digest.update(ascii([given.text, given.source_lang, given.target_lang]).encode())
+            own = [given.text, given.source_lang, given.target_lang]
+            # Left out if there is none, so that runs from before rows had one still resume.
+            own += [] if given.target_prefix is None else [given.target_prefix]
+            self._digest.update(ascii(own).encode())
 
     def run(self, writes_a_file: bool) -> Summary:
         flags, shard = self._flags, self._shard

@@ -22,12 +22,17 @@ _OWN_FILES = (
 )
 
 
-def load_engine(flags: Namespace, checkpoint: AnyCheckpoint, options: Options) -> Engine:
+def load_engine(
+    flags: Namespace, checkpoint: AnyCheckpoint, options: Options | None = None
+) -> Engine:
+    """Without `options`, the engine is not going to decode."""
     backend = Backend.choose(flags.device, flags.dtype)
     drafter = choose_drafter("auto" if flags.drafter is None else flags.drafter, checkpoint)
-    drafter.check(options)
+    if options:
+        drafter.check(options)
     engine = Engine.load(checkpoint, drafter, backend, flags.threads)
-    warn_of_unapplied_settings(checkpoint, options)
+    if options:
+        warn_of_unapplied_settings(checkpoint, options)
     return engine
 
 

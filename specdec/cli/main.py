@@ -16,6 +16,7 @@ from specdec.cli import (
     distill,
     generate,
     ngram,
+    rescore,
     score,
     serve,
     setup,
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    decoding = (translate, summarize, generate, serve)
+    decoding = (translate, summarize, generate, serve, rescore)
     for command in (*decoding, tune, train, distill, ngram, average, score, setup, bench):
         name, about = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import is_log
 from specdec.evaluation.metrics import TOKENIZERS
-from specdec.io.reading import LineReader, parse_line
+from specdec.io.reading import LineReader, json_row
 
 
 def add_reference_flags(parser: ArgumentParser, about: str) -> None:
@@ -86,7 +86,7 @@ def detect_format(lines: list[str]) -> str:
     if is_log(lines):
         return "fairseq"
     with suppress(SpecDecError):
-        parse_line(1, next((line for line in lines if line.strip()), "no rows"), "jsonl")
+        json_row("line 1", next((line for line in lines if line.strip()), "no rows"))
         return "jsonl"
     return "text"
 

@@ -17,7 +17,7 @@ from specdec.evaluation.comet.client import DEFAULT_MODEL
 from specdec.evaluation.fairseq_log import read_log
 from specdec.evaluation.metrics import ALL_METRICS, check_comet, check_metrics, score
 from specdec.evaluation.significance import RESAMPLES, SEED, check_settings, compare
-from specdec.io.reading import parse_line
+from specdec.io.reading import json_row, parse_line
 from specdec.io.writing import LineWriter
 
 _DEFAULT_METRICS = ("bleu", "chrf")
@@ -134,8 +134,10 @@ def _read_outputs(path: str, flags: Namespace) -> tuple[str, list[str], list[str
 def _parse(name: str, lines: list[str], input_format: str) -> tuple[list[str], list[str] | None]:
     """The hypotheses, and the references if the input holds them all."""
     try:
+        if input_format == "jsonl":
+            lines = [json_row(f"line {n}", line)["text"] for n, line in enumerate(lines, 1)]
         if input_format != "fairseq":
-            return [parse_line(n, line, input_format).text for n, line in enumerate(lines, 1)], None
+            return [parse_line(n, line, "text").text for n, line in enumerate(lines, 1)], None
         outputs = read_log(lines)
     except SpecDecError as error:
         raise SpecDecError(f"{name}, read with --input-format {input_format}: {error}") from None

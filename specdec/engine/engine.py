@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import torch
 
+from specdec.decoding import rescoring
 from specdec.decoding.acceptance import Relaxed, Strict
 from specdec.decoding.beam import BeamStep
 from specdec.decoding.drafting import LoadedDrafter
@@ -205,6 +206,20 @@ class Engine:
                 yield
         finally:
             self.abort(request)
+
+    def rescore(self, pairs: Sequence[rescoring.Pair]) -> list[list[float]]:
+        """Each target's log-probabilities. Its batches take turns with the steps of other calls."""
+        found: dict[int, list[float]] = {}
+        for batch in rescoring.batches(pairs):
+            with (
+                self._stepping,
+                torch.inference_mode(),
+                torch.autocast(self.model.device.type, enabled=False),
+                at_most_threads(self.max_threads),
+            ):
+                own = rescoring.log_probs(self.model, [pairs[index] for index in batch])
+            found.update(zip(batch, own, strict=True))
+        return [found[index] for index in range(len(pairs))]
 
     def serve(self, stop: threading.Event) -> None:
         """Step for all callers until `stop` is set, so that they need no compute threads each."""

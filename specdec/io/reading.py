@@ -8,15 +8,19 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from specdec.errors import SpecDecError, failing_as
-from specdec.options import check_text
+from specdec.options import Options, check_text, flag
 
 MAX_LINE_BYTES = 2**20
 MAX_DOCUMENT_CHARACTERS = 10_000_000
+# Each input may have its own value of these. The other options are for a whole call.
+ROW_OPTIONS = ("source_lang", "target_lang", "hint", "target_prefix")
+_CALL_OPTIONS = [each.name for each in fields(Options) if each.name not in ROW_OPTIONS]
 _CHUNK_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 # UTF-32 comes first, as its little-endian BOM starts with UTF-16's.
@@ -197,19 +201,22 @@ class Input:
     problem: str | None = None
     # A guess at the output.
     hint: str | None = None
+    # It takes the place of the call's.
+    target_prefix: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.label, self.text)
         # Clean the text as a line of a file would be, so that both give the same output.
         self.text = bare_line(self.text)
         check_size(self.label, self.text)
-        if self.hint is not None:
-            check_text(f"the hint of {self.label}", self.hint)
-            check_size(f"the hint of {self.label}", self.hint)
+        for name, text in (("hint", self.hint), ("target_prefix", self.target_prefix)):
+            if text is not None:
+                check_text(f"the {name} of {self.label}", text)
+                check_size(f"the {name} of {self.label}", text)
 
 
 def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
-    """`input_format` is "text" or "jsonl". Unknown fields of a JSON row are ignored."""
+    """`input_format` is "text" or "jsonl". A JSON row's fields that are no options are ignored."""
     label = f"line {number}"
     try:
         given = _parse(label, line, input_format)
@@ -226,14 +233,21 @@ def _parse(label: str, line: str, input_format: str) -> Input:
         raise SpecDecError(line)
     if input_format == "text":
         return Input(label, line)
+    row = json_row(label, line)
+    if refused := [name for name in _CALL_OPTIONS if row.get(name) is not None]:
+        raise SpecDecError(
+            f'{label} has "{refused[0]}", which a row cannot set: give {flag(refused[0])} for all'
+        )
+    return Input(label, row["text"], **{name: row[name] for name in ROW_OPTIONS if name in row})
+
+
+def json_row(label: str, line: str) -> dict[str, Any]:
     if not line.strip():
-        return Input(label, "")
+        return {"text": ""}
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise SpecDecError(f"{label} is not JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(row, dict) or not isinstance(row.get("text"), str):
         raise SpecDecError(f'{label} must be a JSON object with a string in "text"')
-    return Input(
-        label, row["text"], row.get("source_lang"), row.get("target_lang"), hint=row.get("hint")
-    )
+    return row

@@ -1,0 +1,67 @@
+"""Give the model's log-probability of each target for its source, for filtering or reranking."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import zip_longest
+
+from specdec.cli.console import progress_bar
+from specdec.cli.flags import add_hardware_flags, add_input_flags, checked_options, text_files
+from specdec.errors import SpecDecError
+from specdec.io.reading import Input, LineReader, parse_line
+from specdec.io.writing import LineWriter, is_regular_output
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-t", "--targets", required=True, metavar="FILE", help="one for each line of the input")
+    add("--target-encoding", metavar="NAME", help="of the targets (default: --encoding)")
+    add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
+    add("--format", choices=("text", "jsonl"), default="text", help="jsonl has each token's too")
+    add_input_flags(parser)
+    add_hardware_flags(parser)
+    parser.set_defaults(drafter="none")
+
+
+def run(flags: Namespace) -> None:
+    options = checked_options(flags)
+    if flags.input == flags.targets == "-":
+        raise SpecDecError("standard input can be read only once: name a file for -i or -t")
+    with (
+        LineReader(flags.input, flags.encoding) as sources,
+        LineReader(flags.targets, flags.target_encoding or flags.encoding) as targets,
+    ):
+        for reader in (sources, targets):
+            is_regular_output(flags.output, reader.stat)
+        # Reading the files through first finds a missing line now, and not after hours of work.
+        are_files = sources.is_regular and targets.is_regular
+        count = sum(1 for _ in _pairs(sources, targets)) if are_files else None
+
+        from specdec.api import rescore_inputs
+        from specdec.cli.loading import check_outputs, load_engine
+        from specdec.loaders.opening import open_verifier
+        from specdec.preprocess import Preprocessor
+
+        checkpoint = open_verifier(flags.model, text_files(flags))
+        check_outputs([flags.output], checkpoint, [])
+        preprocessor, engine = Preprocessor(checkpoint, options), load_engine(flags, checkpoint)
+        with (
+            LineWriter(flags.output) as writer,
+            progress_bar(count, "line", hidden=writer.is_terminal) as bar,
+        ):
+            for scored in rescore_inputs(engine, preprocessor, _pairs(sources, targets)):
+                if flags.format == "jsonl":
+                    writer.write(json.dumps(asdict(scored)))
+                else:
+                    writer.write(f"{sum(scored.log_probs):.4f}\t{len(scored.log_probs)}")
+                bar.update()
+
+
+def _pairs(sources: LineReader, targets: LineReader) -> Iterator[tuple[Input, Input]]:
+    for source, target in zip_longest(sources, targets):
+        if source and target:
+            yield parse_line(source[0], source[1], "text"), parse_line(target[0], target[1], "text")
+        elif (extra := source or target) and extra[1].strip():  # blank lines may end a file
+            longer, shorter = (sources, targets) if source else (targets, sources)
+            raise SpecDecError(f"{longer.name} has a line {extra[0]}, and {shorter.name} does not")
