@@ -641,7 +641,9 @@ def test_score_keeps_its_json(name, run):
         json.loads(re.sub(r"\d+\.\d+\.\d+", "", text))
         for text in (run(REPORTS[name]), Path(name).read_text("utf-8"))
     )
-    assert_keeps(new, old)
+    # The release's ROUGE cut German words at each umlaut, which is corrected.
+    assert all("tok:unicode" in new[key]["signature"] for key in new if key.startswith("rouge"))
+    assert_keeps(new, old, r"^/rouge\w+/(score|signature)")
 
 
 def test_bench_keeps_its_json(run):
