@@ -21,6 +21,8 @@ from specdec.kernels.linear import Int8Linear
 from specdec.model import backend
 from specdec.model.blocks import Block
 from specdec.model.runners import NativeRunner
+from specdec.options import Options
+from specdec.preprocess import Preprocessor
 
 # The CPU flags that each build needs.
 BUILDS = {
@@ -174,7 +176,8 @@ def test_both_backends_grow_the_same_independent_trees(both_backends):
     rules = {"min_new_tokens": 3, "no_repeat_ngram_size": 1}
     drafts = []
     for generator in both_backends(VERIFIER, drafter=DRAFTER):
-        requests = [generator._preprocessor(rules).request(Input("", text)) for text in CAPTIONS]
+        preprocessor = Preprocessor(generator._checkpoint, Options(**rules))
+        requests = [preprocessor.request(Input("", text)) for text in CAPTIONS]
         outputs = generator.generate(CAPTIONS, **rules)
         for index, (request, output) in enumerate(zip(requests, outputs, strict=True)):
             request.tokens += output.token_ids[:-1][:index]
