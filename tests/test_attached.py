@@ -66,7 +66,7 @@ def test_strict_output_is_greedy(name, untrained, tiny, reference, tmp_path):
 @torch.no_grad()
 def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     """Requests advance unevenly, and the target's path must have its training probabilities."""
-    monkeypatch.setattr("specdec.drafters.attached.drafter._MOST_CHILDREN", 40)
+    monkeypatch.setattr("specdec.drafters.attached.drafter.MOST_GUESSES", 40)
     each = untrained("t5")
     batch, prediction = each.batch, predict(each)
     queries, right = prediction.queries, probabilities(each, prediction)
