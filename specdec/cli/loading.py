@@ -22,17 +22,12 @@ _OWN_FILES = (
 )
 
 
-def load_engine(
-    flags: Namespace, checkpoint: AnyCheckpoint, options: Options | None = None
-) -> Engine:
-    """Without `options`, the engine is not going to decode."""
+def load_engine(flags: Namespace, checkpoint: AnyCheckpoint, options: Options) -> Engine:
     backend = Backend.choose(flags.device, flags.dtype)
     drafter = choose_drafter("auto" if flags.drafter is None else flags.drafter, checkpoint)
-    if options:
-        drafter.check(options)
+    drafter.check(options)
     engine = Engine.load(checkpoint, drafter, backend, flags.threads)
-    if options:
-        warn_of_unapplied_settings(checkpoint, options)
+    warn_of_unapplied_settings(checkpoint, options)
     return engine
 
 

@@ -21,7 +21,6 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--format", choices=("text", "jsonl"), default="text", help="jsonl has each token's too")
     add_input_flags(parser)
     add_hardware_flags(parser)
-    parser.set_defaults(drafter="none")
 
 
 def run(flags: Namespace) -> None:
@@ -39,13 +38,18 @@ def run(flags: Namespace) -> None:
         count = sum(1 for _ in _pairs(sources, targets)) if are_files else None
 
         from specdec.api import rescore_inputs
-        from specdec.cli.loading import check_outputs, load_engine
+        from specdec.cli.loading import check_outputs
+        from specdec.drafters.choice import NO_DRAFTER
+        from specdec.engine.engine import Engine
         from specdec.loaders.opening import open_verifier
+        from specdec.model.backend import Backend
         from specdec.preprocess import Preprocessor
 
         checkpoint = open_verifier(flags.model, text_files(flags))
         check_outputs([flags.output], checkpoint, [])
-        preprocessor, engine = Preprocessor(checkpoint, options), load_engine(flags, checkpoint)
+        preprocessor = Preprocessor(checkpoint, options)
+        backend = Backend.choose(flags.device, flags.dtype)
+        engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
         with (
             LineWriter(flags.output) as writer,
             progress_bar(count, "line", hidden=writer.is_terminal) as bar,
