@@ -1,18 +1,33 @@
 """Adds what pyproject.toml cannot: a `.pth` in site-packages, the drafters and the C code."""
 
 import platform
+import subprocess
+import sys
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 PTH = "specdec_fairseq_compat.pth"
-CSRC = "specdec/kernels/csrc"
-AVX2 = "avx2 fma f16c"
-AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl prefer-vector-width=512"
-VNNI = f"{AVX512} avx512vnni"
-AMX = f"{VNNI} amx-tile amx-int8"
-INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "amx": AMX}
+SOURCE = "specdec/kernels/csrc/library.c"
+AVX2 = "-mavx2 -mfma -mf16c"
+AVX512 = (
+    f"{AVX2} -DWITH_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
+)
+AVX512_VNNI = f"{AVX512} -DWITH_VNNI -mavx512vnni"
+X86 = {
+    "avx2": AVX2,
+    "avx_vnni": f"{AVX2} -DWITH_VNNI -mavxvnni",
+    "avx512": AVX512,
+    "avx512_vnni": AVX512_VNNI,
+    "amx": f"{AVX512_VNNI} -DWITH_AMX -mamx-tile -mamx-int8",
+}
+ARM = {"neon": "-march=armv8.2-a+dotprod"}
+# Nothing here lets the compiler reorder a sum.
+FLAGS = """-O3 -g0 -fvisibility=hidden -fno-strict-aliasing -ffp-contract=fast -fno-math-errno
+    -fno-trapping-math -fopenmp-simd -pthread"""
 
 
 class BuildWithFiles(build_py):
@@ -28,30 +43,53 @@ class BuildWithFiles(build_py):
                 )
 
 
+class BuildKernels(build_ext):
+    """Uses OpenMP if the compiler has it. On macOS, a second copy of it would abort PyTorch."""
+
+    def build_extensions(self) -> None:
+        openmp = ["-fopenmp"] if sys.platform != "darwin" and self._has_openmp() else []
+        for extension in self.extensions:
+            extension.extra_compile_args += openmp
+            extension.extra_link_args += openmp
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # The builds run at once, and all have one source, so each needs a folder for its object.
+        own = copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
+
+    def _has_openmp(self) -> bool:
+        command = [*self.compiler.compiler_so, "-fopenmp", "-E", "-include", "omp.h", "-"]
+        try:
+            return not subprocess.run(command, input=b"", capture_output=True).returncode
+        except OSError:
+            return False
+
+
 def native_builds() -> list[Extension]:
     """One for each instruction set. Where they do not compile, PyTorch does their work."""
-    if platform.machine() != "x86_64":
-        return []
-    # Nothing here lets the compiler reorder a sum.
-    flags = ["-O3", "-fopenmp", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast"]
-    flags += ["-fno-math-errno", "-fno-trapping-math", "-g0"]
+    builds = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
     return [
         Extension(
             f"specdec.kernels._{name}",
-            [f"{CSRC}/{name}.c"],
+            [SOURCE],
             include_dirs=["specdec"],
             depends=sorted(map(str, Path("specdec").rglob("*.h"))),
-            extra_compile_args=[*flags, *(f"-m{feature}" for feature in features.split())],
-            extra_link_args=["-fopenmp"],
+            extra_compile_args=f"{FLAGS} {flags}".split(),
+            extra_link_args=["-pthread"],
             libraries=["m"],
             optional=True,
+            # ctypes loads them, so one wheel serves every version of Python.
+            py_limited_api=True,
         )
-        for name, features in INSTRUCTION_SETS.items()
+        for name, flags in builds.items()
     ]
 
 
-setup(
-    cmdclass={"build_py": BuildWithFiles},
-    ext_modules=native_builds(),
-    options={"build_ext": {"parallel": len(INSTRUCTION_SETS)}},
-)
+if __name__ == "__main__":
+    setup(
+        cmdclass={"build_py": BuildWithFiles, "build_ext": BuildKernels},
+        ext_modules=native_builds(),
+        options={"build_ext": {"parallel": len(X86)}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    )

@@ -72,6 +72,7 @@ class SpecDecConfig(TranslationConfig):
     tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
     lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
     verifier: Optional[str] = described(None, "the frozen model that a drafter is trained for")
+    verifier_revision: Optional[str] = described(None, "its branch, tag or commit on the hub")
     seed: int = II("common.seed")
     num_shards: int = II("dataset.num_shards")
     shard_id: int = II("dataset.shard_id")
@@ -102,6 +103,8 @@ class SpecDecTask(TranslationTask):
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         self._architecture = getattr(cfg, "arch", None)
+        if self.cfg.verifier_revision and not self.cfg.verifier:
+            raise SpecDecError("--verifier-revision needs --verifier")
         if self._architecture in _WITH_TEACHER:
             self._open_teacher()
         elif self.cfg.verifier:
@@ -136,7 +139,8 @@ class SpecDecTask(TranslationTask):
         if self.cfg.truncate_source:
             raise SpecDecError("--truncate-source would change the states that the drafter reads")
         folder = Path(split_paths(self.cfg.data)[0])
-        self.teacher = open_teacher(self.cfg.verifier, folder, task_dictionaries(self))
+        name, revision = self.cfg.verifier, self.cfg.verifier_revision
+        self.teacher = open_teacher(name, folder, task_dictionaries(self), revision)
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)

@@ -18,7 +18,14 @@ from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.io.reading import ROW_OPTIONS, Input
-from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
+from specdec.loaders.huggingface import Checkpoint
+from specdec.loaders.opening import (
+    AnyCheckpoint,
+    commit_of,
+    open_verifier,
+    warn_of_unapplied_settings,
+)
+from specdec.loaders.origins import InMemory
 from specdec.model.backend import Backend
 from specdec.options import Name, Options, TextFiles
 from specdec.postprocess import Result, Scored, results, settled_text
@@ -36,7 +43,7 @@ ForEach = str | Iterable[str | None] | None
 
 
 def load(
-    model: Name,
+    model: Name | torch.nn.Module,
     *,
     drafter: Name | Drafter[Any] = "auto",
     device: str | torch.device | None = None,
@@ -45,9 +52,12 @@ def load(
     source_dict: Name | None = None,
     target_dict: Name | None = None,
     bpe_model: Name | None = None,
-    tokenizer: str | None = None,
+    tokenizer: Any = None,
+    revision: str | None = None,
 ) -> "Generator":
     """Load a Hugging Face checkpoint, by hub name or folder, or a fairseq checkpoint's file.
+
+    `model` may be a transformers model instead. Its weights are copied, and it is left unchanged.
 
     drafter: "auto" uses whichever drafter is paying. The others are "copy", "self", "none", a
         Spec-Drafter by its name, folder or file, an n-gram file, a smaller model with the same
@@ -56,16 +66,17 @@ def load(
     dtype: "float32", "bfloat16", "float16" or, on a CPU, "int8".
     threads: sets PyTorch's thread count, for the whole process. Without it, none is changed.
     source_dict, target_dict, bpe_model: a fairseq checkpoint's files, if they are not beside it.
-    tokenizer: "moses" or "none", for a fairseq checkpoint.
+    tokenizer: a transformers model's tokenizer; for a fairseq checkpoint, "moses" or "none".
+    revision: a hub model's branch, tag or commit.
     """
-    text_files = TextFiles(
-        source_dict=source_dict, target_dict=target_dict, bpe_model=bpe_model, tokenizer=tokenizer
-    )
-    checkpoint = open_verifier(model, text_files)
-    backend = Backend.choose(device, dtype)
-    engine = Engine.load(checkpoint, choose_drafter(drafter, checkpoint), backend, threads)
-    warn_of_unapplied_settings(checkpoint)
-    generator = Generator(checkpoint, engine)
+    files = {"source_dict": source_dict, "target_dict": target_dict, "bpe_model": bpe_model}
+    if isinstance(model, torch.nn.Module):
+        if named := [name for name, v in (files | {"revision": revision}).items() if v is not None]:
+            raise SpecDecError(f"a model that is in memory takes no {named[0]}")
+        with closing(InMemory(model, tokenizer)) as origin:
+            return _generator(Checkpoint(origin), drafter, device, dtype, threads)
+    checkpoint = open_verifier(model, TextFiles(**files, tokenizer=tokenizer), revision)
+    generator = _generator(checkpoint, drafter, device, dtype, threads)
     generator._load_again = partial(
         load,
         model,
@@ -73,9 +84,24 @@ def load(
         device=device,
         dtype=dtype,
         threads=threads,
-        **vars(text_files),
+        tokenizer=tokenizer,
+        revision=commit_of(checkpoint),
+        **files,
     )
     return generator
+
+
+def _generator(
+    checkpoint: AnyCheckpoint,
+    drafter: Name | Drafter[Any],
+    device: str | torch.device | None,
+    dtype: str,
+    threads: int | None,
+) -> "Generator":
+    backend = Backend.choose(device, dtype)
+    engine = Engine.load(checkpoint, choose_drafter(drafter, checkpoint), backend, threads)
+    warn_of_unapplied_settings(checkpoint)
+    return Generator(checkpoint, engine)
 
 
 class Generator:
@@ -88,7 +114,9 @@ class Generator:
     def __reduce__(self) -> tuple[Callable[[], "Generator"], tuple[()]]:
         """A pickle holds the arguments of `load` and no weights, so unpickling loads them."""
         if self._load_again is None:
-            raise SpecDecError("only a Generator from specdec.load can be pickled")
+            raise SpecDecError(
+                "only a Generator that was loaded by a name or a path can be pickled"
+            )
         return self._load_again, ()
 
     def __copy__(self) -> "Generator":
@@ -295,7 +323,7 @@ def decode_inputs(
                     request = replace(request, source=[])
                 given = window[index // samples]
                 check = partial(preprocessor.warnings, given)
-                early[index] = results(request, preprocessor.tokenizer.decode, check)
+                early[index] = results(request, preprocessor.tokenizer, check)
                 on_finish(request, given, early[index])
                 while turn in early:
                     yield from early.pop(turn)

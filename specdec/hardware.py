@@ -33,6 +33,13 @@ def release_freed_memory() -> None:
         trim(0)
 
 
+def total_memory() -> int:
+    """The machine's, in bytes. 0 on Windows."""
+    if sys.platform == "win32":
+        return 0
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def peak_memory() -> int:
     """The most resident memory that the process has held, in bytes. 0 on Windows."""
     if sys.platform == "linux":  # there, getrusage would include the parent's peak

@@ -1,5 +1,6 @@
 """From a request's tokens to text: results, streamed pieces and traces."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from typing import TypedDict
 
 from specdec.checks import in_order
 from specdec.decoding.request import FinishReason, Output, Request, shared_length
+from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
+from specdec.loaders.tokenizer import Tokenizer
 
 # Detokenizers close up spaces and replace escapes, as in "do n ' t" and "it &apos;s". None
 # reaches back further than two words, or than this many characters.
@@ -32,6 +35,10 @@ class Result:
     # Codes for what may be wrong with it, such as "changed_numbers". `==` leaves this out, so a
     # result equals one that was stored without it.
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    # `token_ids` as the vocabulary spells them.
+    tokens: list[str] = field(default_factory=list, compare=False)
+    # What beam search ranked it by, with the length penalty. Otherwise the sum of `log_probs`.
+    score: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,18 +52,20 @@ class Scored:
 
 def results(
     request: Request,
-    decode: Callable[[list[int]], str],
+    tokenizer: Tokenizer | FairseqTokenizer,
     check: Callable[[Request, Output, str], set[str]],
 ) -> list[Result]:
     return [
         Result(
-            text=(text := decode(output.tokens)),
+            text=(text := tokenizer.decode(output.tokens)),
             token_ids=list(output.tokens),
             log_probs=list(output.log_probs),
             passes=request.passes,
             finish_reason=output.finish_reason,
             source_truncated=request.source_truncated,
             warnings=in_order(check(request, output, text)),
+            tokens=tokenizer.pieces(output.tokens),
+            score=math.fsum(output.log_probs) if output.score is None else output.score,
         )
         for output in request.outputs
     ]

@@ -7,7 +7,7 @@ from argparse import Namespace
 import torch
 from safetensors.torch import load_file
 
-from specdec.loaders.files import fetch
+from specdec.loaders.hub import Snapshot
 
 
 def write_bpe(source, folder, size):
@@ -20,7 +20,7 @@ def write_bpe(source, folder, size):
 
 
 def write_bart(name, folder, arch):
-    source = fetch(name, ["model.safetensors", "*.json", "merges.txt"])
+    source = Snapshot(name, ["model.safetensors", "*.json", "merges.txt"]).folder
     stored = load_file(source / "model.safetensors")
     weights = {key.removeprefix("model."): tensor for key, tensor in stored.items()}
     assert not weights.pop("final_logits_bias", torch.zeros(1)).any()

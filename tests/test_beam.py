@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -145,3 +146,27 @@ def test_kept_states_are_those_of_the_best_output(bart):
 def test_mistakes(options, message, bart):
     with pytest.raises(specdec.SpecDecError, match=message):
         bart.generate(["a"], **options)
+
+
+@pytest.mark.parametrize("length_penalty", [0.0, 2.0])
+def test_rows_have_their_line_rank_tokens_and_score(
+    length_penalty, command, tiny, reference, tmp_path
+):
+    texts, theirs = [SENTENCES[0], "", SENTENCES[1]], reference("bart")
+    (tmp_path / "in").write_text("\n".join(texts))
+    flags = (
+        f"--format jsonl --max-new-tokens 9 --beam 3 --nbest 3 --length-penalty {length_penalty}"
+    )
+    _, out, _ = command("generate", tiny("bart"), "-i", tmp_path / "in", *flags.split())
+    rows = list(map(json.loads, out.splitlines()))
+    assert [(row["line"], row["rank"]) for row in rows] == list(product([1, 2, 3], repeat=2))
+    expected = theirs.beams(texts[2], 3, max_new_tokens=9, length_penalty=length_penalty)
+    for row, (tokens, score) in zip(rows[6:], expected, strict=True):
+        assert row["tokens"] == theirs.tokenizer.convert_ids_to_tokens(tokens)
+        assert row["score"] == pytest.approx(score, abs=1e-3)
+
+
+def test_without_beams_the_score_is_the_log_probability(bart, reference):
+    [result] = bart.generate(SENTENCES[:1], max_new_tokens=9)
+    expected = reference("bart").greedy(SENTENCES[0], max_new_tokens=9)
+    assert result.score == pytest.approx(sum(expected.log_probs), abs=1e-2)

@@ -17,7 +17,7 @@ from specdec.evaluation.bench.plan import GREEDY, plan_benchmark
 from specdec.evaluation.bench.report import compare
 from specdec.evaluation.bench.run import Measurement
 from specdec.io.reading import Input
-from specdec.loaders.huggingface import Checkpoint
+from specdec.loaders.opening import open_verifier
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
 
@@ -73,7 +73,7 @@ RULE_SETS = [
 )
 def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
     model = str(tiny(name, encoder_attention_heads=2, encoder_ffn_dim=40))
-    checkpoint = Checkpoint(model)
+    checkpoint = open_verifier(model)
     ctranslate2_peer.convert(model, str(tmp_path))
     for rules in RULE_SETS:
         options = Options(**first, **rules)
@@ -97,7 +97,7 @@ def test_the_peers_search_with_beams(tiny, tmp_path):
     model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
     ctranslate2_peer.convert(model, str(tmp_path))
     options = Options(beam=3, min_new_tokens=8, max_new_tokens=8, forced_eos_token_id="none")
-    preprocessor = Preprocessor(Checkpoint(model), options)
+    preprocessor = Preprocessor(open_verifier(model), options)
     sources = [preprocessor.request(Input("", text)).source for text in SENTENCES]
     setup = Setup(
         model, "cpu", "float32", 1, options, preprocessor.rules, beams=preprocessor.settings.beams
@@ -113,7 +113,7 @@ def test_the_peers_sample_as_they_are_told(tiny, tmp_path):
     model = str(tiny("bart", encoder_attention_heads=2, encoder_ffn_dim=40))
     ctranslate2_peer.convert(model, str(tmp_path))
     rules = Options(max_new_tokens=1, forced_eos_token_id="none")
-    task = Preprocessor(Checkpoint(model), rules).request(Input("", SENTENCES[0]))
+    task = Preprocessor(open_verifier(model), rules).request(Input("", SENTENCES[0]))
     for narrowing in ({"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.3}):
         options = Options(sample=True, seed=1, **narrowing)
         setup = Setup(model, "cpu", "float32", 1, options, task.rules)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from specdec.loaders.direct import DirectTokenizer, direct_config
 from specdec.loaders.families import FAMILIES
-from specdec.loaders.files import SMALL_FILES, fetch
+from specdec.loaders.hub import SMALL_FILES, Snapshot
 
 PUBLISHED = ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"]
 TEXTS = [
@@ -26,7 +26,7 @@ TEXTS += ["it 's , is n't it ? ' so ' I 'm ! we 've , you 're ."]
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_tokenizer_is_the_one_that_transformers_builds(name):
-    folder = fetch(name, SMALL_FILES)
+    folder = Snapshot(name, SMALL_FILES).folder
     ours, theirs = DirectTokenizer.find(folder), AutoTokenizer.from_pretrained(folder)
     assert json.loads(ours.backend_tokenizer.to_str()) == json.loads(
         theirs.backend_tokenizer.to_str()
@@ -42,7 +42,7 @@ def test_the_tokenizer_is_the_one_that_transformers_builds(name):
 
 @pytest.mark.parametrize("name", [*PUBLISHED, "t5", "t5-gated", "bart"])
 def test_the_config_is_the_one_that_transformers_gives(name, tiny):
-    folder = fetch(name, SMALL_FILES) if name in PUBLISHED else tiny(name)
+    folder = Snapshot(name, SMALL_FILES).folder if name in PUBLISHED else tiny(name)
     stored = json.loads((folder / "config.json").read_bytes())
     configure = FAMILIES[stored["model_type"]].configure
     assert configure(direct_config(stored)) == configure(AutoConfig.from_pretrained(folder))
@@ -69,7 +69,7 @@ def test_an_unusual_config_is_left_to_transformers(change, tiny):
 )
 def test_an_unusual_tokenizer_is_left_to_transformers(settings, tmp_path):
     for name in ("config.json", "tokenizer.json"):
-        shutil.copy(fetch(PUBLISHED[0], SMALL_FILES) / name, tmp_path)
+        shutil.copy(Snapshot(PUBLISHED[0], SMALL_FILES).folder / name, tmp_path)
     assert DirectTokenizer.find(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert DirectTokenizer.find(tmp_path) is None
@@ -84,7 +84,7 @@ def test_an_unusual_tokenizer_is_left_to_transformers(settings, tmp_path):
     ],
 )
 def test_an_edited_pipeline_is_left_to_transformers(part, change, tmp_path):
-    folder = fetch(PUBLISHED[2], SMALL_FILES)
+    folder = Snapshot(PUBLISHED[2], SMALL_FILES).folder
     shutil.copy(folder / "config.json", tmp_path)
     stored = json.loads((folder / "tokenizer.json").read_bytes())
     stored[part] |= change

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 from reference import assert_greedy
+from safetensors.torch import load_file, save_file
 from tiny import RECIPES, SENTENCES, edit_json, save_tiny
 
 import specdec
@@ -128,3 +129,27 @@ def test_missing_languages_are_named_once(tiny, caplog):
 def test_bad_languages_are_refused(name, options, message, tiny):
     with pytest.raises(specdec.SpecDecError, match=message):
         specdec.load(tiny(name), device="cpu").generate(["a", "b"], **options)
+
+
+def test_fsmt_has_its_own_languages_and_target_vocabulary(tiny, reference):
+    generator, ids = specdec.load(tiny("fsmt"), device="cpu"), reference("fsmt").tokenizer.decoder
+    [result] = generator.generate(
+        SENTENCES[:1], source_lang="en", target_lang="deu", target_prefix="the", max_new_tokens=4
+    )
+    assert result.text.startswith("the")
+    assert result.tokens == [ids[token] for token in result.token_ids]
+    with pytest.raises(specdec.SpecDecError, match="it translates en to de"):
+        generator.generate(["a"], target_lang="fr")
+
+
+def test_fsmt_may_store_its_decoder_table_once(tmp_path):
+    folder = save_tiny("fsmt", tmp_path)
+    weights, keys = load_file(folder / "model.safetensors"), ("embed_tokens", "output_projection")
+    table = weights.pop("model.decoder.embed_tokens.weight")
+    del weights["model.decoder.output_projection.weight"]
+    found = []
+    for stored in (keys, keys[:1], keys[1:]):
+        tables = {f"model.decoder.{key}.weight": table.clone() for key in stored}
+        save_file(weights | tables, folder / "model.safetensors")
+        found.append(specdec.load(folder, device="cpu").generate(SENTENCES[:2], max_new_tokens=6))
+    assert found[0] == found[1] == found[2]

@@ -1,13 +1,16 @@
 """The C code against PyTorch, in each build that this CPU runs."""
 
 import platform
+import re
 import sys
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from attached_tools import Untrained
+from emulated import ARM_COMPILER, ArmLibrary, compiled, need
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
@@ -27,40 +30,87 @@ from specdec.preprocess import Preprocessor
 # The CPU flags that each build needs.
 BUILDS = {
     "avx2": {"avx2", "fma", "f16c"},
+    "avx_vnni": {"avx2", "avx_vnni"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
     "amx": {"avx512_vnni", "amx_tile", "amx_int8"},
+    "neon": {"asimddp"},
 }
+_NATIVE = [*BUILDS, "without_openmp"]
+# Emulation is too slow for all but the smallest tests.
+also_emulated = pytest.mark.parametrize("build", [*_NATIVE, "emulated_arm"], indirect=True)
 
 
 def is_native(stack):
     return isinstance(stack.runner, NativeRunner)
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(scope="module")
+def without_openmp(tmp_path_factory):
+    """As macOS builds it."""
+    need("clang")
+    name = "avx2" if platform.machine() == "x86_64" else "neon"
+    return bindings.open_build(compiled(tmp_path_factory.mktemp("clang"), name, "clang"))
+
+
+@pytest.fixture(scope="module")
+def emulated_arm(tmp_path_factory):
+    need(ARM_COMPILER, "qemu-aarch64")
+    library = ArmLibrary(compiled(tmp_path_factory.mktemp("arm"), "neon", ARM_COMPILER, "-fopenmp"))
+    with library.process:
+        yield library
+
+
+@pytest.fixture(params=_NATIVE)
 def build(request, monkeypatch):
     """Each build in turn. Installation succeeds even if one fails to compile, so check here."""
-    cpu_info = Path("/proc/cpuinfo")
-    if not (cpu_info.exists() and BUILDS[request.param] <= set(cpu_info.read_text().split())):
+    if request.param not in BUILDS:
+        opened = request.getfixturevalue(request.param)
+    elif BUILDS[request.param] <= cpu_flags():
+        opened = bindings.open_build(bindings.build_path(request.param))
+    else:
         pytest.skip(f"needs a CPU with {request.param}")
-    opened = open_built(request.param)
     assert opened.runs_here()
     monkeypatch.setattr(backend, "find_library", lambda: opened)
     return opened
 
 
-def open_built(name):
-    found = find_spec(f"specdec.kernels._{name}")
-    assert found, f"the {name} kernels were not built: see the output of pip install --verbose"
-    opened = bindings.open_build(found.origin)
-    assert opened, f"the {name} kernels do not load"
-    return opened
+def cpu_flags():
+    if sys.platform == "linux":
+        return set(Path("/proc/cpuinfo").read_text().split())
+    return BUILDS["neon"] if (sys.platform, platform.machine()) == ("darwin", "arm64") else set()
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 Linux")
-@pytest.mark.parametrize("name", BUILDS)
-def test_each_build_compiles_even_where_it_cannot_run(name):
-    assert open_built(name).runs_here() in (0, 1)
+@pytest.mark.parametrize("name", [name for name in BUILDS if name != "neon"])
+def test_each_build_compiles_and_knows_whether_it_runs(name):
+    opened = bindings.open_build(bindings.build_path(name))
+    assert opened.runs_here() == (BUILDS[name] <= cpu_flags())
+
+
+@pytest.mark.parametrize(
+    ("system", "capability", "content", "cause"),
+    [
+        ("linux", "AVX2", None, "not compiled: install a C compiler"),
+        ("linux", "AVX2", b"no library", "do not load .*avx2"),
+        ("linux", "DEFAULT", None, "neither AVX2 nor"),
+        ("win32", "AVX2", None, "none for Windows"),
+    ],
+)
+def test_the_slow_path_is_named_once_with_its_cause(
+    system, capability, content, cause, tmp_path, monkeypatch, caplog
+):
+    if content:
+        (tmp_path / "avx2").write_bytes(content)
+    monkeypatch.setattr(bindings, "build_path", tmp_path.joinpath)
+    monkeypatch.setattr(bindings, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(backend, "find_library", cache(bindings.find_library.__wrapped__))
+    for _ in range(2):
+        assert specdec.load(VERIFIER, drafter="none", device="cpu").generate(CAPTIONS[:1])[0].text
+    [message] = caplog.messages
+    assert re.search(f"slower path .*{cause}", message)
 
 
 @pytest.fixture
@@ -81,6 +131,7 @@ def both_backends(build, monkeypatch):
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 130])
 @pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
+@also_emulated
 def test_gemm_matches_pytorch(shape, rows, build):
     torch.manual_seed(0)
     weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
@@ -105,6 +156,7 @@ def test_an_int8_row_has_the_same_bits_among_any_number_of_others(shape, build):
 
 @pytest.mark.parametrize("rows", [1, 5, 13])
 @pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
+@also_emulated
 def test_the_4_bit_gemm_rounds_each_block_to_its_nearest_levels(shape, rows, build):
     torch.manual_seed(0)
     weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
@@ -120,14 +172,16 @@ def test_the_4_bit_gemm_rounds_each_block_to_its_nearest_levels(shape, rows, bui
         torch.testing.assert_close(layer(inputs), in_8_bits @ rounded.T + bias, atol=1e-3, rtol=0)
 
 
+@also_emulated
 def test_the_4_bit_gemm_holds_the_largest_sums(build):
     weight, inputs = torch.full([1, 64], 15.0), torch.full([1, 64], -127.0)
     weight[0, 0] = weight[0, 32] = 0
     assert kernels.native_float32(build, weight, None).rounded()(inputs).item() == -62 * 15 * 127
 
 
-@pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
-def test_both_backends_match_greedy_decoding(name, both_backends, tiny, reference):
+@pytest.mark.parametrize("name", ["bart", "t5", "umt5", "marian", "m2m100"])
+@also_emulated
+def test_both_backends_match_greedy_decoding(name, build, both_backends, tiny, reference):
     texts = [*SENTENCES[:3], ARTICLE[:500]]
     expected = [reference(name).greedy(text, max_new_tokens=12) for text in texts]
     for generator in both_backends(tiny(name)):

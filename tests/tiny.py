@@ -7,7 +7,7 @@ from pathlib import Path
 import sentencepiece
 import torch
 import transformers
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, CharBPETokenizer
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M_CODES
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB_CODES
 
@@ -87,6 +87,18 @@ def _nllb_files(folder):
     return {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": NLLB_CODES}
 
 
+def _fsmt_files(folder):
+    """The two vocabularies have the same pieces in other orders, and the target's has more."""
+    tokenizer = CharBPETokenizer()
+    tokenizer.train_from_iterator([*SENTENCES, ARTICLE], vocab_size=300, show_progress=False)
+    tokenizer.save_model(str(folder))
+    (folder / "vocab.json").unlink()
+    special, pieces = ["<s>", "<pad>", "</s>", "<unk>"], sorted(tokenizer.get_vocab())
+    _write_vocabulary(folder / "vocab-src.json", [*special, *pieces])
+    _write_vocabulary(folder / "vocab-tgt.json", [*special, *pieces[::-1], "ä", "ö</w>"])
+    return {"tokenizer_class": "FSMTTokenizer", "langs": ["en", "de"]}
+
+
 _SEPARATE = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 150}
 _MARIAN = {"activation_function": "swish", "scale_embedding": True}
 
@@ -101,6 +113,8 @@ RECIPES = {
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
     "mt5": ("mt5", _t5_files, {}),
+    "umt5": ("umt5", _t5_files, {"tie_word_embeddings": False}),
+    "fsmt": ("fsmt", _fsmt_files, {}),
     "marian": ("marian", _marian_files, _MARIAN),
     "marian-separate": ("marian", lambda f: _marian_files(f, separate=True), _MARIAN | _SEPARATE),
     "marian-multi": ("marian", lambda f: _marian_files(f, tags=[">>deu<<", ">>fra<<"]), _MARIAN),
@@ -121,8 +135,10 @@ def save_tiny(name, folder, seed=0, **overrides):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer_config.json").write_text(json.dumps(write_tokenizer(folder)))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
-    if model_type in ("t5", "mt5"):
+    if model_type == "umt5":  # transformers reads only its tokenizer.json
+        tokenizer.save_pretrained(folder)
+    pad, eos = tokenizer.pad_token_id, tokenizer.convert_tokens_to_ids("</s>")
+    if is_t5 := model_type.endswith("t5"):
         size = {"d_kv": 6, "d_ff": 48, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 4}
         size |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
     else:
@@ -136,16 +152,20 @@ def save_tiny(name, folder, seed=0, **overrides):
         + getattr(tokenizer, "num_madeup_words", 0),
         "pad_token_id": pad,
         "eos_token_id": eos,
-        "decoder_start_token_id": pad if model_type in ("t5", "mt5", "marian", "pegasus") else eos,
+        "decoder_start_token_id": pad if is_t5 or model_type in ("marian", "pegasus") else eos,
     }
+    if model_type == "fsmt":
+        tokens["src_vocab_size"] = tokens.pop("vocab_size")
+        tokens["tgt_vocab_size"] = tokenizer.tgt_vocab_size
     config = transformers.AutoConfig.for_model(
         model_type, d_model=32, **(size | tokens | settings | overrides)
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
     _liven(model, eos)
-    if model_type == "marian":  # it starts from a zero vector, and never says its pad token
+    if model_type == "marian":  # it starts from a zero vector
         model.get_decoder().embed_tokens.weight.data[pad] = 0
+    if model_type in ("marian", "fsmt"):  # they never say their pad token
         model.generation_config.bad_words_ids = [[pad]]
     model.save_pretrained(folder)
     return folder
@@ -155,7 +175,8 @@ def save_tiny(name, folder, seed=0, **overrides):
 def _liven(model, eos):
     """A fresh model repeats one token. This one's output depends on its source, and often ends."""
     for name, weight in model.named_parameters():
-        if not weight.requires_grad:  # the sinusoids
+        is_fsmt_table = model.config.model_type == "fsmt" and "positions" in name
+        if is_fsmt_table or not weight.requires_grad:  # the sinusoids
             continue
         if weight.dim() == 1:
             weight.normal_(1.0 if name.endswith("weight") else 0.0, 0.05)

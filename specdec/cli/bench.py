@@ -79,6 +79,7 @@ def run(flags: Namespace) -> None:
             threads=flags.threads,
             text_files=text_files(flags),
             relaxed=relaxed,
+            revision=flags.revision,
         )
         check_outputs(writers, plan.checkpoint, flags.drafter or [])
         sweep = _sweep(flags, len(plan.sources), plan.batch_size)

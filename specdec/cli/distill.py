@@ -71,7 +71,7 @@ def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpu
     from specdec.loaders.opening import open_verifier
     from specdec.training.distillation.corpora import text_corpus
 
-    checkpoint = open_verifier(flags.model, text_files(flags))
+    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
     return checkpoint, text_corpus(checkpoint, train, valid)
 
 
@@ -80,7 +80,9 @@ def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
 
     from specdec.training.distillation.corpora import open_data_bin
 
-    return open_data_bin(flags.data_bin, flags.model, flags.source_lang, flags.target_lang)
+    return open_data_bin(
+        flags.data_bin, flags.model, flags.source_lang, flags.target_lang, flags.revision
+    )
 
 
 def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:

@@ -16,6 +16,7 @@ from specdec.cli.flags import (
     add_beam_flags,
     add_decoding_flags,
     add_drafter_flag,
+    add_model_name,
     add_sampling_flags,
     add_source_flags,
     checked_options,
@@ -40,7 +41,7 @@ REPORT_VERSION = 1
 
 def add_document_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add_model_name(parser)
     add("file", metavar="FILE", help="the document, or - for stdin")
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--report", metavar="FILE", help="list the passages to look at, as JSON")
@@ -83,7 +84,7 @@ class DocumentRun:
         from specdec.loaders.opening import open_verifier
 
         flags = self._flags
-        checkpoint = open_verifier(flags.model, text_files(flags))
+        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
         check_outputs([flags.output, flags.report], checkpoint, [flags.drafter])
         return checkpoint
 

@@ -8,9 +8,15 @@ from specdec.errors import SpecDecError
 from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads, flag
 
 
-def add_file_flags(parser: ArgumentParser) -> None:
+def add_model_name(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add("--revision", metavar="REV", help="a hub model's branch, tag or commit (default: main)")
+
+
+def add_file_flags(parser: ArgumentParser) -> None:
+    add_model_name(parser)
+    add = parser.add_argument
     add("-i", "--input", default="-", metavar="FILE", help="one example a line (default: stdin)")
     add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
 

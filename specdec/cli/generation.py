@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ class Generation:
     def __init__(self, flags: Namespace, options: Options, reader: LineReader) -> None:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
         self._is_lenient, self._shard = flags.on_error == "empty", Shard.from_torchrun()
-        self._checkpoint = open_verifier(flags.model, text_files(flags))
+        self._checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
         check_outputs([flags.output], self._checkpoint, [flags.drafter])
         own_gpu = self._shard.local_rank if self._shard.world_size > 1 else None
         self._backend = Backend.choose(
@@ -257,8 +257,11 @@ class Generation:
                 show_trace(request.label, spelled_trace(request, preprocessor.tokenizer.decode))
 
         began, on_error = time.perf_counter(), self._note_failure if self._is_lenient else None
-        for result in decode_inputs(engine, preprocessor, self._parsed(lines), on_finish, on_error):
-            write(_format(result, self._flags.format))
+        inputs, again = tee(self._parsed(lines))
+        ranks = range(1, preprocessor.options.outputs_each + 1)
+        places = ({"line": given.number + 1, "rank": rank} for given in again for rank in ranks)
+        for result in decode_inputs(engine, preprocessor, inputs, on_finish, on_error):
+            write(_format(result, next(places), self._flags.format))
             self._summary.add(result)
         self._summary.seconds += time.perf_counter() - began
         self._summary.drafters = engine.drafters_used()
@@ -272,9 +275,9 @@ class Generation:
         logger.warning("%s; its output is empty", problem)
 
 
-def _format(result: Result, output_format: str) -> str:
+def _format(result: Result, place: dict[str, int], output_format: str) -> str:
     if output_format == "text":
         return on_one_line(result.text)
-    row = json.dumps(asdict(result), ensure_ascii=False)
+    row = json.dumps(asdict(result) | place, ensure_ascii=False)
     # JSON allows these bare, but some readers end a line at them.
     return row.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})

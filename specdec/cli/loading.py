@@ -10,7 +10,7 @@ from specdec.drafters.choice import choose_drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.files import cached_folder
+from specdec.loaders.hub import cached_folder
 from specdec.loaders.opening import AnyCheckpoint, warn_of_unapplied_settings
 from specdec.model.backend import Backend
 from specdec.options import Options
@@ -44,15 +44,16 @@ def check_outputs(
 
 
 def _files(checkpoint: AnyCheckpoint, drafters: Iterable[str | None]) -> Iterator[tuple[str, Path]]:
-    names = [checkpoint.name, *filter(None, drafters)]
+    places: list[tuple[str, Path | None]] = list(shipped_drafters().items())
     if isinstance(checkpoint, FairseqCheckpoint):
         dictionaries = (each.path for each in checkpoint.dictionaries() if each.path)
         yield from ((checkpoint.name, Path(file)) for file in [*checkpoint.files(), *dictionaries])
-    elif checkpoint.adapter:
-        names.append(checkpoint.base)
-    paths = {name: Path(name).expanduser() for name in names}
-    places = [(name, own if own.exists() else cached_folder(name)) for name, own in paths.items()]
-    for name, place in [*places, *shipped_drafters().items()]:
+    else:
+        places += [(checkpoint.name, folder) for folder in checkpoint.origin.folders]
+    for name in filter(None, drafters):
+        path = Path(name).expanduser()
+        places.append((name, path if path.exists() else cached_folder(name)))
+    for name, place in places:
         if place:
             yield name, place
             yield from ((name, file) for pattern in _OWN_FILES for file in place.glob(pattern))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags, text_files
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
-from specdec.io.writing import replacing
+from specdec.io.writing import is_regular_output, replacing
 from specdec.options import check_whole_number
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def run(flags: Namespace) -> None:
         reader = None if flags.distilled else LineReader(flags.input, flags.encoding)
         if reader:
             files.enter_context(reader)
-        _check_output(flags, reader)
+            is_regular_output(str(flags.output), reader.stat)  # it refuses to replace the input
         file = files.enter_context(replacing(flags.output))
 
         from specdec.cli.loading import check_outputs
@@ -57,15 +56,6 @@ def run(flags: Namespace) -> None:
     print(f"specdec: {counted}; use it as --drafter {flags.output}", file=sys.stderr)
 
 
-def _check_output(flags: Namespace, reader: LineReader | None) -> None:
-    inputs = [reader.stat] if reader else []
-    inputs += [os.stat(flags.model)] if os.path.exists(flags.model) else []
-    if os.path.exists(flags.output) and any(
-        os.path.samestat(flags.output.stat(), each) for each in inputs
-    ):
-        raise SpecDecError(f"cannot write {flags.output}: it is an input, which would be lost")
-
-
 def _open(flags: Namespace, reader: LineReader | None) -> tuple[AnyCheckpoint, Iterator[list[int]]]:
     from specdec.loaders.opening import open_verifier
     from specdec.training.distillation.folder import (
@@ -76,8 +66,8 @@ def _open(flags: Namespace, reader: LineReader | None) -> tuple[AnyCheckpoint, I
     )
 
     if reader:
-        checkpoint = open_verifier(flags.model, text_files(flags))
+        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
         return checkpoint, outputs_in_text(checkpoint, reader)
     folder = FinishedFolder(flags.distilled)
-    checkpoint = open_for_data(flags.model, folder.path, folder.dictionaries)
+    checkpoint = open_for_data(flags.model, folder.path, folder.dictionaries, flags.revision)
     return checkpoint, distilled_outputs(checkpoint, folder)

@@ -45,7 +45,7 @@ def run(flags: Namespace) -> None:
         from specdec.model.backend import Backend
         from specdec.preprocess import Preprocessor
 
-        checkpoint = open_verifier(flags.model, text_files(flags))
+        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
         check_outputs([flags.output], checkpoint, [])
         preprocessor = Preprocessor(checkpoint, options)
         backend = Backend.choose(flags.device, flags.dtype)

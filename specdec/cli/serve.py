@@ -13,6 +13,7 @@ from specdec.cli.flags import (
     add_beam_flags,
     add_decoding_flags,
     add_drafter_flag,
+    add_model_name,
     add_sampling_flags,
     add_source_flags,
     checked_options,
@@ -29,7 +30,7 @@ _EXTRA = ("fastapi", "prometheus_client", "py3langid", "python_multipart", "uvic
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a folder or a fairseq .pt")
+    add_model_name(parser)
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, so only this machine")
     add("--port", type=int, default=8000, help="default: 8000; 0 picks a free one")
     add("--api-key", metavar="KEY", help=f"clients must send it (default: ${KEY_VARIABLE})")
@@ -66,7 +67,7 @@ def _serve(flags: Namespace, options: Options, key: str | None, listener: socket
     from specdec.server.app import serve
     from specdec.server.service import Config, Service
 
-    checkpoint = open_verifier(flags.model, text_files(flags))
+    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
     Preprocessor(checkpoint, options)
     engine = load_engine(flags, checkpoint, options)
     given = {field.name: vars(flags).get(field.name) for field in fields(Options)}

@@ -92,10 +92,10 @@ def _train(
 
     shard, work = Shard.from_environment(), Workspace(flags.output)
     if data := flags.distilled and Distilled(flags.distilled):
-        checkpoint = open_for_data(flags.model, data.path, data.dictionaries)
+        checkpoint = open_for_data(flags.model, data.path, data.dictionaries, flags.revision)
         warn_of_another_teacher(data.path, checkpoint)
     else:
-        checkpoint = open_verifier(flags.model, text_files(flags))
+        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
     if flags.start_from is not None:  # a wrong one must not wait for distillation
         open_attached(flags.start_from, checkpoint)
     texts = [Text(reader, Preprocessor(checkpoint, options)) for reader in readers]

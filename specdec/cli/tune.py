@@ -108,7 +108,7 @@ def _load(
     from specdec.model.backend import Backend
     from specdec.preprocess import Preprocessor
 
-    checkpoint = open_verifier(flags.model, text_files(flags))
+    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
     backend = Backend.choose(flags.device, flags.dtype)
     names: list[str] = []
     for name in flags.drafter or ["auto"]:

@@ -135,7 +135,9 @@ class Search:
         reason = self.rules.finish_reason(tokens)
         assert reason
         states = beam.node.states(0) if request.settings.keeps_states else []
-        return request.output(tokens, list(beam.log_probs), reason, states)
+        return request.output(tokens, list(beam.log_probs), reason, states)._replace(
+            score=beam.score
+        )
 
     def _step(self) -> None:
         size, length = self.settings.size, len(self.beams[0].node.tokens)

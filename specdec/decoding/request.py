@@ -51,6 +51,8 @@ class Output(NamedTuple):
     finish_reason: FinishReason
     # With `keeps_states`, [source + output tokens, width]: the encoder's, then the decoder's.
     states: Tensor | None = None
+    # A beam's, with the length penalty.
+    score: float | None = None
 
 
 class TracedPass(NamedTuple):

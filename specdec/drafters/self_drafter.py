@@ -62,7 +62,7 @@ class RoundedDecoder:
             if isinstance(module, NativeLinear):
                 replacements[id(module)] = module if "key_value" in name else module.rounded()
         layers = list(deepcopy(decoder.layers, replacements))
-        bias = decoder.relative_bias.by_offset() if decoder.relative_bias else None
+        bias = decoder.bias_by_offset()
         self._runner = NativeRunner(layers, decoder.final_norm, bias)
         assert isinstance(model.output, NativeLinear)
         assert model.native

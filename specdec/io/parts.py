@@ -74,10 +74,11 @@ def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            Path(own.lock_file).unlink()
-            if shard.world_size == 1 and (is_new or folder != output):
-                folder.rmdir()  # only if it is empty
+            Path(own.lock_file).unlink()  # Windows refuses, and there `release` does it
         own.release()
+        if shard.world_size == 1 and (is_new or folder != output):
+            with suppress(OSError):
+                folder.rmdir()  # only if it is empty
 
 
 class PartsFolder(ABC):

@@ -49,7 +49,8 @@ def is_whole_zip(path: Path) -> bool:
     """Whether the file exists and matches its checksums. PyTorch and NumPy save zip files."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
+            # PyTorch can be told to save no checksums, and then it stores 0.
+            return not any(each.CRC for each in archive.infolist()) or archive.testzip() is None
     except Exception:  # damage shows in many ways
         return False
 

@@ -4,8 +4,11 @@ The structures are those of microkernel.h, layers.h and model.h. They keep no te
 """
 
 import ctypes
+import logging
+import platform
+import sys
 from functools import cache
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +16,15 @@ from torch import Tensor, nn
 
 Int, Pointer = ctypes.c_int64, ctypes.c_void_p
 
-_BUILDS = {"AVX512": ("amx", "avx512_vnni", "avx512", "avx2"), "AVX2": ("avx2",)}
+logger = logging.getLogger(__name__)
+
+# By PyTorch's name for what the CPU can do, or else by the machine's. The fastest come first.
+_BUILDS = {
+    "AVX512": ("amx", "avx512_vnni", "avx512", "avx2"),
+    "AVX2": ("avx_vnni", "avx2"),
+    "aarch64": ("neon",),
+    "arm64": ("neon",),
+}
 # In the order of `Storage` in csrc/microkernel.h.
 STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
 # As in csrc/logits.h: a row of logits is padded to a multiple of this.
@@ -33,22 +44,31 @@ def call(function: Any, *arguments: object) -> None:
 
 @cache
 def find_library() -> ctypes.CDLL | None:
-    """The best build that this CPU runs, or None if there is none."""
-    for name in _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ()):
-        found = find_spec(f"{__package__}._{name}")
-        if found and found.origin and (build := open_build(found.origin)) and build.runs_here():
-            return build
+    """The best build that this CPU runs. If there is none, it says why, once."""
+    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), _BUILDS.get(platform.machine()))
+    cause = "this CPU has neither AVX2 nor Arm's dot-product instructions"
+    if sys.platform == "win32":
+        names, cause = (), "there are none for Windows, except under WSL"
+    for path in map(build_path, names or ()):
+        try:
+            if (build := open_build(path)).runs_here():
+                return build
+        except (OSError, AttributeError) as error:
+            missing = "they were not compiled: install a C compiler, and then specdec again"
+            cause = f"they do not load ({error})" if path.exists() else missing
+    logger.warning("decoding takes a slower path without the C kernels, as %s", cause)
     return None
 
 
-def open_build(path: str) -> ctypes.CDLL | None:
-    try:
-        build = ctypes.CDLL(path)
-        for name, types in _signatures().items():
-            function = getattr(build, name)
-            function.argtypes, function.restype = types, Int
-    except (OSError, AttributeError):
-        return None
+def build_path(name: str) -> Path:
+    return Path(__file__).with_name(f"_{name}.abi3.so")
+
+
+def open_build(path: Path) -> ctypes.CDLL:
+    build = ctypes.CDLL(str(path))
+    for name, types in signatures().items():
+        function = getattr(build, name)
+        function.argtypes, function.restype = types, Int
     return build
 
 
@@ -99,7 +119,7 @@ class StackWeights(ctypes.Structure):
         (Int, "depth heads head_width pre_norm activation"),
         (ctypes.c_double, "attention_scale"),
         (Pointer, "bias"),
-        (Int, "reach"),
+        (Int, "tables reach"),
         (Norm, "final_norm"),
     )
 
@@ -156,7 +176,7 @@ class Decoder(ctypes.Structure):
     )
 
 
-def _signatures() -> dict[str, list[Any]]:
+def signatures() -> dict[str, list[Any]]:
     encoder, decoder, pass_ = map(ctypes.POINTER, (Encoder, Decoder, Pass))
     # Every drafter's last arguments: the requests, their count, the drafts and the threads.
     drafting = [Pointer, Int, Pointer, Int]
@@ -166,7 +186,7 @@ def _signatures() -> dict[str, list[Any]]:
         "group_size": [],
         "team_size": [Int],
         "linear": [Pointer, Pointer, Int, Pointer, Int],
-        "pack_floats": [Pointer, Pointer, ctypes.c_float, Int],
+        "pack_floats": [Pointer, Pointer, ctypes.c_double, Int],
         "int4_bytes": [Pointer],
         "round_to_int4": [Pointer, Pointer, Int],
         "run_stack": [Pointer, Pointer, Pointer, Int],

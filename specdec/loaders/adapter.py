@@ -7,7 +7,8 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.io.records import read_json
-from specdec.loaders.files import ADAPTER_CONFIG, WeightFiles, fetch
+from specdec.loaders.hub import ADAPTER_CONFIG, Snapshot
+from specdec.loaders.tensors import WeightFiles
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # These settings make an adapter do more than add a product of two matrices.
@@ -23,28 +24,31 @@ _TABLE = re.compile(r"\b(shared|embed_tokens|lm_head)\b")
 
 
 class Adapter:
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self._config = name, read_json(folder / ADAPTER_CONFIG)
-        config = self._config
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.name, self._snapshot = snapshot.name, snapshot
+        config = self._config = read_json(snapshot.folder / ADAPTER_CONFIG)
         if config.get("peft_type") != "LORA":
             raise self.cannot_merge(f"it is {config.get('peft_type')}, not LoRA")
         if variant := next(filter(config.get, _VARIANTS), None):
             raise self.cannot_merge(f"it sets {variant}")
         if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
             raise self.cannot_merge(f"it was started by {start}")
-        self._folder = folder
 
-    @property
-    def base(self) -> str:
-        """The name of the model that it was trained on."""
-        if not isinstance(base := self._config.get("base_model_name_or_path"), str) or not base:
+    def base(self, patterns: list[str]) -> Snapshot:
+        """The model that it was trained on."""
+        if not isinstance(name := self._config.get("base_model_name_or_path"), str) or not name:
             raise SpecDecError(f"the adapter {self.name} does not name its base model")
-        return base
+        revision = None if Path(name).is_dir() else self._config.get("revision")
+        try:
+            return Snapshot(name, patterns, revision)
+        except SpecDecError as error:
+            raise SpecDecError(f"{self.name} is an adapter, and for its base: {error}") from error
 
     def files(self) -> list[Path]:
-        for file in _WEIGHTS:
-            if (path := self._folder / file).exists() or (fetch(self.name, [file]) / file).exists():
-                return [path, self._folder / ADAPTER_CONFIG]
+        folder = self._snapshot.folder
+        for file in sorted(_WEIGHTS, key=lambda file: not (folder / file).exists()):
+            if (path := self._snapshot.file(file)).exists():
+                return [path, folder / ADAPTER_CONFIG]
         raise SpecDecError(f"the adapter {self.name} has no weights: it lacks {_WEIGHTS[0]}")
 
     def scale(self, module: str, rank: int) -> float:

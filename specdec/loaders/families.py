@@ -26,10 +26,17 @@ class Family:
     position_offset: int = 0
     # Makes the position table where the checkpoint does not store it.
     sinusoids: Callable[[int, int], Tensor] | None = None
+    output: str = "lm_head.weight"
+    # Whether the decoder's two tables may be stored once, though the config calls them untied.
+    may_tie_decoder_alone: bool = False
 
 
 def _bart_like(
-    config: Any, unpositioned_token: int | None = None, pre_norm: bool = False, **settings: Any
+    config: Any,
+    unpositioned_token: int | None = None,
+    pre_norm: bool = False,
+    vocab_sizes: tuple[int, int] | None = None,
+    **settings: Any,
 ) -> ModelConfig:
     def stack(name: str, vocab_size: int) -> StackConfig:
         heads = getattr(config, f"{name}_attention_heads")
@@ -39,11 +46,12 @@ def _bart_like(
         return StackConfig(*sizes, positions, pre_norm=pre_norm, final_norm=pre_norm)
 
     one_vocabulary = getattr(config, "share_encoder_decoder_embeddings", True)
-    decoder = stack("decoder", config.vocab_size if one_vocabulary else config.decoder_vocab_size)
+    target_size = config.vocab_size if one_vocabulary else config.decoder_vocab_size
+    source_size, target_size = vocab_sizes or (config.vocab_size, target_size)
     return ModelConfig(
         width=config.d_model,
-        encoder=stack("encoder", config.vocab_size),
-        decoder=decoder,
+        encoder=stack("encoder", source_size),
+        decoder=stack("decoder", target_size),
         positions=AbsolutePositions(unpositioned_token),
         activation=config.activation_function,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
@@ -71,7 +79,7 @@ def bart_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
     }
 
 
-def _t5(config: Any, scales_outputs: bool) -> ModelConfig:
+def _t5(config: Any, scales_outputs: bool, bias_by_layer: bool = False) -> ModelConfig:
     def stack(layers: int) -> StackConfig:
         sizes = (config.vocab_size, layers, config.num_heads, config.d_kv, config.d_ff)
         return StackConfig(*sizes, pre_norm=True, final_norm=True)
@@ -81,7 +89,9 @@ def _t5(config: Any, scales_outputs: bool) -> ModelConfig:
         encoder=stack(config.num_layers),
         decoder=stack(config.num_decoder_layers),
         positions=RelativePositions(
-            config.relative_attention_num_buckets, config.relative_attention_max_distance
+            config.relative_attention_num_buckets,
+            config.relative_attention_max_distance,
+            bias_by_layer,
         ),
         activation=config.dense_act_fn,
         gated=config.is_gated_act,
@@ -93,12 +103,20 @@ def _t5(config: Any, scales_outputs: bool) -> ModelConfig:
     )
 
 
+def _umt5_scales_outputs(config: Any) -> bool:
+    """Older versions of transformers go by whether the tables are tied."""
+    return getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+
+
 def _t5_names(config: ModelConfig, stack: str) -> dict[str, list[str]]:
     own, cross, last = (f"{stack}.block.{{layer}}.layer.{number}." for number in range(3))
     dense = last if stack == "decoder" else cross
     ups = ["wi_0", "wi_1"] if config.gated else ["wi"]
+    assert isinstance(config.positions, RelativePositions)
+    tables = range(getattr(config, stack).layers if config.positions.by_layer else 1)
+    bias = f"{own}SelfAttention.relative_attention_bias"
     return {
-        "relative_bias": [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"],
+        "relative_bias": [bias.format(layer=layer) for layer in tables],
         "self_attention.qkv": [f"{own}SelfAttention.{part}" for part in "qkv"],
         "self_attention.out": [f"{own}SelfAttention.o"],
         "self_attention_norm": [f"{own}layer_norm"],
@@ -120,6 +138,17 @@ FAMILIES = {
         lambda config: _bart_like(config, embedding_norm=True),
         bart_names,
         position_offset=2,
+    ),
+    "fsmt": Family(
+        "FSMT",
+        lambda config: _bart_like(
+            config, config.pad_token_id, vocab_sizes=(config.src_vocab_size, config.tgt_vocab_size)
+        ),
+        bart_names,
+        position_offset=2,
+        sinusoids=fairseq_sinusoids,
+        output="decoder.output_projection.weight",
+        may_tie_decoder_alone=True,
     ),
     "m2m_100": Family(
         "M2M-100/NLLB",
@@ -143,4 +172,9 @@ FAMILIES = {
         sinusoids=marian_sinusoids,
     ),
     "t5": Family("T5/Flan-T5", lambda config: _t5(config, config.scale_decoder_outputs), _t5_names),
+    "umt5": Family(
+        "umT5",
+        lambda config: _t5(config, _umt5_scales_outputs(config), bias_by_layer=True),
+        _t5_names,
+    ),
 }

@@ -7,34 +7,25 @@ import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
-from specdec.io.records import read_json
-from specdec.loaders.adapter import AdaptedWeights, Adapter
-from specdec.loaders.direct import direct_config
+from specdec.loaders.adapter import AdaptedWeights
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.families import FAMILIES, IN_STACK, Family
-from specdec.loaders.files import (
-    ADAPTER_CONFIG,
-    DRAFTER_FORMAT,
-    SMALL_FILES,
-    WeightFiles,
-    fetch,
-    weight_paths,
-)
 from specdec.loaders.generation import (
     beam_defaults,
     checkpoint_rules,
-    read_settings,
     sampling_settings,
     unapplied_settings,
 )
+from specdec.loaders.hub import DRAFTER_FORMAT
+from specdec.loaders.origins import InFiles, InMemory
 from specdec.loaders.tasks import Tasks
+from specdec.loaders.tensors import WeightFiles
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.model.backend import Backend
 from specdec.model.build import build_encoder_decoder
@@ -53,6 +44,7 @@ _TIED_TABLES = [
     "decoder.embed_tokens.weight",
     "encoder.embed_tokens.weight",
     "lm_head.weight",
+    "decoder.output_projection.weight",
 ]
 
 
@@ -60,27 +52,17 @@ class Checkpoint:
     # A Hugging Face checkpoint has no fixed language pair: its tokenizer takes language codes.
     languages: tuple[str, str] | None = None
 
-    def __init__(self, name: str) -> None:
-        """`name` is a folder or a hub name."""
-        self.name = self.base = name
-        folder = own_folder = fetch(name, SMALL_FILES)
-        self.adapter = Adapter(name, folder) if (folder / ADAPTER_CONFIG).exists() else None
-        if self.adapter and not (folder / "config.json").exists():
-            self.base = self.adapter.base
-            try:
-                folder = fetch(self.base, SMALL_FILES)
-            except SpecDecError as error:
-                raise SpecDecError(f"{name} is an adapter, and for its base: {error}") from error
-        self._folder, stored_config = folder, _stored_config(self.base, folder)
+    def __init__(self, origin: InFiles | InMemory) -> None:
+        self.origin, self.name = origin, origin.name
+        name, stored_config = origin.name, origin.stored_config
         self._family = _family(name, stored_config)
-        self._has_own_output_table = stored_config.get("tie_word_embeddings") is False
+        is_untied = stored_config.get("tie_word_embeddings") is False
+        self._has_own_output_table = is_untied and not self._family.may_tie_decoder_alone
         # transformers now saves T5 v1.1 and mT5 as tied, though their two tables differ.
         is_t5_v1_1 = stored_config.get("scale_decoder_outputs") is False
-        self._is_tied = not (
-            self._has_own_output_table or is_t5_v1_1 or stored_config["model_type"] == "mt5"
-        )
+        self._is_tied = not (is_untied or is_t5_v1_1 or stored_config["model_type"] == "mt5")
         with failing_as(f"the config.json of {name} is damaged", Exception):
-            their_config = direct_config(stored_config) or _transformers_config(folder)
+            their_config = origin.config()
             self.config = self._family.configure(their_config)
         if self.config.activation not in ACTIVATIONS:
             raise SpecDecError(
@@ -90,7 +72,7 @@ class Checkpoint:
 
         special = {key: getattr(their_config, key, None) for key in _SPECIAL_TOKENS}
         settings = {key: token for key, token in special.items() if token is not None}
-        settings |= read_settings(folder)
+        settings |= origin.generation_settings()
         try:
             self.rules = checkpoint_rules(settings, self.config)
             self.beam_defaults = beam_defaults(settings)
@@ -101,9 +83,7 @@ class Checkpoint:
         self.unapplied_settings = unapplied_settings(settings)
         self.sampling_settings = sampling_settings(settings)
         self.max_source_tokens = self.config.encoder.max_positions or _RELATIVE_SOURCE_LIMIT
-        has_tokenizer = (own_folder / "tokenizer_config.json").exists()
-        self._tokenizer_folder = own_folder if has_tokenizer else folder
-        self.tokenizer = Tokenizer(name, self._tokenizer_folder, self.config.encoder.vocab_size)
+        self.tokenizer = Tokenizer(origin.tokenizer(), self.config.encoder.vocab_size)
         self.tasks = Tasks.from_config(name, stored_config, *self.tokenizer.languages())
 
     def dictionaries(self) -> tuple[Dictionary, Dictionary]:
@@ -114,14 +94,10 @@ class Checkpoint:
         return first, first if is_shared else Dictionary.with_ids(target or source, sizes[1])
 
     def files(self) -> list[Path]:
-        folders = {self._folder, self._tokenizer_folder}
-        small = {path for own in folders for pattern in SMALL_FILES for path in own.glob(pattern)}
-        adapter = self.adapter.files() if self.adapter else []
-        return [*weight_paths(self.base, self._folder), *sorted(small), *adapter]
+        return self.origin.files()
 
     def weights(self, copies: bool = True) -> "CheckpointWeights":
-        base = WeightFiles(weight_paths(self.base, self._folder), copies)
-        files = AdaptedWeights(base, self.adapter) if self.adapter else base
+        files = self.origin.tensors(copies)
         return CheckpointWeights(
             self.name, files, self._family, self.config, self._has_own_output_table
         )
@@ -168,15 +144,14 @@ class CheckpointWeights:
 
     def has_two_tables(self) -> bool:
         """Whether it stores an output layer that differs from the decoder's embeddings."""
-        output = self._find("lm_head.weight")
+        output = self._find(self.family.output)
         table = self._find("decoder.embed_tokens.weight", "shared.weight")
         return bool(output and table and not self._read(output).equal(self._read(table)))
 
     def _lookup(self, parameter: str, shape: torch.Size) -> Tensor:
         if parameter == "output.weight":
-            return self._read(
-                "lm_head.weight", *([] if self.has_own_output_table else _TIED_TABLES)
-            )
+            tied = [] if self.has_own_output_table else _TIED_TABLES
+            return self._read(self.family.output, *tied)
         if parameter == "output.bias":
             stored = self._find("final_logits_bias")
             return self.files.read(stored).flatten() if stored else torch.zeros(shape)
@@ -184,7 +159,8 @@ class CheckpointWeights:
         assert match
         stack, layer, module, kind = match.groups()
         if module == "embedding":
-            return self._read(f"{stack}.embed_tokens.weight", *_TIED_TABLES)
+            own = [self.family.output] * (stack == "decoder" and self.family.may_tie_decoder_alone)
+            return self._read(f"{stack}.embed_tokens.weight", *own, *_TIED_TABLES)
         templates = self.family.names(self.config, stack)[module]
         keys = [f"{template.format(layer=layer)}.{kind}" for template in templates]
         if module == "positions":
@@ -198,7 +174,7 @@ class CheckpointWeights:
         offset, sinusoids = self.family.position_offset, self.family.sinusoids
         if sinusoids and not self._find(key):
             return sinusoids(shape[0] + offset, shape[1])[offset:]
-        return self._read(key)[offset:]
+        return self._read(key)[offset : offset + shape[0] if sinusoids else None]
 
     def _find(self, *keys: str) -> str | None:
         """The first of these keys that is stored. A bare BartModel saves no `model.` prefix."""
@@ -211,24 +187,11 @@ class CheckpointWeights:
         return self.files.read(key)
 
 
-def _stored_config(name: str, folder: Path) -> dict:
-    if not (folder / "config.json").exists():
-        raise SpecDecError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
-    config = read_json(folder / "config.json")
+def _family(name: str, config: dict) -> Family:
     if config.get("format") == DRAFTER_FORMAT:
         raise cannot_verify(name)
     if config.get("quantization_config"):
         raise SpecDecError(f"{name} is quantised: give the checkpoint that it was made from")
-    return config
-
-
-def _transformers_config(folder: Path) -> Any:
-    from transformers import AutoConfig  # it takes seconds to import
-
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def _family(name: str, config: dict) -> Family:
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         supported = ", ".join(family.title for family in FAMILIES.values())

@@ -11,6 +11,7 @@ from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import UNK
 from specdec.loaders.huggingface import Checkpoint
+from specdec.loaders.origins import InFiles
 from specdec.options import Name, Options, TextFiles, flag
 
 logger = logging.getLogger(__name__)
@@ -18,27 +19,41 @@ logger = logging.getLogger(__name__)
 AnyCheckpoint: TypeAlias = Checkpoint | FairseqCheckpoint
 
 
-def fairseq_file(name: str) -> Path | None:
+def fairseq_file(name: str, revision: str | None = None) -> Path | None:
     """The path, if the name is a fairseq checkpoint. None for a folder or a hub model."""
     path = Path(os.path.expanduser(name))
     if path.suffix == ".pt" and not os.path.exists(path):
         raise SpecDecError(f"no model at {name!r}: there is no such file")
+    if revision is not None and os.path.isfile(path):
+        raise SpecDecError(f"--revision is for hub names, and {name} is a file")
     return path if os.path.isfile(path) else None
 
 
-def open_verifier(name: Name, text_files: TextFiles | None = None) -> AnyCheckpoint:
+def open_verifier(
+    name: Name, text_files: TextFiles | None = None, revision: str | None = None
+) -> AnyCheckpoint:
     if not isinstance(name, str | os.PathLike):
-        raise SpecDecError(f"the model must be a hub name or a path, not {type(name).__name__}")
+        raise SpecDecError(
+            "the model must be a hub name, a path or a transformers model, "
+            f"not {type(name).__name__}"
+        )
     name, text_files = os.fspath(name), text_files or TextFiles()
-    if path := fairseq_file(name):
+    if path := fairseq_file(name, revision):
         return FairseqCheckpoint.open(path, text_files)
     if named := list(text_files.named()):
         raise SpecDecError(f"{flag(named[0])} is for fairseq checkpoints, and {name} is not one")
-    return open_hugging_face(name)
+    return open_hugging_face(name, revision)
 
 
-def open_hugging_face(name: str) -> Checkpoint:
-    return Checkpoint(name)
+def open_hugging_face(name: str, revision: str | None = None) -> Checkpoint:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise SpecDecError(f"--revision must be a branch, a tag or a commit, not {revision!r}")
+    return Checkpoint(InFiles(name, revision))
+
+
+def commit_of(checkpoint: AnyCheckpoint) -> str | None:
+    """The revision with which another process opens the same files, if they are from the hub."""
+    return checkpoint.origin.commit if isinstance(checkpoint, Checkpoint) else None
 
 
 def target_ids(verifier: AnyCheckpoint) -> list[int] | None:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -25,15 +26,16 @@ _LOCK = fork_safe_lock()
 
 
 class Tokenizer:
-    def __init__(self, name: str, folder: Path, source_vocab_size: int) -> None:
-        self._source_vocab_size = source_vocab_size
-        with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
-            self._inner = _open(folder)
-        _check_files(name, folder, self._inner)
+    def __init__(self, inner: Any, source_vocab_size: int) -> None:
+        """`inner` is transformers' tokenizer, or a `DirectTokenizer`."""
+        self._inner, self._source_vocab_size = inner, source_vocab_size
+        self._reversed = _reversed_fsmt(inner) if hasattr(inner, "tgt_vocab_size") else None
+        own = self._reversed.encoder if self._reversed is not None else None
+        self._target_vocabulary = own or getattr(inner, "target_encoder", None)
 
         # The ids of the unknown token in a source and in an output.
         unknown = self._inner.unk_token_id
-        in_outputs = (getattr(self._inner, "target_encoder", None) or {}).get("<unk>", unknown)
+        in_outputs = (self._target_vocabulary or {}).get("<unk>", unknown)
         self.unknown_tokens = unknown, in_outputs
 
         place = _LANGUAGE_PLACES.get(type(self._inner).__name__)
@@ -50,16 +52,18 @@ class Tokenizer:
 
     @property
     def has_target_vocabulary(self) -> bool:
-        return bool(getattr(self._inner, "target_encoder", None))
+        return bool(self._target_vocabulary)
 
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int] | None]:
         """The source vocabulary, and the target vocabulary if it is a separate one."""
-        return self._inner.get_vocab(), getattr(self._inner, "target_encoder", None)
+        return self._inner.get_vocab(), self._target_vocabulary
 
     def languages(self) -> tuple[list[str], list[str]]:
         """Its codes for sources and for targets."""
         if self.language_place in ("start", "first"):
             return sorted(self._languages), sorted(self._languages)
+        if self._reversed is not None:
+            return [self._inner.src_lang], [self._inner.tgt_lang]
         # Marian's tokenizer names its languages, as in "de+nl", though it needs none.
         stated = (getattr(self._inner, f"{side}_lang", None) for side in ("source", "target"))
         sources, targets = (each.split("+") if isinstance(each, str) else [] for each in stated)
@@ -87,11 +91,11 @@ class Tokenizer:
 
     def encode_outputs(self, texts: list[str]) -> list[list[int]]:
         """Tokenize texts as the model's outputs, with no special tokens."""
-        # Only Marian has a separate target tokenizer. For the others, `text_target` needs a
-        # language.
+        # Only Marian's `text_target` is another tokenizer. For the others, it needs a language.
+        inner = self._inner if self._reversed is None else self._reversed
         side = "text_target" if hasattr(self._inner, "spm_target") else "text"
         with _LOCK:
-            encoded = self._inner(**{side: texts}, add_special_tokens=False, verbose=False)
+            encoded = inner(**{side: texts}, add_special_tokens=False, verbose=False)
         return encoded["input_ids"]
 
     def decode(self, tokens: list[int]) -> str:
@@ -99,6 +103,16 @@ class Tokenizer:
             tokens = tokens[1:]
         with _LOCK:
             return self._inner.decode(tokens, skip_special_tokens=True)
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """An output's tokens as the vocabulary spells them."""
+        return [self._pieces.get(token, "<unk>") for token in tokens]
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        with _LOCK:
+            source, target = self.vocabularies()
+        return {token: piece for piece, token in (target or source | self._languages).items()}
 
     def decode_faithfully(self, tokens: list[int]) -> str:
         """Unlike `decode`, it keeps every space, and has U+FFFD for the unknown token."""
@@ -114,6 +128,21 @@ class Tokenizer:
     @cached_property
     def _special_tokens(self) -> set[int]:
         return {*self._inner.all_special_ids, *self._languages.values()} - {self.unknown_tokens[1]}
+
+
+def open_tokenizer(name: str, folder: Path) -> Any:
+    with failing_as(f"the tokenizer of {name} is missing or damaged", Exception):
+        inner = _open(folder)
+    _check_files(name, folder, inner)
+    return inner
+
+
+def _reversed_fsmt(tokenizer: Any) -> Any:
+    """FSMT's tokenizer encodes only sources. This copy of it takes targets for sources."""
+    turned = copy(tokenizer)
+    turned.src_lang = tokenizer.tgt_lang
+    turned.encoder = {piece: token for token, piece in tokenizer.decoder.items()}
+    return turned
 
 
 def _open(folder: Path) -> Any:

@@ -73,7 +73,7 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
     model.to(device).eval()
     for stack in model.children():
         if isinstance(stack, Stack):
-            bias = stack.relative_bias.by_offset() if stack.relative_bias else None
+            bias = stack.bias_by_offset()
             stack.runner = backend.runner(list(stack.layers), stack.final_norm, bias)
     return model
 

@@ -36,6 +36,8 @@ class RelativePositions:
 
     buckets: int
     max_distance: int
+    # Whether each layer has a table of its own, as in umT5.
+    by_layer: bool = False
 
     def __post_init__(self) -> None:
         # The nearest distances have a bucket each, and the other buckets share the rest.

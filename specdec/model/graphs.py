@@ -117,9 +117,9 @@ class StaticPass:
     def decode(self, model: EncoderDecoder, cache: KVCache, tokens: Tensor) -> Tensor:
         """[rows, tokens] -> [rows, tokens, width]."""
         bias, positions = hide_unless(self.visible, model.dtype)[:, None], self.positions
-        if model.decoder.relative_bias is not None:
-            bias = bias + model.decoder.relative_bias(positions, self.key_positions)
+        context = self.context(cache, bias.contiguous()).with_relative_bias(
+            model.decoder.bias_by_offset(), positions, self.key_positions
+        )
         if limit := model.config.decoder.max_positions:  # only padding goes past it
             positions = positions.clamp(max=limit - 1)
-        context = self.context(cache, bias.contiguous())
         return model.decoder(tokens.flatten(), positions.flatten(), context).view(*tokens.shape, -1)

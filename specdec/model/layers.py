@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -41,6 +41,22 @@ class Context:
     # Like `past` and `bias`, over the source.
     source: Tensor | None = None
     source_bias: Tensor | None = None
+    # Gives what one layer adds to `bias`.
+    layer_bias: Callable[[int], Tensor] | None = None
+
+    def with_relative_bias(self, tables: Tensor | None, queries: Tensor, keys: Tensor) -> "Context":
+        """`tables` is from `RelativeBias.by_offset`. The positions are as in `offset_bias`."""
+        if tables is None:
+            return self
+        if len(tables) > 1:  # all layers' biases at once would take too much memory
+            return replace(self, layer_bias=lambda layer: offset_bias(tables[layer], queries, keys))
+        return replace(self, bias=self._plus(offset_bias(tables[0], queries, keys)))
+
+    def bias_of(self, layer: int) -> Tensor | None:
+        return self._plus(self.layer_bias(layer)) if self.layer_bias else self.bias
+
+    def _plus(self, bias: Tensor) -> Tensor:
+        return (bias if self.bias is None else self.bias + bias).contiguous()
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
@@ -84,7 +100,7 @@ class SelfAttention(Attention):
         else:
             memory = context.past[layer]
             memory[context.layout.rows, :, :, context.cells] = qkv[:, 1:]
-        return self.attend(qkv[:, 0], memory, context.bias, context.layout)
+        return self.attend(qkv[:, 0], memory, context.bias_of(layer), context.layout)
 
 
 class CrossAttention(Attention):
@@ -193,18 +209,15 @@ class RelativeBias(nn.Module):
 
     buckets: Tensor
 
-    def __init__(self, config: RelativePositions, heads: int, causal: bool) -> None:
+    def __init__(self, config: RelativePositions, stack: StackConfig, causal: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(config.buckets, heads))
+        self.tables = stack.layers if config.by_layer else 1
+        self.weight = nn.Parameter(torch.zeros(self.tables * config.buckets, stack.heads))
         self.register_buffer("buckets", _bucket_of_each_offset(config, causal), persistent=False)
 
-    def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        """[rows, queries] and [rows, keys] -> [rows, heads, queries, keys]."""
-        return offset_bias(self.by_offset(), query_positions, key_positions)
-
     def by_offset(self) -> Tensor:
-        """[heads, 2 * reach + 1]"""
-        return self.weight[self.buckets].T
+        """[tables, heads, 2 * reach + 1]. There is one table for all layers, or one for each."""
+        return self.weight.unflatten(0, (self.tables, -1))[:, self.buckets].mT
 
 
 def _bucket_of_each_offset(config: RelativePositions, causal: bool) -> Tensor:

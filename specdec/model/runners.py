@@ -13,7 +13,7 @@ from specdec.kernels.bindings import STORAGES, LayerWeights, Norm, Pass, StackWe
 from specdec.model.blocks import Block, PassInputs, Ragged, cells_needed, hide_unless, padding_bias
 from specdec.model.cache import KVCache
 from specdec.model.config import StackConfig
-from specdec.model.layers import ACTIVATIONS, Context, offset_bias, run_layers
+from specdec.model.layers import ACTIVATIONS, Context, run_layers
 
 # In the order of the C code's enum.
 _ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_new", "silu")]
@@ -26,7 +26,7 @@ class LayerRunner(Protocol):
     """Runs the layers and the final norm on [tokens, width] states, which it may overwrite.
 
     Both runners are made from the layers, the final norm and an optional self-attention bias,
-    [heads, 2 * reach + 1], which is indexed by a key's position minus the query's.
+    [tables, heads, 2 * reach + 1], which is indexed by a key's position minus the query's.
     """
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
@@ -60,23 +60,21 @@ class TorchRunner:
         positions: Tensor | None = None,
     ) -> Tensor:
         layout, bias = Ragged(lengths, states.device), padding_bias(lengths, like=states)
-        if self._bias is not None:
-            steps = torch.arange(max(lengths), device=states.device)[None]
-            relative = offset_bias(self._bias, steps, steps)
-            bias = relative if bias is None else bias + relative
         context = Context(layout, bias)
         if source:
             source_bias = padding_bias(source[1], like=states)
             context = Context(layout, bias, source=source[0], source_bias=source_bias)
+        steps = torch.arange(max(lengths), device=states.device)[None]
+        context = context.with_relative_bias(self._bias, steps, steps)
         return self._final_norm(run_layers(self._layers, states, context, positions))
 
     def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         inputs = PassInputs(blocks, cache.lengths, states.device)
-        bias = hide_unless(inputs.visible, states.dtype)[:, None]
+        context = cache.context(inputs, hide_unless(inputs.visible, states.dtype)[:, None])
         if self._bias is not None:
             query_positions = inputs.layout.pad(inputs.positions)
-            bias = bias + offset_bias(self._bias, query_positions, inputs.key_positions)
-        return self._final_norm(run_layers(self._layers, states, cache.context(inputs, bias)))
+            context = context.with_relative_bias(self._bias, query_positions, inputs.key_positions)
+        return self._final_norm(run_layers(self._layers, states, context))
 
 
 class NativeRunner:
@@ -97,7 +95,7 @@ class NativeRunner:
             _ACTIVATIONS.index(first.feed_forward.activation),
             first.self_attention.scale,
             None if bias is None else bias.data_ptr(),
-            0 if bias is None else bias.shape[1] // 2,
+            *((0, 0) if bias is None else (len(bias), bias.shape[2] // 2)),
             Norm.of(final_norm),
         )
         self.address = ctypes.addressof(self._stack)

@@ -34,7 +34,7 @@ class Stack(nn.Module):
             self.positions = nn.Embedding(size.max_positions, config.width)
             self.unpositioned_token = config.positions.unpositioned_token
         else:
-            self.relative_bias = RelativeBias(config.positions, size.heads, causal=is_decoder)
+            self.relative_bias = RelativeBias(config.positions, size, causal=is_decoder)
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.layers = nn.ModuleList(Layer(config, size, is_decoder) for _ in range(size.layers))
         self.final_norm = make_norm(config) if size.final_norm else nn.Identity()
@@ -46,6 +46,9 @@ class Stack(nn.Module):
         """That of its states."""
         stored = self.embedding.weight.dtype
         return stored if stored.is_floating_point else torch.float32
+
+    def bias_by_offset(self) -> Tensor | None:
+        return self.relative_bias.by_offset() if self.relative_bias else None
 
     def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
         """[tokens] ids at [tokens] positions -> [tokens, width]."""

@@ -195,7 +195,7 @@ class _Answer:
     def _result(self, streamed: engine.Request) -> Result:
         preprocessor = Preprocessor(self._service.checkpoint, Options.from_keywords(self._options))
         check = partial(preprocessor.warnings, Input("the prompt", self._sources[0]))
-        return postprocess.results(streamed, preprocessor.tokenizer.decode, check)[0]
+        return postprocess.results(streamed, preprocessor.tokenizer, check)[0]
 
     def _choice(self, text: str, reason: str | None = None, index: int = 0) -> dict[str, Any]:
         choice = {

@@ -21,7 +21,7 @@ from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
-from specdec.loaders.files import DRAFTER_FORMAT, fetch
+from specdec.loaders.hub import DRAFTER_FORMAT, Snapshot
 from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.model.backend import Backend
@@ -68,8 +68,8 @@ class StoredDrafter:
     def find(cls, name: str, path: Path | None = None) -> "StoredDrafter | None":
         """Open a folder, a shipped drafter or a hub name. Returns None for any other model."""
         path = path or (None if Path(name).exists() else shipped_drafters().get(name))
-        location = str(path or name)
-        folder = fetch(location, [CONFIG])
+        snapshot = Snapshot(str(path or name), [CONFIG])
+        folder = snapshot.folder
         if not (folder / CONFIG).exists():
             if (folder / WORK).is_dir():
                 raise SpecDecError(f"{name} is unfinished: run its `specdec train` command again")
@@ -80,7 +80,7 @@ class StoredDrafter:
         return cls._from_record(
             name,
             record,
-            lambda: safetensors.torch.load((fetch(location, [WEIGHTS]) / WEIGHTS).read_bytes()),
+            lambda: safetensors.torch.load(snapshot.file(WEIGHTS).read_bytes()),
         )
 
     @classmethod

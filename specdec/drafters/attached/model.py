@@ -191,8 +191,8 @@ class AttachedModel(nn.Module):
         return hide_unless(visible, torch.float32)[:, None] - self._slopes()[..., None] * distances
 
     def bias_by_offset(self) -> Tensor:
-        """ALiBi as a [heads, offsets] table, for keys up to `_FURTHEST_KEY` either side."""
-        return self._slopes() * torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1)
+        """ALiBi as a [1, heads, offsets] table, for keys up to `_FURTHEST_KEY` either side."""
+        return self._slopes()[None] * torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1)
 
     def queries(self, anchors: Tensor, depths: Tensor, positions: Tensor) -> Tensor:
         """The backbone's input, [queries, width]: anchors plus depth and position embeddings."""

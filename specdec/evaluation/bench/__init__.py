@@ -26,6 +26,8 @@ class Setup:
     rules: LogitRules
     text_files: TextFiles = field(default_factory=TextFiles)
     beams: BeamSettings | None = None
+    # For a hub model, so that every system loads the same files.
+    commit: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from specdec.evaluation.bench import Outcome, Setup
 from specdec.options import TextFiles
 
 
-def convert(model: str, folder: str, text_files: TextFiles | None = None) -> None:
+def convert(
+    model: str, folder: str, text_files: TextFiles | None = None, commit: str | None = None
+) -> None:
     """Convert the model. Run this in its own process, as it loads torch and all the weights."""
     from transformers.utils.logging import disable_progress_bar
 
@@ -30,7 +32,7 @@ def convert(model: str, folder: str, text_files: TextFiles | None = None) -> Non
             return loaded
 
     disable_progress_bar()
-    Converter(model).convert(folder, force=True)
+    Converter(model, revision=commit).convert(folder, force=True)
 
 
 def _convert_fairseq(model: str, folder: str, text_files: TextFiles | None) -> None:

@@ -14,7 +14,7 @@ from specdec.preprocess import decoding_settings
 
 class Runner:
     def __init__(self, setup: Setup, drafter: str) -> None:
-        checkpoint = open_verifier(setup.model, setup.text_files)
+        checkpoint = open_verifier(setup.model, setup.text_files, setup.commit)
         choice, backend = (
             choose_drafter(drafter, checkpoint),
             Backend.choose(setup.device, setup.dtype),

@@ -11,7 +11,12 @@ from specdec.evaluation.bench import ASSISTED, PEERS, Setup
 from specdec.io.reading import Input
 from specdec.kernels.threads import thread_limit, threads_under
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.opening import AnyCheckpoint, open_verifier, warn_of_unapplied_settings
+from specdec.loaders.opening import (
+    AnyCheckpoint,
+    commit_of,
+    open_verifier,
+    warn_of_unapplied_settings,
+)
 from specdec.model.backend import choose_device
 from specdec.options import Options, TextFiles
 from specdec.preprocess import Preprocessor
@@ -69,10 +74,12 @@ def plan_benchmark(
     threads: int | None,
     text_files: TextFiles | None = None,
     relaxed: Options | None = None,
+    revision: str | None = None,
 ) -> Plan:
     """`relaxed` holds the options of relaxed acceptance, to time it beside beam search."""
     text_files = text_files or TextFiles()
-    device, checkpoint = str(choose_device(device, dtype)), open_verifier(model, text_files)
+    device = str(choose_device(device, dtype))
+    checkpoint = open_verifier(model, text_files, revision)
     drafters = [name for name in dict.fromkeys(drafters) if name != "none"]
     # Check `none` only if it is the only drafter: beside others, it runs without draft options.
     choices = [choose_drafter(drafter, checkpoint) for drafter in drafters or ["none"]]
@@ -84,7 +91,7 @@ def plan_benchmark(
         peers = peers or []
         if set(peers) - {"ctranslate2"}:
             raise SpecDecError("of --peers, only ctranslate2 runs fairseq checkpoints")
-    elif checkpoint.adapter:
+    elif checkpoint.origin.adapter:
         if peers:
             raise SpecDecError("--peers would run without the adapter: give a merged model")
         peers = []
@@ -100,11 +107,10 @@ def plan_benchmark(
         pairs.sort(key=lambda pair: -len(pair[1].source))  # so that the peers pad less
     warn_of_unapplied_settings(checkpoint, options)
     threads, rules = threads or threads_under(thread_limit()), pairs[0][1].rules
+    beams, commit = preprocessor.settings.beams, commit_of(checkpoint)
     return Plan(
         checkpoint,
-        Setup(
-            model, device, dtype, threads, options, rules, text_files, preprocessor.settings.beams
-        ),
+        Setup(model, device, dtype, threads, options, rules, text_files, beams, commit),
         _own_systems(drafters, options, relaxed),
         installed_peers,
         peers is not None,

@@ -16,7 +16,7 @@ from specdec.evaluation.bench.plan import GREEDY, Plan
 from specdec.evaluation.bench.run import Measurement
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.metrics import Yardstick
-from specdec.hardware import cpu_name
+from specdec.hardware import cpu_name, total_memory
 from specdec.version import VERSION
 
 FORMAT_VERSION = 1
@@ -165,7 +165,7 @@ def _hardware(device: str) -> Report:
         "cpu": cpu_name(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
-        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "memory_bytes": total_memory(),
         "gpu": torch.cuda.get_device_name(device) if device.startswith("cuda") else None,
         "system": f"{platform.system()} {platform.machine()}",
     }

@@ -95,7 +95,8 @@ def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
             return start(name, "transformers_peer", plan.setup)
         folder = stack.enter_context(TemporaryDirectory(prefix="specdec-bench-"))
         with Worker(name, "ctranslate2_peer") as converter:
-            converter.call("convert", plan.setup.model, folder, plan.setup.text_files)
+            setup = plan.setup
+            converter.call("convert", setup.model, folder, setup.text_files, setup.commit)
         return start(name, "ctranslate2_peer", plan.setup, folder)
 
     workers = [

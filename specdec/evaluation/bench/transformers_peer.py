@@ -16,7 +16,7 @@ class Runner:
         torch.set_num_threads(setup.threads)
         disable_progress_bar()
         rules, options = setup.rules, setup.options
-        self.model = _load(setup.model, setup)
+        self.model = _load(setup.model, setup, setup.commit)
         self.assistant = _load_assistant(assistant, setup) if assistant else None
         search: dict[str, object] = {}
         if beams := setup.beams:
@@ -70,8 +70,9 @@ class Runner:
         return output[: next(ends, None)]
 
 
-def _load(name: str, setup: Setup) -> PreTrainedModel:
-    model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=getattr(torch, setup.dtype))
+def _load(name: str, setup: Setup, commit: str | None = None) -> PreTrainedModel:
+    dtype = getattr(torch, setup.dtype)
+    model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, revision=commit or "main")
     return model.to(setup.device)
 
 

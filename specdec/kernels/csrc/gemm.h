@@ -33,7 +33,7 @@ static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, f
     gemm.tile.fetch_step = tiles > 1 ? (step_bytes + block_tiles - 1) / block_tiles : step_bytes;
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
     if (matrix->storage == FLOAT16 && tiles > 2)
-        gemm.tile.expanded = aligned_alloc(64, 4 * steps * PANEL);
+        gemm.tile.expanded = aligned_alloc(64, ROUND_UP(4 * steps * PANEL, 64));
 #ifdef WITH_AMX
     gemm.uses_amx = matrix->storage == INT8 && rows >= AMX_FEWEST_ROWS && steps % AMX_STEPS == 0;
     if (gemm.uses_amx) begin_amx();
@@ -131,16 +131,21 @@ EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *
     return run_on_team(arena, linear_job, &job, threads);
 }
 
-// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by
-// `scale`. Returns whether the packed weights are exact. If they are not, they are incomplete too.
-EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float scale,
-                           int64_t threads) {
+typedef struct {
+    const Matrix *matrix;
+    const float *weights;
+    float scale;
+    atomic_int is_exact;
+} Packing;
+
+static void packing_job(void *arguments) {
+    Packing *job = arguments;
+    const Matrix *matrix = job->matrix;
+    const float *weights = job->weights, scale = job->scale;
     int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
-    atomic_int is_exact = 1;
-#pragma omp parallel for num_threads(team_size(threads))
-    for (int64_t panel = 0; panel < panel_count(matrix); panel++) {
+    FOR_SHARE(panel, panel_count(matrix)) {
         int64_t height = MIN(matrix->outputs - panel * PANEL, PANEL);
-        for (int64_t first = 0; first < inputs && is_exact; first += LINE) {
+        for (int64_t first = 0; first < inputs && job->is_exact; first += LINE) {
             float steps[LINE][PANEL] = {0}, *flat = steps[0];
             int64_t count = MIN(inputs - first, LINE);
             for (int64_t row = 0; row < height; row++)
@@ -157,10 +162,18 @@ EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, float sca
                 store_halves((float *)&scaled, LANES, (uint16_t *)packed + i);
                 differs |= load_halves((uint16_t *)packed + i) * (1 / scale) != own;
             }
-            if (sum_of_lanes(__builtin_convertvector(differs, Floats))) is_exact = 0;
+            if (sum_of_lanes(__builtin_convertvector(differs, Floats))) job->is_exact = 0;
         }
     }
-    return is_exact;
+}
+
+// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by
+// `scale`. Returns whether the packed weights are exact. If they are not, they are incomplete too.
+EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, double scale,
+                           int64_t threads) {
+    Packing job = {matrix, weights, scale, 1};
+    run_on_threads(packing_job, &job, team_size(threads));
+    return job.is_exact;
 }
 
 // The size of a matrix's weights in 4 bits.
@@ -168,20 +181,30 @@ EXPORT int64_t int4_bytes(const Matrix *matrix) {
     return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
 }
 
-// Round a FLOAT32 or FLOAT16 matrix's weights. Its scales and biases serve the result too.
-EXPORT int64_t round_to_int4(const Matrix *matrix, Ints *rounded, int64_t threads) {
+typedef struct {
+    const Matrix *matrix;
+    Ints *rounded;
+} Rounding;
+
+static void rounding_job(void *arguments) {
+    const Rounding *job = arguments;
+    const Matrix *matrix = job->matrix;
     int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
-#pragma omp parallel for num_threads(team_size(threads))
-    for (int64_t panel = 0; panel < panel_count(matrix); panel++) {
+    FOR_SHARE(panel, panel_count(matrix)) {
         for (int64_t first = 0; first < inputs; first += INT4_BLOCK) {
             const char *weights = matrix->packed + (panel * inputs + first) * bytes;
             int count = MIN(inputs - first, INT4_BLOCK);
             Floats block[2 * INT4_BLOCK];
             for (int i = 0; i < 2 * count; i++, weights += bytes / 2)
                 block[i] = matrix->storage == FLOAT16 ? load_halves(weights) : *(Floats *)weights;
-            Ints *own = rounded + panel * int4_steps(inputs) + int4_steps(first);
+            Ints *own = job->rounded + panel * int4_steps(inputs) + int4_steps(first);
             round_int4_block((const float *)block, count, own);
         }
     }
+}
+
+// Round a FLOAT32 or FLOAT16 matrix's weights. Its scales and biases serve the result too.
+EXPORT int64_t round_to_int4(const Matrix *matrix, Ints *rounded, int64_t threads) {
+    run_on_threads(rounding_job, &(Rounding){matrix, rounded}, team_size(threads));
     return 1;
 }

@@ -16,9 +16,10 @@ typedef struct {
     const Layer *layers;
     int64_t depth, heads, head_width, pre_norm, activation;
     double attention_scale;
-    // The relative position bias, [heads, 2 * reach + 1], or NULL.
+    // The relative position bias, [tables, heads, 2 * reach + 1], or NULL. There is one table for
+    // all layers, or one for each.
     const float *bias;
-    int64_t reach;
+    int64_t tables, reach;
     Norm final_norm;
 } Stack;
 
@@ -123,6 +124,9 @@ static void attend(const Work *work, int64_t layer, int to_source) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
     int64_t width = stack->head_width, gap = stack->heads * width;
+    int64_t offsets = 2 * stack->reach + 1;
+    const float *bias = to_source ? NULL : stack->bias;
+    if (bias && stack->tables > 1) bias += layer * stack->heads * offsets;
     // Each thread takes a run of neighbouring heads, and then skips the other threads' runs.
     int64_t run = MAX(stack->heads / team.threads, 1), tasks = pass->sequence_count * stack->heads;
     for (int64_t task = run * team.thread, next; task < tasks; task = next) {
@@ -131,7 +135,7 @@ static void attend(const Work *work, int64_t layer, int to_source) {
         int64_t index = task % stack->heads;
         StridedView queries = view_of(work, seq, index);
         Head head = {width, stack->attention_scale, NULL, stack->reach};
-        if (stack->bias && !to_source) head.bias = stack->bias + index * (2 * stack->reach + 1);
+        if (bias) head.bias = bias + index * offsets;
         if (pass->paths) {
             KeyValues memory = cached_kv(work, layer, to_source, task);
             if (next < tasks) memory.next_keys = cached_kv(work, layer, to_source, next).keys;

@@ -48,7 +48,7 @@ INLINE void add_scaled(float *restrict to, const float *restrict from, float sca
 // e^x to within 2e-7. Clamping x avoids infinity, and subnormal numbers, which are slow.
 INLINE Floats exponentials(Floats x) {
     x = lesser(broadcast(60), greater(broadcast(-60), x));
-    Ints whole = (Ints)INTRINSIC(cvtps_epi32)(x * 1.44269504f);
+    Ints whole = nearest_ints(x * 1.44269504f);
     Floats doublings = __builtin_convertvector(whole, Floats);
     Floats rest = x - doublings * 0.693359375f + doublings * 2.12194440e-4f;  // ln 2, in two parts
     Floats series = 1.0f / 720 + rest * (1.0f / 5040);

@@ -3,13 +3,9 @@
 // An entry point opens an arena, takes its buffers from it, and calls `run_on_team`. Every thread
 // then runs the same function, and does its own share of each loop.
 #pragma once
-#include <omp.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
-#include "vectors.h"
+#include "threads.h"
 
 #define MOST_BUFFERS 40
 // Larger buffers are freed after the call. A full batch's drafts need up to about this for
@@ -61,37 +57,6 @@ static void close_arena(Arena *arena) {
     free(arena);
 }
 
-// It has a cache line to itself.
-typedef struct {
-    _Alignas(64) atomic_int_fast64_t value;
-} Counter;
-
-static _Thread_local struct {
-    int64_t thread, threads;
-    // The arrivals at the barrier, and for each thread the next task of its share.
-    Counter *arrivals, *next_tasks;
-} team;
-
-// This thread's share of the indices below `count`. Thread 0 gets the first.
-#define SHARE_START(count, thread) (((count) * (thread) + team.threads - 1) / team.threads)
-#define FOR_SHARE(index, count)                             \
-    for (int64_t index = SHARE_START(count, team.thread),   \
-                 end = SHARE_START(count, team.thread + 1); \
-         index < end; index++)
-
-#define SPINS_BEFORE_YIELDING 256
-
-// OpenMP's own barrier sleeps when a process has more OpenMP threads than cores, as it does when
-// one thread loads a model and another decodes. A pass has hundreds of barriers, so this one spins.
-static void barrier(void) {
-    if (team.threads == 1) return;
-    int64_t all_arrived = ROUND_UP(atomic_fetch_add(&team.arrivals->value, 1) + 1, team.threads);
-    for (int64_t spins = 0; atomic_load(&team.arrivals->value) < all_arrived; spins++) {
-        if (spins < SPINS_BEFORE_YIELDING) _mm_pause();
-        else sched_yield();
-    }
-}
-
 // Tasks that a thread takes from its own share, and then from the others'. Cores differ in speed
 // from moment to moment, and with fixed shares the faster would wait for the slower.
 typedef struct {
@@ -118,12 +83,6 @@ INLINE int64_t next_task(Tasks *tasks) {
         tasks->owner = (tasks->owner + 1) % team.threads;
         tasks->end = SHARE_START(tasks->count, tasks->owner + 1);
     }
-}
-
-static int64_t nanoseconds(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 // A thread that loses its core holds up the others at every barrier. So when the threads get fewer
@@ -166,19 +125,10 @@ EXPORT int64_t team_size(int64_t threads) {
 // that takes threads, it returns 0 if there was not enough memory.
 static int64_t run_on_team(Arena *arena, void (*job)(void *), void *arguments, int64_t threads) {
     if (!arena) return 0;
-    int64_t has_memory = !arena->has_failed, size = team_size(threads), got = 0;
+    int64_t has_memory = !arena->has_failed;
     if (has_memory) {
-        Counter arrivals = {0}, next_tasks[size];
         int64_t began = nanoseconds(CLOCK_MONOTONIC);
-#pragma omp parallel num_threads(size) reduction(+ : got)
-        {
-            got -= nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-            team.thread = omp_get_thread_num(), team.threads = omp_get_num_threads();
-            team.arrivals = &arrivals, team.next_tasks = next_tasks;
-            job(arguments);
-            barrier();
-            got += nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-        }
+        int64_t got = run_on_threads(job, arguments, team_size(threads));
         if (team.threads > 1)
             note_core_time(nanoseconds(CLOCK_MONOTONIC) - began, team.threads, got);
     }

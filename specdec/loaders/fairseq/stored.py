@@ -19,7 +19,7 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.hardware import fork_safe_lock
-from specdec.loaders.files import load_tensors
+from specdec.loaders.tensors import load_tensors
 
 # Settings that fairseq-train stores for our independent drafter.
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"

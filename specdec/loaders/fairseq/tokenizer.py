@@ -171,6 +171,9 @@ class FairseqTokenizer:
         text = self._subwords.join(symbols)
         return self._moses.detokenize(text) if self._moses else text
 
+    def pieces(self, tokens: list[int]) -> list[str]:
+        return [self._target.symbols[token] for token in tokens]
+
     def decode_faithfully(self, tokens: list[int]) -> str:
         """With U+FFFD for the unknown token."""
         return self.decode(tokens).replace("<unk>", "\ufffd")

@@ -178,11 +178,11 @@ class _DataBin:
 
 
 def open_data_bin(
-    folder: Path, model: str, source: str | None, target: str | None
+    folder: Path, model: str, source: str | None, target: str | None, revision: str | None
 ) -> tuple[AnyCheckpoint, Corpus]:
     """A fairseq model uses the data's dictionaries. Its direction is the default for the flags."""
-    if (path := fairseq_file(model)) is None:
-        checkpoint: AnyCheckpoint = open_hugging_face(model)
+    if (path := fairseq_file(model, revision)) is None:
+        checkpoint: AnyCheckpoint = open_hugging_face(model, revision)
         return checkpoint, _DataBin(folder, source, target).corpus(checkpoint)
     stored = StoredModel.read(path)
     trained = (stored.settings.get("source_lang"), stored.settings.get("target_lang"))

@@ -154,19 +154,27 @@ def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[l
 
 
 def open_for_data(
-    name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]
+    name: str,
+    folder: Path,
+    dictionaries: tuple[Dictionary, Dictionary],
+    revision: str | None = None,
 ) -> AnyCheckpoint:
     """Open a verifier for the data in `folder`, which has these dictionaries."""
-    if path := fairseq_file(name):
+    if path := fairseq_file(name, revision):
         return FairseqCheckpoint(StoredModel.read(path), dictionaries)
-    checkpoint = open_hugging_face(name)
+    checkpoint = open_hugging_face(name, revision)
     if digest(checkpoint.dictionaries()) != digest(dictionaries):
         raise SpecDecError(f"{folder} has another vocabulary than {name}: distill it with that")
     return checkpoint
 
 
-def open_teacher(name: str, folder: Path, dictionaries: tuple[Dictionary, Dictionary]) -> Teacher:
-    checkpoint = open_for_data(name, folder, dictionaries)
+def open_teacher(
+    name: str,
+    folder: Path,
+    dictionaries: tuple[Dictionary, Dictionary],
+    revision: str | None = None,
+) -> Teacher:
+    checkpoint = open_for_data(name, folder, dictionaries, revision)
     return Teacher(checkpoint, read_record(folder).get("start_token", checkpoint.rules.start_token))
 
 

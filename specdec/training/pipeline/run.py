@@ -18,7 +18,7 @@ from specdec.io.parts import Shard
 from specdec.io.reading import LineReader
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 from specdec.loaders.identity import portable_name
-from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.opening import AnyCheckpoint, commit_of
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
 from specdec.training.checkpoints import LAST_CHECKPOINT, repair_checkpoints
@@ -106,6 +106,8 @@ class Training:
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
         arguments = [*map(str, paths), f"--verifier={self.checkpoint.name}", *flags]
         arguments += [f"--start-from={self.start_from}"] if self.start_from else []
+        if commit := commit_of(self.checkpoint):
+            arguments.append(f"--verifier-revision={commit}")
         if self.shard.rank == 0:
             repair_checkpoints(work.checkpoints)
         self.tell(f"training for up to {seconds / 60:.1f} minutes")

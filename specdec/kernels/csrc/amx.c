@@ -1,2 +1,0 @@
-#define WITH_AMX
-#include "avx512_vnni.c"

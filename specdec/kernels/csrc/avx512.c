@@ -1,2 +1,0 @@
-#define WITH_AVX512
-#include "avx2.c"

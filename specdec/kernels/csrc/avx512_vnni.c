@@ -1,2 +1,0 @@
-#define WITH_VNNI
-#include "avx512.c"

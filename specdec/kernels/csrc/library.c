@@ -1,0 +1,7 @@
+// All of the C code. setup.py compiles it once for each instruction set, with the macros that
+// vectors.h reads. A drafter's C code lies beside its Python.
+#include "drafters/attached/drafter.h"
+#include "drafters/copy.h"
+#include "drafters/independent/drafter.h"
+#include "drafters/self_drafter.h"
+#include "round.h"
