@@ -130,7 +130,7 @@ def both_backends(build, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 130])
-@pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (64, 256)])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 7), (50, 70), (9, 48), (64, 256)])
 @also_emulated
 def test_gemm_matches_pytorch(shape, rows, build):
     torch.manual_seed(0)
@@ -139,8 +139,20 @@ def test_gemm_matches_pytorch(shape, rows, build):
     for stored in (weight, weight.half().float()):
         outputs = kernels.native_float32(build, stored, bias)(inputs)
         torch.testing.assert_close(outputs, inputs @ stored.T + bias, **close)
+    inputs = (inputs * 64).round()  # so that a rotation's sums are exact in any order
     in_int8 = kernels.native_int8(build, weight, bias)(inputs)
-    torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), **close)
+    torch.testing.assert_close(in_int8, Int8Linear(weight, bias)(inputs), atol=1e-2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", [384, 768, 2816])
+def test_in_int8_an_outlier_does_not_drown_the_other_inputs(width, build):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(64, width), torch.randn(8, width)
+    # Without a rotation, every other input would be rounded to 0.
+    inputs[:, 5], weight[:, 5] = 1000, 0
+    exact = inputs @ weight.T
+    for layer in (kernels.native_int8(build, weight, None), Int8Linear(weight, None)):
+        assert (layer(inputs) - exact).norm() < 0.5 * exact.norm()
 
 
 @pytest.mark.parametrize("shape", [(33, 64), (96, 768), (40, 3072), (32, 100)])

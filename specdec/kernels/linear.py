@@ -24,6 +24,8 @@ Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
 
 # Weights are converted this many outputs at a time, so that the copies stay in the CPU's cache.
 _SLICE = 128
+# As in csrc/rotation.h.
+_SHORTEST_ROTATION, _LONGEST_ROTATION = 16, 128
 
 
 def cpu_kernels(dtype: torch.dtype, library: CDLL | None) -> list[Kernel]:
@@ -102,7 +104,7 @@ def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Modul
 
 
 def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
-    levels, scales = quantized_weights(weight)
+    levels, scales = quantized_weights(weight, _rotated_weights)
     (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
     if outputs % panel or inputs % group:
         levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
@@ -160,11 +162,11 @@ class Int8Linear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.levels, self.scales = quantized_weights(weight)
+        self.levels, self.scales = quantized_weights(weight, _rotated_weights)
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        levels, scales = quantized(inputs.flatten(end_dim=-2))
+        levels, scales = quantized(rotated(inputs.flatten(end_dim=-2)))
         sums = torch.cat([F.linear(levels, part.float()) for part in self.levels.split(_SLICE)], 1)
         outputs = (sums * scales[:, None] * self.scales).unflatten(0, inputs.shape[:-1])
         return outputs if self.bias is None else outputs + self.bias
@@ -187,13 +189,39 @@ def quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rows / scales[:, None]).round_(), scales
 
 
-def quantized_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+def rotated(rows: Tensor) -> Tensor:
+    """The Walsh-Hadamard transform of each block of columns: [n, width], in float32.
+
+    A few of a token's activations are far larger than the rest, which one int8 scale would round
+    to nothing. This spreads them over their block, as in QuaRot (Ashkboos et al. 2024). Weights
+    get the inverse, so the products stay the same.
+    """
+    matrix = _hadamard(rows.shape[1])
+    return (rows.float().reshape(-1, len(matrix)) @ matrix).view(rows.shape)
+
+
+def _rotated_weights(rows: Tensor) -> Tensor:
+    return rotated(rows).div_(len(_hadamard(rows.shape[1])))
+
+
+@cache
+def _hadamard(width: int) -> Tensor:
+    """For the longest blocks that divide this width."""
+    size = min(width & -width, _LONGEST_ROTATION)
+    signs = range(size if size >= _SHORTEST_ROTATION else 1)
+    rows = [[(-1) ** (row & column).bit_count() for column in signs] for row in signs]
+    return torch.tensor(rows, dtype=torch.float32, device="cpu")
+
+
+def quantized_weights(
+    weight: Tensor, transform: Callable[[Tensor], Tensor] = Tensor.float
+) -> tuple[Tensor, Tensor]:
     """Quantise each output separately: [outputs, inputs] int8 weights, and [outputs] scales."""
     stored = torch.empty_like(weight, dtype=torch.int8)
     scales = torch.empty(len(weight), dtype=torch.float32)
     for start in range(0, len(weight), _SLICE):
         part = slice(start, start + _SLICE)
-        stored[part], scales[part] = quantized(weight[part])
+        stored[part], scales[part] = quantized(transform(weight[part]))
     return stored, scales
 
 
@@ -227,7 +255,8 @@ def _fits_float16(weight: Tensor, scale: float) -> bool:
 
 def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
     """Whether the kernel runs here and gives the exact result for a small GEMM."""
-    weight = (torch.arange(32 * 16).view(32, 16) % 5 - 2).to(dtype)
+    # int8 does not rotate rows of this width.
+    weight = (torch.arange(32 * 24).view(32, 24) % 5 - 2).to(dtype)
     inputs, bias = weight[:27].clone(), weight[:, 0].clone()
     # A value of 127 in each row makes its int8 scale 1, so quantising is exact. Each is multiplied
     # by 0, so the sums stay small enough to be exact in bfloat16.

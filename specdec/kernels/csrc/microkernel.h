@@ -2,6 +2,7 @@
 // inputs by one panel of weights.
 #pragma once
 #include "int4.h"
+#include "rotation.h"
 #include "team.h"
 
 typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
@@ -189,8 +190,8 @@ static Word *take_staged(Arena *arena, int64_t rows, int64_t inputs) {
     return TAKE(arena, Word, tile_count(rows) * tile_words(inputs));
 }
 
-// Stage `values` as one of `rows` rows of inputs. In int8, each row is quantised with its own
-// scale.
+// Stage `values` as one of `rows` rows of inputs. In int8, each row is rotated, and quantised
+// with its own scale.
 static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row,
                   int64_t rows) {
     int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
@@ -204,6 +205,8 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     Word levels[matrix->storage == INT8 ? steps : 1];
     staged += row * LINE;
     if (matrix->storage == INT8) {
+        float room[size];
+        values = rotated(values, size, room);
         float scale = largest_magnitude(values, size) / 127;
         int32_t sum = 0;
         Quantized *restrict quantized = (Quantized *)levels;
