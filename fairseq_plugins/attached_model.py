@@ -10,7 +10,7 @@ import numpy as np
 from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
 from torch import Tensor, nn
 
-from fairseq_plugins.model import keep_the_most_tokens_per_pass
+from fairseq_plugins.model import keep_the_most_tokens_per_pass, restored_checkpoint
 from specdec.drafters.attached.checkpoint import describe
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.teacher import (
@@ -21,7 +21,7 @@ from specdec.drafters.attached.teacher import (
 )
 from specdec.drafters.choice import open_attached
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq.stored import ATTACHED_SETTING
+from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX
 from specdec.options import flag
 
 ARCHITECTURE = "attached_drafter"
@@ -32,6 +32,7 @@ _SIZES = {
     "decoder_attention_heads": "number of attention heads",
     "draft_vocabulary": "how many frequent tokens it can draft, besides those of the source",
     "glosses": "size of each source token's lexical shortlist (its likely translations)",
+    "bigrams": "rows of the head's table of bigrams; 0 for none",
 }
 _DEFAULTS = {
     "block_size": 8,
@@ -41,10 +42,13 @@ _DEFAULTS = {
     "decoder_attention_heads": 4,
     "draft_vocabulary": 8192,
     "glosses": 8,
+    "bigrams": None,
     "dropout": 0.0,
 }
 # The verifier's width is used instead if it is smaller.
 _DEFAULT_WIDTH = 192
+# Twice the drafter's vocabulary is used instead if that is less.
+_DEFAULT_BIGRAMS = 16384
 # How much data a new drafter's vocabulary, and its input statistics, are estimated from.
 _COUNTED_EXAMPLES = 100_000
 _SAMPLED_TOKENS = 8000
@@ -150,16 +154,26 @@ def _config(args: Namespace, verifier_width: int, tokens_seen: int) -> AttachedC
     if width is None:
         step = 2 * args.decoder_attention_heads
         width = step * math.ceil(min(_DEFAULT_WIDTH, verifier_width) / step)
+    vocabulary = min(args.draft_vocabulary, tokens_seen)
     return AttachedConfig(
         verifier_width=verifier_width,
-        vocabulary_size=min(args.draft_vocabulary, tokens_seen),
+        vocabulary_size=vocabulary,
         block_size=args.block_size,
         width=width,
         layers=args.decoder_layers,
         heads=args.decoder_attention_heads,
         feed_forward_width=3 * width if inner is None else inner,
         glosses=args.glosses,
+        bigrams=_default_bigrams(args, vocabulary) if args.bigrams is None else args.bigrams,
     )
+
+
+def _default_bigrams(args: Namespace, vocabulary_size: int) -> int:
+    """A run that began in format 1 goes on without the table."""
+    restored = restored_checkpoint(args)
+    if restored and f"{PREFIX}bigrams" not in restored.weights:
+        return 0
+    return min(_DEFAULT_BIGRAMS, 2 * vocabulary_size)
 
 
 @register_model_architecture("attached_spec_drafter", ARCHITECTURE)

@@ -30,12 +30,14 @@ class Untrained:
             verifier_width=checkpoint.config.width,
             vocabulary_size=vocabulary_size,
             block_size=4,
+            bigrams=50,
             **sizes,
         )
         self.model = AttachedModel(config).eval()
         pairs = zip(map(teacher.in_output_ids, self.sources), self.targets, strict=True)
         counts = count_generated_tokens(pairs, len(teacher.embedding))
         initialize_drafter(self.model, checkpoint, teacher.embedding, counts, self.batch)
+        torch.nn.init.normal_(self.model.bigrams, std=0.03)
 
     def save(self, folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,8 @@ from specdec.model.backend import Backend
 from specdec.model.build import build_small_model
 from specdec.model.transformer import EncoderDecoder
 
-FORMAT_VERSION = 1
+# Version 1 has no table of bigrams.
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 # Where `specdec train` keeps its files until the drafter is finished.
 WORK = "work"
@@ -97,7 +98,8 @@ class StoredDrafter:
     def _from_record(
         cls, name: str, record: Mapping[str, Any], read_tensors: Callable[[], dict[str, Tensor]]
     ) -> "StoredDrafter":
-        check_format(name, "drafter", record.get("format_version"), FORMAT_VERSION)
+        if (version := record.get("format_version")) != 1:
+            check_format(name, "drafter", version, FORMAT_VERSION)
         with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
             config = AttachedConfig(**record["model"])
             return cls(name, config, VerifierIdentity.from_json(record["verifier"]), read_tensors)
@@ -148,4 +150,4 @@ class StoredDrafter:
 
 def _compact(tensor: Tensor) -> Tensor:
     """Copy a tensor, a matrix as float16. That halves the file, and the bytes that a pass reads."""
-    return tensor.to(torch.float16 if tensor.dim() == 2 else tensor.dtype, copy=True)
+    return tensor.to(torch.float16 if tensor.dim() > 1 else tensor.dtype, copy=True)

@@ -203,6 +203,12 @@ static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *sou
     }
 }
 
+static void add_bigram(const Attached *model, const int64_t recent[RECENT], float *state) {
+    int64_t hash = ((recent[0] + 1) * 1103515245 + (recent[1] + 1) * 742938285) % INT32_MAX;
+    add_scaled(state, model->bigrams + hash % model->bigram_count * model->width, BIGRAM_GAIN,
+               model->width);
+}
+
 static void run_head(const AttachedJob *job, int64_t depth) {
     const Attached *model = job->model;
     int64_t width = model->width, count = job->frontier_size;
@@ -223,6 +229,7 @@ static void run_head(const AttachedJob *job, int64_t depth) {
         float *state = row_of(rows.states, node);
         add_scaled(state, job->hidden + (seq->first + seq->count - job->depths + depth) * width, 1,
                    width);
+        if (model->bigrams) add_bigram(model, job->frontier[node].recent, state);
         normalize(&model->pointer_norm, state, row_of(rows.out, node), width);
     }
     project(&model->query, rows.out, rows.staged, rows.in);

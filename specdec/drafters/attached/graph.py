@@ -145,9 +145,8 @@ class AttachedGraphDrafter:
         path_probs = (layout.columns == 0).float()
         levels = []
         for depth, queries in enumerate(hidden[layout.rows].unbind(1)):
-            embedded = model.embed(self._weights.embedding, recent.flatten())
-            embedded = embedded.reshape(len(recent), -1)
-            states, copy_logits = model.head(queries, embedded, coverage, candidates, layout)
+            read = model.read_recent(recent, model.embed(self._weights.embedding, recent))
+            states, copy_logits = model.head(queries, read, coverage, candidates, layout)
             probs, ids = extended.top_k(
                 self._weights.vocabulary_logits(states), copy_logits, layout.rows, _FRONTIER_SIZE
             )

@@ -66,9 +66,9 @@ class Head:
         else:
             before = self._frontier_coverage[frontier.parents]
             self._frontier_coverage = candidates.update_coverage(before, recent[:, 0], layout.rows)
-        embedded = self._model.embed(self._embedding, recent.flatten()).reshape(len(recent), -1)
+        read = self._model.read_recent(recent, self._model.embed(self._embedding, recent))
         states, copy_logits = self._model.head(
-            hidden[layout.rows], embedded, self._frontier_coverage, candidates, layout
+            hidden[layout.rows], read, self._frontier_coverage, candidates, layout
         )
         return extended.top_k(self._vocabulary_logits(states), copy_logits, layout.rows, count)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.attached.model import RECENT_TOKENS, AttachedModel
-from specdec.drafters.attached.pointer_generator import CopyCandidates, ExtendedVocabulary
+from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, ExtendedVocabulary
 from specdec.model.blocks import Ragged, padding_bias
 from specdec.model.layers import Context
 
@@ -112,12 +112,13 @@ def predict(
         embedding, batch.source, batch.encoder_states, shortlist, sources
     )
 
-    def earlier(values: Tensor, steps: int) -> Tensor:
-        return values.roll(steps, dims=0) * (targets.columns >= steps)[:, None]
-
-    embedded = model.embed(embedding, batch.target)
-    recent = [earlier(embedded, 1 + back) for back in range(RECENT_TOKENS)]
-    anchors = model.anchors(batch.decoder_states.roll(1, dims=0), recent[0], targets.columns > 0)
+    # [tokens, RECENT_TOKENS] each: where the tokens before each one are, and whether they exist.
+    steps = torch.arange(1, RECENT_TOKENS + 1, device=batch.target.device)
+    earlier = (torch.arange(len(batch.target), device=steps.device)[:, None] - steps).clamp(min=0)
+    exists = targets.columns[:, None] >= steps
+    embedded = F.embedding(earlier, model.embed(embedding, batch.target)) * exists[..., None]
+    recent = model.read_recent(batch.target[earlier].where(exists, NO_TOKEN), embedded)
+    anchors = model.anchors(batch.decoder_states.roll(1, dims=0), embedded[:, 0], exists[:, 0])
     positions = queries.layout.pad(queries.positions)
     context = Context(
         queries.layout,
@@ -130,7 +131,7 @@ def predict(
     )
     states, copy_logits = model.head(
         hidden,
-        F.embedding(queries.predicted, torch.cat(recent, dim=1)),
+        F.embedding(queries.predicted, recent),
         _target_coverage(candidates, batch.target, targets)[queries.predicted],
         candidates,
         queries.layout,

@@ -27,6 +27,10 @@ _SINUSOID_BASE = 1000
 # ALiBi slopes: each attention head looks further back than the one before it.
 _FIRST_SLOPE, _SLOPE_RATIO = 0.5, 0.25
 _FURTHEST_KEY = 2048
+# The hash of a pair of tokens.
+_BIGRAM_FACTORS, _BIGRAM_MODULUS = (1_103_515_245, 742_938_285), 2**31 - 1
+# A bigram's vector is seldom updated, so it must move further each time than the other weights.
+_BIGRAM_GAIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +48,12 @@ class AttachedConfig:
     feed_forward_width: int
     # The size of each source token's lexical shortlist.
     glosses: int
+    # The rows of the head's table of bigrams. Format 1 has no such table.
+    bigrams: int = 0
 
     def __post_init__(self) -> None:
-        if not all(type(size) is int and size > 0 for size in vars(self).values()):
+        sizes = vars(self).items()
+        if not all(type(size) is int and size >= (name != "bigrams") for name, size in sizes):
             raise ValueError(f"sizes must be positive whole numbers: {self}")
         if self.width % (2 * self.heads):
             raise ValueError(f"a width of {self.width} is no even multiple of {self.heads} heads")
@@ -130,6 +137,9 @@ class AttachedModel(nn.Module):
         self.feed_forward = FeedForward(shared, stack)
         self.feed_forward_norm, self.final_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.vocabulary_bias = nn.Parameter(torch.zeros(config.vocabulary_size))
+        # It is no linear map, and its third dimension keeps Muon from taking it for one.
+        table = torch.zeros(config.bigrams, 1, width)
+        self.bigrams = nn.Parameter(table) if config.bigrams else None
 
     def embed(self, embedding: Tensor, tokens: Tensor) -> Tensor:
         """[*tokens, width], with zeros for NO_TOKEN."""
@@ -204,6 +214,18 @@ class AttachedModel(nn.Module):
         """Run the layers on each query's anchor, depth and output position -> [queries, width]."""
         return run_layers(self.layers, self.queries(anchors, depths, positions), context)
 
+    def read_recent(self, tokens: Tensor, embedded: Tensor) -> Tensor:
+        """What the head takes from the preceding tokens: [queries, width].
+
+        tokens: [queries, RECENT_TOKENS], newest first. `embedded` is those from `embed`.
+        """
+        states = self.recent_input(embedded.flatten(1))
+        if self.bigrams is None:
+            return states
+        hashes = (tokens[:, 0] + 1) * _BIGRAM_FACTORS[0] + (tokens[:, 1] + 1) * _BIGRAM_FACTORS[1]
+        rows = hashes % _BIGRAM_MODULUS % self.config.bigrams
+        return states + _BIGRAM_GAIN * F.embedding(rows, self.bigrams.squeeze(1))
+
     def head(
         self,
         states: Tensor,
@@ -214,10 +236,10 @@ class AttachedModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The final states, [queries, width], and the logits of the copy candidates.
 
-        recent: [queries, RECENT_TOKENS * width], the preceding tokens' embeddings, newest first.
+        recent: [queries, width], from `read_recent`.
         coverage: [queries, channels, longest source], after all the preceding tokens.
         """
-        states = states + self._dropout(self.recent_input(recent))
+        states = states + self._dropout(recent)
         log_probs, context = self.pointer.attend(states, coverage, candidates, layout)
         states = states + self._dropout(context)
         states = states + self._dropout(self.feed_forward(self.feed_forward_norm(states)))

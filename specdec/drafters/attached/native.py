@@ -34,8 +34,8 @@ class NativeWeights(ctypes.Structure):
 
     _fields_ = fields(
         (Embedding, "embedding"),
-        (Pointer, "stack key_values frequent frequent_biases places rates"),
-        (Int, "block_size ranks width widest"),
+        (Pointer, "stack key_values frequent frequent_biases places rates bigrams"),
+        (Int, "bigram_count block_size ranks width widest"),
         (_Standardizing, "encoder_input decoder_input token_input token_output"),
         (Matrix, "shortlist gloss_input key recent_input query coverage_weights read"),
         (Matrix, "rank_weights vocabulary"),
@@ -59,7 +59,8 @@ class NativeWeights(ctypes.Structure):
             packed.runner.address,
             ctypes.addressof(key_values),
             *(table.data_ptr() for table in tables),
-            *(config.block_size, 1 + config.glosses, config.width),
+            model.bigrams.data_ptr() if config.bigrams else None,
+            *(config.bigrams, config.block_size, 1 + config.glosses, config.width),
             max(*sizes, config.verifier_width, config.feed_forward_width),
             *map(_Standardizing.of, (*projections, model.token_output)),
             *(

@@ -4,6 +4,7 @@
 #include "drafters/trees.h"
 
 enum { RECENT = 2, CHANNELS = 4, BEFORE = 3, WINDOW = 5, TYPICAL_SHORTLIST_SCORE = 4 };
+enum { BIGRAM_GAIN = 8 };
 
 // Standardises each of the verifier's features, and projects them.
 typedef struct {
@@ -21,8 +22,10 @@ typedef struct {
     const float *frequent_biases, *places;
     // [width / 2]: the rates of the position signal's sines and cosines.
     const float *rates;
+    // [bigram_count, width], or NULL.
+    const float *bigrams;
     // `widest` is the most inputs or outputs of any matrix but `shortlist` and `vocabulary`.
-    int64_t block_size, ranks, width, widest;
+    int64_t bigram_count, block_size, ranks, width, widest;
     Standardizing encoder_input, decoder_input, token_input, token_output;
     Matrix shortlist, gloss_input, key, recent_input, query, coverage_weights, read, rank_weights,
         vocabulary;

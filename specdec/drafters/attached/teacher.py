@@ -4,8 +4,7 @@
 them, and `initialize_drafter` sets a new drafter's vocabulary and first weights.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,7 @@ from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
 # Shortlists never change and cost a fifth of an update, so up to about 200 MB of them are cached.
-_MOST_CACHED_TOKENS = 2_000_000
+_MOST_CACHED_TOKENS = 4_000_000
 # At first the copy candidates are about as likely as the whole vocabulary, and a shortlist's tokens
 # are ranked by their scores.
 _INITIAL_COPY_BIAS, _INITIAL_SCORE_WEIGHT = 5.0, 0.5
@@ -90,8 +89,10 @@ class Teacher:
 class ShortlistCache:
     """Computes each batch's lexical shortlists, and caches them until it is full."""
 
-    def __init__(self) -> None:
-        self._table: Tensor | None = None
+    def __init__(self, cpu_dtype: str = "float32") -> None:
+        """With the C kernels, "int8" is two to four times as fast."""
+        self._cpu_dtype = cpu_dtype
+        self._apply_table: Callable[[Tensor], Tensor] | None = None
         self._cached: dict[bytes, tuple[Tensor, Tensor]] = {}
         self._tokens = 0
 
@@ -100,18 +101,18 @@ class ShortlistCache:
         self, model: AttachedModel, embedding: Tensor, sources: Sequence[Tensor], batch: Batch
     ) -> tuple[Tensor, Tensor]:
         device, key = embedding.device, torch.cat([*sources]).cpu().int().numpy().tobytes()
-        if key in self._cached:
-            scores, tokens = self._cached[key]
-            return scores.to(device), tokens.to(device)
-        with torch.autocast(device.type, enabled=False):
-            if self._table is None:
-                self._table = model.shortlist_table(embedding)
-            apply_table = partial(F.linear, weight=self._table)
-            scores, tokens = model.shortlist(apply_table, batch.encoder_states)
-        if self._tokens < _MOST_CACHED_TOKENS:
-            self._cached[key] = scores.cpu(), tokens.cpu()
-            self._tokens += len(tokens)
-        return scores, tokens
+        if (found := self._cached.get(key)) is None:
+            with torch.autocast(device.type, enabled=False):
+                if self._apply_table is None:
+                    dtype = self._cpu_dtype if embedding.is_cpu else "float32"
+                    table = model.shortlist_table(embedding)
+                    self._apply_table = Backend.choose(device, dtype).rounded_linear(table)
+                scores, tokens = model.shortlist(self._apply_table, batch.encoder_states)
+            found = scores.half(), tokens.int()
+            if self._tokens < _MOST_CACHED_TOKENS:
+                self._cached[key] = found[0].cpu(), found[1].cpu()
+                self._tokens += len(tokens)
+        return found[0].to(device, torch.float32), found[1].to(device, torch.long)
 
 
 def count_generated_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> Tensor:

@@ -1,0 +1,36 @@
+// The Walsh-Hadamard transform of a row of inputs, before it is rounded to int8. It mirrors
+// `rotated` in linear.py, which says why.
+#pragma once
+#include "vectors.h"
+
+enum { SHORTEST_ROTATION = 16, LONGEST_ROTATION = 128 };
+
+// Each pair of lanes that are `gap` apart becomes its sum and its difference.
+INLINE Floats lane_butterflies(Floats values, int gap) {
+    Floats partners, signs;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++)
+        partners[lane] = values[lane ^ gap], signs[lane] = lane & gap ? -1 : 1;
+    return partners + signs * values;
+}
+
+// Returns `to`, or `from` if a row of this size is left as it is.
+static const float *rotated(const float *from, int64_t size, float *to) {
+    int64_t block = MIN(size & -size, LONGEST_ROTATION);
+    if (block < SHORTEST_ROTATION) return from;
+    Floats *vectors = (Floats *)to;
+    for (int64_t i = 0; i < size / LANES; i++) {
+        Floats own = lane_butterflies(lane_butterflies(((const Floats *)from)[i], 1), 2);
+        if (LANES > 4) own = lane_butterflies(own, 4 % LANES);
+        vectors[i] = LANES > 8 ? lane_butterflies(own, 8 % LANES) : own;
+    }
+    for (int64_t gap = 1; gap < block / LANES; gap *= 2) {
+        for (Floats *low = vectors; low < vectors + size / LANES; low += gap) {
+            for (Floats *end = low + gap; low < end; low++) {
+                Floats sum = low[0] + low[gap];
+                low[gap] = low[0] - low[gap], low[0] = sum;
+            }
+        }
+    }
+    return to;
+}
