@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from tiny import DATA
 
+from specdec.cli.main import main
 from specdec.options import Options, flag
 
 ROOT = DATA.parent
@@ -48,9 +49,17 @@ def test_the_commands_print_what_is_shown(session, tmp_path):
             assert line.removesuffix("…").rstrip() in done.stdout + done.stderr
 
 
-def test_every_option_is_documented():
-    documented = set(re.findall(r"--[a-z-]+", "".join(PAGES.values())))
-    assert {flag(field.name) for field in fields(Options)} <= documented
+def test_every_flag_in_the_help_is_documented(capsys):
+    def shown(*command):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    commands = re.findall(r"^    ([a-z]+)\b", shown(), re.MULTILINE)
+    flags = set(re.findall(r"^  (?:-\w \w+, )?(--[a-z-]+)", "".join(map(shown, commands)), re.M))
+    assert {flag(field.name) for field in fields(Options)} <= flags
+    # These two go by -i and -o.
+    assert flags - set(re.findall(r"--[a-z-]+", "".join(PAGES.values()))) <= {"--input", "--output"}
 
 
 def test_every_link_leads_somewhere():
