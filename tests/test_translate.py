@@ -105,9 +105,13 @@ def test_glossary_terms_come_back_as_their_translations(t5, tmp_path):
         german(t5, page, format="html", glossary={"town hall": "Stadthaus", "R&D": "F&E"}).text
         == output
     )
-    path.write_text("town hall Stadthaus\n")
-    with pytest.raises(SpecDecError, match=r"line 1 of .* is not a term, a tab and"):
-        german(t5, page, glossary=path)
+    for rows in ("town hall\t\tStadthaus\nR&D\tF&E", "town hall\tStadthaus\tnew\nR&D\tF&E\t"):
+        path.write_text(rows)
+        assert german(t5, page, format="html", glossary=path).text == output
+    for rows in ("town hall Stadthaus\n", "town hall\t\tto do\nR&D\tF&E\tagreed"):
+        path.write_text(rows)
+        with pytest.raises(SpecDecError, match=r"line 1 of .* is not a term, a tab and"):
+            german(t5, page, glossary=path)
 
 
 @pytest.mark.parametrize("option", [{"beam": 2, "nbest": 2}, {"target_prefix": "Das"}])

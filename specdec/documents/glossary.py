@@ -57,18 +57,20 @@ def _key(term: str) -> tuple[str, ...]:
 
 
 def _read(path: str) -> dict[str, str]:
-    terms: dict[str, str] = {}
     with LineReader(path) as reader, failing_as(f"cannot read {path}", csv.Error):
-        for number, line in reader:
-            [row] = csv.reader([line], delimiter="\t")
-            if not (cells := [cell.strip() for cell in row if cell.strip()]):
-                continue
-            if len(cells) != 2:
-                raise SpecDecError(
-                    f"line {number} of {path} is not a term, a tab and its translation"
-                )
-            if terms.setdefault(cells[0], cells[1]) != cells[1]:
-                raise SpecDecError(
-                    f"line {number} of {path} gives {cells[0]!r} a second translation"
-                )
+        rows = {
+            number: [cell.strip() for cell in next(csv.reader([line], delimiter="\t"))]
+            for number, line in reader
+        }
+    # Without a column of remarks, several tabs in a row only line the terms up.
+    has_remarks = any(sum(map(bool, row)) > 2 for row in rows.values())
+    terms: dict[str, str] = {}
+    for number, row in rows.items():
+        if not any(row):
+            continue
+        term, translation, *_ = *(row if has_remarks else filter(None, row)), ""
+        if not (term and translation):
+            raise SpecDecError(f"line {number} of {path} is not a term, a tab and its translation")
+        if terms.setdefault(term, translation) != translation:
+            raise SpecDecError(f"line {number} of {path} gives {term!r} a second translation")
     return terms
