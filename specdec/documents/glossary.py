@@ -68,7 +68,8 @@ def _read(path: str) -> dict[str, str]:
     for number, row in rows.items():
         if not any(row):
             continue
-        term, translation, *_ = *(row if has_remarks else filter(None, row)), ""
+        cells = row if has_remarks else [cell for cell in row if cell]
+        term, translation = [*cells, ""][:2]
         if not (term and translation):
             raise SpecDecError(f"line {number} of {path} is not a term, a tab and its translation")
         if terms.setdefault(term, translation) != translation:
