@@ -1,8 +1,11 @@
+import os
+import runpy
 import shutil
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from reference import Reference
 from scripted import Scripted
@@ -14,6 +17,10 @@ from specdec.cli.main import main
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(STARTUP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -21,6 +28,14 @@ def pytest_addoption(parser):
         type=Path,
         help="for full-size tests: holds wmt/, cnndm/, multi30k/ and scored/",
     )
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    """A test that sets PyTorch's thread count must not slow down the tests after it."""
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

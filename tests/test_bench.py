@@ -79,7 +79,7 @@ def test_the_peers_follow_the_same_rules(name, first, tiny, tmp_path):
         options = Options(**first, **rules)
         tasks = [Preprocessor(checkpoint, options).request(Input("", text)) for text in SENTENCES]
         sources = [task.source for task in tasks]
-        setup = Setup(model, "cpu", "float32", 2, options, tasks[0].rules)
+        setup = Setup(model, "cpu", "float32", 1, options, tasks[0].rules)
         greedy = ours.Runner(setup, "none").run(sources).outputs
         assert transformers_peer.Runner(setup).run(sources).outputs == greedy
         assert ctranslate2_peer.Runner(setup, str(tmp_path)).run(sources).outputs == greedy

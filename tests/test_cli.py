@@ -61,7 +61,10 @@ def test_file_stdin_and_api_agree(tiny, generate, process, tmp_path):
 
 
 def as_rows(results):
-    return [asdict(result) | {"warnings": list(result.warnings)} for result in results]
+    return [
+        asdict(result) | {"warnings": list(result.warnings), "line": line, "rank": 1}
+        for line, result in enumerate(results, start=1)
+    ]
 
 
 def test_jsonl_rows_are_the_results(tiny, bart, generate):

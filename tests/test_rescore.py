@@ -27,9 +27,12 @@ def test_the_log_probs_are_transformers(name, tiny, reference, either_kernels, m
     for source, target, scored in zip(SOURCES, TARGETS, found, strict=True):
         batch = theirs.tokenizer(source, text_target=target, return_tensors="pt")
         labels = batch.pop("labels")
+        if name == "fsmt":  # transformers spells targets in the source's vocabulary
+            ids = {piece: token for token, piece in theirs.tokenizer.decoder.items()}
+            labels = torch.tensor([[ids[p] for p in [*theirs.tokenizer.tokenize(target), "</s>"]]])
         assert scored.token_ids == labels[0].tolist()
         prompt = theirs.as_prompt(scored.token_ids[:-1])
-        logits = theirs.model(**batch, decoder_input_ids=prompt).logits[0]
+        logits = theirs.model(**batch, decoder_input_ids=prompt, use_cache=False).logits[0]
         expected = logits.log_softmax(-1).gather(1, labels.T).flatten().tolist()
         torch.testing.assert_close(scored.log_probs, expected, atol=2e-3, rtol=0)
 

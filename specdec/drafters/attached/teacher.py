@@ -142,7 +142,7 @@ def initialize_drafter(
 
     model.lens.copy_(_logit_lens(verifier, embedding, model.vocabulary))
     centred = sample.encoder_states[:1000] - model.encoder_input.mean
-    model.lens /= (centred @ model.shortlist_table(embedding).T).std().clamp(min=1e-12)
+    model.lens /= float((centred @ model.shortlist_table(embedding).T).std()) or 1
 
 
 @torch.no_grad()
