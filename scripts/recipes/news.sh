@@ -16,21 +16,29 @@ news() {
 }
 
 mkdir -p "$work"
+awk 'NR % 15 == 0' "$corpora/wmt/newstest2013.en" >"$work/dev.en"
 case $name in
 t5-small.en-de)
     news >"$work/news.en"
-    specdec train google-t5/t5-small -i "$work/news.en" -o "$work/$name" "${to_german[@]}" \
-        --minutes 60 --threads 1
+    # These bring the text to 100,000 lines. Any file serves as the seed of the shuffle.
+    if [[ -f $corpora/news/bbc.en.gz && -f $corpora/news/usnews.en.gz ]]; then
+        { news && gzip -dc "$corpora/news/bbc.en.gz" | awk 'NR % 8 == 0'; } |
+            shuf --random-source="$corpora/news/usnews.en.gz" >"$work/news.en"
+    fi
+    # Distill in a separate step, so that training can be repeated without that hour of work.
+    specdec distill google-t5/t5-small -i "$work/news.en" --valid "$work/dev.en" \
+        -o "$work/news-by-t5-small" "${to_german[@]}" --keep-states --max-new-tokens 160 \
+        --dtype int8 --batch-size 96 --threads 1
+    specdec train google-t5/t5-small --distilled "$work/news-by-t5-small" -o "$work/$name" \
+        --minutes 80 --threads 1 --fairseq-args="--block-size 11 --place-decay 0.65 --max-tokens 2400"
     ;;
 t5-base.en-de)
-    # Distill in a separate step, so that training can be repeated without that hour of work.
     news | awk 'NR % 7 == 0 && NR <= 84000' >"$work/news-sample.en"
-    awk 'NR % 15 == 0' "$corpora/wmt/newstest2013.en" >"$work/dev.en"
     specdec distill google-t5/t5-base -i "$work/news-sample.en" --valid "$work/dev.en" \
         -o "$work/news-by-t5-base" "${to_german[@]}" --keep-states --max-new-tokens 160 \
         --batch-size 96 --part-size 1000 --threads 1
     specdec train google-t5/t5-base --distilled "$work/news-by-t5-base" -o "$work/$name" \
-        --minutes 32 --threads 1
+        --minutes 32 --threads 1 --fairseq-args="--bigrams 0"
     ;;
 bart-large-cnn.summary)
     specdec train facebook/bart-large-cnn -i "$corpora/cnndm/train.source.gz" -o "$work/$name" \
