@@ -90,7 +90,7 @@ class ShortlistCache:
     """Computes each batch's lexical shortlists, and caches them until it is full."""
 
     def __init__(self, cpu_dtype: str = "float32") -> None:
-        """With the C kernels, "int8" is two to four times as fast."""
+        """With the C kernels, "int8" is faster, and exact enough for training."""
         self._cpu_dtype = cpu_dtype
         self._apply_table: Callable[[Tensor], Tensor] | None = None
         self._cached: dict[bytes, tuple[Tensor, Tensor]] = {}
