@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 from reference import assert_greedy
 from safetensors.torch import load_file, save_file
 from tiny import RECIPES, SENTENCES, edit_json, save_tiny
@@ -140,6 +141,21 @@ def test_fsmt_has_its_own_languages_and_target_vocabulary(tiny, reference):
     assert result.tokens == [ids[token] for token in result.token_ids]
     with pytest.raises(specdec.SpecDecError, match="it translates en to de"):
         generator.generate(["a"], target_lang="fr")
+
+
+def test_only_fsmt_may_store_more_positions_than_its_config_has(tmp_path):
+    def with_a_long_table(name):
+        (tmp_path / name).mkdir()
+        folder = save_tiny(name, tmp_path / name)
+        weights = load_file(folder / "model.safetensors")
+        table = torch.zeros(2000, weights["model.encoder.layers.0.fc1.weight"].shape[1])
+        weights["model.encoder.embed_positions.weight"] = table
+        save_file(weights, folder / "model.safetensors")
+        return specdec.load(folder, device="cpu")
+
+    assert with_a_long_table("fsmt").generate(SENTENCES[:1], max_new_tokens=2)[0].token_ids
+    with pytest.raises(specdec.SpecDecError, match="positions"):
+        with_a_long_table("marian")
 
 
 def test_fsmt_may_store_its_decoder_table_once(tmp_path):

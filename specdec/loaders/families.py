@@ -26,6 +26,8 @@ class Family:
     position_offset: int = 0
     # Makes the position table where the checkpoint does not store it.
     sinusoids: Callable[[int, int], Tensor] | None = None
+    # Whether a stored table may have grown past the config's length, as it does on a long input.
+    grows_positions: bool = False
     output: str = "lm_head.weight"
     # Whether the decoder's two tables may be stored once, though the config calls them untied.
     may_tie_decoder_alone: bool = False
@@ -147,6 +149,7 @@ FAMILIES = {
         bart_names,
         position_offset=2,
         sinusoids=fairseq_sinusoids,
+        grows_positions=True,
         output="decoder.output_projection.weight",
         may_tie_decoder_alone=True,
     ),

@@ -174,7 +174,7 @@ class CheckpointWeights:
         offset, sinusoids = self.family.position_offset, self.family.sinusoids
         if sinusoids and not self._find(key):
             return sinusoids(shape[0] + offset, shape[1])[offset:]
-        return self._read(key)[offset : offset + shape[0] if sinusoids else None]
+        return self._read(key)[offset : offset + shape[0] if self.family.grows_positions else None]
 
     def _find(self, *keys: str) -> str | None:
         """The first of these keys that is stored. A bare BartModel saves no `model.` prefix."""
