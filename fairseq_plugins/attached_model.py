@@ -19,6 +19,7 @@ from specdec.drafters.attached.teacher import (
     initialize_drafter,
     update_vocabulary,
 )
+from specdec.drafters.attached.transfer import transferred
 from specdec.drafters.choice import open_attached
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX
@@ -125,13 +126,21 @@ def _token_counts(teacher: Teacher, data: Any) -> Tensor:
     )
 
 
+def _sample(data: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None]:
+    """The arguments of `Teacher.batch`, for examples from all over the data."""
+    mean_tokens = np.mean([data.num_tokens(index) for index in _evenly(data, 100)])
+    count = int(_SAMPLED_TOKENS / mean_tokens) + 1
+    sample = data.collater([data[index] for index in _evenly(data, count)])
+    return sample["sources"], sample["targets"], sample["states"]
+
+
 def _trained_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
     if given := [name for name in ("block_size", *_SIZES) if vars(args).get(name) is not None]:
         raise SpecDecError(f"{flag(given[0])} has no use: --start-from keeps its drafter's sizes")
-    stored = open_attached(args.start_from, teacher.checkpoint)
+    stored, former = open_attached(args.start_from, teacher.checkpoint)
     drafter = stored.for_training(len(teacher.embedding), args.dropout)
     update_vocabulary(drafter, _token_counts(teacher, data))
-    return drafter
+    return transferred(drafter, former, teacher, *_sample(data)) if former else drafter
 
 
 def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
@@ -140,11 +149,7 @@ def _new_drafter(args: Namespace, teacher: Teacher, data: Any) -> AttachedModel:
         seen = min(max(int(counts.count_nonzero()), args.glosses), len(counts))
         config = _config(args, teacher.embedding.shape[1], seen)
     drafter = AttachedModel(config, args.dropout)
-    mean_tokens = np.mean([data.num_tokens(index) for index in _evenly(data, 100)])
-    sample = data.collater(
-        [data[index] for index in _evenly(data, int(_SAMPLED_TOKENS / mean_tokens) + 1)]
-    )
-    batch = teacher.batch(sample["sources"], sample["targets"], sample["states"])
+    batch = teacher.batch(*_sample(data))
     initialize_drafter(drafter, teacher.checkpoint, teacher.embedding, counts, batch)
     return drafter
 

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fairseq_tools import PLUGIN, ROOT, VERIFIER, assert_same, generate, tokens_per_pass, train
 from filelock import FileLock
-from safetensors.torch import load_file
+from reference import Reference
+from safetensors.torch import load_file, save_file
 from tiny import ARTICLE, DATA, SENTENCES
 from torchrun import in_two_processes
 
@@ -114,6 +116,49 @@ def test_it_goes_on_from_a_trained_drafter(command, tmp_path):
     change = (new["places.weight"] - old["places.weight"]).norm() / old["places.weight"].norm()
     assert 0 < change < 0.05
     assert "--start-from t5-small.en-de" in (output / "README.md").read_text("utf-8")
+
+
+def save_wider_t5_small(folder, extra=64):
+    """It translates as t5-small does, but its residual stream starts with features that stay 0."""
+    theirs = Reference("google-t5/t5-small")
+    config, weights = theirs.model.config, {}
+    for key, weight in theirs.model.state_dict().items():
+        if "layer_norm" in key:
+            weights[key] = F.pad(weight * (512 / (512 + extra)) ** 0.5, (extra, 0))
+        elif key.endswith((".o.weight", ".wo.weight")):
+            weights[key] = F.pad(weight, (0, 0, extra, 0))
+        elif "relative_attention_bias" in key:
+            weights[key] = weight
+        elif "embed_tokens" not in key and "lm_head" not in key:
+            weights[key] = F.pad(weight, (extra, 0))
+    config.d_model += extra
+    for part in (config, theirs.tokenizer):
+        part.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors")
+
+
+def test_a_drafter_carries_over_to_a_verifier_of_another_width(command, tmp_path):
+    model, output = tmp_path / "wide", tmp_path / "out"
+    save_wider_t5_small(model)
+    flags = [model, "-i", DATA / "captions.en", "-o", output, *BRIEF]
+    flags += ["--prefix", "translate English to German: ", "--start-from", "t5-small.en-de"]
+    code, _, err = command("train", *flags, "--fairseq-args=--max-update 1 --lr 1e-9")
+    assert code == 0, err
+    config = json.loads((output / "config.json").read_text())
+    assert (config["model"]["verifier_width"], config["verifier"]["name"]) == (576, "wide")
+
+    lines = (DATA / "captions.en").read_text("utf-8").splitlines()
+    options = {"prefix": "translate English to German: ", "max_new_tokens": 12, "block_size": 7}
+    before, after = (
+        sum(r.passes for r in specdec.load(name, drafter=drafter).generate(lines, **options))
+        for name, drafter in (("google-t5/t5-small", "t5-small.en-de"), (model, output))
+    )
+    assert after < 1.2 * before < 7 * len(lines)
+
+    # The new drafter names its verifier by the folder's name, which is not to be found from here.
+    flags = ["google-t5/t5-small", "-i", DATA / "captions.en", "-o", tmp_path / "back", *BRIEF]
+    code, _, err = command("train", *flags, "--start-from", output)
+    assert (code, "its verifier wide must open" in err) == (2, True)
 
 
 def test_frequent_new_tokens_replace_the_rarest_unused_ones():
@@ -262,7 +307,7 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
         (["--fairseq-args", "'"], "cannot read --fairseq-args"),
         (["--distilled", "."], "--input is for text"),
         (["--start-from", "copy"], "takes an attached drafter"),
-        (["--start-from", "t5-small.en-de"], "t5-small.en-de"),
+        (["--start-from", "t5-small.en-de"], "t5-small.en-de has another vocabulary"),
         (["--beta", 2], "unrecognized arguments"),
         (["-i", "blank"], "has only blank lines"),
         (["-i", "one"], "none to hold out"),

@@ -31,7 +31,13 @@ from specdec.loaders.fairseq.stored import (
     DIGEST_SETTING,
     StoredModel,
 )
-from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face, target_ids
+from specdec.loaders.opening import (
+    AnyCheckpoint,
+    fairseq_file,
+    open_hugging_face,
+    open_verifier,
+    target_ids,
+)
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
 from specdec.model.transformer import EncoderDecoder
@@ -173,14 +179,22 @@ def _open(
         raise SpecDecError(f"{flag} takes {names} or a model, but {error}") from error
 
 
-def open_attached(name: str, verifier: AnyCheckpoint) -> StoredDrafter:
-    """An attached drafter for this verifier, or for the one that it was fine-tuned from."""
+def open_attached(name: str, verifier: AnyCheckpoint) -> tuple[StoredDrafter, AnyCheckpoint | None]:
+    """An attached drafter to go on from, and its own verifier if that is unrelated to this one."""
     opened = None if name in BUILT_IN else _open(name, "--start-from", [])
     if not isinstance(opened, StoredDrafter):
         raise SpecDecError(f"--start-from takes an attached drafter, and {name} is none")
-    if not opened.verifier.is_related_to(verifier):
-        opened.verifier.check(verifier, opened.name)  # it says how they differ
-    return opened
+    if (own := opened.verifier).is_related_to(verifier):
+        return opened, None
+    if own.vocabulary != digest(verifier.dictionaries()):
+        raise _another_vocabulary(name, verifier)
+    try:
+        own.check(former := open_verifier(own.name), name)
+    except SpecDecError as error:
+        raise SpecDecError(
+            f"to carry {name} over to {verifier.name}, its verifier {own.name} must open: {error}"
+        ) from error
+    return opened, former
 
 
 def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:

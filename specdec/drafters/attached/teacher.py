@@ -29,7 +29,7 @@ class Teacher:
     """Builds training batches, with the verifier's states read from disk or computed."""
 
     def __init__(self, checkpoint: AnyCheckpoint, start_token: int) -> None:
-        self.checkpoint, self._start_token = checkpoint, start_token
+        self.checkpoint, self.start_token = checkpoint, start_token
         self.identity = VerifierIdentity.of(checkpoint)
         shape = torch.Size([checkpoint.config.decoder.vocab_size, checkpoint.config.width])
         self.embedding = checkpoint.weights()("decoder.embedding.weight", shape).float()
@@ -77,7 +77,7 @@ class Teacher:
             self._verifier = self.checkpoint.load_model(Backend.choose(device))
         cache, slots = self._verifier.new_cache(), range(len(sources))
         blocks = [
-            Block.chain(slot, [self._start_token, *target[:-1].tolist()])
+            Block.chain(slot, [self.start_token, *target[:-1].tolist()])
             for slot, target in enumerate(targets)
         ]
         with torch.autocast(device.type, enabled=False):
@@ -133,7 +133,14 @@ def initialize_drafter(
     frequent = counts.argsort(descending=True, stable=True)[: model.config.vocabulary_size]
     model.vocabulary.copy_(frequent.sort().values)
     model.vocabulary_bias.copy_(_first_bias(counts[model.vocabulary]))
+    fit_to_verifier(model, verifier, embedding, sample)
 
+
+@torch.no_grad()
+def fit_to_verifier(
+    model: AttachedModel, verifier: AnyCheckpoint, embedding: Tensor, sample: Batch
+) -> None:
+    """Set what training leaves alone: the statistics of the drafter's inputs, and its lens."""
     tokens = token_vectors(embedding, torch.cat([model.vocabulary, sample.target]))
     _standardize(model.encoder_input, sample.encoder_states)
     _standardize(model.decoder_input, sample.decoder_states)
@@ -193,10 +200,15 @@ def _logit_lens(verifier: AnyCheckpoint, embedding: Tensor, vocabulary: Tensor) 
     outputs = weight("output", stack.vocab_size, width)[vocabulary]
     if torch.equal(inputs, outputs):
         return lens
-    # Drafting has only the input embeddings, so fit untied output embeddings by ridge regression.
+    # Drafting has only the input embeddings, so fit the untied output embeddings to them.
+    return ridge_regression(inputs, outputs) @ lens
+
+
+def ridge_regression(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """The [m, n] matrix that best maps [examples, m] inputs to [examples, n] outputs."""
     gram = inputs.T @ inputs
-    ridge = 0.01 * gram.diagonal().mean() * torch.eye(width)
-    return torch.linalg.solve(gram + ridge, inputs.T @ outputs) @ lens
+    ridge = 0.01 * gram.diagonal().mean() * torch.eye(len(gram))
+    return torch.linalg.solve(gram + ridge, inputs.T @ outputs)
 
 
 def _standardize(projection: Projection, vectors: Tensor) -> None:
