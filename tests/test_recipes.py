@@ -177,6 +177,9 @@ def test_compare(tiny):
     assert (plain["= first"], plain["speed-up"], strict["= first"]) == ("2", "1.00", "2")
     assert relaxed["system"] == "copy beta=50 tau=99 (lossy)"
     assert int(relaxed["= first"]) < 2
+    for more, message in ((["float7"], "float7"), (["int8", "--beam", "2"], "takes no --dtype")):
+        refused = subprocess.run([*done.args, "--dtype", *more], capture_output=True, text=True)
+        assert (refused.returncode, message in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

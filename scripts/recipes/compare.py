@@ -87,15 +87,18 @@ def main() -> None:
     parser.add_argument("--system", action="append", required=True)
     parser.add_argument("--beam", type=int, metavar="N", help="add transformers' beam search")
     parser.add_argument("--prefix", default="")
+    parser.add_argument("--dtype", default="float32", help="as for `specdec generate`")
     parser.add_argument("--metric", default="bleu", choices=["bleu", "rouge"])
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth line")
     flags = parser.parse_args()
+    if flags.beam and flags.dtype != "float32":
+        raise specdec.SpecDecError("--beam runs transformers in float32, so it takes no --dtype")
 
     sources = [flags.prefix + line for line in lines(flags.source, flags.every)]
     references = lines(flags.reference, flags.every)
     if not 0 < len(sources) == len(references):
         raise specdec.SpecDecError(f"{len(sources)} sources, and {len(references)} references")
-    load_on_cpu = partial(specdec.load, flags.model, device="cpu")
+    load_on_cpu = partial(specdec.load, flags.model, device="cpu", dtype=flags.dtype)
     load = cache(lambda drafter: load_on_cpu(drafter=drafter))
     systems = [ours(description, load) for description in flags.system]
     systems += [beam_search(flags.model, flags.beam)] if flags.beam else []
