@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train an attached drafter on news text, on one CPU core. This made the ones in checkpoints/.
+# Train an attached drafter on news text, on a CPU. This made the ones in checkpoints/.
 # Run the same command again to resume.
 #
 #   news.sh t5-small.en-de | t5-base.en-de | bart-large-cnn.summary  CORPORA  WORK
@@ -9,36 +9,37 @@ if (($# != 3)); then
     exit 2
 fi
 name=$1 corpora=$2 work=$3
-to_german=(--prefix "translate English to German: ")
 
 news() {
     gzip -dc "$corpora"/news/wmt-{parallel,mono}.en.gz
 }
 
-mkdir -p "$work"
-awk 'NR % 15 == 0' "$corpora/wmt/newstest2013.en" >"$work/dev.en"
-case $name in
-t5-small.en-de)
+# A separate step, so that training can be repeated without these hours of work.
+distill_news() {
     news >"$work/news.en"
     # These bring the text to 100,000 lines. Any file serves as the seed of the shuffle.
     if [[ -f $corpora/news/bbc.en.gz && -f $corpora/news/usnews.en.gz ]]; then
         { news && gzip -dc "$corpora/news/bbc.en.gz" | awk 'NR % 8 == 0'; } |
             shuf --random-source="$corpora/news/usnews.en.gz" >"$work/news.en"
     fi
-    # Distill in a separate step, so that training can be repeated without that hour of work.
-    specdec distill google-t5/t5-small -i "$work/news.en" --valid "$work/dev.en" \
-        -o "$work/news-by-t5-small" "${to_german[@]}" --keep-states --max-new-tokens 160 \
-        --dtype int8 --batch-size 96 --threads 1
+    awk 'NR % 15 == 0' "$corpora/wmt/newstest2013.en" >"$work/dev.en"
+    specdec distill "google-t5/$1" -i "$work/news.en" --valid "$work/dev.en" \
+        -o "$work/news-by-$1" --prefix "translate English to German: " --keep-states \
+        --max-new-tokens 160 --dtype int8 --batch-size 96
+}
+
+mkdir -p "$work"
+case $name in
+t5-small.en-de)
+    distill_news t5-small
     specdec train google-t5/t5-small --distilled "$work/news-by-t5-small" -o "$work/$name" \
         --minutes 80 --threads 1 --fairseq-args="--block-size 11 --place-decay 0.65 --max-tokens 2400"
     ;;
 t5-base.en-de)
-    news | awk 'NR % 7 == 0 && NR <= 84000' >"$work/news-sample.en"
-    specdec distill google-t5/t5-base -i "$work/news-sample.en" --valid "$work/dev.en" \
-        -o "$work/news-by-t5-base" "${to_german[@]}" --keep-states --max-new-tokens 160 \
-        --batch-size 96 --part-size 1000 --threads 1
+    distill_news t5-base
     specdec train google-t5/t5-base --distilled "$work/news-by-t5-base" -o "$work/$name" \
-        --minutes 32 --threads 1 --fairseq-args="--bigrams 0"
+        --start-from t5-small.en-de --minutes 40 --threads 2 \
+        --fairseq-args="--lr 0.003 --place-decay 0.65 --max-tokens 2400"
     ;;
 bart-large-cnn.summary)
     specdec train facebook/bart-large-cnn -i "$corpora/cnndm/train.source.gz" -o "$work/$name" \
