@@ -146,6 +146,18 @@ def test_the_loss_and_top_k_sum_over_each_tokens_copy_candidates(untrained):
     assert not torch.isin(tokens, model.vocabulary).all()  # some can only be copied
 
 
+def test_training_in_bfloat16_has_nearly_float32s_gradients(tiny):
+    drafter = Untrained(tiny("bart"))
+    model, embedding, gradients = drafter.model.train(), drafter.teacher.embedding, []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            total = loss.token_loss(model, embedding, predict(drafter))
+        gradients.append(torch.autograd.grad(total, list(model.layers.parameters())))
+    for exact, rounded in zip(*gradients, strict=True):
+        assert (rounded - exact).norm() < 0.2 * exact.norm()
+
+
 def test_later_depths_are_trained_less_often():
     torch.manual_seed(0)
     counts = Queries(Ragged([4000], torch.device("cpu")), 4, decay=0.5).depths.bincount()

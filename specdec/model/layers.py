@@ -82,9 +82,15 @@ class Attention(nn.Module):
         keys, values = memory.unbind(1)
         queries = layout.pad(queries).transpose(1, 2)
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(
-            queries, keys, values, bias, dropout, scale=self.scale
-        )
+        if self.training and torch.is_autocast_enabled("cpu"):
+            # On a CPU, the fused kernel's backward pass can be ten times slower in bfloat16.
+            scores = queries * self.scale @ keys.mT
+            scores = scores if bias is None else scores + bias.to(scores.dtype)
+            mixed = F.dropout(scores.softmax(dim=-1), dropout) @ values
+        else:
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, bias, dropout, scale=self.scale
+            )
         return self.out(layout.unpad(mixed.transpose(1, 2)).flatten(1))
 
 

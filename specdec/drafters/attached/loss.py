@@ -151,8 +151,9 @@ def token_loss(model: AttachedModel, embedding: Tensor, prediction: Prediction) 
     logits = F.linear(prediction.states, model.output_vectors(embedding, tokens), bias)
 
     probs = torch.cat([logits, prediction.copy_logits], dim=1).float().softmax(dim=1)
-    candidate_ids = prediction.candidates.tokens.flatten(1)[prediction.queries.layout.rows]
-    is_right = torch.cat([tokens == targets[:, None], candidate_ids == targets[:, None]], dim=1)
+    layout, candidate_ids = prediction.queries.layout, prediction.candidates.tokens.flatten(1)
+    is_right_copy = layout.unpad(candidate_ids[:, None] == layout.pad(targets)[..., None])
+    is_right = torch.cat([tokens == targets[:, None], is_right_copy], dim=1)
     return -((probs * is_right).sum(dim=1) + _LEAST_PROBABILITY).log().sum()
 
 

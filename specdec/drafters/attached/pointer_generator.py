@@ -7,6 +7,7 @@ a candidate that matched the output so far, and so tells the pointer where to at
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -99,8 +100,7 @@ class PointerGenerator(nn.Module):
         """Log attention weights, [queries, longest], and context vectors, [queries, width]."""
         states = self.norm(states)
         by_content = _dot_products(self.query(states), candidates.keys, layout) * _KEY_WIDTH**-0.5
-        nearby = F.pad(coverage, (_BEFORE, _AFTER)).unfold(2, coverage.shape[2], 1).flatten(1, 2)
-        by_coverage = (self.trail_weights(states)[:, None] @ nearby)[:, 0] * _COVERAGE_GAIN
+        by_coverage = _convolve(coverage, self.trail_weights(states) * _COVERAGE_GAIN)
         is_padding = candidates.strengths[layout.rows, :, 0] == 0
         log_probs = (by_content + by_coverage).masked_fill(is_padding, _MASKED).log_softmax(dim=1)
         return log_probs, self.out(_dot_products(log_probs.exp(), candidates.values.mT, layout))
@@ -113,6 +113,16 @@ class PointerGenerator(nn.Module):
         by_position = log_probs[:, :, None] + bias + weight * candidates.scores[layout.rows]
         by_content = _dot_products(states, candidates.vectors.flatten(1, 2), layout)
         return by_position.flatten(1) + by_content
+
+
+def _convolve(coverage: Tensor, weights: Tensor) -> Tensor:
+    """[queries, channels, longest] with each query's [channels * window] -> [queries, longest].
+
+    The channels are mixed first, so that no copy of the coverage is made for each offset.
+    """
+    mixed = weights.unflatten(1, (_CHANNELS, -1)).mT @ F.pad(coverage, (_BEFORE, _AFTER))
+    shifted = (row.narrow(1, i, coverage.shape[2]) for i, row in enumerate(mixed.unbind(1)))
+    return reduce(torch.add, shifted)
 
 
 def _dot_products(queries: Tensor, keys: Tensor, layout: Ragged) -> Tensor:
