@@ -24,6 +24,7 @@ from torchrun import in_two_processes
 import specdec
 from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
 from specdec import SpecDecError
+from specdec.drafters.attached.checkpoint import starting_points_for
 from specdec.drafters.attached.teacher import update_vocabulary
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
@@ -185,6 +186,15 @@ def test_advice(trial, spare_lines, said, unsaid):
     text = " ".join(advice(trial, 38, spare_lines, ["mine"]))
     assert all(part in text for part in said)
     assert unsaid not in text
+
+
+def test_advice_names_a_verifiers_own_drafter_or_those_with_its_vocabulary():
+    def named(model):
+        return starting_points_for(open_verifier(model))
+
+    assert named("google-t5/t5-small") == ["t5-small.en-de"]
+    assert named("google/flan-t5-small") == ["t5-base.en-de", "t5-small.en-de"]
+    assert named(VERIFIER) == []
 
 
 def test_a_fairseq_verifier_with_no_stored_states(command, captions_bin, tmp_path):

@@ -73,7 +73,7 @@ def _train(
     readers: list[LineReader],
     began: float,
 ) -> None:
-    from specdec.drafters.attached.checkpoint import shipped_drafters_for
+    from specdec.drafters.attached.checkpoint import starting_points_for
     from specdec.drafters.choice import NO_DRAFTER, open_attached
     from specdec.engine.engine import Engine
     from specdec.io.parts import Shard
@@ -147,7 +147,7 @@ def _train(
         work.remove()
     print(f"{flags.output}: {trial}")
     spare_lines = texts[0].count - lines - held_out if texts else None
-    shipped = [] if flags.start_from else [each.name for each in shipped_drafters_for(checkpoint)]
+    shipped = [] if flags.start_from else starting_points_for(checkpoint)
     if sentences := advice(trial, lines, spare_lines, shipped):
         tell(" ".join(sentences))
 

@@ -20,6 +20,7 @@ from specdec.drafters.attached.native import NativeAttachedDrafter, NativeWeight
 from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
+from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
 from specdec.loaders.hub import DRAFTER_FORMAT, Snapshot
 from specdec.loaders.identity import VerifierIdentity
@@ -54,8 +55,19 @@ def shipped_drafters() -> dict[str, Path]:
 
 def shipped_drafters_for(verifier: AnyCheckpoint) -> list["StoredDrafter"]:
     """Those that were trained for this verifier, or for the one that it was fine-tuned from."""
+    return [stored for stored in _all_shipped() if stored.verifier.is_related_to(verifier)]
+
+
+def starting_points_for(verifier: AnyCheckpoint) -> list[str]:
+    """The shipped drafters to go on from: its own, or else those that can be carried over."""
+    vocabulary = digest(verifier.dictionaries())
+    others = [stored for stored in _all_shipped() if stored.verifier.vocabulary == vocabulary]
+    return [stored.name for stored in shipped_drafters_for(verifier) or others]
+
+
+def _all_shipped() -> list["StoredDrafter"]:
     shipped = (StoredDrafter.find(name, folder) for name, folder in shipped_drafters().items())
-    return [stored for stored in shipped if stored and stored.verifier.is_related_to(verifier)]
+    return [stored for stored in shipped if stored]
 
 
 @dataclass(frozen=True)
