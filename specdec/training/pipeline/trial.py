@@ -28,9 +28,10 @@ class Trial:
     speed_up: float
 
     def __str__(self) -> str:
+        lines = f"{self.lines} held-out line{'s' * (self.lines > 1)}"
         return (
             f"{self.tokens_per_pass:.2f} tokens per pass and {self.speed_up:.2f}x the speed of "
-            f"--drafter none, on {self.lines} held-out lines (strict acceptance, batch size 1)"
+            f"--drafter none, on {lines} (strict acceptance, batch size 1)"
         )
 
 
@@ -66,7 +67,7 @@ def advice(
     `spare_lines` is how much of the text there was no time for, or None for distilled data.
     `starting_points` names the trained drafters that this run could have started from.
     """
-    rough = [f"Figures from {trial.lines} lines are rough."] * (trial.lines < _ENOUGH_LINES)
+    rough = [f"Figures from under {_ENOUGH_LINES} lines are rough."] * (trial.lines < _ENOUGH_LINES)
     if trial.speed_up >= MIN_SPEED_UP:
         return rough
     verdict = "This drafter does not pay on this machine."
