@@ -28,6 +28,21 @@ distill_news() {
         --max-new-tokens 160 --dtype int8 --batch-size 96
 }
 
+distill_articles() {
+    local dev=()
+    gzip -dc "$corpora/cnndm/train.source.gz" >"$work/articles.en"
+    # The encoder is most of the work, and a summary draws mostly on an article's start.
+    if [[ -f $corpora/news/articles.source.gz ]]; then
+        gzip -dc "$corpora/news/articles.source.gz" | cut -d ' ' -f 1-400 >>"$work/articles.en"
+    fi
+    if [[ -f $corpora/cnndm/valid.source ]]; then
+        awk 'NR % 2 == 0' "$corpora/cnndm/valid.source" >"$work/dev-articles.en"
+        dev=(--valid "$work/dev-articles.en")
+    fi
+    specdec distill facebook/bart-large-cnn -i "$work/articles.en" ${dev[@]+"${dev[@]}"} \
+        -o "$work/articles-by-bart" --keep-states --dtype int8 --batch-size 8 --part-size 64
+}
+
 mkdir -p "$work"
 case $name in
 t5-small.en-de)
@@ -42,9 +57,11 @@ t5-base.en-de)
         --fairseq-args="--lr 0.003 --place-decay 0.65 --max-tokens 2400"
     ;;
 bart-large-cnn.summary)
-    specdec train facebook/bart-large-cnn -i "$corpora/cnndm/train.source.gz" -o "$work/$name" \
-        --minutes 22 --threads 1 --fairseq-args="--block-size 11 --place-decay 0.7 \
---decoder-embed-dim 128 --decoder-layers 1 --max-tokens 2500 --max-update 100"
+    distill_articles
+    # A summary copies long runs, so deep drafts pay, and it has little use for a shortlist.
+    specdec train facebook/bart-large-cnn --distilled "$work/articles-by-bart" -o "$work/$name" \
+        --minutes 60 --threads 1 --fairseq-args="--block-size 15 --place-decay 0.75 --glosses 2 \
+--draft-vocabulary 4096 --bigrams 0 --max-tokens 6144"
     ;;
 *)
     echo "there is no recipe for $name" >&2
