@@ -60,8 +60,8 @@ bart-large-cnn.summary)
     distill_articles
     # A summary copies long runs, so deep drafts pay, and it has little use for a shortlist.
     specdec train facebook/bart-large-cnn --distilled "$work/articles-by-bart" -o "$work/$name" \
-        --minutes 60 --threads 1 --fairseq-args="--block-size 15 --place-decay 0.75 --glosses 2 \
---draft-vocabulary 4096 --bigrams 0 --max-tokens 6144"
+        --minutes 50 --threads 1 --fairseq-args="--block-size 15 --place-decay 0.75 --glosses 2 \
+--draft-vocabulary 4096 --bigrams 0 --dropout 0.1 --max-tokens 6144"
     ;;
 *)
     echo "there is no recipe for $name" >&2
