@@ -15,7 +15,11 @@ def test_what_ships_is_small():
     def megabytes(folder):
         return sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
 
-    assert {"t5-small.en-de", "t5-base.en-de"} <= shipped_drafters().keys()
+    assert {
+        "t5-small.en-de",
+        "t5-base.en-de",
+        "bart-large-cnn.summary",
+    } <= shipped_drafters().keys()
     assert max(map(megabytes, shipped_drafters().values())) < 12
     assert megabytes(DATA.parent / "checkpoints") < 55
 

@@ -63,6 +63,10 @@ def test_a_long_t5_source():
 def test_summarization():
     results = compare(BART, ["copy"], [ARTICLE, ARTICLE[1200:]])
     assert tokens_per_pass(results) > 2
+    generator = specdec.load(BART, drafter="bart-large-cnn.summary", device="cpu")
+    [drafted] = generator.generate([ARTICLE], block_size=7)
+    assert drafted.token_ids == results[0].token_ids
+    assert drafted.passes <= results[0].passes
 
 
 @pytest.mark.parametrize("model", [T5, BART])
