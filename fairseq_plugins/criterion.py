@@ -141,7 +141,7 @@ class AnchoredCriterion(DrafterCriterion):
         if not 0 <= cfg.state_loss < math.inf:
             raise SpecDecError("--state-loss must be 0 or more")
         self.depth_decay, self.state_loss = cfg.place_decay, cfg.state_loss
-        self.shortlists = ShortlistCache("int8")
+        self.shortlists = ShortlistCache()
 
     def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
         return model(partial(self._run, sample))

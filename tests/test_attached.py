@@ -67,6 +67,7 @@ def test_strict_output_is_greedy(name, untrained, tiny, reference, tmp_path):
 def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     """Requests advance unevenly, and the target's path must have its training probabilities."""
     monkeypatch.setattr("specdec.drafters.attached.drafter.MOST_GUESSES", 40)
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
     each = untrained("t5")
     batch, prediction = each.batch, predict(each)
     queries, right = prediction.queries, probabilities(each, prediction)
@@ -75,8 +76,7 @@ def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     expected = dict(zip(keys, right.tolist(), strict=True))
 
     table = torch.nn.Embedding.from_pretrained(each.teacher.embedding)
-    backend = replace(Backend.choose("cpu"), library=None)
-    drafter = AttachedDrafter(AttachedWeights(each.model, table, backend))
+    drafter = AttachedDrafter(AttachedWeights(each.model, table, Backend.choose("cpu")))
     encoded = batch.encoder_states.split(batch.source_lengths)
     decoded = batch.decoder_states.split(batch.target_lengths)
     firsts = [0, *itertools.accumulate(batch.target_lengths)]

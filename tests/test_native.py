@@ -227,6 +227,7 @@ def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monke
     drafter = DRAFTER
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
+        monkeypatch.setattr(backend.Backend, "drafting_precision", torch.float32)
     drafts, trimmed = [], step.trimmed
     monkeypatch.setattr(step, "trimmed", lambda *a: drafts[-1].append(a[0]) or trimmed(*a))
     for generator in both_backends(VERIFIER, drafter=drafter):
@@ -236,6 +237,13 @@ def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monke
     for native, plain in zip(*drafts, strict=True):
         assert native.tokens == plain.tokens
         assert native.path_probs == pytest.approx(plain.path_probs, abs=1e-3)
+
+
+def test_the_attached_drafter_guesses_as_well_in_int8(both_backends):
+    task = {"prefix": "translate English to German: ", "block_size": 11}
+    generators = both_backends("google-t5/t5-small", drafter="t5-small.en-de")
+    rounded, full = (sum(x.passes for x in each.generate(CAPTIONS, **task)) for each in generators)
+    assert rounded == pytest.approx(full, rel=0.05)
 
 
 def test_both_backends_grow_the_same_independent_trees(both_backends):

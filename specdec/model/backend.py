@@ -52,6 +52,11 @@ class Backend:
     def precision_name(self) -> str:
         return str(self.precision).removeprefix("torch.")
 
+    @property
+    def drafting_precision(self) -> torch.dtype:
+        """The attached drafter's. In C, int8 halves its time, and its guesses are as good."""
+        return torch.int8 if self.library else torch.float32
+
     def kernels(self, dtype: torch.dtype) -> list[Kernel]:
         """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
         if dtype not in self._kernels:
@@ -80,9 +85,9 @@ class Backend:
     def rounded_linear(
         self, weight: Tensor, bias: Tensor | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """A packed layer for a drafter: float32 with 16-bit weights, or int8 if the verifier is."""
-        weight, in_int8 = weight.half().float(), self.library and self.precision == torch.int8
-        for kernel in self.kernels(torch.int8 if in_int8 else torch.float32):
+        """A packed layer for the attached drafter, with weights of at most 16 bits."""
+        weight = weight.half().float()
+        for kernel in self.kernels(self.drafting_precision):
             if (packed := kernel(weight, bias)) is not None:
                 return packed
         return partial(F.linear, weight=weight, bias=bias)

@@ -87,15 +87,18 @@ def build_encoder_decoder(
 
 
 def build_small_model(
-    make: Callable[[], Model], tensors: Mapping[str, Tensor], backend: Backend
+    make: Callable[[], Model],
+    tensors: Mapping[str, Tensor],
+    backend: Backend,
+    precision: torch.dtype = torch.float32,
 ) -> Model:
-    """A frozen float32 model with packed linear layers, from its whole state dict."""
+    """A frozen float32 model from its whole state dict, with linear layers in `precision`."""
     model = _without_weights(make)
     model.load_state_dict(tensors, assign=True)
     model.requires_grad_(False).to(backend.device, torch.float32).eval()
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
-            model.set_submodule(name, pack(module, backend.kernels(torch.float32)))
+            model.set_submodule(name, pack(module, backend.kernels(precision)))
     return model
 
 

@@ -133,8 +133,9 @@ class StoredDrafter:
         return model
 
     def _load_model(self, vocab_size: int, backend: Backend) -> AttachedModel:
+        make = partial(AttachedModel, self.config)
         with self._checked_tensors(vocab_size) as tensors:
-            return build_small_model(lambda: AttachedModel(self.config), tensors, backend)
+            return build_small_model(make, tensors, backend, backend.drafting_precision)
 
     @contextmanager
     def _checked_tensors(self, vocab_size: int) -> Iterator[dict[str, Tensor]]:

@@ -19,7 +19,7 @@ from specdec.model.cache import KVCache
 
 
 class AttachedWeights:
-    """The network and the verifier's embeddings, packed for drafting in float32."""
+    """The network and the verifier's embeddings, packed for drafting."""
 
     def __init__(
         self,

@@ -89,9 +89,7 @@ class Teacher:
 class ShortlistCache:
     """Computes each batch's lexical shortlists, and caches them until it is full."""
 
-    def __init__(self, cpu_dtype: str = "float32") -> None:
-        """With the C kernels, "int8" is faster, and exact enough for training."""
-        self._cpu_dtype = cpu_dtype
+    def __init__(self) -> None:
         self._apply_table: Callable[[Tensor], Tensor] | None = None
         self._cached: dict[bytes, tuple[Tensor, Tensor]] = {}
         self._tokens = 0
@@ -104,9 +102,8 @@ class ShortlistCache:
         if (found := self._cached.get(key)) is None:
             with torch.autocast(device.type, enabled=False):
                 if self._apply_table is None:
-                    dtype = self._cpu_dtype if embedding.is_cpu else "float32"
                     table = model.shortlist_table(embedding)
-                    self._apply_table = Backend.choose(device, dtype).rounded_linear(table)
+                    self._apply_table = Backend.choose(device).rounded_linear(table)
                 scores, tokens = model.shortlist(self._apply_table, batch.encoder_states)
             found = scores.half(), tokens.int()
             if self._tokens < _MOST_CACHED_TOKENS:
