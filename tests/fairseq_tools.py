@@ -155,3 +155,13 @@ def assert_same(ours, theirs):
 
 def tokens_per_pass(results):
     return sum(len(r.positional_scores) for r in results) / sum(r.passes for r in results)
+
+
+LOGGING = "2024-01-01 10:00:00 | INFO | fairseq_cli.generate | loading model(s) from model.pt"
+
+
+def entries(number, text, reference=None):
+    """The lines that fairseq-generate logs for one example."""
+    target = [] if reference is None else [f"T-{number}\t{reference}"]
+    hypothesis = [f"H-{number}\t-0.25\ttok@@ ens", f"D-{number}\t-0.25\t{text}"]
+    return [f"S-{number}\tsource", *target, *hypothesis, f"P-{number}\t-0.1000 -0.4000"]

@@ -15,7 +15,8 @@ from unittest.mock import patch
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-import test_release as t
+import release_tools as tools
+import test_programs as programs
 
 import specdec
 
@@ -58,7 +59,7 @@ def stop(line, owner, name, when):
         return real(*arguments, **keywords)
 
     with patch.object(owner, name, interrupted):
-        assert t.main(shlex.split(line)) == 130
+        assert programs.main(shlex.split(line)) == 130
 
 
 def described(flag, action):
@@ -79,24 +80,30 @@ def save_names_and_flags():
     callables = "load Draft Draft.from_lists OutputRow SourceRow Result Drafter.start Drafter.draft"
     callables += " Generator.generate Generator.generate_iter Generator.stream"
     classes = ("Draft", "OutputRow", "SourceRow", "Result")
-    oracle = t.Oracle([], "chain")
-    specdec.load(t.VERIFIER, drafter=oracle).generate([t.CAPTIONS[-2]])
+    oracle = programs.Oracle([], "chain")
+    specdec.load(tools.VERIFIER, drafter=oracle).generate([tools.CAPTIONS[-2]])
     api = {
         "names": specdec.__all__,
-        "fields": {name: [f.name for f in dataclasses.fields(t.public(name))] for name in classes},
-        "signatures": {name: t.parameters(t.public(name)) for name in callables.split()},
+        "fields": {
+            name: [f.name for f in dataclasses.fields(programs.public(name))] for name in classes
+        },
+        "signatures": {
+            name: programs.parameters(programs.public(name)) for name in callables.split()
+        },
         "source": oracle.sources[0].tokens,
     }
     save("api.json", api)
 
     def flags(parser, without=("-h", "--help")):
-        return {f: described(f, a) for f, a in t.flags_of(parser).items() if f not in without}
+        return {
+            f: described(f, a) for f, a in programs.flags_of(parser).items() if f not in without
+        }
 
-    save("flags.json", {name: flags(t.parser_of(name)) for name in t.COMMANDS})
+    save("flags.json", {name: flags(programs.parser_of(name)) for name in programs.COMMANDS})
 
     names = {
         kind: own
-        for kind, known in t.fairseq_registries().items()
+        for kind, known in programs.fairseq_registries().items()
         if (own := [n for n, c in known.items() if c.__module__.startswith("fairseq_plugins")])
     }
     lines = [f"DATA --task {task}" for task in names["task"]]
@@ -109,15 +116,15 @@ def save_names_and_flags():
         "DATA --task specdec --arch attached_drafter --criterion anchored --optimizer muon "
         "--lr-scheduler timed"
     ]
-    stock = t.flags_of(t.fairseq_parser("DATA --task translation")[0])
-    stock |= t.flags_of(t.options.get_training_parser())
+    stock = programs.flags_of(programs.fairseq_parser("DATA --task translation")[0])
+    stock |= programs.flags_of(programs.options.get_training_parser())
     commands = {}
     for line in lines:
-        parser, settings = t.fairseq_parser(line)
+        parser, settings = programs.fairseq_parser(line)
         own = flags(parser, stock.keys() - {"--weight-decay", "--warmup-updates"})
         # fairseq's default scheduler has a flag of this name too.
         own = {f: d for f, d in own.items() if f != "--warmup-updates" or "timed" in line}
-        kept = {t.flags_of(parser)[flag].dest for flag in own} - {"drafter"}
+        kept = {programs.flags_of(parser)[flag].dest for flag in own} - {"drafter"}
         kept |= {"best_checkpoint_metric", "maximize_best_checkpoint_metric"}
         defaults = {k: v for k, v in vars(settings).items() if k in kept and v is not None}
         commands[line] = {"flags": own, "defaults": defaults}
@@ -125,9 +132,9 @@ def save_names_and_flags():
 
 
 def make_drafters():
-    run(f"{t.DISTILL} distilled")
-    stop(f"{t.DISTILL} half-distilled", np, "savez", lambda file: "train.4" in file.name)
-    run(f"ngram {t.VERIFIER} --distilled distilled --order 3 -o captions.ngrams")
+    run(f"{tools.DISTILL} distilled")
+    stop(f"{tools.DISTILL} half-distilled", np, "savez", lambda file: "train.4" in file.name)
+    run(f"ngram {tools.VERIFIER} --distilled distilled --order 3 -o captions.ngrams")
 
     # fairseq stores its arguments in a checkpoint, and `specdec train` gives it absolute paths.
     def relative(command, real=subprocess.Popen, **keywords):
@@ -135,15 +142,17 @@ def make_drafters():
         return real([command[0], *words, "fairseq_plugins"], **keywords)
 
     with patch.object(subprocess, "Popen", relative):
-        assert t.main(shlex.split(f"{t.TRAIN} attached")) == 0
+        assert programs.main(shlex.split(f"{tools.TRAIN} attached")) == 0
     # What a kill after update 200 leaves, without the log and the other copies of that checkpoint.
     os.renames("attached/work", "stopped/work")
     [saved] = Path("stopped/work/checkpoints").rename("spare").glob("checkpoint_*_200.pt")
-    os.renames(saved, t.ATTACHED_CHECKPOINT)
+    os.renames(saved, tools.ATTACHED_CHECKPOINT)
     os.remove("stopped/work/train0.log")
 
     for arch in ("spec_drafter_6_6", "spec_drafter_small"):
-        flags = f"{t.SMALL_INDEPENDENT} --arch {arch} --user-dir fairseq_plugins --max-update 2000"
+        flags = (
+            f"{tools.SMALL_INDEPENDENT} --arch {arch} --user-dir fairseq_plugins --max-update 2000"
+        )
         flags += (
             f" --optimizer adam --max-tokens 1024 --num-workers 0 --cpu --save-dir spare/{arch}"
         )
@@ -151,44 +160,50 @@ def make_drafters():
         subprocess.run(train, check=True, capture_output=True)
     os.rename("spare/spec_drafter_6_6/checkpoint_last.pt", "independent.pt")
     run("average spare/spec_drafter_small/checkpoint_last.pt -o averaged.pt --dtype float16")
-    passes = {name: [row["passes"] for row in t.rows(run(t.drafted(name)))] for name in t.DRAFTERS}
+    passes = {
+        name: [row["passes"] for row in tools.rows(run(tools.drafted(name)))]
+        for name in tools.DRAFTERS
+    }
     save("passes.json", {name: sum(each) for name, each in passes.items()})
-    save("guesses.json", {name: t.guesses(name) for name in t.DRAFTERS})
+    save("guesses.json", {name: tools.guesses(name) for name in tools.DRAFTERS})
 
 
 def make_outputs():
     marks = {}
-    for name in t.STOPPED_RUNS:
-        stop(t.resuming(name), Path, "replace", lambda path, _: path.suffix == ".unfinished")
+    for name in tools.STOPPED_RUNS:
+        stop(tools.resuming(name), Path, "replace", lambda path, _: path.suffix == ".unfinished")
         # As a kill leaves it: cut short in the middle of a line.
         lines = Path(f"{name}.out.partial/lines.1.unfinished")
         os.truncate(lines, lines.read_bytes().index(b"\n", lines.stat().st_size // 3) + 9)
         shutil.copytree(lines.parent, f"spare/{name}")
-        run(t.resuming(name))
+        run(tools.resuming(name))
         os.rename(f"spare/{name}", lines.parent)
         output = f"{name}.out"
         own = {a: os.getxattr(output, a).decode() for a in os.listxattr(output) if "specdec" in a}
         marks[name] = {"time": os.stat(output).st_mtime_ns, "attributes": own}
     save("marks.json", marks)
 
-    for name, line in t.REPORTS.items():
+    for name, line in tools.REPORTS.items():
         Path(name).write_bytes(run(line))
-    generator = specdec.load(t.VERIFIER, drafter="captions.ngrams", device="cpu")
-    results = {name: generator.generate(t.CAPTIONS[-2:], **call) for name, call in t.CALLS.items()}
+    generator = specdec.load(tools.VERIFIER, drafter="captions.ngrams", device="cpu")
+    results = {
+        name: generator.generate(tools.CAPTIONS[-2:], **call)
+        for name, call in programs.CALLS.items()
+    }
     save("results.json", {k: list(map(dataclasses.asdict, v)) for k, v in results.items()})
 
 
 if __name__ == "__main__":
-    release = subprocess.check_output(["git", "-C", t.USER_DIR, "rev-parse", "HEAD"], text=True)
-    if not release.startswith(t.RELEASED.name) or t.RELEASED.exists():
+    release = subprocess.check_output(["git", "-C", tools.USER_DIR, "rev-parse", "HEAD"], text=True)
+    if not release.startswith(tools.RELEASED.name) or tools.RELEASED.exists():
         sys.exit("these files are made once, by the release itself")
     os.chdir(scratch := mkdtemp())
-    t.lay_out(Path())
-    shutil.copytree(t.USER_DIR, "fairseq_plugins")
+    tools.lay_out(Path())
+    shutil.copytree(tools.USER_DIR, "fairseq_plugins")
     os.environ["PYTHONPATH"] = scratch  # so that --user-dir can be relative
     save_names_and_flags()
     make_drafters()
     make_outputs()
     unwanted = ["model", "captions.en", "captions.de", "fairseq_plugins", "spare", "report.html"]
-    shutil.copytree(scratch, t.RELEASED, ignore=shutil.ignore_patterns(*unwanted))
+    shutil.copytree(scratch, tools.RELEASED, ignore=shutil.ignore_patterns(*unwanted))
     shutil.rmtree(scratch)
