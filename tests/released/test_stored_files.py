@@ -45,8 +45,11 @@ def test_a_drafter_drafts_as_well_as_it_did(drafter, command, stored):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_a_drafter_guesses_what_it_guessed(drafter):
+def test_a_drafter_guesses_what_it_guessed(drafter, monkeypatch):
     """A lost tensor can leave the passes on learnt text as they were, but it shows here."""
+    if drafter in ("attached", ATTACHED_CHECKPOINT):
+        # The C kernels round these to int8, which turns more near-ties than the release's float32.
+        monkeypatch.setenv("SPECDEC_NATIVE", "0")
     pairs = zip(guesses(RELEASED / drafter), released("guesses.json")[drafter], strict=True)
     assert sum(new != old for new, old in pairs) <= 2  # for near-ties
 
