@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Resident memory on Linux: once a model is loaded, and after each tenth of a file."""
 
 import argparse

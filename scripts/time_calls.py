@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Time the API as a service uses it: one call for each line, and many threads at once."""
 
 import argparse

@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Time each linear kernel on the matrix products of one bart-large decoder pass."""
 
 from functools import partial

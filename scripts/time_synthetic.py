@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """SYNTHETIC: time full-size models with random weights, on drafts of a set accuracy.
 
 The drafts are free, so this shows what the verifier's side allows, and no real drafter's speed.

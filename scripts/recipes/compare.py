@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Quality beside speed, for several drafters and acceptance rules that take turns on each line.
 
     compare.py MODEL SOURCE REFERENCE --system none --system 'copy beta=3 tau=1' --beam 5
