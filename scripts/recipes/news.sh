@@ -57,9 +57,11 @@ t5-small.en-de)
     ;;
 t5-base.en-de)
     distill_news t5-base
-    specdec train google-t5/t5-base --distilled "$work/news-by-t5-base" -o "$work/$name" \
-        --start-from t5-small.en-de --minutes 40 --threads 2 \
-        --fairseq-args="--lr 0.003 --place-decay 0.65 --max-tokens 2400"
+    flags=(google-t5/t5-base --distilled "$work/news-by-t5-base" --threads 2
+        --fairseq-args="--lr 0.003 --place-decay 0.65 --max-tokens 2400")
+    [[ -f $work/first-round/config.json ]] ||
+        specdec train "${flags[@]}" -o "$work/first-round" --start-from t5-small.en-de --minutes 40
+    specdec train "${flags[@]}" -o "$work/$name" --start-from "$work/first-round" --minutes 80
     ;;
 bart-large-cnn.summary)
     distill_articles
