@@ -218,7 +218,8 @@ class Generator:
         preprocessor.settings.streams = True
         if hint:
             self._engine.drafter.check_hint(preprocessor.options)
-        return self._pieces(preprocessor, Input("the text", text, hint=hint))
+        preprocessor.check_length(given := Input("the text", text, hint=hint))
+        return self._pieces(preprocessor, given)
 
     def rescore(
         self,
@@ -377,6 +378,7 @@ def _inputs(
             raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
         given = Input(f"input {number}", text, **own, number=number - 1)
         preprocessor.check(given)
+        preprocessor.check_length(given)
         yield given
     for name, column in columns.items():
         if not isinstance(column, repeat) and next(column, ended) is not ended:

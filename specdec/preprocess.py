@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from specdec.checks import text_warnings
@@ -15,6 +16,7 @@ from specdec.decoding.sampler import SamplingSettings
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
 from specdec.loaders.generation import GENEROUS_LIMIT, overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.tasks import Direction
@@ -28,22 +30,37 @@ _DEFAULT_TAU = 1.0
 _MOST_NAMED = 5
 # In tokens. A draft takes time in proportion.
 _LONGEST_HINT = 4096
+# T5 has no last position, but it was trained on sources of this many tokens.
+_TRAINED_LENGTH = 512
+# Few texts have more characters than this for each token.
+_CHARACTERS_A_TOKEN = 8
 # White space and invisible characters.
 _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
 
 class Preprocessor:
-    """Making one checks the options against the checkpoint."""
+    """Makes a call's requests. Raises SpecDecError if the options do not suit the model."""
 
     def __init__(
-        self, checkpoint: AnyCheckpoint, options: Options, translates: bool | None = None
+        self,
+        checkpoint: AnyCheckpoint,
+        options: Options,
+        translates: bool | None = None,
+        cuts: bool = False,
     ) -> None:
-        """`translates` says how to check the outputs. By default, the model and prefix decide."""
+        """`translates` says how to check the outputs. By default, the model and prefix decide.
+
+        A source that is too long is refused, unless `max_source_tokens` is set. With `cuts`, it is
+        cut to the length that the model was trained on.
+        """
         self.options, self._translates = options, translates
         self.tokenizer, self._tasks = checkpoint.tokenizer, checkpoint.tasks
         self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
         self._decoder = checkpoint.config.decoder
-        self.source_limit = _source_limit(checkpoint, options)
+        self.source_limit = _source_limit(checkpoint, options, cuts)
+        self._cuts = cuts or options.max_source_tokens is not None
+        # A call's inputs often share one hint, or one target prefix.
+        self._output_tokens = lru_cache(2)(partial(_output_tokens, self.tokenizer))
         self.direction = self._direction(options.source_lang, options.target_lang)
         self.settings = decoding_settings(options, checkpoint.beam_defaults)
         self._target_prefix = self._prefix_tokens(options.target_prefix)
@@ -66,6 +83,13 @@ class Preprocessor:
             )
         except SpecDecError as error:
             raise SpecDecError(f"{given.label}: {error}") from None
+
+    def check_length(self, given: Input) -> None:
+        """Refuse a source that is too long now, and not when its turn comes."""
+        # A token takes at least one byte, so most lines need no counting.
+        size = len((self.options.prefix + given.text).encode())
+        if not self._cuts and 2 * size > self.source_limit:
+            self._source(given)
 
     def request(self, given: Input) -> Request:
         """For the input's first sample."""
@@ -92,21 +116,36 @@ class Preprocessor:
         return Pair(request.source, [rules.start_token, *tokens]), request.source_truncated
 
     def _request(self, given: Input) -> Request:
+        source, rules, excess = self._source(given)
+        if truncated := bool(excess):
+            self._truncated += 1
+            if self._truncated <= _MOST_NAMED:
+                logger.warning("%s and is truncated to %d", excess, len(source))
+        rules = self._with_target_prefix(rules, given.target_prefix)
+        hint = self._output_tokens(given.hint) if given.hint else []
+        hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
+        return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
+
+    def _source(self, given: Input) -> tuple[list[int], LogitRules, str | None]:
+        """The source's tokens, its logit rules and, if it was cut, a clause on its length."""
         source_lang, target_lang, prefix = self.check(given)
         text, rules = self._with_target_language(target_lang, prefix + given.text, self.rules)
         self._warn_of_missing_languages(source_lang, text, rules)
-
-        source, length = self._encode(text, self.source_limit, source_lang)
-        if truncated := length > len(source):
-            self._truncated += 1
-            if self._truncated <= _MOST_NAMED:
-                logger.warning(
-                    "%s has %d tokens and is truncated to %d", given.label, length, len(source)
-                )
-        rules = self._with_target_prefix(rules, given.target_prefix)
-        hint = self.tokenizer.encode_outputs([given.hint])[0] if given.hint else []
-        hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
-        return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
+        limit = self.source_limit
+        # Tokenizing all of a huge text would hold up other threads, to no purpose.
+        size = 2 * _CHARACTERS_A_TOKEN * limit
+        source, length = self._encode(text[:size], limit, source_lang)
+        while size < len(text) and length < 2 * limit:
+            source, length = self._encode(text[: (size := 2 * size)], limit, source_lang)
+        if length <= limit:
+            return source, rules, None
+        excess = f"{given.label} has {'at least ' * (size < len(text))}{length} tokens"
+        if not self._cuts:
+            raise SpecDecError(
+                f"{excess}, and the model reads {limit}: give --max-source-tokens {limit} to cut "
+                "it, or use `summarize` or `translate`, which take any length"
+            )
+        return source, rules, excess
 
     def blank_request(self, given: Input) -> Request:
         return Request([], self.rules, self.settings, given.number, label=given.label)
@@ -191,7 +230,7 @@ class Preprocessor:
         # A closing space belongs to the next token.
         if not (text := (target_prefix or "").rstrip()):
             return []
-        rules, [tokens] = self.rules, self.tokenizer.encode_outputs([text])
+        rules, tokens = self.rules, self._output_tokens(text)
         if any(t in rules.eos_tokens or t >= self._decoder.vocab_size for t in tokens):
             raise SpecDecError(
                 "--target-prefix holds a special token that an output cannot go on from"
@@ -251,8 +290,14 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings
     return settings
 
 
-def _source_limit(checkpoint: AnyCheckpoint, options: Options) -> int:
+def _output_tokens(tokenizer: Tokenizer | FairseqTokenizer, text: str) -> list[int]:
+    return tokenizer.encode_outputs([text])[0]
+
+
+def _source_limit(checkpoint: AnyCheckpoint, options: Options, cuts: bool) -> int:
     limit = options.max_source_tokens
+    if limit is None and cuts:
+        return checkpoint.config.encoder.max_positions or _TRAINED_LENGTH
     if limit is None:
         return checkpoint.max_source_tokens
     if limit > (checkpoint.config.encoder.max_positions or limit):

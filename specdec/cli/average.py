@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from specdec.errors import SpecDecError
 from specdec.io.writing import replacing
 from specdec.options import FLOATS
 
@@ -16,9 +15,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    if flags.output.resolve() in [path.resolve() for path in flags.checkpoints]:
-        raise SpecDecError(f"cannot write {flags.output}: it is an input, which would be lost")
-
     import torch
 
     from specdec.training.checkpoints import average_checkpoints

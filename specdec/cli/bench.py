@@ -1,10 +1,9 @@
 """Time specdec beside transformers and CTranslate2, on your own text and machine."""
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from itertools import islice, product
+from itertools import islice
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
@@ -20,7 +19,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.bench import ASSISTED, PEERS
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
 from specdec.io.reading import Input, LineReader, parse_line
-from specdec.io.writing import LineWriter, is_regular_output
+from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
 
 _USUAL_SWEEP = (1, 4, 16)
@@ -56,12 +55,10 @@ def run(flags: Namespace) -> None:
         reader = stack.enter_context(LineReader(flags.input, flags.encoding))
         inputs, yardstick = _read(flags, reader)
         writers = {
-            path: stack.enter_context(LineWriter(path, reader.stat))
+            path: stack.enter_context(LineWriter(path))
             for path in dict.fromkeys(["-", flags.json, flags.report])
             if path is not None
         }
-        for path, reference in product(writers, flags.reference):
-            is_regular_output(path, None if reference == "-" else os.stat(reference))
 
         from specdec.cli.loading import check_outputs
         from specdec.evaluation.bench.plan import plan_benchmark
@@ -114,13 +111,6 @@ def _check_own_flags(flags: Namespace) -> None:
         check_whole_number("sweep", size, 1)
     if (flags.nbest or 1) > 1:
         raise SpecDecError("the benchmark times the best output alone, so it takes no --nbest")
-    outputs = [os.path.realpath(path) for path in (flags.json, flags.report) if path is not None]
-    if len(set(outputs)) < len(outputs):
-        raise SpecDecError("--json and --report name the same file")
-    if lost := [
-        path for path in flags.reference if path != "-" and os.path.realpath(path) in outputs
-    ]:
-        raise SpecDecError(f"cannot write {lost[0]}: it is a reference file, which would be lost")
     check_reference_flags(flags)
     if not flags.reference and (named := [n for n in ("metric", "tokenize") if vars(flags)[n]]):
         raise SpecDecError(f"{flag(named[0])} needs references: give them with -r")

@@ -99,7 +99,7 @@ def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corp
         choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
     )
     # Check the options first: once the folder is open, it accepts no others.
-    preprocessor = Preprocessor(checkpoint, options)
+    preprocessor = Preprocessor(checkpoint, options, cuts=True)
     drafter = choose_drafter(flags.drafter, checkpoint)
     drafter.check(options)
     settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}

@@ -2,12 +2,10 @@
 
 import json
 import logging
-import os
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -56,18 +54,12 @@ def add_document_flags(parser: ArgumentParser) -> None:
 class DocumentRun:
     """Making one reads the document, and checks that the results can be written."""
 
-    def __init__(self, flags: Namespace, other_inputs: tuple[str | None, ...] = ()) -> None:
+    def __init__(self, flags: Namespace) -> None:
         self._flags, self.options = flags, checked_options(flags)
-        outputs = [path for path in (flags.output, flags.report) if path is not None]
-        if len({path if path == "-" else os.path.realpath(path) for path in outputs}) < len(
-            outputs
-        ):
-            raise SpecDecError("--report and the output cannot go to the same place")
         with LineReader(flags.file, flags.encoding) as reader:
-            stats = [os.stat(path) for path in other_inputs if path and os.path.exists(path)]
-            for path in outputs:
-                for stat in (reader.stat, *stats):
-                    is_regular_output(path, stat)
+            for path in (flags.output, flags.report):
+                if path is not None:
+                    is_regular_output(path)
             self.name = reader.name
             self.text, self.encoding = reader.whole()
         self._tokens = self._passes = 0
@@ -118,18 +110,16 @@ class DocumentRun:
             logger.warning("%s has no %r, so the output is in UTF-8", encoding, lacking)
             data = (result.text + end).encode()
         flags, tally = self._flags, WarningTally()
-        with ExitStack() as files:
-            files.enter_context(LineWriter(flags.output)).write_bytes(data)
-            if flags.report is not None:
-                report = {
-                    "format_version": REPORT_VERSION,
-                    "flagged": [*map(asdict, result.flagged)],
-                }
-                text = json.dumps(report, ensure_ascii=False, indent=2)
-                files.enter_context(LineWriter(flags.report)).write(text)
+        with LineWriter(flags.output) as writer:
+            writer.write_bytes(data)
         for passage in result.flagged:
             tally.add(passage.line, passage.warnings)
         tally.show()
+        # The report comes last, so that a failure to write it costs nothing else.
+        if flags.report is not None:
+            report = {"format_version": REPORT_VERSION, "flagged": [*map(asdict, result.flagged)]}
+            with LineWriter(flags.report) as writer:
+                writer.write(json.dumps(report, ensure_ascii=False, indent=2))
         print(f"specdec: {', '.join(self._figures(len(result.flagged)))}", file=sys.stderr)
 
     def _figures(self, flagged: int) -> Iterator[str]:

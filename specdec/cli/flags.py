@@ -31,7 +31,7 @@ def add_source_flags(parser: ArgumentParser) -> None:
     add("--prefix", metavar="TEXT", help="put before each source as it is, such as T5's task")
     add("--source-lang", metavar="CODE", help="an ISO code, such as en, or the model's own")
     add("--target-lang", metavar="CODE", help="likewise; for T5 it chooses the task prefix")
-    add("--max-source-tokens", type=int, metavar="N", help="default: all positions; T5: 512")
+    add("--max-source-tokens", type=int, metavar="N", help="cut longer sources to this")
     add_fairseq_flags(parser)
 
 

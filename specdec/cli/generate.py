@@ -48,7 +48,7 @@ def run(flags: Namespace) -> None:
     if flags.trace:  # so that the traces come in order
         options = replace(options, batch_size=options.batch_size or 1)
     with LineReader(flags.input, flags.encoding, lenient=flags.on_error == "empty") as reader:
-        writes_a_file = is_regular_output(flags.output, reader.stat)
+        writes_a_file = is_regular_output(flags.output)
         if flags.resume and not (writes_a_file and reader.is_regular):
             raise SpecDecError("--resume needs a regular file for both -i and -o")
 

@@ -97,7 +97,7 @@ class Summary:
 
 
 class Generation:
-    """Making one checks all that can be checked without the weights."""
+    """A run of the command. All that needs no weights is checked before they load."""
 
     def __init__(self, flags: Namespace, options: Options, reader: LineReader) -> None:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
@@ -112,13 +112,30 @@ class Generation:
         self._drafter = choose_drafter(self._drafter_name, self._checkpoint)
         self._drafter.check(options)
         self._tally, self._unreadable = WarningTally(), dict[str, None]()
+        # A run must end as it began, and these began when long sources were cut by default.
+        self._cuts = self._earlier_run().get("format_version") in (1, 2)
         with unlogged():
-            preprocessor = Preprocessor(self._checkpoint, options)
-        # Reading a file through first finds a bad last line now, and not after hours of work.
+            self._read_through(Preprocessor(self._checkpoint, options, cuts=self._cuts))
+
+    def _earlier_run(self) -> dict[str, Any]:
+        """The record of the run that this one goes on from, or {}."""
+        flags, path = self._flags, folder_for(self._flags.output)
+        is_wanted = self._resumes() if (path / OutputFolder.RECORD).exists() else flags.resume
+        return record_to_resume(flags.output) if is_wanted else {}
+
+    def _resumes(self) -> bool:
+        # Processes cannot tell an earlier run's lines from each other's, so they always resume.
+        flags = self._flags
+        return self._shard.world_size > 1 or (flags.resume and has_lines(folder_for(flags.output)))
+
+    def _read_through(self, preprocessor: Preprocessor) -> None:
+        """Find a file's bad last line now, and not after hours of work."""
+        reader = self._reader
         self._count, self._digest = 0, hashlib.sha256()
         for given in self._parsed(reader) if reader.is_regular else ():
             if not self._is_lenient:
                 preprocessor.check(given)
+                preprocessor.check_length(given)
             self._count += 1
             own = [given.text, given.source_lang, given.target_lang]
             # Left out if there is none, so that runs from before rows had one still resume.
@@ -158,7 +175,7 @@ class Generation:
         groups = [reader] if reader.is_regular else reader.arrivals()
         total = self._count * each if reader.is_regular else None
         with (
-            LineWriter(self._flags.output, reader.stat) as writer,
+            LineWriter(self._flags.output) as writer,
             progress_bar(total, "line", hidden=writer.is_terminal) as bar,
         ):
             for lines in groups:
@@ -166,13 +183,8 @@ class Generation:
 
     def _run_in_parts(self) -> None:
         flags, path = self._flags, folder_for(self._flags.output)
-        # Processes cannot tell an earlier run's lines from each other's, so they always resume.
-        resumes = self._shard.world_size > 1 or (flags.resume and has_lines(path))
-        is_unfinished = (path / OutputFolder.RECORD).exists()
-        may_be_finished = flags.resume and not is_unfinished
-        earlier = (
-            record_to_resume(flags.output) if (resumes and is_unfinished) or may_be_finished else {}
-        )
+        resumes, earlier = self._resumes(), self._earlier_run()
+        may_be_finished = flags.resume and not (path / OutputFolder.RECORD).exists()
         if flags.drafter is None and earlier and earlier["run"].get("--drafter") == "copy":
             # That was once the default, and a run must end with the drafter that it began with.
             self._drafter_name, self._drafter = "copy", choose_drafter("copy", self._checkpoint)
@@ -233,7 +245,7 @@ class Generation:
         flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
         engine = Engine.load(checkpoint, self._drafter, self._backend, flags.threads)
         warn_of_unapplied_settings(checkpoint, options)
-        preprocessor = Preprocessor(checkpoint, options)
+        preprocessor = Preprocessor(checkpoint, options, cuts=self._cuts)
         preprocessor.settings.traces = flags.trace
         return partial(self._decode, engine, preprocessor)
 

@@ -26,7 +26,9 @@ from specdec.cli import (
     tune,
 )
 from specdec.cli.console import log_to_stderr
+from specdec.cli.files import checked_inputs
 from specdec.errors import SpecDecError
+from specdec.io.privacy import made_from
 from specdec.version import VERSION
 
 _USER_ERROR = 2
@@ -69,7 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with log_to_stderr():
         try:
             flags = parser.parse_args(arguments)
-            flags.run(flags)
+            with made_from(checked_inputs(flags)):
+                flags.run(flags)
         except SpecDecError as error:
             logging.getLogger("specdec").error("%s", error)
             return _USER_ERROR

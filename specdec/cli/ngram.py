@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags, text_files
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
-from specdec.io.writing import is_regular_output, replacing
+from specdec.io.writing import replacing
 from specdec.options import check_whole_number
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ def run(flags: Namespace) -> None:
         reader = None if flags.distilled else LineReader(flags.input, flags.encoding)
         if reader:
             files.enter_context(reader)
-            is_regular_output(str(flags.output), reader.stat)  # it refuses to replace the input
         file = files.enter_context(replacing(flags.output))
 
         from specdec.cli.loading import check_outputs

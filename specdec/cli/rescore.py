@@ -31,8 +31,7 @@ def run(flags: Namespace) -> None:
         LineReader(flags.input, flags.encoding) as sources,
         LineReader(flags.targets, flags.target_encoding or flags.encoding) as targets,
     ):
-        for reader in (sources, targets):
-            is_regular_output(flags.output, reader.stat)
+        is_regular_output(flags.output)
         # Reading the files through first finds a missing line now, and not after hours of work.
         are_files = sources.is_regular and targets.is_regular
         count = sum(1 for _ in _pairs(sources, targets)) if are_files else None
@@ -48,6 +47,8 @@ def run(flags: Namespace) -> None:
         checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
         check_outputs([flags.output], checkpoint, [])
         preprocessor = Preprocessor(checkpoint, options)
+        for source, _ in _pairs(sources, targets) if are_files else ():
+            preprocessor.check_length(source)
         backend = Backend.choose(flags.device, flags.dtype)
         engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
         with (

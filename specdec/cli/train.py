@@ -98,7 +98,7 @@ def _train(
         checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
     if flags.start_from is not None:  # a wrong one must not wait for distillation
         open_attached(flags.start_from, checkpoint)
-    texts = [Text(reader, Preprocessor(checkpoint, options)) for reader in readers]
+    texts = [Text(reader, Preprocessor(checkpoint, options, cuts=True)) for reader in readers]
     backend = Backend.choose(
         choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
     )

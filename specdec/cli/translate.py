@@ -21,7 +21,7 @@ def run(flags: Namespace) -> None:
 
     if flags.file == flags.glossary == "-":
         raise SpecDecError("the document and --glossary cannot both be standard input")
-    document = DocumentRun(flags, other_inputs=(flags.glossary,))
+    document = DocumentRun(flags)
     format = flags.format or format_of(flags.file)
     pieces = document.parse(format, flags.column)
     glossary = Glossary.of(flags.glossary)

@@ -117,7 +117,7 @@ def _load(
     for choice in choices:
         for size in flags.block_sizes or []:
             choice.check(replace(options, block_size=size))
-    requests = list(map(Preprocessor(checkpoint, options).request, inputs))
+    requests = list(map(Preprocessor(checkpoint, options, cuts=True).request, inputs))
     if not any(request.source for request in requests):
         raise SpecDecError("the input has no text to time")
     budget = Budget(Yardstick(references, flags.metric or "bleu", flags.tokenize), flags.max_drop)

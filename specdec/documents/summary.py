@@ -39,9 +39,9 @@ class Summarizer:
             options = _with_t5s_settings(checkpoint, options)
         elif tasks.targets and checkpoint.tokenizer.default_source_lang is None:
             raise SpecDecError(f"{tasks.describe()}, and does not summarize")
-        self._usual = Preprocessor(checkpoint, options, translates=False)
+        self._usual = Preprocessor(checkpoint, options, translates=False, cuts=True)
         unpadded = replace(options, min_new_tokens=options.min_new_tokens or 0)
-        self._unpadded = Preprocessor(checkpoint, unpadded, translates=False)
+        self._unpadded = Preprocessor(checkpoint, unpadded, translates=False, cuts=True)
         # A text that is no longer than the least summary is its own.
         self._least = checkpoint.rules.min_new_tokens or tasks.summarization.get("min_length", 0)
         self._language = iso_code(options.source_lang or "en")

@@ -17,7 +17,7 @@ from specdec.drafters.auto import auto_drafter
 from specdec.drafters.autoregressive import autoregressive_drafter
 from specdec.drafters.blockwise import StoredBlockwise
 from specdec.drafters.copy import copy_drafter, hint_drafter
-from specdec.drafters.custom import CustomDrafter, Drafter
+from specdec.drafters.custom import Drafter, custom_drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
 from specdec.drafters.ngram import NgramDrafter, StoredNgrams
@@ -139,8 +139,8 @@ BUILT_IN: dict[str, Callable[[AnyCheckpoint], DrafterChoice]] = {
 
 def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
     if isinstance(drafter, Drafter) and not isinstance(drafter, type):
-        adapter = partial(CustomDrafter, drafter, verifier.config.decoder.vocab_size)
-        return DrafterChoice(type(drafter).__name__, lambda _: LoadedDrafter(adapter))
+        size = verifier.config.decoder.vocab_size
+        return DrafterChoice(type(drafter).__name__, lambda _: custom_drafter(drafter, size))
     if not isinstance(drafter, str | os.PathLike):
         raise SpecDecError(
             f"the drafter must be {', '.join(map(repr, BUILT_IN))}, a model, or an object with "

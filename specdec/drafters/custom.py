@@ -1,15 +1,17 @@
 """The public `Drafter` protocol, and the adapter that lets the engine use a user's own drafter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from typing import Any, Protocol, TypeVar, runtime_checkable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.drafting import Proposer
+from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.sampler import Sampler
@@ -117,30 +119,63 @@ class Drafter(Protocol[State]):
         """Guess what follows in each row. Called before every pass, with every unfinished row."""
 
 
+@dataclass
+class _Call:
+    """What a `Drafter` knows of one call. That outlasts a batch, and may span two at once."""
+
+    state: Any = None
+    # By the slot that the drafter was shown.
+    holders: WeakValueDictionary[int, Request] = field(default_factory=WeakValueDictionary)
+
+    def seat(self, request: Request, replaced: Request | None) -> int:
+        """The slot to show for a request, which takes the place of `replaced` in its batch."""
+
+        def is_free(slot: int) -> bool:
+            held = self.holders.get(slot, request)
+            return held in (request, replaced) or held.is_finished or held.slot < 0
+
+        # After a failed pass, a call's requests can have the same slot in two batches.
+        slot = next(filter(is_free, count(request.slot)))
+        self.holders[slot] = request
+        return slot
+
+
+def custom_drafter(drafter: Drafter[Any], vocab_size: int) -> LoadedDrafter:
+    # A call is known by its settings.
+    calls: WeakKeyDictionary[Settings, _Call] = WeakKeyDictionary()
+    return LoadedDrafter(partial(CustomDrafter, drafter, vocab_size, calls))
+
+
 class CustomDrafter(Proposer):
     """Shows a `Drafter` each call's requests apart, so it never meets the rows of another call."""
 
     reads_states, may_skip_passes = True, False
 
-    def __init__(self, drafter: Drafter[Any], vocab_size: int) -> None:
-        self._drafter, self._vocab_size = drafter, vocab_size
-        # A call is known by its settings.
-        self._states: WeakKeyDictionary[Settings, Any] = WeakKeyDictionary()
-        # By slot: how many tokens the drafter has been shown.
+    def __init__(
+        self, drafter: Drafter[Any], vocab_size: int, calls: WeakKeyDictionary[Settings, _Call]
+    ) -> None:
+        self._drafter, self._vocab_size, self._calls = drafter, vocab_size, calls
+        # By slot: the slot that the drafter is shown, and how many tokens it has been shown.
+        self._shown: dict[int, int] = {}
         self._seen: dict[int, int] = {}
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
 
     def start(self, requests: Sequence[Request]) -> None:
-        for call, own in _by_call(requests).items():
+        for settings, own in _by_call(requests).items():
+            call = self._calls.setdefault(settings, _Call())
+            self._shown |= {r.slot: call.seat(r, self._requests.get(r.slot)) for r in own}
+            self._requests.update({r.slot: r for r in own})
             rows = [
-                SourceRow(slot=r.slot, tokens=list(r.source), states=r.encoder_states) for r in own
+                SourceRow(slot=self._shown[r.slot], tokens=list(r.source), states=r.encoder_states)
+                for r in own
             ]
-            self._states[call] = self._drafter.start(self._states.get(call), rows)
+            call.state = self._drafter.start(call.state, rows)
         self._seen |= {request.slot: 1 for request in requests}
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
         blocks: dict[Request, Block] = {}
-        for call, own in _by_call(requests).items():
-            draft = self._drafter.draft(self._states[call], [self._row(request) for request in own])
+        for settings, own in _by_call(requests).items():
+            draft = self._drafter.draft(self._calls[settings].state, list(map(self._row, own)))
             _check_shapes(draft, len(own))
             blocks |= zip(own, _blocks(draft, own, self._vocab_size), strict=True)
         return [blocks[request] for request in requests]
@@ -149,7 +184,7 @@ class CustomDrafter(Proposer):
         unseen = len(request.tokens) - self._seen[request.slot]
         self._seen[request.slot] = len(request.tokens)
         return OutputRow(
-            slot=request.slot,
+            slot=self._shown[request.slot],
             tokens=list(request.tokens),
             states=request.last_states(unseen),
             limit=request.draft_limit,

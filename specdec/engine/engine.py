@@ -209,6 +209,7 @@ class Engine:
 
     def rescore(self, pairs: Sequence[rescoring.Pair]) -> list[list[float]]:
         """Each target's log-probabilities. Its batches take turns with the steps of other calls."""
+        self._refuse_reentry()
         found: dict[int, list[float]] = {}
         for batch in rescoring.batches(pairs):
             with (
@@ -273,9 +274,8 @@ class Engine:
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         """Step until it is, or sleep while another thread steps."""
+        self._refuse_reentry()
         thread = threading.get_ident()
-        if self._driver == thread:
-            raise SpecDecError("a drafter cannot decode with the Generator that it drafts for")
         try:
             with self._news_lock:
                 # With a timeout, as an interrupt can cost the driver its wake-up call.
@@ -292,6 +292,11 @@ class Engine:
             if self._driver == thread:
                 self._driver = None
                 self._wake_waiters()
+
+    def _refuse_reentry(self) -> None:
+        """A call from within a step would wait for that step to end."""
+        if self._driver == threading.get_ident():
+            raise SpecDecError("a drafter cannot decode with the Generator that it drafts for")
 
     def _wake_waiters(self) -> None:
         with self._news_lock:

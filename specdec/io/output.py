@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.io.parts import LOCK, Part, PartsFolder
+from specdec.io.privacy import allowed_mode, private_opener
 from specdec.io.records import read_json
 from specdec.io.writing import LineWriter, partial_name
 
@@ -42,7 +43,8 @@ def start_afresh(output: str) -> None:
             for path in files:
                 path.unlink()
             return
-        (aside := partial_name(Path(os.path.realpath(output)))).mkdir()
+        aside = partial_name(Path(os.path.realpath(output)))
+        aside.mkdir(folder.stat().st_mode & allowed_mode(aside))
         for path in files:
             path.rename(aside / path.name)
     logger.warning(
@@ -77,8 +79,8 @@ def _stamp(output: str) -> list[int]:
 
 class OutputFolder(PartsFolder):
     RECORD = "generate.json"
-    # Version 1 differs only in its digests, which cover whole files.
-    FORMAT: ClassVar = {"format": "specdec-generate", "format_version": 2}
+    # Up to version 2, a run cuts long sources unasked. Version 1's digests cover whole files.
+    FORMAT: ClassVar = {"format": "specdec-generate", "format_version": 3}
     ADVICE = "delete it"
 
     def __init__(
@@ -110,14 +112,16 @@ class OutputFolder(PartsFolder):
     def appending(self, part: Part) -> Iterator[Callable[[str], None]]:
         """Yield a function that writes a line. The part is finished if the block raises nothing."""
         path = self._unfinished(part)
-        with failing_as(f"cannot write {path}", OSError), path.open("ab") as file:
+        with failing_as(f"cannot write {path}", OSError):
+            with open(path, "ab", opener=private_opener) as file:
 
-            def write(line: str) -> None:
-                file.write(line.encode() + b"\n")
-                file.flush()
+                def write(line: str) -> None:
+                    file.write(line.encode() + b"\n")
+                    file.flush()
 
-            yield write
-            os.fsync(file.fileno())
+                yield write
+                os.fsync(file.fileno())
+            # Windows cannot rename an open file.
             path.replace(self._finished(part))
 
     def discard(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from filelock import FileLock, Timeout
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.io.privacy import allowed_mode
 from specdec.io.records import check_same_run, read_json, write_json
 
 # The names of all lock files start with this.
@@ -59,7 +60,7 @@ def claimed(folder: Path, shard: Shard, output: Path) -> Iterator[None]:
     peers, is_new = f"of{shard.world_size}", not folder.exists()
     own = FileLock(folder / f"{LOCK}{shard.rank}{peers}", timeout=0)
     with failing_as(f"cannot write to {folder}", OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(allowed_mode(folder), parents=True, exist_ok=True)
         try:
             own.acquire()
             # A run with another number of processes shares the parts out differently.
@@ -101,7 +102,7 @@ class PartsFolder(ABC):
         """
         self.path, self._record_file = path, path / self.RECORD
         with failing_as(f"cannot write to {path}", OSError):
-            path.mkdir(parents=True, exist_ok=True)
+            path.mkdir(allowed_mode(path), parents=True, exist_ok=True)
             self._check_is_ours()
             # Hold the lock, because a process that finishes the run deletes the parts.
             with FileLock(path / LOCK):

@@ -69,9 +69,8 @@ class LineReader:
             raise SpecDecError(f"--encoding {encoding!r} is not a text encoding") from None
         with failing_as(f"cannot read {self.name}", OSError):
             self._file = open(0 if path == "-" else path, "rb", 0, closefd=path != "-")  # noqa: SIM115
-        self.stat = os.fstat(self._file.fileno())
         # Only a regular file can be read twice.
-        self.is_regular = stat.S_ISREG(self.stat.st_mode)
+        self.is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         self._start = self._file.tell() if self.is_regular else 0
         # By offset and size asked for: the checksum of what a read gave the first time.
         self._checksums: dict[tuple[int, int], int] = {}

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.io.privacy import allowed_mode, private_opener
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if target.exists() and not target.is_file():
             raise SpecDecError(f"cannot write {path}: it is not a regular file")
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=private_opener) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -49,12 +50,12 @@ def partial_name(target: Path) -> Path:
     return target.with_name(f"{target.name[:60]}.{secrets.token_hex(3)}.partial")
 
 
-def is_regular_output(path: str, input_stat: os.stat_result | None = None) -> bool:
+def is_regular_output(path: str) -> bool:
     """Whether `path` would be a regular file. Raises as `LineWriter` would, but writes nothing."""
     with suppress(OSError):
         if stat.S_ISFIFO(os.stat(path).st_mode):  # opening and closing it would end its reader
             return False
-    writer = LineWriter(path, input_stat)
+    writer = LineWriter(path)
     is_regular = writer._partial is not None
     writer._discard()
     return is_regular
@@ -67,13 +68,13 @@ class LineWriter:
     Streams and devices get each line at once.
     """
 
-    def __init__(self, path: str, input_stat: os.stat_result | None = None) -> None:
+    def __init__(self, path: str) -> None:
         self._problem = f"cannot write {'standard output' if path == '-' else path}"
         self._target = Path(os.path.realpath(path))
         self._partial: Path | None = None
         self._line_count = 0
         with failing_as(self._problem, OSError):
-            self._file = self._open(path, input_stat)
+            self._file = self._open(path)
         self.is_terminal = self._file.isatty()
         self._is_gzipped = path.endswith(".gz")
 
@@ -115,16 +116,14 @@ class LineWriter:
         if self._partial:
             self._partial.unlink()
 
-    def _open(self, path: str, input_stat: os.stat_result | None) -> io.BufferedWriter:
+    def _open(self, path: str) -> io.BufferedWriter:
+        if path == "-":
+            return open(1, "wb", closefd=False)
         try:
-            existing = os.fstat(1) if path == "-" else os.stat(path)
+            existing = os.stat(path)
         except FileNotFoundError:
             existing = None
         is_special = existing is not None and not stat.S_ISREG(existing.st_mode)
-        if input_stat and existing and not is_special and os.path.samestat(existing, input_stat):
-            raise SpecDecError(f"{self._problem}: it is the input file, which would be lost")
-        if path == "-":
-            return open(1, "wb", closefd=False)
         if is_special or _OPEN_STREAM.fullmatch(path):
             return open(path, "ab")
         if not os.path.basename(path):
@@ -132,11 +131,11 @@ class LineWriter:
         if existing and not os.access(path, os.W_OK):
             raise SpecDecError(f"{self._problem}: Permission denied")
         partial = partial_name(self._target)
-        file = partial.open("xb")
+        file = open(partial, "xb", opener=private_opener)  # noqa: SIM115
         self._partial = partial
         if existing:
             with suppress(OSError):  # some file systems have no modes
-                partial.chmod(stat.S_IMODE(existing.st_mode))
+                partial.chmod(stat.S_IMODE(existing.st_mode) & allowed_mode(partial))
         return file
 
     def _commit(self) -> None:

@@ -35,8 +35,8 @@ from specdec.model.transformer import EncoderDecoder
 
 logger = logging.getLogger(__name__)
 
-# T5's relative positions set no limit, but it was trained on sources of this length.
-_RELATIVE_SOURCE_LIMIT = 512
+# T5's relative positions set no limit, but attention takes quadratic time and memory.
+_RELATIVE_SOURCE_LIMIT = 4096
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 # Tied tables are saved once, under any of these names.
 _TIED_TABLES = [

@@ -99,7 +99,7 @@ def plan_benchmark(
 
     options = replace(options.seeded(), batch_size=options.batch_size or 1)
     assistants = _assistants(choices, options) if ASSISTED in (peers or []) else []
-    preprocessor = Preprocessor(checkpoint, options)
+    preprocessor = Preprocessor(checkpoint, options, cuts=True)
     pairs = [(given, each) for given in inputs if (each := preprocessor.request(given)).source]
     if not pairs:
         raise SpecDecError("the input has no text to time")

@@ -45,7 +45,7 @@ def open_folder(
     part_size: int,
 ) -> DistillationFolder:
     """Open the output folder. If states are to be stored, first check that the disk has room."""
-    preprocessor, train = Preprocessor(checkpoint, options), corpus.splits["train"]
+    preprocessor, train = Preprocessor(checkpoint, options, cuts=True), corpus.splits["train"]
     if KEEPS_STATES in run:
         with unlogged():  # these lines give their warnings when they are decoded
             [requests] = train.requests(preprocessor, [range(min(len(train), _SAMPLED_LINES))])

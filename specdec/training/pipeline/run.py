@@ -66,7 +66,7 @@ class Training:
         checkpoint, work = self.checkpoint, self.work
 
         def planned() -> dict[str, Any]:
-            preprocessor = Preprocessor(checkpoint, options)
+            preprocessor = Preprocessor(checkpoint, options, cuts=True)
             plan = make_plan(text, preprocessor, self.engine, self.seconds, self.shard.world_size)
             write_sample(text, dev, plan.lines, work.train_text, work.valid_text)
             return asdict(plan)
@@ -85,7 +85,7 @@ class Training:
             parts = folder.share(self.shard)
             if folder.missing:
                 self.tell(f"distilling {plan.lines:,} of the {text.count:,} lines of {text.name}")
-            preprocessor = Preprocessor(checkpoint, options)
+            preprocessor = Preprocessor(checkpoint, options, cuts=True)
             with self.progress(sum(len(part.examples) for part in parts), "line") as bar:
                 distill_parts(parts, corpus, folder, preprocessor, self.engine, bar.update)
             while not folder.finish():  # the other processes are still at it
