@@ -1,6 +1,6 @@
 """The Python API: `load` a model, then `translate`, `summarize` or `generate`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from collections.abc import Generator as Closable
 from contextlib import closing
 from dataclasses import replace
@@ -127,13 +127,14 @@ class Generator:
         text: str,
         *,
         format: str = "text",
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         glossary: Name | Mapping[str, str] | None = None,
         **options: Any,
     ) -> DocumentResult:
         """Translate a document of any length, and keep its markup and placeholders.
 
-        format: "text", "markdown", "html", "srt", "vtt", "po" or "csv", which needs `column`.
+        format: "text", "markdown", "html", "srt", "vtt", "po" or "csv".
+        column: for "csv", the name of the column to translate, or a list of them.
         glossary: terms and their translations, as a dict or a file with a tab between the two.
         The other options are `generate`'s, such as `source_lang` and `target_lang`.
         """
@@ -142,8 +143,9 @@ class Generator:
         from specdec.documents.translation import Translator
 
         translator = Translator(self._checkpoint, self._options(options), Glossary.of(glossary))
-        pieces = formats.parse(text, format, column)
-        return translator.translate(pieces, partial(decode_inputs, self._engine))
+        columns: Any = column if isinstance(column, list | tuple | None) else [column]
+        document = translator.parse(text, format, columns or ())
+        return translator.translate(document, partial(decode_inputs, self._engine))
 
     def summarize(self, text: str, *, format: str = "text", **options: Any) -> DocumentResult:
         """Summarize a document of any length. The options are `generate`'s.
@@ -155,8 +157,8 @@ class Generator:
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
         summarizer = Summarizer(self._checkpoint, self._options(options))
-        pieces = formats.parse(text, format)
-        return summarizer.summarize(pieces, partial(decode_inputs, self._engine))
+        document = summarizer.parse(text, format)
+        return summarizer.summarize(document, partial(decode_inputs, self._engine))
 
     def generate(
         self,

@@ -15,7 +15,6 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.front_matter import front_matter_plugin
 
 from specdec.checks import text_warnings
-from specdec.documents.formats import parse
 from specdec.documents.glossary import Glossary
 from specdec.documents.translation import Translator
 from specdec.loaders.opening import open_verifier
@@ -55,7 +54,7 @@ def _checkpoint():
     return checkpoint
 
 
-def translated(text, model, format="text", column=None, glossary=None):
+def translated(text, model, format="text", column=None, glossary=None, target_lang="de"):
     """`model` is a function from text to text."""
 
     def decode(_, inputs):
@@ -64,8 +63,8 @@ def translated(text, model, format="text", column=None, glossary=None):
             warnings = text_warnings(given.text, output, is_translation=True)
             yield SimpleNamespace(token_ids=[*map(ord, output)], warnings=warnings)
 
-    translator = Translator(_checkpoint(), Options(target_lang="de"), Glossary.of(glossary))
-    return translator.translate(parse(text, format, column), decode)
+    translator = Translator(_checkpoint(), Options(target_lang=target_lang), Glossary.of(glossary))
+    return translator.translate(translator.parse(text, format, [column] if column else []), decode)
 
 
 def hostile(rng):

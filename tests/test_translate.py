@@ -223,7 +223,7 @@ def test_bad_input_gets_one_line_and_no_output(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_bytes(content)
-    code, _, err = command("translate", T5, name, "-o", "out", *flags)
+    code, _, err = command("translate", T5, name, "-o", "out", "--target-lang", "de", *flags)
     assert (code, len(err.splitlines())) == (2, 1)
     assert message in err
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [(name, content)]

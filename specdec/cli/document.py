@@ -20,8 +20,7 @@ from specdec.cli.flags import (
     checked_options,
     text_files,
 )
-from specdec.documents import formats
-from specdec.documents.segments import Piece
+from specdec.documents.formats import Document
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input, LineReader
 from specdec.io.writing import LineWriter, is_regular_output
@@ -65,9 +64,9 @@ class DocumentRun:
         self._tokens = self._passes = 0
         self._seconds = 0.0
 
-    def parse(self, format: str, column: str | None = None) -> list[Piece]:
+    def parsed(self, parse: Callable[[str], Document]) -> Document:
         try:
-            return formats.parse(self.text, format, column)
+            return parse(self.text)
         except SpecDecError as error:
             raise SpecDecError(f"{self.name}: {error}") from None
 
@@ -102,13 +101,13 @@ class DocumentRun:
         self._seconds = time.perf_counter() - began
         return result
 
-    def write(self, result: "DocumentResult", encoding: str = "utf-8", end: str = "") -> None:
+    def write(self, result: "DocumentResult", encode: Callable[[str], bytes]) -> None:
         try:
-            data = (result.text + end).encode(encoding)
+            data = encode(result.text)
         except UnicodeEncodeError as error:
             lacking = error.object[error.start]
-            logger.warning("%s has no %r, so the output is in UTF-8", encoding, lacking)
-            data = (result.text + end).encode()
+            logger.warning("%s has no %r, so the output is in UTF-8", self.encoding, lacking)
+            data = result.text.encode()
         flags, tally = self._flags, WarningTally()
         with LineWriter(flags.output) as writer:
             writer.write_bytes(data)

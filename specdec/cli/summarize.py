@@ -18,11 +18,11 @@ def run(flags: Namespace) -> None:
     document = DocumentRun(flags)
     if (format := flags.format or format_of(flags.file)) not in PROSE:
         raise SpecDecError(f"a {format} file is no running text; --format text takes any text")
-    pieces = document.parse(format)
 
     from specdec.documents.summary import Summarizer
 
+    parsed = document.parsed(partial(Summarizer.parse, format=format))
     checkpoint = document.open_checkpoint()
     summarizer = Summarizer(checkpoint, document.options)
-    result = document.run(checkpoint, partial(summarizer.summarize, pieces), "part")
-    document.write(result, end="\n" if result.text else "")
+    result = document.run(checkpoint, partial(summarizer.summarize, parsed), "part")
+    document.write(result, lambda text: f"{text}\n".encode() if text else b"")

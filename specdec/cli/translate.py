@@ -23,14 +23,13 @@ def run(flags: Namespace) -> None:
         raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags)
     format = flags.format or format_of(flags.file)
-    pieces = document.parse(format, flags.column)
     glossary = Glossary.of(flags.glossary)
 
     from specdec.documents.translation import Translator
 
     checkpoint = document.open_checkpoint()
     translator = Translator(checkpoint, document.options, glossary)
-    result = document.run(checkpoint, partial(translator.translate, pieces), "sentence")
-    # A catalog that was filled in declares UTF-8.
-    is_filled = format == "po" and result.text != document.text
-    document.write(result, "utf-8" if is_filled else document.encoding)
+    columns, encoding = [flags.column] if flags.column else [], document.encoding
+    parsed = document.parsed(lambda text: translator.parse(text, format, columns, encoding))
+    result = document.run(checkpoint, partial(translator.translate, parsed), "sentence")
+    document.write(result, lambda text: parsed.format.encode(document.text, text, encoding))

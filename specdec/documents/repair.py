@@ -48,11 +48,12 @@ class SentenceTranslator:
     def __post_init__(self) -> None:
         self._punctuation = punctuation_table(self.can_read)
 
-    def translate(self, source: list[Part]) -> Job[Translated]:
+    def translate(self, source: list[Part], cautious: bool = False) -> Job[Translated]:
         parts = with_terms(source, self.glossary.find)
         parts = [p.translate(self._punctuation) if isinstance(p, str) else p for p in parts]
         parts = with_terms(parts, partial(unreadable_words, can_read=self.can_read))
-        done = yield from self._sound(parts)
+        has_markup = not all(isinstance(part, str) for part in parts)
+        done = yield from (self._between_markup if cautious and has_markup else self._sound)(parts)
         # This keeps the white space and the punctuation of a sentence that has not changed.
         is_same = _reading(done.parts) == _reading(parts) and not any(
             self.glossary.find(plain_text(source))

@@ -5,10 +5,15 @@ sentence's retries read as plain steps, while all sentences go through the engin
 """
 
 from collections.abc import Callable, Generator, Iterable
-from itertools import islice
-from typing import NamedTuple, TypeAlias, TypeVar
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from specdec.documents.cancel import check_cancelled
 
 T = TypeVar("T")
+
+# In prompts. It fills many batches, and bounds the memory that waiting jobs take.
+_ROUND_SIZE = 4096
 
 
 class Prompt(NamedTuple):
@@ -25,22 +30,28 @@ Job: TypeAlias = Generator[list[Prompt], list[Reply], T]
 
 
 def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
-    """One job that advances all of these in each round."""
-    running = dict(enumerate(jobs))
-    results: dict[int, T] = {}
-    answers: dict[int, list[Reply]] = {}
+    """One job that advances these side by side. A job starts when a round has room for it."""
+    waiting = ((index, job, None) for index, job in enumerate(jobs))
+    running: list[tuple[int, Job[T], list[Reply] | None]] = []
+    results: list[Any] = []
     while True:
-        asked = {}
-        for index, job in running.items():
+        prompts: list[Prompt] = []
+        asked = []
+        for index, job, replies in chain(running, waiting):
+            check_cancelled()
+            if replies is None:
+                results.append(None)
             try:
-                asked[index] = job.send(answers[index]) if answers else next(job)
+                prompts += (own := next(job) if replies is None else job.send(replies))
+                asked.append((index, job, len(own)))
             except StopIteration as finished:
                 results[index] = finished.value
+            if replies is None and len(prompts) >= _ROUND_SIZE:
+                break
         if not asked:
-            return [results[index] for index in range(len(results))]
-        running = {index: running[index] for index in asked}
-        replies = iter((yield [prompt for own in asked.values() for prompt in own]))
-        answers = {index: list(islice(replies, len(own))) for index, own in asked.items()}
+            return results
+        answers = iter((yield prompts))
+        running = [(index, job, list(islice(answers, count))) for index, job, count in asked]
 
 
 def run(job: Job[T], answer: Callable[[list[Prompt]], dict[Prompt, Reply]]) -> T:

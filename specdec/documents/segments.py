@@ -21,13 +21,18 @@ Kind = Literal["word", "term", "open", "close", "point", "break", "wrap"]
 _READINGS = {"word": OBJECT, "term": OBJECT, "break": " ", "wrap": " "}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Markup:
     kind: Kind
     # What the file gets for it.
     source: str
     # For a break: the author chose it, so it may end a sentence that has no full stop.
     is_hard: bool = False
+    # For a word that is a count: the number that the model reads in its place, if one suits best.
+    number: int | None = None
+    # `source` in pieces, if it holds text of its own, as an image does. That is translated apart,
+    # and `Segment.write` gets a copy of this markup with the result as its `source`.
+    inner: Sequence["Piece"] = ()
 
     @property
     def reading(self) -> str:
@@ -53,7 +58,7 @@ def written(parts: Iterable[Part], escape: Callable[[str], str] = str) -> str:
     return "".join([*out, escape("".join(text))])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Segment:
     """Running text with inline markup: a paragraph, a heading, a cell, some subtitles."""
 
@@ -65,30 +70,50 @@ class Segment:
     write: Callable[[Sequence[Part]], str | None] = written
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Field:
     """Pieces that the file holds as one quoted value."""
 
     pieces: Sequence["Piece"]
     quote: Callable[[str], str]
+    # What the file gets if one of the segments had to be kept, where its source would mislead.
+    fallback: str | None = None
 
 
-Piece: TypeAlias = str | Segment | Field
+@dataclass(frozen=True, slots=True)
+class Missed:
+    """Words that the format found no way to translate. They stay as they are, and are flagged."""
+
+    source: str
+    line: int
 
 
-def segments_of(pieces: Iterable[Piece]) -> Iterator[Segment]:
+Piece: TypeAlias = str | Segment | Field | Missed
+
+
+def leaves_of(pieces: Iterable[Piece]) -> Iterator[Segment | Missed]:
     for piece in pieces:
         if isinstance(piece, Field):
-            yield from segments_of(piece.pieces)
-        elif isinstance(piece, Segment):
+            yield from leaves_of(piece.pieces)
+        elif not isinstance(piece, str):
             yield piece
 
 
+def segments_of(pieces: Iterable[Piece]) -> Iterator[Segment]:
+    return (leaf for leaf in leaves_of(pieces) if isinstance(leaf, Segment))
+
+
 def assemble(pieces: Iterable[Piece], texts: Mapping[Segment, str]) -> str:
+    """A segment that has no text keeps its source."""
+
     def spelled(piece: Piece) -> str:
         if isinstance(piece, Field):
-            return piece.quote(assemble(piece.pieces, texts))
-        return piece if isinstance(piece, str) else texts[piece]
+            if piece.fallback is None or all(s in texts for s in segments_of(piece.pieces)):
+                return piece.quote(assemble(piece.pieces, texts))
+            return piece.fallback
+        if isinstance(piece, Segment):
+            return texts.get(piece, piece.source)
+        return piece if isinstance(piece, str) else piece.source
 
     return "".join(map(spelled, pieces))
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from specdec.documents.formats import Context, Document, parse
 from specdec.documents.formats.source import TAG
 from specdec.documents.result import Decode, DocumentResult, Passage
-from specdec.documents.segments import Markup, Part, Piece, is_kind, segments_of
+from specdec.documents.segments import Markup, Part, is_kind, segments_of
 from specdec.documents.sentences import halves, sentence_ranges
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
@@ -50,8 +51,12 @@ class Summarizer:
         if self._room < 8:
             raise SpecDecError("--max-source-tokens leaves no room for a part of the document")
 
-    def summarize(self, pieces: Sequence[Piece], decode: Decode) -> DocumentResult:
-        paragraphs = [_Text(_prose(each.parts), each.line) for each in segments_of(pieces)]
+    @staticmethod
+    def parse(text: str, format: str) -> Document:
+        return parse(text, format, Context(summarizes=True))
+
+    def summarize(self, document: Document, decode: Decode) -> DocumentResult:
+        paragraphs = [_Text(_prose(s.parts), s.line) for s in segments_of(document.pieces)]
         flagged: list[Passage] = []
         before = math.inf
         while True:

@@ -1,25 +1,30 @@
 """Translate a document's segments, a sentence at a time and all in one batch."""
 
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
+from typing import NamedTuple
 
 import regex
 
 from specdec.checks import DENSE_SCRIPTS, in_order
+from specdec.documents.formats import Context, Document, parse
 from specdec.documents.glossary import Glossary
+from specdec.documents.proof import damaging_segments
 from specdec.documents.repair import SentenceTranslator
 from specdec.documents.result import Decode, DocumentResult, Passage
 from specdec.documents.rounds import Job, Prompt, Reply, run, together
 from specdec.documents.segments import (
     Markup,
+    Missed,
     Part,
     Piece,
     Segment,
     assemble,
     cut,
+    leaves_of,
     plain_text,
     segments_of,
     written,
@@ -44,8 +49,14 @@ _ENDING_BREAK = regex.compile(r"\n(?! *\p{Ll})")
 _ENDS_DENSE = re.compile(f"[{DENSE_SCRIPTS}\u3000-\u303f\uff00-\uff65]\\Z")
 
 
+class _Done(NamedTuple):
+    # What the file gets for a segment. None if it has to keep its source.
+    text: str | None
+    flagged: tuple[Passage, ...]
+
+
 class Translator:
-    """Making one checks the options against the checkpoint."""
+    """Translates documents. Raises SpecDecError if the options do not suit the model."""
 
     def __init__(self, checkpoint: AnyCheckpoint, options: Options, glossary: Glossary) -> None:
         options.check_gives_one_output("translate")
@@ -70,48 +81,72 @@ class Translator:
 
         language = language or usual.direction.source or checkpoint.tokenizer.default_source_lang
         self._language = iso_code(language or next(iter(tasks.sources), "en"))
+        pair = next((p for p in tasks.prefixes if tasks.prefixes[p] == usual.direction.prefix), ())
+        only = pair[1:] if tasks.reads_prefix else tasks.targets
+        target = options.target_lang or (only[0] if len(only) == 1 else None)
+        self._target_lang = target and iso_code(target)
         self._longest = min(usual.source_limit, _LONGEST_SENTENCE)
         if not self._fits("X1 a"):
             raise SpecDecError(f"a source of {self._longest} tokens has no room beside the prefix")
         cached = lru_cache(maxsize=4096)
         self._sentences = SentenceTranslator(glossary, cached(usual.can_read), cached(self._fits))
 
-    def translate(self, pieces: Sequence[Piece], decode: Decode) -> DocumentResult:
-        return self.translate_all([pieces], decode)[0]
+    def parse(
+        self, text: str, format: str, columns: Sequence[str] = (), encoding: str | None = None
+    ) -> Document:
+        return parse(text, format, Context(self._target_lang, columns, encoding))
 
-    def translate_all(
-        self, documents: Sequence[Sequence[Piece]], decode: Decode
-    ) -> list[DocumentResult]:
+    def translate(self, document: Document, decode: Decode) -> DocumentResult:
+        return self.translate_all([document], decode)[0]
+
+    def translate_all(self, documents: Sequence[Document], decode: Decode) -> list[DocumentResult]:
         return run(together(map(self._document, documents)), partial(self._answer, decode))
 
-    def _document(self, pieces: Sequence[Piece]) -> Job[DocumentResult]:
-        segments = list(segments_of(pieces))
-        done = yield from together(map(self._segment, segments))
-        texts = {segment: text for segment, (text, _) in zip(segments, done, strict=True)}
-        flagged = tuple(passage for _, own in done for passage in own)
-        return DocumentResult(text=assemble(pieces, texts), flagged=flagged)
+    def _document(self, document: Document) -> Job[DocumentResult]:
+        done = yield from self._segments(segments_of(document.pieces))
+        if damaging := damaging_segments(document, _texts(done)):
+            done |= yield from self._segments(damaging, cautious=True)
+            done |= {each: _kept(each) for each in damaging_segments(document, _texts(done))}
+        output = document.format.finish(document.text, assemble(document.pieces, _texts(done)))
+        return DocumentResult(text=document.bom + output, flagged=_flagged(document.pieces, done))
 
-    def _segment(self, segment: Segment) -> Job[tuple[str, list[Passage]]]:
+    def _segments(
+        self, segments: Iterable[Segment], cautious: bool = False
+    ) -> Job[dict[Segment, _Done]]:
+        own = list(segments)
+        done = yield from together(self._segment(segment, cautious) for segment in own)
+        return dict(zip(own, done, strict=True))
+
+    def _segment(self, segment: Segment, cautious: bool) -> Job[_Done]:
+        """A `cautious` translation leaves the markup where it was, and adds no symbols."""
         pieces = cut(segment.parts, self._sentence_ranges(segment.parts))
         sources = pieces[1::2]
-        done = yield from together(map(self._sentences.translate, sources))
-        flagged = [
+        done = yield from together(self._sentences.translate(each, cautious) for each in sources)
+        flagged = tuple(
             _passage(segment, source, own.parts, own.warnings)
             for source, own in zip(sources, done, strict=True)
             if own.warnings
-        ]
+        )
         pieces[1::2] = outputs = [own.parts for own in done]
-        if outputs == sources:
-            return segment.source, flagged
+        filled: dict[Part, Part] = {}
+        for markup in segment.parts:
+            if isinstance(markup, Markup) and markup.inner:
+                inner = yield from self._segments(segments_of(markup.inner), cautious)
+                flagged += _flagged(markup.inner, inner)
+                if (source := assemble(markup.inner, _texts(inner))) != markup.source:
+                    filled[markup] = replace(markup, source=source)
+        if outputs == sources and not filled:
+            is_kept = any("untranslated" in own.warnings for own in done)
+            return _Done(None if is_kept else segment.source, flagged)
         for index in range(2, len(pieces) - 1, 2):  # Chinese has no space between sentences
             if not plain_text(pieces[index]) and not _ENDS_DENSE.search(
                 plain_text(pieces[index - 1])
             ):
                 pieces[index].append(" ")
-        parts = list(chain.from_iterable(pieces))
-        if (text := segment.write(parts)) is None:
-            return segment.source, [_passage(segment, segment.parts, parts, {"untranslated"})]
-        return text, flagged
+        parts = [filled.get(part, part) for part in chain.from_iterable(pieces)]
+        if (text := segment.write(parts)) is not None:
+            return _Done(text, flagged)
+        return _kept(segment) if cautious else (yield from self._segment(segment, cautious=True))
 
     def _sentence_ranges(self, parts: Sequence[Part]) -> Iterator[Range]:
         lined = "".join(
@@ -145,6 +180,21 @@ class Translator:
 def _forces_language(checkpoint: AnyCheckpoint) -> bool:
     first_tokens = checkpoint.rules.start_token, checkpoint.rules.forced_first_token
     return any(map(checkpoint.tokenizer.is_language_token, first_tokens))
+
+
+def _texts(done: Mapping[Segment, _Done]) -> dict[Segment, str]:
+    return {segment: own.text for segment, own in done.items() if own.text is not None}
+
+
+def _flagged(pieces: Iterable[Piece], done: Mapping[Segment, _Done]) -> tuple[Passage, ...]:
+    each = (done[leaf] if isinstance(leaf, Segment) else _kept(leaf) for leaf in leaves_of(pieces))
+    return tuple(passage for own in each for passage in own.flagged)
+
+
+def _kept(leaf: Segment | Missed) -> _Done:
+    text = leaf.source.strip()
+    passage = Passage(line=leaf.line, source=text, output=text, warnings=("untranslated",))
+    return _Done(None, (passage,))
 
 
 def _passage(

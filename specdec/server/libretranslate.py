@@ -9,8 +9,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from specdec.api import decode_inputs
-from specdec.documents.formats import parse
-from specdec.documents.segments import Piece
+from specdec.documents.formats import Document
 from specdec.documents.translation import Translator
 from specdec.io.reading import Input
 from specdec.postprocess import Result
@@ -77,11 +76,12 @@ def _translated(
         if source == asked.target:
             done |= {index: (texts[index], (), []) for index in indices}
             continue
-        documents = [parse(texts[index], asked.format) for index in indices]
         new = partial(service.translator, source, asked.target)
+        translator = new()
+        documents = [translator.parse(texts[index], asked.format) for index in indices]
         beams = asked.alternatives + 1
         ranked = list(_ranked(call, new(beam=beams), documents, beams)) if beams > 1 else []
-        results = new().translate_all(documents, partial(decode_inputs, call.engine))
+        results = translator.translate_all(documents, partial(decode_inputs, call.engine))
         for index, result, *others in zip(indices, results, *ranked, strict=True):
             alternatives = [text for text in dict.fromkeys(others) if text != result.text]
             done[index] = result.text, result.warnings, alternatives[: asked.alternatives]
@@ -90,7 +90,7 @@ def _translated(
 
 
 def _ranked(
-    call: Call, translator: Translator, documents: list[list[Piece]], beams: int
+    call: Call, translator: Translator, documents: list[Document], beams: int
 ) -> Iterator[list[str]]:
     """The documents with each sentence's best hypothesis, then with its second best, and so on."""
     known: dict[tuple[Preprocessor, str], list[Result]] = {}

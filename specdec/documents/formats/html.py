@@ -13,6 +13,7 @@ from html.parser import HTMLParser
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
+from specdec.documents.formats import Format
 from specdec.documents.formats.source import NOT_PROSE, Pieces, Tag, paired
 from specdec.documents.segments import Markup, Part, Piece, written
 from specdec.documents.spans import with_protected_words
@@ -198,3 +199,6 @@ def _text(source: str) -> Iterator[Part]:
 def _as_ascii(text: str) -> str:
     """Character references suit whatever charset the page declares."""
     return html.escape(text, quote=False).encode("ascii", "xmlcharrefreplace").decode()
+
+
+FORMAT = Format(lambda text, _: parse(text))

@@ -24,7 +24,7 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 from mdit_py_plugins.front_matter import front_matter_plugin
 
-from specdec.documents.formats import html
+from specdec.documents.formats import Format, html
 from specdec.documents.formats.source import TAG, Line, Pieces, Tag, lines_of, paired
 from specdec.documents.segments import Field, Kind, Markup, Part, Piece, Segment, is_kind, written
 from specdec.documents.spans import with_protected_words
@@ -98,7 +98,7 @@ def _recording(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
 
 
 def parse(text: str) -> list[Piece]:
-    pieces, lines, elements = Pieces(text), lines_of(text), html.Elements()
+    pieces, lines, elements = Pieces(text), list(lines_of(text)), html.Elements()
     env: Env = {}
     at = toml.end() if (toml := _TOML_FRONT_MATTER.match(text)) else 0
     body = re.sub(r"[^\r\n]", " ", text[:at]) + text[at:]
@@ -252,3 +252,6 @@ def _lines(parts: Sequence[Part], escape: Callable[[str], str]) -> Iterator[str]
 def _escaped(text: str, marks: re.Pattern[str] = _MAY_BE_MARKUP) -> str:
     # Even after a backslash, a bar turns an underlined heading into a table.
     return marks.sub(lambda mark: "&#124;" if mark[0] == "|" else f"\\{mark[0]}", text)
+
+
+FORMAT = Format(lambda text, _: parse(text))

@@ -11,6 +11,7 @@ from functools import partial
 
 from babel.messages.pofile import normalize
 
+from specdec.documents.formats import Format
 from specdec.documents.formats import text as plain
 from specdec.documents.formats.source import Line, Pieces, line_end_of, lines_of
 from specdec.documents.segments import Field, Part, Piece, Segment
@@ -154,3 +155,11 @@ def _unescaped(line: str) -> str:
 def _quoted(newline: str, text: str) -> str:
     quoted = normalize(text).replace("\n", newline)
     return re.sub(r"[\0-\x08\v\f\x0e-\x1f]", lambda code: f"\\{ord(code[0]):03o}", quoted)
+
+
+def _encode(source: str, output: str, encoding: str) -> bytes:
+    """A catalog that was filled in declares UTF-8."""
+    return output.encode(encoding if output == source else "utf-8")
+
+
+FORMAT = Format(lambda text, _: parse(text), encode=_encode)

@@ -1,14 +1,17 @@
 """What the formats share: lines with their ends, tags in running text, and building pieces."""
 
 import re
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specdec.documents.cancel import check_cancelled
 from specdec.documents.segments import (
     Kind,
     Markup,
+    Missed,
     Part,
     Piece,
     Segment,
@@ -19,6 +22,8 @@ from specdec.documents.segments import (
 from specdec.documents.spans import with_protected_words
 
 LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r\n|\r|\n|\Z)")
+_WORD = re.compile(r"[^\W\d_]{2}")
 # Its name may be a number, as in i18next. Several bare words in angle brackets are text.
 TAG = re.compile(
     r"(?<!%)</?(?:\d\d?/?|(?![a-z]{2,40}(?: \w{1,40}){3}[^<>=]{0,1000}>)"
@@ -73,9 +78,10 @@ class Line(NamedTuple):
         return self.start + len(self.text)
 
 
-def lines_of(text: str) -> list[Line]:
-    found = re.finditer(r"(?!\Z)([^\r\n]*)(\r\n|\r|\n|\Z)", text)
-    return [Line(number, m.start(), m[1], m[2]) for number, m in enumerate(found, start=1)]
+def lines_of(text: str) -> Iterator[Line]:
+    for number, found in enumerate(_LINE.finditer(text), start=1):
+        check_cancelled()
+        yield Line(number, found.start(), found[1], found[2])
 
 
 def line_end_of(text: str) -> str:
@@ -83,11 +89,15 @@ def line_end_of(text: str) -> str:
 
 
 class Pieces:
-    """Collects a file's pieces in order. What is skipped stays as it is."""
+    """Collects a file's pieces in order.
 
-    def __init__(self, text: str, first_line: int = 1) -> None:
-        self.text, self._first_line = text, first_line
-        self._line_starts = [found.end() for found in LINE_END.finditer(text)]
+    What is passed over stays as it is. With `accounts`, that must be said by `keep` wherever it
+    has words: they are otherwise `Missed`.
+    """
+
+    def __init__(self, text: str, first_line: int = 1, accounts: bool = False) -> None:
+        self.text, self._first_line, self._accounts = text, first_line, accounts
+        self._line_starts = array("q", (found.end() for found in LINE_END.finditer(text)))
         self._pieces: list[Piece] = []
         self._at = 0
 
@@ -96,8 +106,17 @@ class Pieces:
 
     def replace(self, start: int, end: int, *pieces: Piece) -> None:
         assert self._at <= start <= end
-        self._pieces += [self.text[self._at : start], *pieces]
+        check_cancelled()
+        gap = self.text[self._at : start]
+        if self._accounts and (word := _WORD.search(gap)):
+            self._pieces.append(Missed(gap, self.line_at(self._at + word.start())))
+        elif gap:
+            self._pieces.append(gap)
+        self._pieces += pieces
         self._at = end
+
+    def keep(self, start: int, end: int) -> None:
+        self.replace(start, end, self.text[start:end])
 
     def add_segment(
         self,
@@ -106,13 +125,15 @@ class Pieces:
         parts: Sequence[Part],
         write: Callable[[Sequence[Part]], str | None] = written,
     ) -> None:
-        if plain_text(parts).strip():
-            self.replace(
-                start, end, Segment(self.text[start:end], parts, self.line_at(start), write)
-            )
+        if plain_text(parts).strip() or any(isinstance(p, Markup) and p.inner for p in parts):
+            source = self.text[start:end]
+            self.replace(start, end, Segment(source, tuple(parts), self.line_at(start), write))
+        else:
+            self.keep(start, end)
 
     def finish(self) -> list[Piece]:
-        return [*self._pieces, self.text[self._at :]]
+        self.replace(len(self.text), len(self.text))
+        return self._pieces
 
 
 @dataclass(frozen=True)

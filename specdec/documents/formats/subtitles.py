@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
+from specdec.documents.formats import Format
 from specdec.documents.formats.source import TAG, Line, Pieces, Tag, lines_of, paired, text_and_tags
 from specdec.documents.segments import Markup, Part, Piece, written
 from specdec.errors import SpecDecError
@@ -137,3 +138,6 @@ def _goes_on(before: _Said, said: _Said) -> bool:
     if last.isupper() != own.isupper():  # a sign, a title or a speaker's name
         return False
     return not _SENTENCE_END.search(last) and (said.pause or 0) <= _LONGEST_PAUSE
+
+
+SRT, VTT = Format(lambda text, _: parse_srt(text)), Format(lambda text, _: parse_vtt(text))

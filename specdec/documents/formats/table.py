@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from specdec.documents.formats import Format
 from specdec.documents.formats import text as plain
 from specdec.documents.formats.source import Pieces
 from specdec.documents.segments import Field, Piece, Segment
@@ -113,3 +114,6 @@ def _quoted(field: re.Match[str], delimiter: str, value: str) -> str:
     if field["quoted"] is None and not re.search(special, value):
         return value
     return (field["lead"] or "") + '"' + value.replace('"', '""') + '"'
+
+
+FORMAT = Format(lambda text, context: parse(text, next(iter(context.columns), None)))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 
+from specdec.documents.formats import Format
 from specdec.documents.formats.source import Line, Pieces, lines_of, paired, text_and_tags
 from specdec.documents.segments import Markup, Part, Piece, written
 
@@ -133,3 +134,6 @@ def _wrapped(
         break_on_hyphens=False,
     )
     return lines[0].end.join(wrapped)[len(first) :].replace("\0", " ")
+
+
+FORMAT = Format(lambda text, _: parse(text))
