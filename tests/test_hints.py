@@ -1,12 +1,20 @@
 """A hint saves passes, and changes no token."""
 
 import json
+import re
+import subprocess
+import sys
 
 import pytest
+import requests
 from documents import T5
+from fairseq_tools import VERIFIER
 from tiny import SENTENCES
 
 import specdec
+
+COMMAND = [sys.executable, "-m", "specdec"]
+WALKING, LONG_HINT = "A man is walking.", "Ein Hund läuft. " * 1000
 
 
 @pytest.mark.parametrize(
@@ -36,6 +44,35 @@ def test_the_output_before_an_edit_saves_passes():
     assert (
         "".join(generator.stream(text.format("Friday"), hint=before.text, **options)) == plain.text
     )
+
+
+def test_a_hint_far_longer_than_its_source_in_a_fresh_process():
+    """In this process, buffers that earlier tests left behind could hide an overflow."""
+    done = subprocess.run(
+        [*COMMAND, "generate", VERIFIER, "--input-format", "jsonl", "--device", "cpu"],
+        input=json.dumps({"text": WALKING, "hint": LONG_HINT}),
+        capture_output=True,
+        text=True,
+    )
+    [plain] = specdec.load(VERIFIER, drafter="none", device="cpu").generate([WALKING])
+    assert (done.returncode, done.stdout) == (0, f"{plain.text}\n"), done.stderr
+
+
+def test_a_prediction_far_longer_than_its_source_leaves_the_server_up():
+    [plain] = specdec.load(VERIFIER, drafter="none", device="cpu").generate([WALKING])
+    serve = [*COMMAND, "serve", VERIFIER, "--port", "0", "--device", "cpu"]
+    asked = {"model": str(VERIFIER), "prompt": WALKING, "temperature": 0, "max_tokens": 50}
+    asked["prediction"] = {"type": "content", "content": LONG_HINT}
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = (re.search(r"http://[\d.:]+", line) for line in server.stderr)
+            url = next(filter(None, found))[0]
+            for _ in range(2):
+                answer = requests.post(f"{url}/v1/completions", json=asked)
+                assert answer.ok, answer.text
+                assert answer.json()["choices"][0]["text"] == plain.text
+        finally:
+            server.terminate()
 
 
 def test_a_row_of_jsonl_can_have_a_hint(command, tmp_path):

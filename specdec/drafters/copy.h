@@ -61,17 +61,21 @@ typedef struct {
     const Request *requests;
     int64_t count;
     const Drafts *drafts;
-    int64_t longest, scratch_each;
-    double *scratch;
+    // A source here may be a hint, so its length is not a request's `source_length`.
+    int64_t longest_source, longest_history;
+    // For each thread: [longest_source], [2, room, longest_source] and [longest_history].
+    double *scratch, *alignments;
+    int64_t *histories;
 } CopyJob;
 
 static void copy_job(void *arguments) {
     CopyJob *job = arguments;
-    int64_t longest = job->longest, room = job->drafts->room;
-    double *spare = job->scratch + team.thread * job->scratch_each;
-    int64_t *tokens = (int64_t *)spare + longest;
+    int64_t longest = job->longest_source, each = job->drafts->room * longest;
+    double *spare = job->scratch + team.thread * longest;
+    int64_t *tokens = job->histories + team.thread * job->longest_history;
     // The frontier's alignments, at even and at odd depths.
-    double *alignments[2] = {spare + 2 * longest, spare + (2 + room) * longest};
+    double *alignments[2] = {job->alignments + 2 * team.thread * each,
+                             job->alignments + (2 * team.thread + 1) * each};
     FOR_SHARE(request, job->count) {
         Tree tree = tree_of(job->drafts, job->requests, request);
         CopySource *source = job->sources[request];
@@ -106,9 +110,14 @@ static void copy_job(void *arguments) {
 
 EXPORT int64_t draft_copies(const CopyModel *model, CopySource **sources, const Request *requests,
                             int64_t count, const Drafts *drafts, int64_t threads) {
+    CopyJob job = {model, sources, requests, count, drafts};
+    for (int64_t index = 0; index < count; index++)
+        job.longest_source = MAX(job.longest_source, sources[index]->length);
+    job.longest_history = longest_history(requests, count);
+    if (count == 1) threads = 1;
     Arena *arena = open_arena();
-    CopyJob job = {model, sources, requests, count, drafts, longest_of(requests, count)};
-    job.scratch_each = (2 + 2 * drafts->room) * job.longest;
-    job.scratch = TAKE(arena, double, threads * job.scratch_each);
-    return run_on_team(arena, copy_job, &job, count > 1 ? threads : 1);
+    job.scratch = TAKE(arena, double, threads * job.longest_source);
+    job.alignments = TAKE(arena, double, threads * 2 * drafts->room * job.longest_source);
+    job.histories = TAKE(arena, int64_t, threads * job.longest_history);
+    return run_on_team(arena, copy_job, &job, threads);
 }

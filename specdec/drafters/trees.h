@@ -117,12 +117,18 @@ static void grow(Tree tree, int64_t index, Tokens history, Guesses guesses) {
                  MIN(guesses.probabilities[i] / MAX(left, 1e-6), 1));
 }
 
+// The most tokens that `history_of` can write for any of these requests.
+static int64_t longest_history(const Request *requests, int64_t count) {
+    int64_t longest = 0;
+    for (const Request *request = requests; request < requests + count; request++)
+        longest = MAX(longest, request->history.length + request->draft_limit);
+    return longest;
+}
+
 // The most tokens that any of these requests' histories or sources can have.
 static int64_t longest_of(const Request *requests, int64_t count) {
-    int64_t longest = 0;
-    for (const Request *request = requests; request < requests + count; request++) {
-        longest = MAX(longest, request->history.length + request->draft_limit);
+    int64_t longest = longest_history(requests, count);
+    for (const Request *request = requests; request < requests + count; request++)
         longest = MAX(longest, request->source_length);
-    }
     return longest;
 }

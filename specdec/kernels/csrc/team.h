@@ -7,6 +7,14 @@
 
 #include "threads.h"
 
+// A buffer has spare room, which would hide an overflow from AddressSanitizer unless it is marked.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(first, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(first, bytes)
+#endif
+
 #define MOST_BUFFERS 40
 // Larger buffers are freed after the call. A full batch's drafts need up to about this for
 // their logits.
@@ -35,6 +43,9 @@ static void *take(Arena *arena, int64_t bytes) {
         arena->sizes[index] = arena->buffers[index] ? size : 0;
         arena->has_failed |= !arena->buffers[index];
     }
+    if (!arena->buffers[index]) return NULL;
+    ASAN_POISON_MEMORY_REGION(arena->buffers[index], arena->sizes[index]);
+    ASAN_UNPOISON_MEMORY_REGION(arena->buffers[index], bytes);
     return arena->buffers[index];
 }
 
