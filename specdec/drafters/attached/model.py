@@ -202,7 +202,8 @@ class AttachedModel(nn.Module):
 
     def bias_by_offset(self) -> Tensor:
         """ALiBi as a [1, heads, offsets] table, for keys up to `_FURTHEST_KEY` either side."""
-        return self._slopes()[None] * torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1)
+        offsets = torch.arange(-_FURTHEST_KEY, _FURTHEST_KEY + 1, device=self.vocabulary.device)
+        return self._slopes()[None] * offsets
 
     def queries(self, anchors: Tensor, depths: Tensor, positions: Tensor) -> Tensor:
         """The backbone's input, [queries, width]: anchors plus depth and position embeddings."""
