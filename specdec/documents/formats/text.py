@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from specdec.documents.formats import Format
 from specdec.documents.formats.source import Line, Pieces, lines_of, paired, text_and_tags
@@ -34,14 +34,14 @@ def parse(text: str, escape: Callable[[str], str] = str) -> list[Piece]:
     pieces = Pieces(text)
     if "</" in text:
         escape = partial(_without_tags, escape)
-    for has_text, block in groupby(lines_of(text), key=lambda line: bool(_body(line))):
-        for lines, width in _paragraphs(list(block)) if has_text else ():
+    write = partial(written, escape=escape)
+    for block in _blocks(text):
+        for lines, width in _paragraphs(block):
             first = lines[0]
             start = first.start + len(_prefix(first)[0])
             if len(lines) == 1:
                 for index, cell in enumerate(_GAP.split(text[start : first.stop])):
                     if not index % 2:
-                        write = partial(written, escape=escape)
                         pieces.add_segment(start, start + len(cell), _parts(cell), write)
                     start += len(cell)
                 continue
@@ -58,6 +58,18 @@ def _prefix(line: Line) -> re.Match[str]:
 
 def _body(line: Line) -> str:
     return line.text[_prefix(line).end("indent") :].strip()
+
+
+def _blocks(text: str) -> Iterator[list[Line]]:
+    """Runs of lines with text. A long one is cut where no paragraph goes on, to bound memory."""
+    block: list[Line] = []
+    for line in lines_of(text):
+        body = _body(line)
+        if block and (not body or (len(block) > 100 and _needs(block[-1], line) < _WIDTHS[0] / 2)):
+            yield block
+            block = []
+        block += [line] if body else []
+    yield from [block] if block else []
 
 
 def _paragraphs(block: list[Line]) -> Iterator[tuple[list[Line], int]]:
