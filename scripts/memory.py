@@ -12,6 +12,7 @@ from specdec.engine.engine import Engine
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
 from specdec.model.backend import Backend
+from specdec.preprocess import trained_length
 
 
 def megabytes(field: str = "RssAnon") -> int:
@@ -39,7 +40,9 @@ def main() -> None:
     if flags.input:
         with LineReader(flags.input) as reader:
             texts = (line for _, line in islice(reader, flags.lines))
-            results = enumerate(generator.generate_iter(texts, prefix=flags.prefix), start=1)
+            limit = trained_length(checkpoint)
+            decoded = generator.generate_iter(texts, prefix=flags.prefix, max_source_tokens=limit)
+            results = enumerate(decoded, start=1)
             tenth = max(flags.lines // 10, 1)
             print("MB after each tenth:", *(megabytes() for n, _ in results if n % tenth == 0))
 

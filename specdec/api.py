@@ -184,7 +184,8 @@ class Generator:
             begin_suppress_tokens
         """
         preprocessor, inputs = self._plan(texts, source_lang, target_lang, hint, options)
-        checked = list(inputs)  # a bad input fails before any work is done
+        # A bad input fails before any work is done.
+        checked = list(map(preprocessor.prepare, inputs))
         return list(decode_inputs(self._engine, preprocessor, checked))
 
     def generate_iter(
@@ -220,8 +221,7 @@ class Generator:
         preprocessor.settings.streams = True
         if hint:
             self._engine.drafter.check_hint(preprocessor.options)
-        preprocessor.check_length(given := Input("the text", text, hint=hint))
-        return self._pieces(preprocessor, given)
+        return self._pieces(preprocessor, preprocessor.request(Input("the text", text, hint=hint)))
 
     def rescore(
         self,
@@ -241,14 +241,14 @@ class Generator:
         if not (_is_list_like(sources) and _is_list_like(targets)):
             raise SpecDecError("rescore takes two lists of strings")
         preprocessor, inputs = self._plan(sources, source_lang, target_lang, None, options)
-        given = list(inputs)
+        given = list(map(preprocessor.prepare, inputs))
         wanted = [Input(f"target {number}", text) for number, text in enumerate(targets, 1)]
         if len(given) != len(wanted):
             raise SpecDecError(f"there are {len(given)} sources and {len(wanted)} targets")
         return list(rescore_inputs(self._engine, preprocessor, zip(given, wanted, strict=True)))
 
-    def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, None]:
-        request, sent = preprocessor.request(given), ""
+    def _pieces(self, preprocessor: Preprocessor, request: Request) -> Closable[str, None, None]:
+        sent = ""
         with out_of_memory_advice(_MEMORY_ADVICE), closing(self._engine.stream(request)) as passes:
             for _ in passes:
                 if outputs := request.outputs:
@@ -380,7 +380,6 @@ def _inputs(
             raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
         given = Input(f"input {number}", text, **own, number=number - 1)
         preprocessor.check(given)
-        preprocessor.check_length(given)
         yield given
     for name, column in columns.items():
         if not isinstance(column, repeat) and next(column, ended) is not ended:

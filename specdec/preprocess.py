@@ -5,7 +5,7 @@ import re
 import sys
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.checks import text_warnings
 from specdec.decoding.acceptance import Relaxed, Sampling, Strict
@@ -32,10 +32,17 @@ _MOST_NAMED = 5
 _LONGEST_HINT = 4096
 # T5 has no last position, but it was trained on sources of this many tokens.
 _TRAINED_LENGTH = 512
-# Few texts have more characters than this for each token.
-_CHARACTERS_A_TOKEN = 8
+# In characters. Tokenizing all of a huge text would hold up other threads, to no purpose.
+_READ_AT_FIRST = 16 * _LONGEST_HINT
 # White space and invisible characters.
 _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
+
+
+class _Source(NamedTuple):
+    tokens: list[int]
+    rules: LogitRules
+    # If it was cut, a clause on its length.
+    excess: str | None
 
 
 class Preprocessor:
@@ -66,6 +73,8 @@ class Preprocessor:
         self._target_prefix = self._prefix_tokens(options.target_prefix)
         self._warnings_given: set[str] = set()
         self._truncated = 0
+        # By the input's number.
+        self._prepared: dict[int, _Source] = {}
         if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
             stated = checkpoint.sampling_settings.items()
             if left := [f"{k}={v}" for k, v in stated if getattr(options, k, None) is None]:
@@ -85,11 +94,17 @@ class Preprocessor:
             raise SpecDecError(f"{given.label}: {error}") from None
 
     def check_length(self, given: Input) -> None:
-        """Refuse a source that is too long now, and not when its turn comes."""
-        # A token takes at least one byte, so most lines need no counting.
-        size = len((self.options.prefix + given.text).encode())
-        if not self._cuts and 2 * size > self.source_limit:
+        """Like `check`, and refuse a source that is too long now, not when its turn comes."""
+        # Hardly any text has more tokens than twice its bytes, so most lines need no counting.
+        size = len((self.check(given).prefix + given.text).encode())
+        if not self._cuts and 2 * size > self.source_limit and not self.is_blank(given.text):
             self._source(given)
+
+    def prepare(self, given: Input) -> Input:
+        """Tokenize a source now, which refuses a long one, and keep it for its request."""
+        if not self.is_blank(given.text):
+            self._prepared[given.number] = self._source(given)
+        return given
 
     def request(self, given: Input) -> Request:
         """For the input's first sample."""
@@ -116,36 +131,33 @@ class Preprocessor:
         return Pair(request.source, [rules.start_token, *tokens]), request.source_truncated
 
     def _request(self, given: Input) -> Request:
-        source, rules, excess = self._source(given)
+        source, rules, excess = self._prepared.pop(given.number, None) or self._source(given)
         if truncated := bool(excess):
             self._truncated += 1
             if self._truncated <= _MOST_NAMED:
                 logger.warning("%s and is truncated to %d", excess, len(source))
         rules = self._with_target_prefix(rules, given.target_prefix)
-        hint = self._output_tokens(given.hint) if given.hint else []
+        hint = self._output_tokens((given.hint or "")[:_READ_AT_FIRST])
         hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
         return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
 
-    def _source(self, given: Input) -> tuple[list[int], LogitRules, str | None]:
-        """The source's tokens, its logit rules and, if it was cut, a clause on its length."""
+    def _source(self, given: Input) -> _Source:
         source_lang, target_lang, prefix = self.check(given)
         text, rules = self._with_target_language(target_lang, prefix + given.text, self.rules)
         self._warn_of_missing_languages(source_lang, text, rules)
-        limit = self.source_limit
-        # Tokenizing all of a huge text would hold up other threads, to no purpose.
-        size = 2 * _CHARACTERS_A_TOKEN * limit
+        limit, size = self.source_limit, _READ_AT_FIRST
         source, length = self._encode(text[:size], limit, source_lang)
         while size < len(text) and length < 2 * limit:
             source, length = self._encode(text[: (size := 2 * size)], limit, source_lang)
         if length <= limit:
-            return source, rules, None
+            return _Source(source, rules, None)
         excess = f"{given.label} has {'at least ' * (size < len(text))}{length} tokens"
         if not self._cuts:
             raise SpecDecError(
                 f"{excess}, and the model reads {limit}: give --max-source-tokens {limit} to cut "
                 "it, or use `summarize` or `translate`, which take any length"
             )
-        return source, rules, excess
+        return _Source(source, rules, excess)
 
     def blank_request(self, given: Input) -> Request:
         return Request([], self.rules, self.settings, given.number, label=given.label)
@@ -203,8 +215,11 @@ class Preprocessor:
     def is_blank(self, text: str) -> bool:
         if any(map(str.isalnum, text)):
             return False
-        count = self.tokenizer.count_tokens
-        return bool(_BLANK.fullmatch(text)) or count(text) == count("")
+        if _BLANK.fullmatch(text):
+            return True
+        # A start that has tokens settles it.
+        count, start = self.tokenizer.count_tokens, text[:_READ_AT_FIRST]
+        return all(count(part) == count("") for part in dict.fromkeys([start, text]))
 
     def _with_target_language(
         self, language: str | None, text: str, rules: LogitRules
@@ -291,13 +306,18 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings
 
 
 def _output_tokens(tokenizer: Tokenizer | FairseqTokenizer, text: str) -> list[int]:
-    return tokenizer.encode_outputs([text])[0]
+    return tokenizer.encode_outputs([text])[0] if text else []
+
+
+def trained_length(checkpoint: AnyCheckpoint) -> int:
+    """The longest source that the model was trained on, in tokens."""
+    return checkpoint.config.encoder.max_positions or _TRAINED_LENGTH
 
 
 def _source_limit(checkpoint: AnyCheckpoint, options: Options, cuts: bool) -> int:
     limit = options.max_source_tokens
     if limit is None and cuts:
-        return checkpoint.config.encoder.max_positions or _TRAINED_LENGTH
+        return trained_length(checkpoint)
     if limit is None:
         return checkpoint.max_source_tokens
     if limit > (checkpoint.config.encoder.max_positions or limit):

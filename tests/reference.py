@@ -21,7 +21,7 @@ class Reference:
     def __init__(self, name):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
-        self.source_limit = getattr(self.model.config, "max_position_embeddings", 512)
+        self.source_limit = getattr(self.model.config, "max_position_embeddings", 4096)
 
     def _inputs(self, text):
         return self.tokenizer(

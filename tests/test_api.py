@@ -65,16 +65,16 @@ def test_the_prefix_is_prepended_verbatim(bart):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "limit"),
-    [("bart", {}, POSITIONS), ("t5", {}, 512), ("t5", {"max_source_tokens": 600}, 600)],
+    ("name", "limit"),
+    [("bart", POSITIONS), ("t5", 600)],
 )
-def test_sources_around_the_limit(name, options, limit, tiny, reference, caplog):
+def test_sources_around_the_limit(name, limit, tiny, reference, caplog):
     specials = len(reference(name).tokenizer("")["input_ids"])
     texts = [" the" * (limit + extra - specials) for extra in (-1, 0, 1)]
     assert len(reference(name).tokenizer(texts[1])["input_ids"]) == limit
     generator = specdec.load(tiny(name), device="cpu")
     with caplog.at_level(logging.WARNING):
-        results = generator.generate(texts, max_new_tokens=3, batch_size=1, **options)
+        results = generator.generate(texts, max_new_tokens=3, batch_size=1, max_source_tokens=limit)
     assert [result.source_truncated for result in results] == [False, False, True]
     assert results[2].log_probs == results[1].log_probs != results[0].log_probs
     assert caplog.messages == [f"input 3 has {limit + 1} tokens and is truncated to {limit}"]

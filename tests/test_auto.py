@@ -137,7 +137,7 @@ def test_where_drafts_affect_the_text_no_clock_or_batch_has_a_say(options, t5, m
 
 
 def test_with_no_shipped_drafter_relaxed_acceptance_gives_the_text_of_copy(tiny):
-    options = {"beta": 50, "tau": 4, "max_new_tokens": 40}
+    options = {"beta": 50, "tau": 4, "max_new_tokens": 40, "max_source_tokens": 64}
     auto, copy = (specdec.load(tiny("bart"), drafter=d, device="cpu") for d in ("auto", "copy"))
     assert auto.generate([ARTICLE, *CAPTIONS], **options) == copy.generate(
         [ARTICLE, *CAPTIONS], **options

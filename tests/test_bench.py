@@ -216,7 +216,7 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["--limit", "0"], "--limit"),
         (["--repeats", "0"], "--repeats"),
         (["-i", "/dev/null"], "no text"),
-        (["--json", SAMPLE], "it is the input file"),
+        (["--json", SAMPLE], "it is an input"),
         (["--drafter", "none", "--beta", "3"], "--drafter none"),
         (["--drafter", "self", "--beam", "2", "--beta", "3"], "beam search"),
         (["--peers", "assisted"], "a Hugging Face model"),
@@ -225,8 +225,8 @@ def test_relaxed_acceptance_is_labelled_and_greedy_stays_strict(tiny, capfd):
         (["--beam", "2", "--nbest", "2"], "no --nbest"),
         (["--metric", "rouge"], "needs references"),
         (["--sweep", "99"], "more than the 16 inputs"),
-        (["--json", "a", "--report", "./a"], "the same file"),
-        (["-r", "ref", "--report", "ref"], "a reference file"),
+        (["--json", "a", "--report", "./a"], "the same place"),
+        (["-i", "/dev/null", "-r", SAMPLE, "--report", SAMPLE], "it is an input"),
     ],
 )
 def test_mistakes(flags, message, tiny, capfd, monkeypatch):

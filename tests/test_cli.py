@@ -97,7 +97,7 @@ def test_a_newline_in_the_output_stays_on_its_line(tiny, reference, generate):
 
 def test_warnings_and_the_summary(tiny, generate, tmp_path):
     (path := tmp_path / "in").write_text(f"short\n\n{ARTICLE}\n")
-    lengths = ["--min-new-tokens", 5, "--max-new-tokens", 5]
+    lengths = ["--min-new-tokens", 5, "--max-new-tokens", 5, "--max-source-tokens", 64]
     _, _, err = generate(tiny("bart"), "-i", path, "--drafter", "none", *lengths)
     warning, at_limit, summary = err.splitlines()
     assert "lines 1, 3: the output hit the length limit" in at_limit
@@ -127,7 +127,7 @@ def test_warnings_and_the_summary(tiny, generate, tmp_path):
         ("{tmp}/no/model", "no model at"),
         ("{tmp}/latin", "is a file"),
         ("{tmp}/no/model -o {tmp}/no/out", "cannot write"),  # before the model is looked for
-        ("{bart} -i {tmp}/out -o {tmp}/out", "it is the input file"),
+        ("{bart} -i {tmp}/out -o {tmp}/out", "it is an input"),
     ],
 )
 def test_a_mistake_gives_one_line_and_touches_nothing(arguments, message, tiny, generate, tmp_path):
@@ -179,7 +179,8 @@ def test_a_stopped_run_leaves_the_old_output(stop, process, tmp_path):
     def allow_interrupts():  # a background shell job starts with them ignored
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    with process("-o", path, "--batch-size", "1", preexec_fn=allow_interrupts) as running:
+    flags = ["--batch-size", "1", "--max-source-tokens", "64"]
+    with process("-o", path, *flags, preexec_fn=allow_interrupts) as running:
         running.stdin.write(f"short\n{ARTICLE}\n".encode())
         assert "line 2" in next_line(running.stderr)  # so line 1 is done
         running.send_signal(stop)

@@ -63,7 +63,7 @@ def test_a_model_drafting_for_itself_is_always_right(batch_size, tiny):
 def test_a_model_drafter_with_fewer_positions_or_another_table_size(difference, tiny, reference):
     generator = specdec.load(tiny("bart"), drafter=tiny("bart", **difference), device="cpu")
     lengths = {"min_new_tokens": 30, "max_new_tokens": 30}
-    [result] = generator.generate([ARTICLE], block_size=4, **lengths)
+    [result] = generator.generate([ARTICLE], block_size=4, max_source_tokens=64, **lengths)
     assert_greedy(result, reference("bart").greedy(ARTICLE, **lengths))
 
 

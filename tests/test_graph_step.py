@@ -80,12 +80,15 @@ def drafter_named(kind, name, tiny, folder):
 @pytest.mark.parametrize("kind", ["none", "copy", "model", "attached"])
 @pytest.mark.parametrize("name", ["bart", "t5-gated"])
 def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
-    texts = [*SENTENCES[:4], ARTICLE[:400]]
+    texts, cut = (
+        [*SENTENCES[:4], ARTICLE[:400]],
+        {"max_source_tokens": reference(name).source_limit},
+    )
     rules = {"max_new_tokens": 20, "no_repeat_ngram_size": 3}
     generator = load(tiny(name), drafter_named(kind, name, tiny, tmp_path))
     for batch_size in (3, 1):
         for text, result in zip(
-            texts, generator.generate(texts, batch_size=batch_size, **rules), strict=True
+            texts, generator.generate(texts, batch_size=batch_size, **cut, **rules), strict=True
         ):
             assert_greedy(result, reference(name).greedy(text, **rules))
     assert isinstance(spare_step(generator), GraphStep)
@@ -103,7 +106,7 @@ def test_a_forced_prefix_takes_one_pass_as_in_the_eager_step(drafter, size, load
 def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
     generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
     generator.generate(SENTENCES, **options)
-    generator.generate([ARTICLE], **options)
+    generator.generate([ARTICLE], max_source_tokens=512, **options)
     step = spare_step(generator)
     assert step.cache.source.shape[1] == step.proposer.cache.source.shape[1] == 1
 
@@ -258,7 +261,8 @@ def test_an_engine_has_one_stream_and_drops_its_graphs_together(
     generator, options = load(tiny("t5"), tiny("t5")), {"batch_tokens": 512, "max_new_tokens": 3}
     # The long source takes a new step with a new cache.
     first, _, again = (
-        generator.generate(texts, **options) for texts in (SENTENCES[:5], [ARTICLE], SENTENCES[:5])
+        generator.generate(texts, max_source_tokens=512, **options)
+        for texts in (SENTENCES[:5], [ARTICLE], SENTENCES[:5])
     )
     assert [each.token_ids for each in again] == [each.token_ids for each in first]
     [recorder] = recorders

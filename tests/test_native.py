@@ -197,7 +197,10 @@ def test_both_backends_match_greedy_decoding(name, build, both_backends, tiny, r
     texts = [*SENTENCES[:3], ARTICLE[:500]]
     expected = [reference(name).greedy(text, max_new_tokens=12) for text in texts]
     for generator in both_backends(tiny(name)):
-        results = generator.generate(texts, max_new_tokens=12, block_size=7, batch_size=3)
+        limit = reference(name).source_limit
+        results = generator.generate(
+            texts, max_new_tokens=12, block_size=7, batch_size=3, max_source_tokens=limit
+        )
         for result, each in zip(results, expected, strict=True):
             assert_greedy(result, each)
 

@@ -1,7 +1,12 @@
 """Files that change, are damaged or would be overwritten give an error, and stay as they were."""
 
 import json
+import os
+import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,3 +110,50 @@ def test_a_record_without_its_run(files, command):
     assert code == 2
     assert "generate.json is damaged" in err
     assert (folder / "lines.1.unfinished").read_text() == "kept\n"
+
+
+@pytest.mark.parametrize("alias", [os.symlink, os.link])
+def test_the_input_is_refused_as_the_output_under_any_name(alias, files, command):
+    alias("in.txt", "alias")
+    code, _, err = command("generate", "model", "-i", "in.txt", "-o", "alias")
+    assert (code, (files / "in.txt").read_text()) == (2, SENTENCES[0])
+    assert "it is an input" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("translate model in.txt --glossary - -o ref < ref", "ref: it is an input"),
+        ("translate model in.txt -o ref --report - >> ref", "the same place"),
+        ("generate model -o ref < ref", "ref: it is an input"),
+        ("score -i in.txt -r ref >> ref", "standard output: it is an input"),
+    ],
+)
+def test_a_file_behind_a_standard_stream_is_guarded(arguments, message, files):
+    line = f"{shlex.quote(sys.executable)} -m specdec {arguments}"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert (done.returncode, (files / "ref").read_text()) == (2, SENTENCES[0])
+    assert message in done.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_report_that_cannot_be_written_costs_no_translation(files, command):
+    expected = command("translate", VERIFIER, "in.txt")[1]
+    code, _, err = command("translate", VERIFIER, "in.txt", "-o", "out", "--report", "/dev/full")
+    assert (code, (files / "out").read_text()) == (2, expected)
+    assert "cannot write /dev/full" in err
+    assert "unfinished" not in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_file_is_renamed_while_it_is_open_which_windows_refuses(files, command, monkeypatch):
+    rename, was_open = Path.replace, {}
+
+    def watched(path, target):
+        held = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        was_open[Path(target).name] = os.path.realpath(path) in held
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "replace", watched)
+    assert command("generate", "model", "-i", "in.txt", "-o", "out")[0] == 0
+    assert was_open == {"generate.json": False, "lines.1": False, "out": False}

@@ -145,10 +145,11 @@ def test_what_is_learned_outlives_the_call(scripted):
 def test_batch_tokens_bound_the_rows_and_change_no_output(scripted):
     texts, rows_seen = [ARTICLE[:900]] * 3 + SENTENCES[:1] * 6, []
     generator = scripted(lambda *_: [])
-    unbounded = generator.generate(texts, max_new_tokens=3, min_new_tokens=3)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "max_source_tokens": 64}
+    unbounded = generator.generate(texts, **options)
     with pytest.MonkeyPatch.context() as patch:
         draft = Scripted.draft
         patch.setattr(Scripted, "draft", lambda *a: rows_seen.append(len(a[-1])) or draft(*a))
-        bounded = generator.generate(texts, max_new_tokens=3, min_new_tokens=3, batch_tokens=130)
+        bounded = generator.generate(texts, batch_tokens=130, **options)
     assert [each.token_ids for each in bounded] == [each.token_ids for each in unbounded]
     assert rows_seen[0] == 2 < max(rows_seen)

@@ -56,8 +56,12 @@ def test_the_shipped_drafter(caplog):
             specdec.load(other, drafter=drafter)
 
 
-def test_a_long_t5_source():
-    compare(T5, ["copy"], [f"summarize: {ARTICLE} {ARTICLE}"])
+def test_t5_reads_the_end_of_a_long_source():
+    context = f"{ARTICLE} {ARTICLE[:1100]}. The new miller is called Rosalind Okafor."
+    text = f"question: What is the new miller called? context: {context}"
+    assert 700 < specdec.load(T5)._checkpoint.tokenizer.count_tokens(text) < 800
+    [result] = compare(T5, ["copy", "auto"], [text])
+    assert (result.text, result.source_truncated) == ("Rosalind Okafor", False)
 
 
 def test_summarization():

@@ -31,6 +31,7 @@ def test_its_writes_to_the_shared_cache_change_no_bit_of_the_output(name, dtype,
     # An encoder that computes in bfloat16 rounds by its batch, so there all must start together.
     batch_size = len(texts) if dtype == "bfloat16" else 3
     options = {"min_new_tokens": length, "max_new_tokens": length, "batch_size": batch_size}
+    options["max_source_tokens"] = None if "t5" in name else 64
     expected = outputs(plain.generate(texts, **options))
     for block_size in (None, 1, 14):
         results = drafted.generate(texts, block_size=block_size, **options)

@@ -104,7 +104,7 @@ logging.getLogger("specdec").addHandler(handler)
 sys.addaudithook(watch)
 with warnings.catch_warnings(record=True) as warned:
     generator = specdec.load(sys.argv[1], device="cpu")
-    generator.generate(["word " * 99], sample=True, max_new_tokens=3)
+    generator.generate(["word " * 99], sample=True, max_new_tokens=3, max_source_tokens=64)
 print(json.dumps([settings() == before, touched, logged, [str(w.message) for w in warned]]))
 """
 

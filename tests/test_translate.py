@@ -212,7 +212,7 @@ def test_the_output_has_the_inputs_encoding(command, tmp_path, bom, encoding, fl
         ("a.txt", b"a\ncaf\xe9", [], "line 2 of a.txt is not valid utf-8"),
         ("a.srt", b"Hello", [], "a.srt: line 1 is not in a cue"),
         ("a.csv", b"a,b\n1,2", ["--column", "c"], "no column 'c'"),
-        ("a.txt", b"Hello", ["--report", "a.txt"], "it is the input file"),
+        ("a.txt", b"Hello", ["--report", "a.txt"], "it is an input"),
         ("a.txt", b"Hello", ["--report", "./out"], "the same place"),
         ("a.txt", b"Hello", ["--glossary", "none.tsv"], "cannot read none.tsv"),
         ("a.txt", b"Hello", ["--target-lang", "es"], "en to de"),

@@ -8,8 +8,8 @@ from specdec.errors import SpecDecError
 from specdec.io.writing import LineWriter, on_one_line
 
 
-def write(path, *lines, input_path=__file__, then=lambda: None):
-    with LineWriter(str(path), os.stat(input_path)) as writer:
+def write(path, *lines, then=lambda: None):
+    with LineWriter(str(path)) as writer:
         for line in lines:
             writer.write(line)
         then()
@@ -72,8 +72,8 @@ def test_a_fifo_gets_each_line_at_once_and_stays_a_fifo(tmp_path):
     assert path.is_fifo()
 
 
-def test_dev_null_stays_a_device_even_as_the_input():
-    write(os.devnull, "a", input_path=os.devnull)
+def test_dev_null_stays_a_device():
+    write(os.devnull, "a")
     assert stat.S_ISCHR(os.stat(os.devnull).st_mode)
 
 
@@ -84,19 +84,10 @@ def test_an_open_stream_that_is_a_file_is_appended_to(tmp_path):
     assert path.read_text() == "old\nnew\n"
 
 
-@pytest.mark.parametrize("alias", [os.symlink, os.link])
-def test_the_input_file_is_refused_under_any_name(alias, tmp_path):
-    (path := tmp_path / "in").write_text("mine\n")
-    alias(path, tmp_path / "alias")
-    with pytest.raises(SpecDecError, match="it is the input file"):
-        write(tmp_path / "alias", input_path=path)
-    assert path.read_text() == "mine\n"
-
-
 @pytest.mark.parametrize("name", ["", "no/such/folder", "new-folder/"])
 def test_an_unwritable_path_fails_on_opening(name, tmp_path):
     with pytest.raises(SpecDecError, match="cannot write"):
-        LineWriter(f"{tmp_path}/{name}", os.stat(__file__))
+        LineWriter(f"{tmp_path}/{name}")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -19,6 +19,8 @@ from tabulate import tabulate
 import specdec
 from specdec.evaluation.metrics import score
 from specdec.io.reading import LineReader
+from specdec.loaders.opening import open_verifier
+from specdec.preprocess import trained_length
 from specdec.timing import in_turns
 
 # An output's text, with its numbers of tokens and passes. Both are 0 for transformers.
@@ -45,13 +47,13 @@ class System:
         }
 
 
-def ours(description: str, load: Callable[[str], specdec.Generator]) -> System:
+def ours(description: str, load: Callable[[str], specdec.Generator], source_limit: int) -> System:
     drafter, *keywords = shlex.split(description)
     options = {name: json.loads(value) for name, value in (k.split("=") for k in keywords)}
     generator = load(drafter)
 
     def decode(text: str) -> Output:
-        [result] = generator.generate([text], **options)
+        [result] = generator.generate([text], **{"max_source_tokens": source_limit} | options)
         return result.text, len(result.token_ids), result.passes
 
     return System(description, decode)
@@ -101,7 +103,8 @@ def main() -> None:
         raise specdec.SpecDecError(f"{len(sources)} sources, and {len(references)} references")
     load_on_cpu = partial(specdec.load, flags.model, device="cpu", dtype=flags.dtype)
     load = cache(lambda drafter: load_on_cpu(drafter=drafter))
-    systems = [ours(description, load) for description in flags.system]
+    source_limit = trained_length(open_verifier(flags.model))
+    systems = [ours(description, load, source_limit) for description in flags.system]
     systems += [beam_search(flags.model, flags.beam)] if flags.beam else []
 
     for system in systems:  # warm-up

@@ -134,7 +134,6 @@ class Generation:
         self._count, self._digest = 0, hashlib.sha256()
         for given in self._parsed(reader) if reader.is_regular else ():
             if not self._is_lenient:
-                preprocessor.check(given)
                 preprocessor.check_length(given)
             self._count += 1
             own = [given.text, given.source_lang, given.target_lang]

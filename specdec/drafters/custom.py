@@ -159,12 +159,15 @@ class CustomDrafter(Proposer):
         self._shown: dict[int, int] = {}
         self._seen: dict[int, int] = {}
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
+        # Beam search shows copies of a request, which hold their slots only while they are kept.
+        self._branches: dict[int, Request] = {}
 
     def start(self, requests: Sequence[Request]) -> None:
         for settings, own in _by_call(requests).items():
             call = self._calls.setdefault(settings, _Call())
             self._shown |= {r.slot: call.seat(r, self._requests.get(r.slot)) for r in own}
             self._requests.update({r.slot: r for r in own})
+            self._branches |= {r.slot: r for r in own if settings.beams}
             rows = [
                 SourceRow(slot=self._shown[r.slot], tokens=list(r.source), states=r.encoder_states)
                 for r in own

@@ -89,7 +89,8 @@ class DistillationFolder(PartsFolder):
                 stem = self.path / f"{split}.{'-'.join(corpus.languages)}.{language}"
                 write_token_file(stem, self._examples(split, side), len(dictionary))
         for name, original in corpus.copied_files.items():
-            shutil.copyfile(original, self.path / name)
+            with original.open("rb") as source, replacing(self.path / name) as copy:
+                shutil.copyfileobj(source, copy)
 
     def _examples(self, split: str, side: str) -> Iterator[np.ndarray]:
         for file in [self._file(part) for part in self.parts if part.split == split]:
