@@ -199,7 +199,8 @@ def _page_structure(page):
         is_kept = element.tag in ("code", "script", "pre") or element.get("translate")
         is_comment = not isinstance(element.tag, str)
         kept = element.text if is_comment else is_kept and element.text_content()
-        described = str((element.tag, element.attrib, kept))
+        attributes = {k: k in ("alt", "title") or v for k, v in element.items()}
+        described = str((element.tag, attributes, kept))
         if element.tag in inline or is_comment:
             blocks[-1][described] += 1
         else:

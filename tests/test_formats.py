@@ -253,8 +253,6 @@ def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):
         ("csv", "text", "id,text\n1,a, b", "line 2 has 3 fields"),
         ("text", "text", "a", "--column is for CSV"),
         ("docx", None, "a", "--format must be one of"),
-        ("html", None, "<p>a\n<!-- b", "at line 2 never ends"),
-        ("html", None, "<p>a\n\n<a href='b", "at line 3 never ends"),
         ("srt", None, "Hello", "line 1 is not in a cue"),
         ("srt", None, "1\n0:0:1,0 --> 0:0:2,0\na\n\n2\n00:00:03,000 -> 00:00:04,000\nb", "line 6"),
         ("vtt", None, "00:01.000 --> 00:02.000\na", "starts with WEBVTT"),

@@ -4,10 +4,10 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from specdec.documents.cancel import check_cancelled
+from specdec.documents.formats.tag import Tag
 from specdec.documents.segments import (
     Kind,
     Markup,
@@ -28,39 +28,6 @@ _WORD = re.compile(r"[^\W\d_]{2}")
 TAG = re.compile(
     r"(?<!%)</?(?:\d\d?/?|(?![a-z]{2,40}(?: \w{1,40}){3}[^<>=]{0,1000}>)"
     r"[A-Za-z][\w:-]{0,40}(?:[\s.=/][^<>\n]{0,1000})?)>"
-)
-# These hold code, or something else that is not prose.
-NOT_PROSE = {
-    "code",
-    "kbd",
-    "samp",
-    "var",
-    "tt",
-    "pre",
-    "script",
-    "style",
-    "textarea",
-    "svg",
-    "math",
-}
-_VOID = {
-    "area",
-    "base",
-    "br",
-    "col",
-    "embed",
-    "hr",
-    "img",
-    "input",
-    "link",
-    "meta",
-    "source",
-    "track",
-    "wbr",
-}
-_NO_TRANSLATE = re.compile(
-    r"""\stranslate\s*=\s*["']?no\b|\sclass\s*=\s*["']?[^"'>]*(?<![\w-])notranslate(?![\w-])""",
-    re.IGNORECASE,
 )
 # What a subscript or a superscript makes one word with. After anything else, it is a footnote.
 _BASES = {"sub": re.compile(r"\w*\Z"), "sup": re.compile(r"\b(?:\w*\d|[b-z]|[ckm]m)\Z")}
@@ -136,30 +103,6 @@ class Pieces:
         return self._pieces
 
 
-@dataclass(frozen=True)
-class Tag:
-    """A tag whose partner is not known yet."""
-
-    name: str
-    source: str
-    closes: bool
-
-    @classmethod
-    def of(cls, source: str) -> "Tag | Markup":
-        """Comments and the like are points."""
-        if found := re.match(r"<(/?)(\w[\w:-]*)", source):
-            return cls(found[2].lower(), source, bool(found[1]))
-        return Markup("point", source)
-
-    @property
-    def is_void(self) -> bool:
-        return self.name in _VOID or self.source.endswith("/>")
-
-    @property
-    def holds_prose(self) -> bool:
-        return self.name not in NOT_PROSE and not _NO_TRANSLATE.search(self.source)
-
-
 def text_and_tags(source: str, unescape: Callable[[str], str] = str) -> list[Part | Tag]:
     """For formats in which tags are a convention, and not the grammar."""
     found: list[Part | Tag] = []
@@ -189,7 +132,7 @@ def paired(
             size, ink = size + len(text), ink + len(text.strip())
             if formula and parts[-1] is formula and isinstance(item, str):  # as the O of H2O
                 rest = re.sub(r"\A\w*", "", item)
-                parts[-1] = Markup("word", formula.source + item.removesuffix(rest))
+                parts[-1] = joined("word", [formula, item.removesuffix(rest)])
                 item = rest
             parts += [item] if item else []
             continue
@@ -202,28 +145,41 @@ def paired(
         if (depth := next((d for d in depths if stack[d][0].name == item.name), None)) is None:
             if not (item.closes or item.is_void):
                 stack.append((item, len(parts), size, ink))
-            parts.append(Markup("point" if item.is_void else lone, item.source))
+            parts.append(item.markup("point" if item.is_void else lone))
             continue
         opening, index, size_before, ink_before = stack[depth]
         del stack[depth:]
-        if ink > ink_before and opening.holds_prose and opening.name not in _BASES:
-            parts[index] = Markup("open", opening.source)
+        is_icon = opening.is_icon(written(parts[-1:]) if len(parts) == index + 2 else "")
+        if ink > ink_before and opening.holds_prose and not (is_icon or opening.name in _BASES):
+            parts[index] = opening.markup("open")
             parts.append(Markup("close", item.source))
             continue
-        source = written(parts[index:], escape) + item.source
+        held = [*parts[index:], item.markup("close")]
         del parts[index:]
         if opening.name not in _BASES:
-            parts.append(Markup("word" if size > size_before else "point", source))
+            parts.append(
+                joined("word" if size > size_before and not is_icon else "point", held, escape)
+            )
         elif (
             parts
             and isinstance(last := parts[-1], str)
             and (base := _BASES[opening.name].search(last[-40:]))
         ):
-            formula = Markup("word", base[0] + source)
+            formula = joined("word", [base[0], *held], escape)
             parts[-1:] = filter(None, [last.removesuffix(base[0]), formula])
         else:
-            parts.append(Markup("point", source))
+            parts.append(joined("point", held, escape))
     return list(_with_seams(parts))
+
+
+def joined(kind: Kind, parts: Sequence[Part], escape: Callable[[str], str] = str) -> Markup:
+    """The parts as one piece of markup, in which the text of their attributes is still found."""
+    inner: list[Piece] = []
+    if any(isinstance(part, Markup) and part.inner for part in parts):
+        for part in parts:
+            own = part.inner if isinstance(part, Markup) else ()
+            inner += own or [written([part], escape)]
+    return Markup(kind, written(parts, escape), inner=inner)
 
 
 def _with_seams(parts: list[Part]) -> Iterator[Part]:

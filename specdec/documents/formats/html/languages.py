@@ -1,0 +1,22 @@
+"""What the tags in `lang` attributes say."""
+
+import re
+
+from babel.core import get_global
+
+_TAG = re.compile(r"\s*([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_][a-z\d]+)*\s*", re.IGNORECASE)
+_RIGHT_TO_LEFT = {"Adlm", "Arab", "Hebr", "Mand", "Nkoo", "Rohg", "Samr", "Syrc", "Thaa"}
+
+
+def language_of(tag: str | None) -> str | None:
+    """Without its script and region. None for what is no language, such as "python" or "und"."""
+    if not (found := _TAG.fullmatch(tag or "")) or (code := found[1].lower()) in ("mul", "und"):
+        return None
+    language = get_global("language_aliases").get(code, code).partition("_")[0]
+    return "no" if language == "nb" else language
+
+
+def direction_of(tag: str) -> str:
+    usual = get_global("likely_subtags").get(language_of(tag) or "", "")
+    stated = found[2] if (found := _TAG.fullmatch(tag)) else None
+    return "rtl" if _RIGHT_TO_LEFT & {*(stated or usual).title().split("_")} else "ltr"
