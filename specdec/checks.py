@@ -18,11 +18,15 @@ WARNINGS = {
     "padded": "the source is shorter than the least output, so text may be invented",
     # Only documents get these.
     "in_pieces": "a sentence was translated in pieces",
+    "changed_units": "a currency differs from the source's",
+    "other_language": "a sentence is not in the source language, so it was left as it was",
     "markup_guessed": "a tag may be around the wrong words",
     "untranslated": "text was left as it was, for want of a usable translation",
 }
 
 _NUMBER = re.compile(r"(?<!\d)\d{1,3}(?:[.,' \u00a0\u2009\u202f\u2019]\d{3})+(?!\d)|\d+")
+_DECIMAL = re.compile(rf"(?:{_NUMBER.pattern})(?:[.,]\d+)*")
+_DIGITS_AND_SIGNS = re.compile(r"\d+(?:\W\d+)*")
 # Other languages use the 24-hour clock.
 _TIME_OF_DAY = re.compile(r"\b\d\d?(?:[:.]\d\d)?\s?[ap]\.?m\b", re.IGNORECASE)
 # Chinese and Japanese, which have no spaces, and where a character says as much as three letters.
@@ -40,30 +44,38 @@ _MOST_COMPRESSION = 2.4
 def text_warnings(source: str, output: str, is_translation: bool) -> set[str]:
     found = set()
     if is_translation:
-        if _numbers(_TIME_OF_DAY.sub("", source)) - _numbers(output):
+        if Counter(_groups(_TIME_OF_DAY.sub("", source))) - Counter(_groups(output)):
             found.add("changed_numbers")
         size = _size(source)
         lost_a_sentence = len(_FULL_STOP.findall(output)) < len(_FULL_STOP.findall(source))
         least = size * (_LEAST_SHARE_WITH_FEWER_SENTENCES if lost_a_sentence else _LEAST_SHARE)
         if not output.strip() or (size >= _SHORTEST_JUDGED and _size(output) < least):
             found.add("too_short")
-    elif (written := _numbers(output)) and written.keys() - _numbers(source):
+    elif new_numbers(source, output):
         found.add("changed_numbers")
     if (ratio := _compression(output)) > _MOST_COMPRESSION and ratio > 1.5 * _compression(source):
         found.add("repetition")
     return found
 
 
+def new_numbers(source: str, output: str) -> list[str]:
+    """The output's numbers that the source lacks. "4.4" is new beside "4", but not "4:4"."""
+    if not (written := _DECIMAL.findall(output)):
+        return []
+    known = "|".join(f" {' '.join(_groups(run))} " for run in _DIGITS_AND_SIGNS.findall(source))
+    return [number for number in written if f" {' '.join(_groups(number))} " not in known]
+
+
 def in_order(warnings: Set[str]) -> tuple[str, ...]:
     return tuple(code for code in WARNINGS if code in warnings)
 
 
-def _numbers(text: str) -> Counter[str]:
-    """Without separators or leading zeros, and in ASCII digits."""
-    return Counter(
+def _groups(text: str) -> list[str]:
+    """The runs of digits, without thousands separators or leading zeros, and in ASCII."""
+    return [
         "".join(str(int(digit)) for digit in number if digit.isdecimal()).lstrip("0")
         for number in _NUMBER.findall(text)
-    )
+    ]
 
 
 def _size(text: str) -> int:

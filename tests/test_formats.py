@@ -26,7 +26,7 @@ def shouted(text, format, **options):
 
 def prompts(text, format, **options):
     seen = []
-    translated(text, lambda prompt: seen.append(prompt) or prompt, format, **options)
+    translated(text, lambda prompt: seen.append(prompt) or prompt.upper(), format, **options)
     return seen
 
 
@@ -124,7 +124,7 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
         (
             "markdown",
             "| yes | yes |\n|-|-|\n| a \\| b | ***no*** |",
-            "| YES | YES |\n|-|-|\n| A &#124; B | ***NO*** |",
+            "| YES | YES |\n|-|-|\n| A \\| B | ***NO*** |",
         ),
         (
             "html",
@@ -221,10 +221,10 @@ def test_a_catalog_gets_the_plural_forms_of_its_header_and_stays_a_valid_format(
     header += "Plural-Forms: nplurals=3; plural=n==0?0:n==1?1:2;"
     entry = 'msgid "%d file\\n"\nmsgid_plural "%d files\\n"\nmsgstr[0] ""\nmsgstr[1] ""\n'
     catalog = f'msgid ""\nmsgstr "{header}"\n\n#, c-format\n#| msgid "old"\n{entry}'
-    output = polib.pofile(translated(catalog, lambda text: f"{text.upper()} 5%", "po").text)
+    output = polib.pofile(translated(catalog, lambda text: f"{text.upper()} %", "po").text)
     assert output.metadata["Content-Type"] == "text/plain; charset=UTF-8"
     assert (output[0].flags, output[0].previous_msgid) == (["fuzzy", "c-format"], "old")
-    forms = ["%d FILES 5%%\n", "%d FILE 5%%\n", "%d FILES 5%%\n"]
+    forms = ["%d FILES %%\n", "%d FILE %%\n", "%d FILES %%\n"]
     assert list(output[0].msgstr_plural.values()) == forms
 
 

@@ -48,7 +48,7 @@ def test_a_paragraph_is_its_sentences(t5):
             "unknown_in_source",
         ),
         ("The bill came to $1,234,567.89 in total.", "1,234,567.89", "changed_numbers"),
-        ("Open the window.", "\ufffdffnen Sie das Fenster.", "unknown_in_output"),
+        ("Open the window.", "Öffnen Sie das Fenster.", "unknown_in_output"),
         ("==========", "==========", "repetition"),
         ("ha ha ha ha ha ha", "ha ha", "repetition"),
         (
@@ -69,7 +69,7 @@ def test_translate_keeps_what_generate_loses_and_warns_of(t5, source, kept, warn
     result = german(t5, source)
     assert kept in result.text
     assert len(result.text) < 2 * len(source)
-    assert result.warnings == (("unknown_in_output",) if "\ufffd" in kept else ())
+    assert result.warnings == ()
     [plain] = t5.generate([source], target_lang="de")
     assert warning is None or warning in plain.warnings
 
@@ -123,7 +123,9 @@ def test_options_for_single_lines_are_refused(t5, option):
 
 def test_a_repeated_sentence_is_translated_once():
     seen = []
-    translated("Go home. Go home.\n\nGo home. Stay.", lambda text: seen.append(text) or text)
+    translated(
+        "Go home. Go home.\n\nGo home. Stay.", lambda text: seen.append(text) or text.upper()
+    )
     assert seen == ["Go home.", "Stay."]
 
 
@@ -139,10 +141,10 @@ def test_a_span_that_the_model_drops_falls_back_to_the_text_around_it():
 
 def test_placeholders_without_names_keep_their_order():
     def backwards(text):
-        return " ".join(reversed(text.split()))
+        return " ".join(reversed(text.upper().split()))
 
-    assert translated("move {a} to {b}", backwards).text == "{b} to {a} move"
-    assert translated("move %s to %d", backwards).text == "move %s to %d"
+    assert translated("move {a} to {b}", backwards).text == "{b} TO {a} MOVE"
+    assert translated("move %s to %d", backwards).text == "MOVE %s TO %d"
 
 
 def test_text_that_the_model_cannot_translate_is_kept_and_flagged():
@@ -155,7 +157,7 @@ def test_text_that_the_model_cannot_translate_is_kept_and_flagged():
 
 
 def test_a_sentence_past_the_models_limit_loses_no_word():
-    text = " ".join(f"word{number}" for number in range(3000))
+    text = " ".join(f"word {number}" for number in range(1500))
     assert translated(text, str.upper).text == text.upper()
 
 
@@ -177,15 +179,15 @@ def test_a_short_text_is_not_padded_to_the_least_summary(own_bart):
 
 
 def test_the_command_writes_the_document_and_its_report(command, tmp_path):
-    (source := tmp_path / "a.md").write_text("# The house\n\nOpen the window.\n")
+    french = "Nous avons changé la date de la réunion parce que la salle est fermée."
+    (source := tmp_path / "a.md").write_text(f"Open the window.\n\n{french}\n")
     output, report = tmp_path / "b.md", tmp_path / "report.json"
     flags = ["--target-lang", "de", "-o", output, "--report", report]
     code, out, err = command("translate", T5, source, *flags)
     assert (code, out) == (0, "")
-    assert output.read_text() == "# Das Haus\n\n\ufffdffnen Sie das Fenster.\n"
-    assert "line 3: the model wrote its unknown token" in err
-    passage = {"line": 3, "source": "Open the window.", "output": "\ufffdffnen Sie das Fenster."}
-    flagged = [passage | {"warnings": ["unknown_in_output"]}]
+    assert output.read_text() == f"Öffnen Sie das Fenster.\n\n{french}\n"
+    assert "line 3: a sentence is not in the source language" in err
+    flagged = [{"line": 3, "source": french, "output": french, "warnings": ["other_language"]}]
     assert json.loads(report.read_text()) == {"format_version": 1, "flagged": flagged}
 
 

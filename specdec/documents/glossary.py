@@ -22,6 +22,7 @@ class Glossary:
                     raise SpecDecError(f"the glossary has a blank term: {source!r}, {target!r}")
             self._targets[_key(source)] = " ".join(target.split())
         self._lengths = sorted(set(map(len, self._targets)), reverse=True)
+        self._has_matched = False
 
     @classmethod
     def of(cls, given: Name | Mapping[str, str] | None) -> "Glossary":
@@ -31,17 +32,28 @@ class Glossary:
             raise SpecDecError(f"glossary must be a path or a dict, not {type(given).__name__}")
         return cls(given or {})
 
+    @property
+    def is_unused(self) -> bool:
+        return bool(self._targets) and not self._has_matched
+
     def find(self, text: str) -> Iterator[tuple[Range, str]]:
-        """Whole words only, the longest term first. A term in lower case also matches capitals."""
+        """Whole words only, the longest term first.
+
+        A term in lower case also matches with a capital, but "us" does not match the acronym "US".
+        """
         tokens = list(TOKEN.finditer(text)) if self._targets else []
         words, index = [_spelling(token[0]) for token in tokens], 0
+        is_in_capitals = text.isupper() and len(words) > 1
+        lowered = [w.lower() if w.istitle() or is_in_capitals else w for w in words]
         while index < len(tokens):
             for length in self._lengths:
                 own = tuple(words[index : index + length])
                 target = self._targets.get(own)
-                if not target and (target := self._targets.get(tuple(map(str.lower, own)))):
+                plain = tuple(lowered[index : index + length])
+                if not target and (target := self._targets.get(plain)):
                     target = target[0].upper() + target[1:] if index == 0 else target
                 if target:
+                    self._has_matched = True
                     yield (tokens[index].start(), tokens[index + len(own) - 1].end()), target
                     index += len(own) - 1
                     break

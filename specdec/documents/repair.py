@@ -1,18 +1,22 @@
 """Translate one sentence with its markup, and try other ways while the result is not sound."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
 from typing import NamedTuple
 
+import regex
+
+from specdec.documents.capitals import in_usual_case
 from specdec.documents.glossary import Glossary
-from specdec.documents.rounds import Job, Prompt, together
+from specdec.documents.lexicon import Lexicon
+from specdec.documents.measures import amounts
+from specdec.documents.rounds import Ban, Job, Prompt, together
 from specdec.documents.segments import OBJECT, Markup, Part, cut, is_kind, plain_text, written
 from specdec.documents.sentences import Range, halves
-from specdec.documents.spans import (
-    ICU_CHOICE,
+from specdec.documents.stand_ins import (
     StandIns,
     numbers,
     punctuation_table,
@@ -23,14 +27,19 @@ from specdec.documents.tags import SURE, Placement, Span, Unplaced
 
 # A sentence with more markup than this is halved first.
 _MOST_MARKUP = 40
-# Names and titles may be the same in both languages, but not this many ordinary words.
-_PLAIN_WORD, _TOO_MANY_TO_COPY = re.compile(r"(?<!\S)[a-z]{3,}\b"), 4
 _RUNAWAY = frozenset({"repetition", "length_limit"})
+# An output with one of these is known to be wrong, so the source is better. Others are doubts.
+_WRONG = frozenset({"untranslated", "unknown_in_output", "changed_numbers", "changed_units"})
 _QUOTES = '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d'
 _QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]")
 # From the first word to the last character that is no space.
 _CORE = re.compile(r"(\w(?:.*\S)?)", re.DOTALL)
 _ADDED_FULL_STOP = re.compile(r"(?<=[^\W\d])\.\Z")
+# Symbols, or an emoji's name.
+_ORNAMENT = re.compile(r"\W+|:[\w+-]+:")
+_SYMBOL = regex.compile(rf"[^\w\s.,;?'(){_QUOTES}-]")
+# A message whose branches were not found is kept whole, though it holds text.
+_ICU_CHOICE = re.compile(r"\{\w+,\s*(?:plural|select)")
 
 
 class Translated(NamedTuple):
@@ -41,6 +50,7 @@ class Translated(NamedTuple):
 @dataclass
 class SentenceTranslator:
     glossary: Glossary
+    lexicon: Lexicon
     can_read: Callable[[str], bool]
     # Whether the model can take this text as one source.
     fits: Callable[[str], bool]
@@ -49,22 +59,30 @@ class SentenceTranslator:
         self._punctuation = punctuation_table(self.can_read)
 
     def translate(self, source: list[Part], cautious: bool = False) -> Job[Translated]:
-        parts = with_terms(source, self.glossary.find)
+        """A `cautious` translation leaves the markup where it was, and adds no symbols."""
+        text = plain_text(source)
+        if self.lexicon.is_in_other_language(text):
+            return Translated(source, frozenset({"other_language"}))
+        terms = list(self.glossary.find(text))
+        before, parts, after = _between_ornaments(with_terms(source, lambda _: terms))
+        parts, with_capitals = in_usual_case(parts, self.lexicon)
         parts = [p.translate(self._punctuation) if isinstance(p, str) else p for p in parts]
         parts = with_terms(parts, partial(unreadable_words, can_read=self.can_read))
-        has_markup = not all(isinstance(part, str) for part in parts)
-        done = yield from (self._between_markup if cautious and has_markup else self._sound)(parts)
+        if cautious and not all(isinstance(part, str) for part in parts):
+            output, warnings = yield from self._between_markup(parts)
+        else:
+            output, warnings = yield from self._with_retries(parts)
+        if cautious:
+            output = [_without_new_symbols(text, p) if isinstance(p, str) else p for p in output]
+        if _ICU_CHOICE.search(written(source)):
+            warnings |= {"untranslated"}
         # This keeps the white space and the punctuation of a sentence that has not changed.
-        is_same = _reading(done.parts) == _reading(parts) and not any(
-            self.glossary.find(plain_text(source))
-        )
-        is_copy = is_same and len(_PLAIN_WORD.findall(plain_text(parts))) >= _TOO_MANY_TO_COPY
-        if is_copy or ICU_CHOICE.search(written(source)):
-            done = done._replace(warnings=done.warnings | {"untranslated"})
-        return done._replace(parts=source) if is_same else done
+        if not terms and _reading(output) == _reading(parts):
+            return Translated(source, warnings)
+        return Translated([*before, *with_capitals(output), *after], warnings)
 
-    def _sound(self, parts: list[Part]) -> Job[Translated]:
-        """It has all the markup, whatever the model writes."""
+    def _with_retries(self, parts: list[Part]) -> Job[Translated]:
+        """The result always keeps the source's markup."""
         text = plain_text(parts)
         if not any(map(str.isalpha, text)):
             return Translated(parts)
@@ -79,26 +97,41 @@ class SentenceTranslator:
             if ranges := halves(text):
                 return (yield from self._in_pieces(parts, ranges))
             return (yield from self._between_markup(parts))
-        if best.warnings & _RUNAWAY:
-            best = _better(best, (yield from self._whole(parts, bans_repeats=True)))
-        if best.warnings & (_RUNAWAY | {"too_short"}) and (ranges := halves(text)):
-            best = _better(best, (yield from self._in_pieces(parts, ranges)))
-        if "changed_numbers" in best.warnings:
-            best = _better(best, (yield from self._whole(with_terms(parts, numbers))))
-        if not best.parts:
-            return Translated(parts, best.warnings | {"untranslated"})
+        for faults, retry in self._remedies(parts) if best.warnings else ():
+            if best.warnings & faults:
+                best = _better(best, (yield from retry))
+        if not best.parts or (best.warnings & _WRONG and "in_pieces" not in best.warnings):
+            return Translated(parts, best.warnings - {"markup_guessed"} | {"untranslated"})
         return best
 
-    def _whole(self, parts: list[Part], bans_repeats: bool = False) -> Job[Translated | None]:
+    def _remedies(self, parts: list[Part]) -> Iterator[tuple[Set[str], Job[Translated | None]]]:
+        """Other ways to translate a sentence, each with the faults that it may cure."""
+        text = plain_text(parts)
+        yield _RUNAWAY, self._whole(parts, ban="repeats")
+        yield {"unknown_in_output"}, self._whole(parts, ban="unknown")
+        yield {"changed_units"}, self._whole(with_terms(parts, amounts))
+        yield {"changed_numbers"}, self._whole(with_terms(parts, numbers))
+        # Models take a label for a name or a numbered heading, unless it looks like a sentence.
+        for reword in _REWORDINGS:
+            yield {"untranslated", "changed_numbers"}, self._whole(parts, reword=reword)
+        if ranges := halves(text):
+            yield _RUNAWAY | _WRONG | {"too_short"}, self._in_pieces(parts, ranges)
+
+    def _whole(
+        self, parts: list[Part], ban: Ban = None, reword: Callable[[str], str] = str
+    ) -> Job[Translated | None]:
         """None if some markup did not come through."""
         for stand_ins in StandIns.choices(parts):
-            if not (self.can_read(source := stand_ins.spelled(parts)) and self.fits(source)):
+            source = stand_ins.spelled(parts)
+            if not (self.can_read(prompt := reword(source)) and self.fits(prompt)):
                 continue
-            [reply] = yield [Prompt(source, bans_repeats)]
-            if (words := stand_ins.restored(_without_added_stop(source, reply.text))) is None:
+            [reply] = yield [Prompt(prompt, ban)]
+            if (words := stand_ins.restored(_in_the_form_of(source, reply.text))) is None:
                 continue
             if not reply.text or reply.warnings & _RUNAWAY:  # it is going to be dropped
                 return Translated([], reply.warnings)
+            if self.lexicon.is_copy(plain_text(parts), plain_text(words)):
+                return Translated([], frozenset({"untranslated"}))
             try:
                 placed, is_sure = yield from self._with_tags(parts, words, stand_ins)
             except Unplaced:
@@ -117,7 +150,7 @@ class SentenceTranslator:
         held = {s: stand_ins.spelled(parts[s.first : s.end]) for s in sentence.descendants()}
         spans = [s for s in held if held[s] != whole and re.search(r"[^\W\d]{2}", held[s])]
         for span, reply in zip(spans, (yield [Prompt(held[s]) for s in spans]), strict=True):
-            span.hints.append(stand_ins.hidden(_without_added_stop(held[span], reply.text)))
+            span.hints.append(stand_ins.hidden(_in_the_form_of(held[span], reply.text)))
         placed = placement.parts(sentence)
         if unsure := [span for span in spans if span.likeness < SURE]:
             prompts = [Prompt(stand_ins.spelled(_quoting(parts, span))) for span in unsure]
@@ -128,7 +161,7 @@ class SentenceTranslator:
 
     def _in_pieces(self, parts: list[Part], ranges: Iterable[Range]) -> Job[Translated]:
         pieces = cut(parts, ranges)
-        done = yield from together(map(self._sound, pieces[1::2]))
+        done = yield from together(map(self._with_retries, pieces[1::2]))
         pieces[1::2] = [each.parts for each in done]
         return _from_pieces(chain.from_iterable(pieces), done)
 
@@ -142,7 +175,7 @@ class SentenceTranslator:
         texts = [i for i, piece in enumerate(pieces) if isinstance(piece, str) and piece.strip()]
         if all(isinstance(part, str) for part in parts):
             return Translated(parts, frozenset({"untranslated"}))
-        done = yield from together(self._sound([pieces[index]]) for index in texts)
+        done = yield from together(self._with_retries([pieces[index]]) for index in texts)
         for index, each in zip(texts, done, strict=True):
             pieces[index] = written(each.parts)
         return _from_pieces(pieces, done)
@@ -155,15 +188,48 @@ def _from_pieces(parts: Iterable[Part], done: list[Translated]) -> Translated:
 
 def _better(first: Translated, second: Translated | None) -> Translated:
     def faults(each: Translated) -> tuple[bool, int]:
-        is_unusable = not each.parts or "untranslated" in each.warnings
+        is_unusable = not each.parts or bool(each.warnings & _WRONG)
         return is_unusable, len(each.warnings - {"in_pieces", "markup_guessed"})
 
     return min(first, second or first, key=faults)
 
 
-def _without_added_stop(source: str, output: str) -> str:
+def _between_ornaments(parts: list[Part]) -> list[list[Part]]:
+    """Set aside bullets, arrows and emoji at a sentence's ends: they are not in its grammar."""
+    is_ornament = [
+        not p.strip() if isinstance(p, str) else p.kind == "word" and _ORNAMENT.fullmatch(p.source)
+        for p in parts
+    ]
+    if not (words := [index for index, own in enumerate(is_ornament) if not own]):
+        return [[], parts, []]
+    text = plain_text(parts)
+    start = len(text) - len(text[len(plain_text(parts[: words[0]])) :].lstrip())
+    end = len(plain_text(parts[: words[-1] + 1]).rstrip())
+    if text[start : start + 1].islower():  # as in: * is a wildcard
+        start = 0
+    return (
+        [[], parts, []] if start >= end or end - start == len(text) else cut(parts, [(start, end)])
+    )
+
+
+def _as_sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + "." * text[-1:].isalnum()
+
+
+def _in_sentence_case(text: str) -> str:
+    return _as_sentence(re.sub(r"\b[A-Z](?=[a-z]+\b)", lambda letter: letter[0].lower(), text))
+
+
+_REWORDINGS = (_as_sentence, _in_sentence_case)
+
+
+def _in_the_form_of(source: str, output: str) -> str:
     """Models end a heading or a label with a full stop that it did not have."""
     return _ADDED_FULL_STOP.sub("", output) if source[-1:].isalnum() else output
+
+
+def _without_new_symbols(source: str, output: str) -> str:
+    return _SYMBOL.sub(lambda symbol: symbol[0] * (symbol[0] in source), output)
 
 
 def _quoting(parts: Sequence[Part], span: Span) -> list[Part]:

@@ -6,7 +6,7 @@ sentence's retries read as plain steps, while all sentences go through the engin
 
 from collections.abc import Callable, Generator, Iterable
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from specdec.documents.cancel import check_cancelled
 
@@ -16,9 +16,13 @@ T = TypeVar("T")
 _ROUND_SIZE = 4096
 
 
+# What the output may not have: repeated n-grams, or the unknown token.
+Ban: TypeAlias = Literal["repeats", "unknown", None]
+
+
 class Prompt(NamedTuple):
     text: str
-    bans_repeats: bool = False
+    ban: Ban = None
 
 
 class Reply(NamedTuple):

@@ -1,153 +1,151 @@
-"""Protected spans: what must come back from the model as it went in, and the stand-ins for it."""
+"""Tell prose from the rest. Whatever is not words and ordinary punctuation is protected.
+
+A chunk is a run of text between spaces, and its core is that without the punctuation around it.
+`(settings/colors.json),` has a core that is no word, so the model never sees that core.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, count, islice
 
-from specdec.checks import DENSE_SCRIPTS
-from specdec.documents.segments import OBJECT, Markup, Part, cut, is_kind, plain_text
-from specdec.documents.sentences import Range
+import regex
 
-# The lengths are bounded, so that a search takes linear time.
-_PROTECTED = re.compile(
+from specdec.documents.cancel import check_cancelled
+from specdec.documents.segments import OBJECT, Kind, Markup, Part
+
+# Its start, its end, and what it is to the sentence.
+_Span = tuple[int, int, Kind]
+
+# Only what may hold a space, or may touch a word, needs a pattern. The lengths are bounded, so that
+# a search takes linear time.
+_DELIMITED = re.compile(
     r"""
-    \\?(?<!`)(?P<ticks>`{1,3})(?![\w%.-]{1,60}'\W)[^`\n]{1,300}(?P=ticks)  # code, but no `quote'
-    | (?P<entity>&\#?\w{1,10};)
-    | (?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}       # an e-mail address
-    | \b(?i:[a-z][a-z0-9+]{1,15}://|mailto:|www\.                       # a URL
-      | (?<![.-])(?=(?:[\w-]{1,63}\.){1,4}(?:(?:com|org|net|edu|gov|io)\b|[a-z]{2,6}/)))
-      (?:(?!&(?:quot|nbsp|[lg]t|[lr][sd]quo|\#\w+);)
-      [^\s<>"()\[\]\u2018-\u201f\u3000-\u303f\uff00-\uff1f]|\([^\s()]{0,200}\)|\[\w{0,60}\]){1,2000}
-      (?<![.,;:!?'\u00bb])
-    | (?<![^\s("'])(?:[.@]|--)[A-Za-z][\w-]{0,60}\w                     # .env, @user, --flag
-    | \{\{[^{}\n]{0,200}\}\} | \{%[^{}\n]{0,200}%\}                     # templates
-    | [$%\#\\]?\{(?:[^{}\s]|\{\w{0,40}\}){0,100}\} | \{[\w.!]{0,40}:[^{}\n]{1,12}\}
-    | \{\w{1,40},(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,60}\}){0,300}\}){0,300}\}  # ICU
-    | %% | %<\w{1,60}>[a-z]?
+    (?P<point> \x1b\[[\d;]{0,20}m                                       # a terminal's colours
+      | (?<=[.,;:!?])(?:(?:\[\d{1,3}\])+|\*{1,3}(?!\S)))             # a footnote
+    | (?<!`)(?P<ticks>`{1,3})(?![\w%.-]{1,60}'\W)[^`\n]{1,300}(?P=ticks)  # code, but no `quote'
+    | \b[A-Za-z][A-Za-z0-9+]{1,15}://                                   # a URL
+      (?:[^\s<>"()\[\]\u2014\u2018-\u201f\u3000-\u303f\uff00-\uff1f]
+      | \([^\s()]{0,200}\) | \[\w{0,60}\]){1,2000}(?<![.,;:!?'*\u00bb])
+    | [$%\#\\]?\{(?:[^{}]{1,999}+|\{(?:[^{}]{1,999}+|\{[^{}]{0,999}+\}){0,30}+\}){0,30}+\}
+    | %% | %<\w{1,60}>[a-z]? | %L?\d{1,2}(?![\d$.])(?![a-zA-Z])
     | (?<![0-9])%(?:\([\w.-]{1,60}\)|\d{1,2}\$)?[-+\#0']?(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?
-      (?:hh?|ll?|[zjtL])?[a-zA-Z@]                                      # printf
-    | %\d{1,2}\b | (?<!\w)\$[A-Za-z_]\w{1,60}\b                         # Qt, and the shell
-    | \x1b\[[\d;]{0,20}m | [\x01-\x08\x0e-\x1f\ufffc]                   # colours, and control codes
+      (?:hh?|ll?|[zjtL])?[a-zA-Z@](?:\w{1,40}%(?!\w))?                  # printf, and %NAME%
+    | [\x01-\x08\x0e-\x1f\ufffc]
     """,
     re.VERBOSE,
 )
-# It is kept whole, though it holds text.
-ICU_CHOICE = re.compile(r"\{\w+,\s*(?:plural|select)")
-# These take their values in order, or are a template's statements, so they cannot trade places.
-_POSITIONAL = re.compile(r"%[^(%$]*[a-zA-Z@]|\{(?:[:!%][^}]*)?\}")
-
-_WORD = re.compile(f"[{DENSE_SCRIPTS}]|[^\\s{OBJECT}{DENSE_SCRIPTS}]+")
-_EDGE_PUNCTUATION = ".,;:!?\"'()\u2018\u2019\u201c\u201d"
-# A tokenizer may read these as something else: `</s>` as the end, and "m²" as "m2".
-_MISREAD = re.compile("<\\S+>|[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f\u2122\u2150-\u215e]")
-_NUMBER = re.compile(r"\d+(?:[.,:'\u00a0\u202f]\d+)*")
-# For a vocabulary that lacks the typographic ones.
-_PLAIN_PUNCTUATION = {
-    "\u2018\u2019": "'",
-    "\u201c\u201d\u201e": '"',
-    "\u2010\u2011\u2013\u2014": "-",
-}
+# People write Markdown's emphasis and links in any kind of text.
+_PAIR = re.compile(
+    r"""
+    (?<![^\s("'\u201c]) (?P<open>\*{1,3}|_|(?P<link>!?\[)) (?=[^\W_]|\ufffc)
+    [^*_\[\]\n]{1,300} (?<!\s) (?P<close>(?(link)\]\([^\s()]{1,2000}\)|(?P=open)(?![\w*])))
+    """,
+    re.VERBOSE,
+)
+_EMOJI = r"[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}--\xa9\xae\u2122]"
+# These scripts have no spaces, so each of their characters ends a chunk, as a long dash does.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_SEPARATORS = rf"\s\u2014\u2026\u3000-\u303f\u30fb\u30fc\uff01-\uff65{_UNSPACED}"
+_CHUNK = regex.compile(
+    rf"(?V1){_EMOJI}[{_EMOJI}\u200d\ufe0f]*|[^{_SEPARATORS}{_EMOJI}]+",
+)
+_QUOTES = "\"'\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb\u2039\u203a"
+_OPENERS = f"([\u00bf\u00a1{_QUOTES}"
+_CLOSERS = f")].,;:!?\u060c\u061b\u061f\u06d4\u0589\u0964\u0965\u1362\u1363{_QUOTES}"
+_UNIT = r"""(?:
+      [-+\u2212\u00b1]? (?:\p{Lu}{0,3}\p{Sc})? (?!\d+\.\d+\.\d)         # a number, but no version
+      \d++ (?:[.,:'\u2019]\d++)*+ [\p{Sc}%\u2030\u00b0]? \p{L}{0,10}+
+    | \p{L}(?:\.\p{L}\b)++\.? | \p{Lu}\p{Ll}?(?:\.\p{Lu}\p{Ll}?\b)++\.?  # e.g, Ph.D
+    | \p{Lu}++&\p{Lu}++ | \u00b0[CF] | \p{Lu}{1,3}\p{Sc}
+    | (?:(?!\p{Ll}{2}\p{Lu}|\p{Ll}\d)[\p{L}\p{M}\p{N}\ufffc\u200c\u200d])++   # no camelCase
+      (?:\(e?s\)|%)?
+)"""
+_WORD = rf"{_UNIT}(?:(?:[-\u2010-\u2013'\u2019\u00b7\u05be\u05f3\u05f4,]|--|\.\.\.){_UNIT})*+-?"
+# One slash may stand for "or" or "per". More are a path, or a date.
+_PROSE = regex.compile(
+    rf"(?:\.\.\.|\u2013)?{_WORD}(?:/{_WORD})?|\d++(?:/\d++)++|[-\u2013&/%+\p{{Sc}}]|--|",
+    regex.VERBOSE,
+)
+_SMILEY = re.compile(r"\(\)|\[\]|[:;]-?[()]|::")
+# Most text has no chunk that needs a closer look.
+_SURELY_PROSE = re.compile(r"(?:[A-Z]?[a-z]++(?:[.,;:!?]?(?:\s++|\Z))|\s++)*+")
+# They only say where a line may break, or which way it runs.
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 def with_protected_words(source: str, unescape: Callable[[str], str] = str) -> list[Part]:
-    """A stretch of a file as text and words: its placeholders, URLs, addresses and `code`."""
+    """A stretch of a file as text and markup. The markup has the file's own spelling."""
+    if _SURELY_PROSE.fullmatch(source):
+        return [source] if source else []
+    text, offsets = _as_read(source, unescape)
     parts: list[Part] = []
     at = 0
-    for found in _PROTECTED.finditer(source):
-        if not found["entity"] or unescape(found[0]) == found[0]:
-            parts += [unescape(source[at : found.start()]), Markup("word", found[0])]
-            at = found.end()
-    parts.append(unescape(source[at:]))
-    # An entity can spell the character that stands for a word.
-    return [p.replace(OBJECT, "") if isinstance(p, str) else p for p in parts if p]
+    for start, end, kind in sorted(_spans(text), key=lambda span: (span[0], -span[1])):
+        if at <= offsets[start] < offsets[end]:  # else it is within the last one
+            own = source[offsets[start] : offsets[end]]
+            parts += [_as_read(source[at : offsets[start]], unescape)[0], Markup(kind, own)]
+            at = offsets[end]
+    return [part for part in [*parts, _as_read(source[at:], unescape)[0]] if part]
 
 
-def punctuation_table(can_read: Callable[[str], bool]) -> dict[int, str]:
-    """For `str.translate`: plain marks for the typographic ones that the model cannot read."""
-    return {
-        ord(mark): plain
-        for marks, plain in _PLAIN_PUNCTUATION.items()
-        for mark in marks
-        if not can_read(mark)
-    }
+def _as_read(source: str, unescape: Callable[[str], str]) -> tuple[str, Sequence[int]]:
+    """The text without escapes or soft hyphens, and each of its offsets in the source."""
+    if unescape(source) == source and not _INVISIBLE.search(source):
+        return source, range(len(source) + 1)
+    text, offsets = [], []
+    backslash = "" if unescape("\\&") == "\\&" else r"\\?"
+    for found in re.finditer(rf"&#?\w{{1,32}};?|{backslash}.", source, re.DOTALL):
+        own = unescape(found[0])
+        is_literal = own == found[0]
+        for index, character in enumerate(own):
+            if not _INVISIBLE.match(character):
+                text.append(character)
+                offsets.append(found.start() + index * is_literal)
+    return "".join(text), [*offsets, len(source)]
 
 
-def unreadable_words(text: str, can_read: Callable[[str], bool]) -> Iterator[tuple[Range, str]]:
-    """Each one's range and spelling. Neighbours count as one."""
-    if can_read(text.replace(OBJECT, " ")) and not _MISREAD.search(text):
-        return
-    ranges: list[list[int]] = []
-    for found in _WORD.finditer(text):
-        word, start = found[0], found.start()
-        if can_read(word) and not _MISREAD.search(word):
-            continue
-        bare = word.strip(_EDGE_PUNCTUATION)
-        if bare and can_read(word.replace(bare, " ", 1)):
-            word, start = bare, start + word.index(bare)
-        if ranges and not text[ranges[-1][1] : start].strip():
-            ranges[-1][1] = start + len(word)
-        else:
-            ranges.append([start, start + len(word)])
-    yield from (((start, end), text[start:end]) for start, end in ranges)
+def _spans(text: str) -> Iterator[_Span]:
+    """Each step hides what it finds from the next, whose spans may then enclose it."""
+    found: list[_Span] = [
+        (*each.span(), "point" if each["point"] else "word") for each in _DELIMITED.finditer(text)
+    ]
+    stars = [span for span in found if text[span[0]] == "*"]
+    text = _masked(text, (span for span in found if text[span[0]] != "*"))
+    pairs: list[_Span] = []
+    for each in _PAIR.finditer(text):
+        pairs += [(*each.span("open"), "open"), (*each.span("close"), "close")]
+    yield from pairs + found
+    for chunk in _CHUNK.finditer(_masked(_masked(text, pairs), stars)):
+        if not _SURELY_PROSE.fullmatch(chunk[0]):
+            check_cancelled()
+            start, end = _core(chunk[0])
+            if not _PROSE.fullmatch(chunk[0], start, end):
+                yield chunk.start() + start, chunk.start() + end, "word"
 
 
-def numbers(text: str) -> Iterator[tuple[Range, str]]:
-    return ((found.span(), found[0]) for found in _NUMBER.finditer(text))
+def _masked(text: str, spans: Iterable[_Span]) -> str:
+    pieces, at = [], 0
+    for start, end, kind in spans:
+        pieces += [text[at:start], (OBJECT if kind == "word" else " ") * (end - start)]
+        at = end
+    return "".join([*pieces, text[at:]])
 
 
-def with_terms(
-    parts: Sequence[Part], find: Callable[[str], Iterable[tuple[Range, str]]]
-) -> list[Part]:
-    """`find` gives ranges of the plain text, and what the translation is to have for each."""
-    found = dict(find(plain_text(parts)))
-    pieces = cut(parts, found)
-    for index, spelling in zip(range(1, len(pieces), 2), found.values(), strict=True):
-        markup = [p for p in pieces[index] if is_kind(p, "open", "close", "point", "break")]
-        opening = next((i for i, p in enumerate(markup) if not is_kind(p, "open")), len(markup))
-        pieces[index] = [*markup[:opening], Markup("term", spelling), *markup[opening:]]
-    return list(chain.from_iterable(pieces))
-
-
-@dataclass(frozen=True)
-class StandIns:
-    """What the model reads in the place of a sentence's words of markup."""
-
-    words: dict[str, Markup]
-
-    @classmethod
-    def choices(cls, parts: Sequence[Part]) -> Iterator["StandIns"]:
-        """Names such as X1, which suit most grammar, then numbers, which models copy best."""
-        text = plain_text(parts)
-        words = [p for p in parts if isinstance(p, Markup) and p.reading == OBJECT]
-        letter = next((each for each in "XYZQ" if not re.search(rf"{each}\d", text)), "X")
-        lettered = (f"{letter}{number}" for number in count(1))
-        numbered = (str(number) for number in count(417, 31) if str(number) not in text)
-        for names in (lettered, numbered):
-            own = cls(dict(zip(islice(names, len(words)), words, strict=True)))
-            if own.restored(own.spelled(parts)) is not None:  # it may run into a digit
-                yield own
-
-    def spelled(self, parts: Iterable[Part]) -> str:
-        """The plain text of some of the sentence's parts, with its stand-ins."""
-        names: dict[Part, str] = {word: name for name, word in self.words.items()}
-        return " ".join(plain_text(names.get(part, part) for part in parts).split())
-
-    def hidden(self, text: str) -> str:
-        """With `OBJECT` for each stand-in."""
-        return OBJECT.join(self._split(text)[::2])
-
-    def restored(self, text: str) -> list[Part] | None:
-        """None unless each stand-in is there exactly once, and in an order that is allowed."""
-        pieces = self._split(text)
-        if sorted(pieces[1::2]) != sorted(self.words):
-            return None
-        ordered = [n for n, word in self.words.items() if _POSITIONAL.fullmatch(word.source)]
-        if [name for name in pieces[1::2] if name in ordered] != ordered:
-            return None
-        return [self.words[p] if index % 2 else p for index, p in enumerate(pieces) if p]
-
-    def _split(self, text: str) -> list[str]:
-        """Every second piece is a stand-in."""
-        names = "|".join(rf"(?<!\d){name}" if name.isdecimal() else name for name in self.words)
-        return re.split(rf"({names})(?!\d)", text) if names else [text]
+def _core(chunk: str) -> tuple[int, int]:
+    """It keeps the brackets and quotation marks whose partners are inside it."""
+    if smiley := _SMILEY.match(chunk):
+        return 0, max(smiley.end(), len(chunk.rstrip(_CLOSERS)))
+    start = len(chunk) - len(chunk.lstrip(_OPENERS))
+    end = max(start, len(chunk.rstrip(_CLOSERS)))
+    if chunk[start:].startswith(":") and chunk[end:].startswith(":") and start < end:  # :bread:
+        end += 1
+    if _PROSE.fullmatch(chunk, start, end):
+        return start, end
+    for opener, closer in ("()", "[]", '""', "''"):
+        opened, closed = chunk.count(opener, start, end), chunk.count(closer, start, end)
+        unclosed = opened % 2 if opener == closer else opened - closed
+        for _ in range(unclosed):
+            end = chunk.find(closer, end) + 1 or end
+        if unclosed < 0 and opener in chunk[:start]:
+            start = chunk.rindex(opener, 0, start)
+    is_bracketed = start and chunk[start - 1] + chunk[end : end + 1] == "[]"
+    return (start - 1, end + 1) if is_bracketed else (start, end)

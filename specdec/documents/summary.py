@@ -3,8 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from rapidfuzz.fuzz import token_sort_ratio
+
+from specdec.checks import new_numbers
 from specdec.documents.formats import Context, Document, parse
 from specdec.documents.formats.source import TAG
 from specdec.documents.result import Decode, DocumentResult, Passage
@@ -31,7 +35,7 @@ class _Text(NamedTuple):
 
 
 class Summarizer:
-    """Making one checks the options against the checkpoint."""
+    """Summarizes documents. Raises SpecDecError if the options do not suit the model."""
 
     def __init__(self, checkpoint: AnyCheckpoint, options: Options) -> None:
         options.check_gives_one_output("summarize")
@@ -85,14 +89,25 @@ class Summarizer:
             results = decode(preprocessor, [Input(f"line {part.line}", part.text) for part in own])
             for part, result in zip(own, results, strict=True):
                 text = " ".join(preprocessor.tokenizer.decode(result.token_ids).split())
-                summaries[part] = text
-                if result.warnings:
+                summaries[part] = text = self._without_new_numbers(part.text, text)
+                if warnings := tuple(w for w in result.warnings if w != "changed_numbers"):
                     flagged.append(
-                        Passage(
-                            line=part.line, source=part.text, output=text, warnings=result.warnings
-                        )
+                        Passage(line=part.line, source=part.text, output=text, warnings=warnings)
                     )
         return [_Text(summaries[part], part.line) for part in parts]
+
+    def _without_new_numbers(self, source: str, summary: str) -> str:
+        """A sentence with a number that the source lacks gives way to the source's likeliest."""
+        if not new_numbers(source, summary):
+            return summary
+        sources, own = (
+            [text[start:end] for start, end in sentence_ranges(text, self._language)]
+            for text in (source, summary)
+        )
+        for index, sentence in enumerate(own):
+            if new_numbers(source, sentence):
+                own[index] = max(sources, key=partial(token_sort_ratio, sentence))
+        return " ".join(dict.fromkeys(own))
 
     def _parts(self, paragraphs: list[_Text]) -> list[_Text]:
         """As few as fit, and of about one size, so that the last is no scrap."""

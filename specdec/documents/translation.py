@@ -1,21 +1,25 @@
 """Translate a document's segments, a sentence at a time and all in one batch."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
+from babel.core import get_global
 
 from specdec.checks import DENSE_SCRIPTS, in_order
 from specdec.documents.formats import Context, Document, parse
 from specdec.documents.glossary import Glossary
+from specdec.documents.lexicon import Lexicon
 from specdec.documents.proof import damaging_segments
 from specdec.documents.repair import SentenceTranslator
+from specdec.documents.replies import Mender
 from specdec.documents.result import Decode, DocumentResult, Passage
-from specdec.documents.rounds import Job, Prompt, Reply, run, together
+from specdec.documents.rounds import Ban, Job, Prompt, Reply, run, together
 from specdec.documents.segments import (
     Markup,
     Missed,
@@ -33,17 +37,17 @@ from specdec.documents.sentences import Range, sentence_ranges
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint
-from specdec.loaders.tasks import iso_code
+from specdec.loaders.tasks import Direction, Tasks, iso_code
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
+
+logger = logging.getLogger(__name__)
 
 # Translation models learn from single sentences, and drop parts of sources much longer than this.
 _LONGEST_SENTENCE = 160
 # It cuts a runaway output short, and no sound one reaches it.
 _LONGEST_OUTPUT = 3 * _LONGEST_SENTENCE
 _BANNED_NGRAM = 3
-# White space, and what no format can hold: control characters, a BOM and `OBJECT`.
-_SPACE = re.compile("[ \x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffc]+")
 # A hard line break ends a sentence, unless a small letter follows.
 _ENDING_BREAK = regex.compile(r"\n(?! *\p{Ll})")
 _ENDS_DENSE = re.compile(f"[{DENSE_SCRIPTS}\u3000-\u303f\uff00-\uff65]\\Z")
@@ -76,20 +80,32 @@ class Translator:
         limit = options.max_new_tokens or min(checkpoint.rules.max_new_tokens, _LONGEST_OUTPUT)
         options = replace(options, max_new_tokens=limit)
         self._usual = usual = Preprocessor(checkpoint, options, translates=True)
-        unrepeating = replace(options, no_repeat_ngram_size=_BANNED_NGRAM)
-        self._unrepeating = Preprocessor(checkpoint, unrepeating, translates=True)
-
-        language = language or usual.direction.source or checkpoint.tokenizer.default_source_lang
-        self._language = iso_code(language or next(iter(tasks.sources), "en"))
-        pair = next((p for p in tasks.prefixes if tasks.prefixes[p] == usual.direction.prefix), ())
-        only = pair[1:] if tasks.reads_prefix else tasks.targets
-        target = options.target_lang or (only[0] if len(only) == 1 else None)
-        self._target_lang = target and iso_code(target)
+        tokenizer, unknown = usual.tokenizer, usual.tokenizer.unknown_tokens[1]
+        banning: dict[Ban, dict[str, Any]] = {
+            "repeats": {"no_repeat_ngram_size": _BANNED_NGRAM},
+            "unknown": {"suppress_tokens": [*usual.rules.suppress_tokens, unknown]},
+        }
+        self._preprocessors: dict[Ban, Preprocessor] = {None: usual} | {
+            ban: Preprocessor(checkpoint, replace(options, **own), translates=True)
+            for ban, own in banning.items()
+        }
         self._longest = min(usual.source_limit, _LONGEST_SENTENCE)
         if not self._fits("X1 a"):
             raise SpecDecError(f"a source of {self._longest} tokens has no room beside the prefix")
+
+        source, target = _languages(tasks, usual.direction)
+        source = language or source or tokenizer.default_source_lang
+        self._language = iso_code(source or next(iter(tasks.sources), "en"))
+        self._target_lang = target and _language_tag(target, options.target_lang)
+        codes = source and iso_code(source), target and iso_code(target)
         cached = lru_cache(maxsize=4096)
-        self._sentences = SentenceTranslator(glossary, cached(usual.can_read), cached(self._fits))
+        self._glossary = glossary
+        self._sentences = SentenceTranslator(
+            glossary, Lexicon(*codes), cached(usual.can_read), cached(self._fits)
+        )
+        self._mender = Mender(
+            *codes, cached(lambda text: unknown not in tokenizer.encode_outputs([text])[0])
+        )
 
     def parse(
         self, text: str, format: str, columns: Sequence[str] = (), encoding: str | None = None
@@ -100,7 +116,10 @@ class Translator:
         return self.translate_all([document], decode)[0]
 
     def translate_all(self, documents: Sequence[Document], decode: Decode) -> list[DocumentResult]:
-        return run(together(map(self._document, documents)), partial(self._answer, decode))
+        results = run(together(map(self._document, documents)), partial(self._answer, decode))
+        if self._glossary.is_unused:
+            logger.warning("no term of the glossary is in the text that was translated")
+        return results
 
     def _document(self, document: Document) -> Job[DocumentResult]:
         done = yield from self._segments(segments_of(document.pieces))
@@ -118,7 +137,6 @@ class Translator:
         return dict(zip(own, done, strict=True))
 
     def _segment(self, segment: Segment, cautious: bool) -> Job[_Done]:
-        """A `cautious` translation leaves the markup where it was, and adds no symbols."""
         pieces = cut(segment.parts, self._sentence_ranges(segment.parts))
         sources = pieces[1::2]
         done = yield from together(self._sentences.translate(each, cautious) for each in sources)
@@ -136,7 +154,7 @@ class Translator:
                 if (source := assemble(markup.inner, _texts(inner))) != markup.source:
                     filled[markup] = replace(markup, source=source)
         if outputs == sources and not filled:
-            is_kept = any("untranslated" in own.warnings for own in done)
+            is_kept = any(own.warnings & {"untranslated", "other_language"} for own in done)
             return _Done(None if is_kept else segment.source, flagged)
         for index in range(2, len(pieces) - 1, 2):  # Chinese has no space between sentences
             if not plain_text(pieces[index]) and not _ENDS_DENSE.search(
@@ -164,17 +182,36 @@ class Translator:
 
     def _answer(self, decode: Decode, prompts: list[Prompt]) -> dict[Prompt, Reply]:
         replies = {}
-        for bans_repeats, preprocessor in enumerate((self._usual, self._unrepeating)):
-            own = [prompt for prompt in prompts if prompt.bans_repeats == bans_repeats]
+        for ban, preprocessor in self._preprocessors.items():
+            own = [prompt for prompt in prompts if prompt.ban == ban]
             results = decode(preprocessor, [Input("a sentence", prompt.text) for prompt in own])
             for prompt, result in zip(own, results, strict=True):
                 text = preprocessor.tokenizer.decode_faithfully(result.token_ids)
-                replies[prompt] = Reply(_SPACE.sub(" ", text).strip(), frozenset(result.warnings))
+                replies[prompt] = self._mender.reply(prompt.text, text, set(result.warnings))
         return replies
 
     def _fits(self, text: str) -> bool:
         # Counting a huge text's tokens at each halving would take more than linear time.
         return len(text) <= 16 * self._longest and self._usual.count_tokens(text) <= self._longest
+
+
+def _languages(tasks: Tasks, direction: Direction) -> tuple[str | None, str | None]:
+    """The source's and the target's codes, where the call or the model leaves no doubt."""
+    if tasks.reads_prefix:
+        pairs = [pair for pair, prefix in tasks.prefixes.items() if prefix == direction.prefix]
+        return pairs[0] if pairs else (direction.source, direction.target)
+    source, target = (own[0] if len(own) == 1 else None for own in (tasks.sources, tasks.targets))
+    return direction.source or source, direction.target or target
+
+
+def _language_tag(own: str, given: str | None) -> str:
+    """For BCP 47: "de" for "deu_Latn". A region counts only if the user named it, as in "pt_BR"."""
+    code = given or own
+    language, details = iso_code(code), re.split("[-_]", code)[1:]
+    if code == own:
+        usual = get_global("likely_subtags").get(language, "").split("_")
+        details = [script for script in details if len(script) == 4 and script not in usual]
+    return "-".join([language, *(d.title() if len(d) == 4 else d.upper() for d in details)])
 
 
 def _forces_language(checkpoint: AnyCheckpoint) -> bool:
