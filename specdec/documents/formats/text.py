@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from specdec.documents.formats import Format
+from specdec.documents.formats import Format, icu
 from specdec.documents.formats.source import Line, Pieces, lines_of, paired, text_and_tags
 from specdec.documents.segments import Markup, Part, Piece, written
 
@@ -30,8 +30,15 @@ _WIDTHS = range(30, 133)
 _FULL = 0.8
 
 
-def parse(text: str, escape: Callable[[str], str] = str) -> list[Piece]:
-    pieces = Pieces(text)
+def parse(
+    text: str,
+    escape: Callable[[str], str] = str,
+    first_line: int = 1,
+    language: str | None = None,
+    read: Callable[[str], list[Part]] | None = None,
+) -> list[Piece]:
+    """`language` is the target's, for ICU's plurals. `read` finds the markup of a dialect."""
+    pieces, read = Pieces(text, first_line), read or _parts
     if "</" in text:
         escape = partial(_without_tags, escape)
     write = partial(written, escape=escape)
@@ -39,16 +46,23 @@ def parse(text: str, escape: Callable[[str], str] = str) -> list[Piece]:
         for lines, width in _paragraphs(block):
             first = lines[0]
             start = first.start + len(_prefix(first)[0])
+            if icu.CHOICE.search(first.text):
+                start = first.start + len(_prefix(first)["indent"])
+                message = icu.parse(
+                    text[start : first.stop], pieces.line_at(start), language, escape
+                )
+                pieces.replace(start, first.stop, message)
+                continue
             if len(lines) == 1:
                 for index, cell in enumerate(_GAP.split(text[start : first.stop])):
                     if not index % 2:
-                        pieces.add_segment(start, start + len(cell), _parts(cell), write)
+                        pieces.add_segment(start, start + len(cell), read(cell), write)
                     start += len(cell)
                 continue
             bodies = [text[start : first.stop].rstrip(), *map(_body, lines[1:])]
             joined = re.sub(r"(?<=\w-)\n(?=\w)", "", "\n".join(bodies)).replace("\n", " ")
             end = lines[-1].start + len(lines[-1].text.rstrip())
-            pieces.add_segment(start, end, _parts(joined), partial(_wrapped, escape, lines, width))
+            pieces.add_segment(start, end, read(joined), partial(_wrapped, escape, lines, width))
     return pieces.finish()
 
 
@@ -63,8 +77,12 @@ def _body(line: Line) -> str:
 def _blocks(text: str) -> Iterator[list[Line]]:
     """Runs of lines with text. A long one is cut where no paragraph goes on, to bound memory."""
     block: list[Line] = []
-    for line in lines_of(text):
+    for line in icu.joined(lines_of(text), text):
         body = _body(line)
+        if icu.CHOICE.search(line.text):  # a message stands alone
+            yield from filter(None, [block, [line]])
+            block = []
+            continue
         if block and (not body or (len(block) > 100 and _needs(block[-1], line) < _WIDTHS[0] / 2)):
             yield block
             block = []
@@ -148,4 +166,4 @@ def _wrapped(
     return lines[0].end.join(wrapped)[len(first) :].replace("\0", " ")
 
 
-FORMAT = Format(lambda text, _: parse(text))
+FORMAT = Format(lambda text, context: parse(text, language=context.target_lang))
