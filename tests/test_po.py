@@ -194,13 +194,14 @@ def test_the_rule_of_the_header_is_followed():
     "header",
     [TEMPLATE, "", f"{UTF8}Language: en\nPlural-Forms: nplurals=2; plural=(n != 1);\n", None],
 )
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_template_becomes_a_catalog_of_the_target(header, newline):
     source = catalog(plural("%d café", "%d cafés"), header=header or "")
     source = source if header is not None else source.partition("\n\n")[2]
-    output = translated(source.replace("\n", newline), str.upper, "po", target_lang="ro").text
-    assert output.count("\n") == output.count(newline)
-    result = compiled(output)
+    source = source.rstrip().replace("\n", newline)
+    output = translated(source, str.upper, "po", target_lang="ro").text
+    assert set(re.findall("\r\n|\r|\n", output)) == {newline}
+    result = compiled(output.replace(newline, "\n"))
     assert (result.info()["language"], result.charset()) == ("ro", "UTF-8")
     assert [result.plural(n) for n in (1, 2, 20)] == [0, 1, 2]
     assert result.ngettext("%d café", "%d cafés", 20) == "%d CAFÉS"
@@ -360,6 +361,13 @@ def test_sphinx_labels_are_translated_and_targets_stay_whole(message, kept):
     for seed in range(25):
         output = msgstr(message, hostile(random.Random(seed)))
         assert not output or rendered(output)[0] == rendered(message)[0], (seed, output)
+
+
+@pytest.mark.parametrize("start", ["- ", "A. ", ".. ", ":Siehe: "])
+def test_a_sphinx_paragraph_stays_one_and_gains_no_needless_escape(start):
+    output = msgstr("Please see ``a``.", lambda _: f"{start}Lies X1.")
+    assert output.endswith(" ``a``.")
+    assert rendered(output)[1] == f"{start}Lies a."
 
 
 def test_sphinx_markup_may_touch_a_word_and_a_literal_block_still_follows():

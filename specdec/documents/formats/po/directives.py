@@ -27,7 +27,7 @@ _FORMATS = {
     ),
     "java-printf": (r"%[-#+ ,(<.$\d]*+[tT]?[A-Za-z]|%", "%"),
     "perl": (rf"%[-+ #*$\d]*+v[.*$\d]*+[A-Za-z]|{_PRINTF}", "%"),
-    "php": (r"%(?:[-+ .$\d]|'.)*+l?[A-Za-z]|%", "%"),
+    "php": (r"%(?:[-+ .$\d]|'.){0,20}+l?[A-Za-z]|%", "%"),
     "ruby": (rf"%[-+ #.*$\d]*+(?:\{{\w+\}}|<\w+>[-+ #.\d]*+[A-Za-z])|{_PRINTF}", "%"),
     "smalltalk ycp": (r"%\d?", "%"),
     "python-brace csharp rust c++": (_BRACES, "{}"),

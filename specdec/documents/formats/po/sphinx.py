@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 
 from specdec.documents.formats.placeholders import tokenized
-from specdec.documents.segments import Markup, Part, is_kind
+from specdec.documents.segments import Markup, Part, is_kind, written
 
 # Braces are MyST's way to name a role.
 _ROLE = r":[A-Za-z][\w.:+-]{0,60}:|\{[\w:-]{1,60}\}"
@@ -29,7 +29,11 @@ _SURE_SIGN = re.compile(rf"(?:{_ROLE})`[^`]|[^`\s]`__?(?!\w)|(?<!`)``[^`']{{1,30
 _LABELLED_ROLES = {"ref", "doc", "term", "numref", "download", "any"}
 _PROSE_ROLES = {"dfn", "emphasis", "strong"}
 _LITERAL_ROLES = {"code", "literal", "math", "samp", "file", "kbd", "command", "regexp"}
-_SPECIAL = re.compile(r"[\\*`|<]|_(?![^\W_])|(?<=:):|\A(?:[-+.>]|\w{1,3}(?=[.)] ))")
+_SPECIAL = re.compile(r"[\\*`|<]|_(?![^\W_])|(?<=:):")
+# What would make a list, a comment or a field of a paragraph.
+_BLOCK_MARK = re.compile(
+    r"(?:[-+\u2022]|\.\.|>>>|\(?(?:\d+|[A-Za-z#]|[IVXivx]+)[.)]|:[^:]+:)(?:\s|\Z)"
+)
 # Markup is seen only beside white space and some punctuation.
 _BEFORE, _AFTER = (
     "-:/'\"<([{\u201c\u201e\u00ab\u2018\u2019",
@@ -56,8 +60,8 @@ def escape(text: str) -> str:
 
 
 def spaced(parts: Sequence[Part]) -> list[Part]:
-    """With an escaped space, which shows as nothing, wherever the translation touches markup."""
-    out: list[Part] = []
+    """With an escaped space, which shows as nothing, wherever the text would be misread."""
+    out: list[Part] = [Markup("point", "\\ ")] if _BLOCK_MARK.match(written(parts)) else []
     if len(parts) > 1 and _spelled(parts[-1]) == "::" and isinstance(parts[-2], str):
         parts = [*parts[:-2], parts[-2].rstrip(":. "), parts[-1]]
     for before, after in pairwise(chain([""], filter(None, parts))):
