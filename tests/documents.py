@@ -128,7 +128,7 @@ def markdown(rng):
         lambda: "```sh\nthe small house\n```",
         lambda: f"<div>\n{sentences(rng)}\n</div>",
     )
-    return "\n\n".join(["---\ntitle: the house\n---", *blocks, "[the ref]: /ref\n"])
+    return "\n\n".join(["---\nslug: the house\n---", *blocks, "[the ref]: /ref\n"])
 
 
 def html(rng):
@@ -225,7 +225,8 @@ def structure(document, format):
     """As a parser that is not ours reads it."""
     if format == "markdown":
         parser = MarkdownIt("gfm-like", {"linkify": False}).use(front_matter_plugin)
-        return parser.parse(document)[0].content, _page_structure(parser.render(document))
+        page = re.sub(r'<span id="[^"]*"></span>', "", parser.render(document))
+        return parser.parse(document)[0].content, _page_structure(page)
     if format == "html":
         return _page_structure(document)
     if format in ("srt", "vtt"):

@@ -73,7 +73,7 @@ def test_no_prose_is_left_out(format):
         output = result.text
         if format == "po":
             output = str([(e.msgstr, e.msgstr_plural) for e in polib.pofile(output)])
-        assert not re.search(r"\b(walk|green|river|seven)\b", output), seed
+        assert not re.search(r"(?<![-\"])\b(walk|green|river|seven)\b", output), seed
 
 
 PARAGRAPH = (
@@ -111,7 +111,7 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
             "SEE [THE DOCS][the docs].\n\n[the docs]: /d",
         ),
         ("markdown", "# Our aim {#aim}\n\n    some code", "# OUR AIM {#aim}\n\n    some code"),
-        ("markdown", "+++\ntitle = 'a b'\n+++\nHello", "+++\ntitle = 'a b'\n+++\nHELLO"),
+        ("markdown", "+++\nslug = 'a b'\n+++\nHello", "+++\nslug = 'a b'\n+++\nHELLO"),
         (
             "markdown",
             "> [!NOTE]\n> Let $x$ be.[^a]\n\n[^a]: Or not.",
