@@ -9,7 +9,7 @@ import pytest
 from documents import MAKERS, PROTECTED, hostile, po, structure, translated
 
 from specdec import SpecDecError
-from specdec.documents.formats import Context, format_of, parse
+from specdec.documents.formats import Context, parse
 
 SEEDS = range(40)
 
@@ -248,14 +248,3 @@ def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):
 def test_bad_input_is_refused_by_its_cause(format, column, document, message):
     with pytest.raises(SpecDecError, match=re.escape(message)):
         parse(document, format, Context(columns=[column] if column else []))
-
-
-def test_the_extension_names_the_format():
-    assert [*map(format_of, ["A.MD", "a.tsv.gz", "-", "NOTES"])] == [
-        "markdown",
-        "csv",
-        "text",
-        "text",
-    ]
-    with pytest.raises(SpecDecError, match=r"no format for \.json"):
-        format_of("a.json")

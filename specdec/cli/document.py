@@ -20,7 +20,8 @@ from specdec.cli.flags import (
     checked_options,
     text_files,
 )
-from specdec.documents.formats import Document
+from specdec.documents.formats import Document, format_named
+from specdec.documents.formats.names import format_of
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input, LineReader
 from specdec.io.writing import LineWriter, is_regular_output
@@ -42,7 +43,7 @@ def add_document_flags(parser: ArgumentParser) -> None:
     add("file", metavar="FILE", help="the document, or - for stdin")
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--report", metavar="FILE", help="list the passages to look at, as JSON")
-    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or what its BOM says)")
+    add("--encoding", metavar="NAME", help="of the input (default: what it declares, or UTF-8)")
     add_drafter_flag(parser)
     add_source_flags(parser)
     add_beam_flags(parser, nbest=False)
@@ -60,7 +61,8 @@ class DocumentRun:
                 if path is not None:
                     is_regular_output(path)
             self.name = reader.name
-            self.text, self.encoding = reader.whole()
+            self.format = flags.format or format_of(flags.file, self.options.source_lang)
+            self.text, self.encoding = reader.whole(format_named(self.format).declared_encoding)
         self._tokens = self._passes = 0
         self._seconds = 0.0
 

@@ -4,20 +4,19 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
-from specdec.documents.formats import PROSE, format_of
+from specdec.documents.formats import PROSE
 from specdec.errors import SpecDecError
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    about = "default: by the file's extension, or text"
-    parser.add_argument("--format", choices=PROSE, help=about)
+    parser.add_argument("--format", choices=PROSE, help="default: by the file's extension")
     add_document_flags(parser)
 
 
 def run(flags: Namespace) -> None:
     document = DocumentRun(flags)
-    if (format := flags.format or format_of(flags.file)) not in PROSE:
-        raise SpecDecError(f"a {format} file is no running text; --format text takes any text")
+    if (format := document.format) not in PROSE:
+        raise SpecDecError(f"{document.name}: a {format} file has no running text to summarize")
 
     from specdec.documents.summary import Summarizer
 

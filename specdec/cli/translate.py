@@ -1,17 +1,18 @@
-"""Translate a document: text, Markdown, HTML, subtitles, a PO catalog or a CSV column."""
+"""Translate a document: text, Markdown, HTML, subtitles, a PO catalog or CSV columns."""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
-from specdec.documents.formats import FORMATS, format_of
+from specdec.documents.formats import FORMATS
 from specdec.errors import SpecDecError
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=FORMATS, help="default: by the file's extension, or text")
-    add("--column", metavar="NAME", help="the column of a CSV or TSV file to translate")
+    add("--format", choices=FORMATS, help="default: by the file's extension")
+    about = "a column of a CSV or TSV file to translate; repeat it for more"
+    add("--column", action="append", metavar="NAME", help=about)
     add("--glossary", metavar="FILE", help="on each line a term, a tab and its translation")
     add_document_flags(parser)
 
@@ -22,14 +23,13 @@ def run(flags: Namespace) -> None:
     if flags.file == flags.glossary == "-":
         raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags)
-    format = flags.format or format_of(flags.file)
     glossary = Glossary.of(flags.glossary)
 
     from specdec.documents.translation import Translator
 
     checkpoint = document.open_checkpoint()
     translator = Translator(checkpoint, document.options, glossary)
-    columns, encoding = [flags.column] if flags.column else [], document.encoding
+    format, columns, encoding = document.format, flags.column or [], document.encoding
     parsed = document.parsed(lambda text: translator.parse(text, format, columns, encoding))
     result = document.run(checkpoint, partial(translator.translate, parsed), "sentence")
     document.write(result, lambda text: parsed.format.encode(document.text, text, encoding))

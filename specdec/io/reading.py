@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import stat
 import zlib
 from collections.abc import Callable, Iterator
@@ -31,6 +32,13 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+# Documents that are no text, though an encoding such as Latin-1 can decode any bytes.
+_SIGNATURES = {
+    b"%PDF-": "a PDF file",
+    b"{\\rtf": "an RTF file",
+    b"PK\x03\x04": "a ZIP archive, as .docx, .xlsx, .odt and .epub files are",
+    b"\xd0\xcf\x11\xe0": "an Office file, such as .doc or .xls",
+}
 _ADVICE = "name the file's encoding with --encoding"
 
 # Bad bytes are decoded to this, so that an error can name their line. No valid text holds it.
@@ -54,6 +62,9 @@ class _Peeked(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         return self._unread.read(size) or self._read(size)
+
+    def chunks(self) -> Iterator[bytes]:
+        return iter(partial(self.read, _CHUNK_BYTES), b"")
 
 
 class LineReader:
@@ -91,8 +102,9 @@ class LineReader:
         """
         count, unfinished, line_end = 0, "", None
         with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
-            encoding, texts = self._decoded()
-            for text in texts:
+            file = self._unzipped()
+            encoding = self._known_encoding(file.head) or "utf-8"
+            for text in codecs.iterdecode(file.chunks(), encoding, "specdec.mark"):
                 if line_end is None:
                     line_end = (
                         "\r" if self.is_regular and "\r" in text and "\n" not in text else "\n"
@@ -109,28 +121,43 @@ class LineReader:
         if unfinished.strip("\ufeff"):
             yield [self._checked(count + 1, unfinished, encoding)]
 
-    def whole(self) -> tuple[str, str]:
-        """All of the text, with its BOM and line ends, and the encoding that gives its bytes."""
-        text = ""
-        with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
-            encoding, chunks = self._decoded()
-            for chunk in chunks:
-                if len(text := text + chunk) > MAX_DOCUMENT_CHARACTERS:
-                    break
+    def whole(self, declared: Callable[[bytes], str | None] = lambda data: None) -> tuple[str, str]:
+        """All of the text, with its BOM and line ends, and the encoding that gives its bytes.
+
+        `declared` gives the encoding that the bytes name. A BOM or the user's choice outranks it.
+        """
+        data = bytearray()
+        with failing_as(f"cannot read {self.name}", OSError, EOFError, zlib.error):
+            for chunk in self._unzipped().chunks():
+                data += chunk
+                if len(data) > 4 * MAX_DOCUMENT_CHARACTERS:  # no character takes more bytes
+                    raise _too_long(self.name)
+        for signature, kind in _SIGNATURES.items():
+            if data.startswith(signature):
+                raise SpecDecError(f"{self.name} is {kind}, and there is no format for that")
+        encoding = self._known_encoding(data) or declared(bytes(data)) or "utf-8"
+        with failing_as(f"cannot read {self.name}", LookupError, UnicodeError):
+            # The BOM is a part of the text, so the codec must neither drop nor add one.
+            encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+            text = data.decode(encoding, "specdec.mark")
         if (bad := text.find(_BAD_BYTES)) >= 0 and "\0" not in text:
-            line = text.count("\n", 0, bad) + 1
+            line = len(re.findall(r"\r\n?|\n", text[:bad])) + 1
             raise SpecDecError(f"line {line} of {self.name} is not valid {encoding}: {_ADVICE}")
         check_document(self.name, text)
         return text, encoding
 
-    def _decoded(self) -> tuple[str, Iterator[str]]:
+    def _unzipped(self) -> _Peeked:
         if self.is_regular:
             self._file.seek(self._start)
         file = _Peeked(self._read)
-        if file.head.startswith(_GZIP_MAGIC):
-            unzipped = gzip.GzipFile(fileobj=file, mode="rb")
-            file = _Peeked(unzipped.read if self.is_regular else unzipped.read1)
-        marked = next((name for bom, name in _BOMS.items() if file.head.startswith(bom)), None)
+        if not file.head.startswith(_GZIP_MAGIC):
+            return file
+        unzipped = gzip.GzipFile(fileobj=file, mode="rb")
+        return _Peeked(unzipped.read if self.is_regular else unzipped.read1)
+
+    def _known_encoding(self, head: bytes | bytearray) -> str | None:
+        """The one that a BOM names, or else the user."""
+        marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
         given = self._encoding
         if (
             marked
@@ -138,9 +165,7 @@ class LineReader:
             and not marked.startswith(codecs.lookup(given).name.removesuffix("-sig"))
         ):
             raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {given} is wrong")
-        encoding = marked or self._encoding or "utf-8"
-        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
-        return encoding, codecs.iterdecode(chunks, encoding, "specdec.mark")
+        return marked or given
 
     def _read(self, size: int) -> bytes:
         """A file that is read again must give the same bytes, or outputs would not match inputs."""
@@ -183,8 +208,12 @@ def check_document(label: str, text: str) -> None:
     if isinstance(text, str) and "\0" in text:
         raise SpecDecError(f"{label} holds a NUL, so it is binary data or is UTF-16 with no BOM")
     if isinstance(text, str) and len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise SpecDecError(f"{label} has over {MAX_DOCUMENT_CHARACTERS:,} characters: split it")
+        raise _too_long(label)
     check_text(label, text)
+
+
+def _too_long(label: str) -> SpecDecError:
+    return SpecDecError(f"{label} has over {MAX_DOCUMENT_CHARACTERS:,} characters: split it")
 
 
 @dataclass

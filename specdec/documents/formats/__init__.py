@@ -3,26 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import PurePath
 
 from specdec.documents.segments import Piece
 from specdec.errors import SpecDecError
 from specdec.io.reading import check_document
 
-# For each format: where its `Format` is, and its files' extensions.
+# For each format: where its `Format` is, or what makes it for a `Context`, and its extensions.
 FORMATS = {
-    "text": ("text.FORMAT", ".txt"),
+    "text": ("text.FORMAT", ".txt .text"),
     "markdown": ("markdown.FORMAT", ".md .markdown .mdown .qmd .rmd"),
     "html": ("html.FORMAT", ".html .htm .xhtml"),
     "srt": ("subtitles.SRT", ".srt"),
     "vtt": ("subtitles.VTT", ".vtt"),
     "po": ("po.FORMAT", ".po .pot"),
-    "csv": ("table.FORMAT", ".csv .tsv .tab"),
+    "csv": ("table.format_for", ".csv .tsv .tab"),
 }
 # Those that hold one running text, which can be summarized.
 PROSE = ("text", "markdown", "html", "srt", "vtt")
-# Translating these as plain text would wreck their syntax.
-_UNSUPPORTED = ".json .jsonl .xml .xlf .xliff .tmx .yaml .yml .toml .rst .tex .rtf .ass .mdx .ipynb"
 
 
 @dataclass(frozen=True)
@@ -63,24 +60,16 @@ class Document:
     pieces: Sequence[Piece]
 
 
-def format_of(path: str) -> str:
-    extension = PurePath(path.lower().removesuffix(".gz")).suffix
-    if extension in _UNSUPPORTED.split():
-        raise SpecDecError(
-            f"there is no format for {extension} files; --format text takes any text"
-        )
-    return next((name for name in FORMATS if extension in FORMATS[name][1].split()), "text")
-
-
-def format_named(name: str) -> Format:
+def format_named(name: str, context: Context | None = None) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise SpecDecError(f"--format must be one of {', '.join(FORMATS)}, not {name!r}")
     module, attribute = FORMATS[name][0].split(".")
-    return getattr(import_module(f"{__name__}.{module}"), attribute)
+    found = getattr(import_module(f"{__name__}.{module}"), attribute)
+    return found if isinstance(found, Format) else found(context or Context())
 
 
 def parse(text: str, format: str, context: Context | None = None) -> Document:
-    own, context = format_named(format), context or Context()
+    own, context = format_named(format, context), context or Context()
     if context.columns and format != "csv":
         raise SpecDecError(f"--column is for CSV and TSV files, and this is read as {format}")
     check_document("the document", text)

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 
 from specdec.documents.formats import Format
+from specdec.documents.formats.bom import encode_with_bom
 from specdec.documents.formats.source import TAG, Line, Pieces, Tag, lines_of, paired, text_and_tags
 from specdec.documents.segments import Markup, Part, Piece, written
 from specdec.errors import SpecDecError
@@ -140,4 +141,6 @@ def _goes_on(before: _Said, said: _Said) -> bool:
     return not _SENTENCE_END.search(last) and (said.pause or 0) <= _LONGEST_PAUSE
 
 
-SRT, VTT = Format(lambda text, _: parse_srt(text)), Format(lambda text, _: parse_vtt(text))
+SRT = Format(lambda text, _: parse_srt(text), encode=encode_with_bom)
+# Browsers read WebVTT only as UTF-8.
+VTT = Format(lambda text, _: parse_vtt(text), encode=lambda _, output, __: output.encode())

@@ -1,15 +1,17 @@
-"""One column of a CSV or TSV file. The `csv` module cannot say where a field is, so this does."""
+"""Columns of a CSV or TSV file. The `csv` module cannot say where a field is, so this does."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
+from typing import NamedTuple
 
-from specdec.documents.formats import Format
+from specdec.documents.cancel import check_cancelled
+from specdec.documents.formats import Context, Format
 from specdec.documents.formats import text as plain
+from specdec.documents.formats.bom import encode_with_bom
 from specdec.documents.formats.source import Pieces
-from specdec.documents.segments import Field, Piece, Segment
+from specdec.documents.segments import Field, Piece
 from specdec.errors import SpecDecError
 
 _DELIMITERS = "\t,;|"
@@ -20,72 +22,143 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 Row = list[re.Match[str]]
 
 
-def parse(text: str, column: str | None) -> list[Piece]:
+class _Header(NamedTuple):
+    delimiter: str
+    row: Row
+    # Of the columns to translate, from the left.
+    indices: list[int]
+
+
+class _Quoting(NamedTuple):
+    """How a cell is written. Cells that are alike share one, to save memory."""
+
+    delimiter: str
+    is_alone: bool
+    is_quoted: bool
+    # The source's first character, if a formula can start with it.
+    sign: str
+
+    def written(self, value: str) -> str:
+        start = value.lstrip()[:1]
+        if start in _FORMULA_STARTS and start != self.sign:  # a spreadsheet would run it
+            value = f"'{value}"
+        if self.is_quoted or self.needs_quotes(value):
+            return '"' + value.replace('"', '""') + '"'
+        return value
+
+    def needs_quotes(self, value: str) -> bool:
+        if self.delimiter == "\t" and not self.is_alone:  # many readers of TSV know no quotes
+            return bool(re.search(r'[\t\r\n]|\A *"', value))
+        # A file of one column does not show its delimiter.
+        return bool(re.search(f'[{self.delimiter}{"," * self.is_alone}"\\r\\n]', value))
+
+
+def format_for(context: Context) -> Format:
+    return Format(_parse, partial(_structure, context.columns), encode=_encode)
+
+
+def _parse(text: str, context: Context) -> list[Piece]:
     pieces = Pieces(text)
     if not text.strip():
         return pieces.finish()
-    delimiter, header, index = _header(pieces, column)
+    delimiter, header, indices = _header(pieces, context.columns)
+    shared = cache(lambda quoting: quoting.written)
     for row in _rows(pieces, delimiter, header[-1].end()):
         line = pieces.line_at(row[0].start())
         if any(map(_value, row[len(header) :])):
             raise SpecDecError(f"line {line} has {len(row)} fields, and the header {len(header)}")
-        if index < len(row) and not (value := _value(row[index])).startswith("="):
-            inner = plain.parse(value)
-            inner = [replace(p, line=line) if isinstance(p, Segment) else p for p in inner]
-            quote = partial(_quoted, row[index], delimiter)
-            pieces.replace(*row[index].span(), Field(inner, quote))
+        for field in (row[index] for index in indices if index < len(row)):
+            value, is_quoted = _value(field), field["quoted"] is not None
+            if not (start := value.lstrip()[:1]) or start == "=":
+                continue
+            quoting = _Quoting(
+                delimiter, len(header) == 1, is_quoted, start * (start in _FORMULA_STARTS)
+            )
+            quote = shared(quoting)
+            if not is_quoted and quoting.needs_quotes(value):
+                quote = partial(_unless_unchanged, quoting, value)
+            inner = tuple(plain.parse(value, first_line=line, language=context.target_lang))
+            pieces.replace(*field.span("whole" if is_quoted else 0), Field(inner, quote))
     return pieces.finish()
 
 
-def _header(pieces: Pieces, column: str | None) -> tuple[str, Row, int]:
-    """The delimiter, the first row that names the column, and the column's index in it."""
-    if not isinstance(column, str | None):
-        raise SpecDecError(f"--column must be a name, not {column!r}")
+def _unless_unchanged(quoting: _Quoting, source: str, value: str) -> str:
+    return value if value == source else quoting.written(value)
+
+
+def _structure(columns: Sequence[str], text: str) -> object:
+    """Each row's other cells, and which of its translated cells are empty."""
+    pieces = Pieces(text)
+    delimiter, header, indices = _header(pieces, columns)
+    return [
+        hash(tuple(bool(_value(f)) if i in indices else f[0] for i, f in enumerate(row)))
+        for row in _rows(pieces, delimiter, header[-1].end())
+    ]
+
+
+def _encode(source: str, output: str, encoding: str) -> bytes:
+    # Excel ignores UTF-8's BOM before a `sep=` line.
+    has_hint = source.lower().lstrip('"').startswith("sep=")
+    return encode_with_bom(source, output, encoding, "utf-16-le" if has_hint else "utf-8")
+
+
+def _header(pieces: Pieces, columns: Sequence[str]) -> _Header:
+    """The first row that names all the columns."""
+    for column in columns:
+        if not isinstance(column, str):
+            raise SpecDecError(f"--column must be a name, not {column!r}")
     tops = {each: _top_rows(pieces, each) for each in _DELIMITERS}
     found = [
         (delimiter, row, names)
         for delimiter, rows in tops.items()
         for index, row in enumerate(rows)
         if all(_width(title) < _width(row) for title in rows[:index])
-        if column is not None and _key(column) in (names := [_key(_value(f)) for f in row])
+        if columns and set(map(_key, columns)) <= set(names := _names(row))
     ]
-    if column is None or not found:
+    if not found:
         widest = max((row for rows in tops.values() for row in rows[:3]), key=len, default=[])
         listed = ", ".join(repr(_value(field).strip()[:40]) for field in widest[:20])
+        lacking = [column for column in columns if _key(column) not in _names(widest)] or columns
         problem = (
-            "name the column with --column" if column is None else f"there is no column {column!r}"
+            f"there is no column {lacking[0]!r}" if columns else "name the column with --column"
         )
         raise SpecDecError(f"{problem}; the header has {listed}")
     # In a file of one column every delimiter finds it, and the first is the least likely in text.
     delimiter, row, names = min(found, key=lambda each: (each[1][0].start(), -len(each[1])))
-    if names.count(_key(column)) > 1:
-        raise SpecDecError(f"there are two columns named {column!r}")
-    return delimiter, row, names.index(_key(column))
+    for column in columns:
+        if names.count(_key(column)) > 1:
+            raise SpecDecError(f"there are two columns named {column!r}")
+    return _Header(delimiter, row, sorted({names.index(_key(column)) for column in columns}))
 
 
 def _key(name: str) -> str:
     return name.strip().casefold()
 
 
+def _names(row: Row) -> list[str]:
+    return [_key(_value(field)) for field in row]
+
+
 def _width(row: Row) -> int:
-    return sum(bool(_value(field).strip()) for field in row)
+    return sum(map(bool, _names(row)))
 
 
 def _top_rows(pieces: Pieces, delimiter: str) -> list[Row]:
     rows = []
     try:
         for row in islice(_rows(pieces, delimiter), _MOST_TITLE_ROWS + 1):
-            rows += [row] if not row[0].string.startswith("sep=", row[0].start()) else []
-    except SpecDecError:  # with the right delimiter, `parse` meets it again
+            rows += [row] if not _names(row)[0].startswith("sep=") else []
+    except SpecDecError:  # with the right delimiter, `_parse` meets it again
         pass
     return rows
 
 
 def _rows(pieces: Pieces, delimiter: str, at: int = 0) -> Iterator[Row]:
     text, other = pieces.text, f"[^{delimiter}\\r\\n]"
-    field = re.compile(f'(?P<lead> *)"(?P<quoted>[^"]*(?:""[^"]*)*)" *(?!{other})|{other}*')
+    field = re.compile(f' *(?P<whole>"(?P<quoted>[^"]*+(?:""[^"]*+)*+)") *(?!{other})|{other}*')
     row: Row = []
     while at <= len(text):
+        check_cancelled()
         row.append(found := field.match(text, at))  # type: ignore[arg-type]
         assert found
         # Many TSV files quote nothing, so there a quotation mark can be text.
@@ -99,21 +172,3 @@ def _rows(pieces: Pieces, delimiter: str, at: int = 0) -> Iterator[Row]:
 
 def _value(field: re.Match[str]) -> str:
     return field[0] if field["quoted"] is None else field["quoted"].replace('""', '"')
-
-
-def _quoted(field: re.Match[str], delimiter: str, value: str) -> str:
-    if value == _value(field):
-        return field[0]
-    if value.lstrip().startswith(_FORMULA_STARTS):  # a spreadsheet would run it
-        value = f"'{value}"
-    # A file of one column does not show its delimiter.
-    is_alone = delimiter not in field.string[max(field.start() - 1, 0) : field.end() + 1]
-    special = r'[\t\r\n]|\A *"' if delimiter == "\t" and not is_alone else f'[{delimiter},"\\r\\n]'
-    if delimiter == ";":
-        special = '[;"\\r\\n]'
-    if field["quoted"] is None and not re.search(special, value):
-        return value
-    return (field["lead"] or "") + '"' + value.replace('"', '""') + '"'
-
-
-FORMAT = Format(lambda text, context: parse(text, next(iter(context.columns), None)))
