@@ -89,3 +89,12 @@ def test_what_cannot_be_translated_is_kept_and_flagged(message):
     result = translated(f"A cat\n{message}\nA dog", str.upper, target_lang="ro")
     assert result.text == f"A CAT\n{message}\nA DOG"
     assert [(each.line, each.warnings) for each in result.flagged] == [(2, ("untranslated",))]
+
+
+def test_a_cell_and_an_entry_hold_messages_too():
+    message = "{n, plural, one {# cat} other {# cats}}"
+    expected = "{n, plural, one {# CAT} few {# CATS} other {# CATS}}"
+    table = translated(f'id,text\n1,"{message}"\n', str.upper, "csv", "text", target_lang="ro")
+    assert table.text == f'id,text\n1,"{expected}"\n'
+    catalog = translated(f'msgid "{message}"\nmsgstr ""\n', str.upper, "po", target_lang="ro")
+    assert catalog.text.endswith(f'msgstr "{expected}"\n')
