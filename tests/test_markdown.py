@@ -40,11 +40,11 @@ def outline(page):
     """The blocks in order, each with its inline elements in any order, and the code."""
     blocks = []
     page = re.sub(r'<span id="[^"]*"></span>', "", page).replace("<s>", "<del>")
+    page = re.sub(r"(?s)<colgroup>.*?</colgroup>", "", page)
     for element in lxml.html.document_fromstring(f"<body>{page}").iter("*"):
-        texts = ("alt", "title", "style", "id" * bool(re.fullmatch(r"h\d", element.tag)))
-        own = sorted(
-            (k, v) for k, v in element.items() if not k.endswith(tuple(filter(None, texts)))
-        )
+        texts = ("alt", "title", "style", "placeholder")
+        texts += ("id",) * bool(re.fullmatch(r"h\d|section", element.tag))
+        own = sorted((name, value) for name, value in element.items() if not name.endswith(texts))
         described = str((element.tag, own, element.tag == "code" and element.text_content()))
         if element.tag in INLINE:
             blocks[-1][described] += 1
@@ -90,6 +90,7 @@ MKDOCS = [
     '![«A small house»](a.png "«Our house»"){ width="300" } «is here.»',
     "«See [the other page]»(my page.md) «and [the class]»[pkg.module] «too.»",
     "[«Run it»][a]\n\n<div>\n</div>\n  [a]: javascript:run()\n\n# «End» { data-hidden }",
+    "[![«A house»][a house]](big.png) «or» [«this»\n«one»]\n[a house]\n\n[a house]: small.png",
     "«This is ==very important== to us.»",
     '<div class="grid" markdown>\n- «The **small** house»\n- «The river»\n</div>',
     "| «Name» | «Type» |\n|-|-|\n| «The size» | `int | None` |",
@@ -97,6 +98,9 @@ MKDOCS = [
 ]
 PANDOC = [
     "«The method is old» [@miller2001; see @green2010, p. 3].",
+    "«As» @fig-house «shows, it is small.»",
+    "+------+---------+\n| «Name» | «Size»    |\n+=====:+=========+\n| «Boat» | - «small» |\n"
+    "|      | - `old` |\n+------+---------+",
     "«The value is stable.^[This was *measured* in winter.] So it is.»",
     "«It is [very small]»{.smallcaps} «today.»",
     "| «Name» |\n|-|\n| «Boat» |\n\n: «The boats» {#tbl-boats}",
@@ -118,6 +122,9 @@ OTHERS = [
     ":::tip «Good news»\n«Save it.»\n:::\n\n> [!TIP] «Good news»\n> «Save it.»",
     "«See» <img alt='«A house»' src=a.png> «and» <abbr title='«The river»'>«this»</abbr>.",
     "«Hello»\n\n[TOC]\n\n% a comment\n% in two lines",
+    "<ul>\n  <li>\n    <p>\n\n      «The house is old.»\n\n    </p>\n  </li>\n</ul>",
+    "«Use» `\\(` «(or not) here.»",
+    "````{note}\n- - ````md\n    go on\n    ````\n````\n\n«Hello»",
     "- <div>\n\t«The house is old.»\n\t</div>",
     "> - <div>\n>\t«The house is old.»\n>\t</div>",
     "$$ «is the price level.»\n\n«The food is good.»\n\n«Price level:» $$",
@@ -229,6 +236,16 @@ def test_toml_gets_its_texts_and_the_language(value, written):
     assert read == {"title": written, "lang": "de", "menu": {"title": "a house"}}
 
 
+def test_an_image_that_is_named_by_its_text_keeps_that_name():
+    assert shouted("![A house]\n\n[a house]: a.png") == "![A HOUSE][A house]\n\n[a house]: a.png"
+
+
+def test_a_grid_table_is_drawn_again_around_longer_text():
+    source = "> +-----+--:+\n> | Big | 1 |\n> +-----+---+\n"
+    output = translated(source, lambda _: "Grosse 大", "markdown").text
+    assert output == "> +-----------+--:+\n> | Grosse 大 | 1 |\n> +-----------+---+\n"
+
+
 def test_text_between_two_rules_is_no_front_matter():
     assert shouted("---\nThe house is small.\n\n---\n") == "---\nTHE HOUSE IS SMALL.\n\n---\n"
 
@@ -238,6 +255,8 @@ def test_text_between_two_rules_is_no_front_matter():
     [
         ("---\ntitle: A: house\n---\n", 1),
         ("| A |\n|-|\n| B | the extra cell |", 3),
+        ("Name    Size\n----    ----\nBoat    small", 1),
+        ("+---+---+\n| a b c |\n+---+---+", 1),
         ("{% tab %}\n\n    The house is very small.", 3),
     ],
 )

@@ -10,21 +10,32 @@ from specdec.documents.formats import Context, Format
 from specdec.documents.formats.markdown import fragments
 from specdec.documents.formats.markdown.anchors import with_old_anchors
 from specdec.documents.formats.markdown.blocks import Block
+from specdec.documents.formats.markdown.grids import Grid
 from specdec.documents.formats.markdown.inline import Place, add_holes, add_text, markup_of, without
 from specdec.documents.formats.markdown.page import RUNNING, Page
 from specdec.documents.formats.source import Pieces
-from specdec.documents.segments import Missed, Piece
+from specdec.documents.segments import Field, Missed, Piece
 
-_SENTENCE = re.compile(r"\s*[A-Z][a-z]*(?:,? [a-z]+){4}")
+_SENTENCE = re.compile(r"[\s>*_-]*[A-Z][\w*]*(?:[,:]? [a-z]+){4}")
+# No document holds it.
+_BETWEEN_CELLS = "\0"
 
 
 def parse(text: str, context: Context) -> list[Piece]:
-    page, pieces = Page(text), Pieces(text, accounts=True)
+    return _pieces(Page(text), context, 1)
+
+
+def structure(text: str) -> object:
+    return _structure(Page(text))
+
+
+def _pieces(page: Page, context: Context, first_line: int) -> list[Piece]:
+    text, pieces = page.text, Pieces(page.text, first_line, accounts=True)
     html = fragments.Fragments(pieces, page.masked, context)
     page.front_matter.add_to(pieces, context)
     inner = Place(page.env, context.summarizes)
     places = {"paragraph": replace(inner, starts_line=True), "cell": replace(inner, reserved="|")}
-    at, before = page.front_matter.end, ""
+    at = page.front_matter.end
     for block in page.blocks:
         start, end = block.start, block.end
         if "footnote_reference_open" in block.shape:  # its label
@@ -40,18 +51,35 @@ def parse(text: str, context: Context) -> list[Piece]:
                 add_text(pieces, first, last, places.get(block.kind, inner))
                 start = last
             pieces.keep(start, end)
-        elif block.kind == "layout" or _may_be_prose(text, block, before):
+        elif block.kind == "layout":
+            pieces.replace(start, end, _table(page, block, context, pieces.line_at(start)))
+        elif block.shape.endswith("code_block") and _SENTENCE.match(text, start, end):
+            # Indented text is code, but some dialect may show this as the body of something.
             pieces.replace(start, end, Missed(text[start:end], pieces.line_at(start)))
         else:
             add_holes(pieces, start, end, page.titles(block), inner)
-        at, before = end, block.kind
+        at = end
     return pieces.finish()
 
 
-def structure(text: str) -> object:
-    page = Page(text)
-    values = page.front_matter.values or ()
-    front_matter = without(text, 0, page.front_matter.end, [(v.start, v.end) for v in values])
+def _table(page: Page, block: Block, context: Context, line: int) -> Piece:
+    source = page.text[block.start : block.end]
+    if not (grid := Grid.of(source)):
+        return Missed(source, line)
+    pieces: list[Piece] = []
+    for text, offset in grid.cells:
+        pieces += [*_pieces(Page(text, page), context, line + offset), _BETWEEN_CELLS]
+
+    def drawn(cells: str) -> str:
+        texts = cells.split(_BETWEEN_CELLS)[:-1]
+        return source if texts == [text for text, _ in grid.cells] else grid.drawn(texts)
+
+    return Field(pieces, drawn)
+
+
+def _structure(page: Page) -> object:
+    values = [(value.start, value.end) for value in page.front_matter.values or ()]
+    front_matter = without(page.text, 0, page.front_matter.end, values)
     return front_matter, [(block.shape, _markup(page, block)) for block in page.blocks]
 
 
@@ -59,18 +87,12 @@ def _markup(page: Page, block: Block) -> object:
     text, start, end = page.text, block.start, block.end
     if block.kind == "html":
         return fragments.structure(text[start:end])
-    if block.kind == "layout":
-        return None
+    if block.kind == "layout" and (grid := Grid.of(text[start:end])):
+        return [_structure(Page(cell, page)) for cell, _ in grid.cells]
     if block.kind not in RUNNING:
         return without(text, start, end, page.titles(block, names=True))
     texts = page.texts(block)
     return without(text, start, end, texts), *(markup_of(text[a:b], page.env) for a, b in texts)
-
-
-def _may_be_prose(text: str, block: Block, before: str) -> bool:
-    """Indented text is code, but after a marker or a tag some dialect may show it as a body."""
-    is_indented = block.shape.endswith("code_block") and before in ("marker", "html")
-    return is_indented and bool(_SENTENCE.match(text, block.start, block.end))
 
 
 FORMAT = Format(parse, structure, with_old_anchors)

@@ -68,7 +68,11 @@ _TEX = re.compile(
 )
 # Pandoc's grid tables, and its tables with dashes under each column.
 _GRID = re.compile(r"\+(?:[-=:]+\+)+ *(?:\n[ \t>]*[+|].*){2,}")
-_COLUMNS = re.compile(r"(?:.*\n)? *--+(?: +--+)+ *(?:\n.*\S.*)+")
+_DASHES = r" *--+(?: +--+)+ *"
+_COLUMNS = re.compile(
+    rf"(?:---+ *\n(?:.*\w.*\n){{1,5}})?{_DASHES}\n(?:(?! *--).*\n){{1,300}} *---[- ]*(?=\n\n|\n?\Z)"
+    rf"|(?:.*\n)?{_DASHES}(?:\n.*\S.*)+"
+)
 _RAW_HTML = re.compile(r"<!--|<(script|style|pre|textarea)(?=[\s>])", re.IGNORECASE)
 _HOLDS_MARKDOWN = re.compile(r"<\w[^<>]*\smarkdown\b[^<>]*>")
 # MkDocs and pandoc read these as Markdown even right after HTML.
@@ -201,7 +205,8 @@ def _directive(state: StateBlock, line: int, end: int, silent: bool) -> bool:
         _push(state, "marker", line, body)
         return True
     closing = re.compile(f"{fence[1]}+")
-    last = next((n for n in range(body, end) if closing.fullmatch(_text(state, n))), end)
+    lines = (each for each in range(body, end) if not state.is_code_block(each))
+    last = next((each for each in lines if closing.fullmatch(_text(state, each))), end)
     if holds_code:
         _push(state, "fence", line, min(last + 1, end))
         return True
@@ -260,7 +265,10 @@ def _html(state: StateBlock, first: int, end: int, _silent: bool) -> bool:
         check_cancelled()
         raw_end = _raw_end(state, max(raw_end, _start(state, line)), state.eMarks[line])
         opens_markdown = _HOLDS_MARKDOWN.search(text)
-        if (line := line + 1) >= end:
+        following = state.skipEmptyLines(line + 1)
+        # Within deeply indented HTML, what follows a blank line is not meant as code.
+        is_deep = following < end and state.is_code_block(line) and state.is_code_block(following)
+        if (line := following if is_deep and "summary>" not in text else line + 1) >= end:
             break
         if (text := _text(state, line)) and state.sCount[line] < state.blkIndent:
             break

@@ -12,7 +12,7 @@ MARKS = [
     re.compile(marks)
     for marks in (
         r"[`\\{]|(?<! )\*|\*(?! )|(?<![^\W_])_(?! )|(?<! )_(?![^\W_])|<(?![ \d=])|&(?=#?\w+;)"
-        r"|(?<!\w)@(?=\w)|[~^](?=[^\s~^]+[~^])|(?<![^ ])#+\Z",
+        r"|(?<!\w)@(?=\w)|\$(?=[^\W\d])|[~^](?=[^\s~^]+[~^])|(?<![^ ])#+\Z",
         r"[\[\]`\\*_<{}~^$@|#=]|&(?=#?\w+;)",
         r"[!-/:-@\[-`{-~]",
     )
@@ -44,9 +44,9 @@ def as_no_block(line: str) -> str:
     return line[: found.end() - 1] + escaped(found[0][-1]) + line[found.end() :]
 
 
-def spellings(source: str, text: str, translation: str) -> dict[str, str]:
+def spellings(source: str, markup: str, text: str, translation: str) -> dict[str, str]:
     """The source's escapes, for each character that its `text` has in no other way."""
-    counts = Counter(_ESCAPE.findall(source))
+    counts = Counter(_ESCAPE.findall(source)) - Counter(_ESCAPE.findall(markup))
     return {
         mark: escape
         for escape, count in counts.items()

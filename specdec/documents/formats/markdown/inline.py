@@ -75,15 +75,15 @@ def markup_of(source: str, env: Env) -> list[tuple[str, int]]:
     found: Counter[str] = Counter()
     # A heading's name changes with the heading.
     for span in spans_of(source, {**env, "headings": ()}):
-        own = without(source, span.start, span.end, span.holes)
+        own = source[span.start : span.end]
+        own = _with_name(own, source, span.name) if span.name else own
+        own = without(own, 0, len(own), _holes(span))
         if span.type in _EMPHASIS:
             own = _tag(span)
         elif span.type == "html_inline" and isinstance(tag := Tag.of(own), Tag):
             own = f"<{'/' * tag.closes}{tag.name}>"
         elif span.type == "pair" and own.startswith("]["):
             own = "][]"
-        elif span.name:
-            own = _with_name(own, source, span.name)
         # Masks that touch are one span.
         found.update(own if span.type in ("word", "statement") else [own])
     return sorted(found.items())
@@ -99,9 +99,11 @@ class _Inline:
 
     def write(self, parts: Sequence[Part]) -> str | None:
         source, env = self.source, self.place.env
-        text = "".join(part for part in self.parts(0) if isinstance(part, str))
+        before = self.parts(0)
+        text = "".join(part for part in before if isinstance(part, str))
+        markup = " ".join(part.source for part in before if isinstance(part, Markup))
         translation = "".join(part for part in parts if isinstance(part, str))
-        own = escapes.spellings(source, text, translation)
+        own = escapes.spellings(source, markup, text, translation)
         own |= escapes.for_stray_brackets(text, translation)
         wanted = markup_of(source, env)
         unwrapped = [" " if is_kind(part, "wrap") else part for part in parts]
@@ -167,8 +169,7 @@ class _Inline:
         inner: Sequence[Piece] = ()
         if span.holes and not self.place.summarizes:
             pieces = Pieces(own, line)
-            holes = [(start - span.start, end - span.start) for start, end in span.holes]
-            add_holes(pieces, 0, len(own), holes, self.place)
+            add_holes(pieces, 0, len(own), _holes(span), self.place)
             inner = pieces.finish()
         return Markup(kind, own, is_hard=kind == "break", inner=inner)
 
@@ -194,6 +195,10 @@ def _joined_kind(kind: Kind, following: Markup) -> Kind | None:
     if following.kind == "word" and (kind == "word" or _ATTRIBUTES.match(following.source)):
         return kind if kind in ("word", "close") else None
     return "word" if (kind, following.kind) == ("open", "close") else None
+
+
+def _holes(span: Span) -> list[Range]:
+    return [(start - span.start, end - span.start) for start, end in span.holes]
 
 
 def _with_name(own: str, source: str, name: Range) -> str:

@@ -11,7 +11,7 @@ from specdec.documents.formats.markdown.blocks import Block, Blocks
 from specdec.documents.formats.markdown.front_matter import FrontMatter
 from specdec.documents.formats.markdown.inline import spans_of
 from specdec.documents.formats.markdown.templates import STATEMENT
-from specdec.documents.formats.markdown.tokens import ATTRIBUTES, texts_in_attributes, title_in
+from specdec.documents.formats.markdown.tokens import ATTRIBUTES, Env, texts_in_attributes, title_in
 from specdec.documents.sentences import Range
 
 # What stands before the text of a line, in dialects that CommonMark reads as a plain paragraph.
@@ -49,13 +49,16 @@ class Heading(NamedTuple):
 
 
 class Page:
-    def __init__(self, text: str) -> None:
-        self.text, self.front_matter = text, FrontMatter.of(text)
+    def __init__(self, text: str, outer: "Page | None" = None) -> None:
+        """A cell of a grid table is a page within an `outer` one, and has its references."""
+        self.text, self.front_matter = text, FrontMatter() if outer else FrontMatter.of(text)
         start = self.front_matter.end
         self.masked = " " * start + templates.masked(text[start:])
         blocks = Blocks(self.masked)
-        self.blocks, self.env = blocks.found, blocks.env
-        self.env["headings"] = {normalizeReference(each.text) for each in self.headings()}
+        self.blocks = blocks.found
+        self.env: Env = outer.env if outer else blocks.env
+        if not outer:
+            self.env["headings"] = {normalizeReference(each.text) for each in self.headings()}
 
     def texts(self, block: Block) -> list[Range]:
         """The running text of a paragraph, a heading or a cell."""

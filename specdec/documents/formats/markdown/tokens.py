@@ -32,6 +32,7 @@ _VERBATIM = re.compile(
     | (?P<word> {OUTPUT}+ | \{{_\w{{1,60}}\}} | \*\|[\w:]{{1,80}}\|\*   # placeholders
       | !?\[\[[^\[\]\n]{{1,200}}\]\](?![(\[])                           # a wiki link
       | \[(?:[^\[\]@]{{0,200}}\s)?-?@[\w{{][^\[\]]{{0,500}}\](?![(\[{{])  # citations
+      | (?<![\w.\\])@\w+(?:[:./-]\w+)*
       | \\\((?=[^)]{{0,300}}?(?:\\\w|[=^_])|\w\\)[^`]{{1,300}}?\\\)     # math
       | \\\[(?=[^\]]{{0,300}}?(?:\\\w|[=^]))[^`]{{1,300}}?\\\]
       | \$\$(?!(?:\s+[^\W\d_]{{2,}}[,.]?){{2}}[^$\\^_=]*\$)(?=\s*[^\s$])[^$`]{{1,2000}}\$\$
@@ -51,7 +52,7 @@ _TITLE = re.compile(
 )
 _TEXT_ATTRIBUTE = re.compile(r"""(?<=[\s{])(?:title|alt|fig-alt|fig-cap)=(?:"([^"]+)"|'([^']+)')""")
 # Line breaks are left in the text, which spares two tokens for each line.
-_MAY_START_MARKUP = re.compile(rf"[!$&*:<=\[\\\]^_`{{~{MASKS}]")
+_MAY_START_MARKUP = re.compile(rf"[!$&*:<=@\[\\\]^_`{{~{MASKS}]")
 
 
 class Span(NamedTuple):
