@@ -30,6 +30,7 @@ def shown(message, language, values):
 @pytest.mark.parametrize("message", MESSAGES)
 def test_each_branch_is_translated_and_shows_the_same_values(message):
     result = translated(message, str.upper)
+    assert "untranslated" not in result.warnings
     for values in VALUES:
         expected = shown(message, "en", values).upper()
         if "selectordinal" in message:  # German has one kind of ordinal

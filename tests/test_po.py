@@ -223,6 +223,8 @@ def test_the_language_may_be_spelled_in_any_usual_way(language):
     "entry",
     [
         {"msgid": "This is fine.\nThe model fails here."},
+        {"msgid": "This is fine. The model fails here."},
+        {"msgid": "See :ref:`where it fails <there>` for more."},
         plural("%d is fine", "%d fails"),
         {"msgid": "{n, plural, one {It is fine} other {It fails}}"},
         {"msgid": "{n, plural, one {It has no other}}"},

@@ -74,7 +74,9 @@ class SentenceTranslator:
             output, warnings = yield from self._with_retries(parts)
         if cautious:
             output = [_without_new_symbols(text, p) if isinstance(p, str) else p for p in output]
-        if _ICU_CHOICE.search(written(source)):
+        if any(
+            isinstance(p, Markup) and not p.inner and _ICU_CHOICE.search(p.source) for p in source
+        ):
             warnings |= {"untranslated"}
         # This keeps the white space and the punctuation of a sentence that has not changed.
         if not terms and _reading(output) == _reading(parts):

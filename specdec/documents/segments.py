@@ -76,7 +76,7 @@ class Field:
 
     pieces: Sequence["Piece"]
     quote: Callable[[str], str]
-    # What the file gets if one of the segments had to be kept, where its source would mislead.
+    # What the file gets if any of the text had to be kept, where the source would mislead.
     fallback: str | None = None
 
 
@@ -101,6 +101,13 @@ def leaves_of(pieces: Iterable[Piece]) -> Iterator[Segment | Missed]:
 
 def segments_of(pieces: Iterable[Piece]) -> Iterator[Segment]:
     return (leaf for leaf in leaves_of(pieces) if isinstance(leaf, Segment))
+
+
+def segments_with_fallback(pieces: Iterable[Piece]) -> Iterator[Segment]:
+    for piece in pieces:
+        if isinstance(piece, Field):
+            own = segments_with_fallback if piece.fallback is None else segments_of
+            yield from own(piece.pieces)
 
 
 def assemble(pieces: Iterable[Piece], texts: Mapping[Segment, str]) -> str:

@@ -31,6 +31,7 @@ from specdec.documents.segments import (
     leaves_of,
     plain_text,
     segments_of,
+    segments_with_fallback,
     written,
 )
 from specdec.documents.sentences import Range, sentence_ranges
@@ -57,6 +58,10 @@ class _Done(NamedTuple):
     # What the file gets for a segment. None if it has to keep its source.
     text: str | None
     flagged: tuple[Passage, ...]
+
+    @property
+    def keeps_a_sentence(self) -> bool:
+        return any({"untranslated", "other_language"} & set(own.warnings) for own in self.flagged)
 
 
 class Translator:
@@ -126,6 +131,9 @@ class Translator:
         if damaging := damaging_segments(document, _texts(done)):
             done |= yield from self._segments(damaging, cautious=True)
             done |= {each: _kept(each) for each in damaging_segments(document, _texts(done))}
+        for segment in segments_with_fallback(document.pieces):
+            if done[segment].keeps_a_sentence:
+                done[segment] = done[segment]._replace(text=None)
         output = document.format.finish(document.text, assemble(document.pieces, _texts(done)))
         return DocumentResult(text=document.bom + output, flagged=_flagged(document.pieces, done))
 
@@ -154,8 +162,7 @@ class Translator:
                 if (source := assemble(markup.inner, _texts(inner))) != markup.source:
                     filled[markup] = replace(markup, source=source)
         if outputs == sources and not filled:
-            is_kept = any(own.warnings & {"untranslated", "other_language"} for own in done)
-            return _Done(None if is_kept else segment.source, flagged)
+            return _Done(segment.source, flagged)
         for index in range(2, len(pieces) - 1, 2):  # Chinese has no space between sentences
             if not plain_text(pieces[index]) and not _ENDS_DENSE.search(
                 plain_text(pieces[index - 1])
