@@ -1,6 +1,7 @@
 """Every model family against transformers, on tiny random checkpoints."""
 
 import logging
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tiny import RECIPES, SENTENCES, edit_json, save_tiny
 
 import specdec
+from specdec.loaders.tasks import Tasks
 
 # Family -> two (source, target) pairs, and how its target language is spelled as a token.
 LANGUAGES = {
@@ -103,6 +105,63 @@ def test_an_iso_code_is_the_models_own(name, iso, own, tiny):
         ["a b", "a b"], target_lang=[iso, own], max_new_tokens=4, batch_size=1
     )
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("codes", "language", "own"),
+    [
+        ("pob por spa", "pt-BR", "pob"),
+        ("pob por spa", "pt", "por"),
+        ("pob por spa", "pt-PT", "por"),
+        ("por spa", "pt-BR", "por"),
+        ("pt pt_br pt_BR pt_PT", "pt-BR", "pt_BR"),
+        ("pt pt_BR pt_PT", "por", "pt"),
+        ("es es_ES es_MX", "es-AR", "es"),
+        ("es_ES es_MX", "es", "es_ES"),
+        ("zhs zht", "zh-TW", "zht"),
+        ("cmn cmn_Hans cmn_Hant", "zh", "cmn_Hans"),
+    ],
+)
+def test_a_region_picks_among_a_models_codes(codes, language, own):
+    assert Tasks("model", targets=codes.split()).direction(None, language).target == own
+
+
+@pytest.mark.parametrize(
+    ("group", "source"), [("mul", "fr"), ("ROMANCE", "fr"), ("zls", "hr"), ("sh", "hrv")]
+)
+def test_a_marian_model_of_a_group_reads_its_members(group, source, tiny, tmp_path):
+    folder = shutil.copytree(tiny("marian"), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", source_lang=group, target_lang="en")
+    generator, options = specdec.load(folder), {"target_lang": "en", "max_new_tokens": 6}
+    plain = generator.translate(SENTENCES[0], **options)
+    for language in (source, group):
+        assert generator.translate(SENTENCES[0], source_lang=language, **options) == plain
+    with pytest.raises(specdec.SpecDecError, match=f"'xx' .* it translates {group} to en"):
+        generator.generate(["a"], source_lang="xx")
+
+
+def test_a_marian_model_of_one_language_refuses_another():
+    tasks = Tasks.from_config("model", {"model_type": "marian"}, ["deu"], ["eng"])
+    with pytest.raises(specdec.SpecDecError, match="no language 'fr'"):
+        tasks.direction("fr", None)
+
+
+def test_pegasus_breaks_the_lines_of_a_summary(tiny, reference):
+    theirs = reference("pegasus")
+    first, line_break, last = theirs.tokenizer.convert_tokens_to_ids(["▁the", "<n>", "▁a"])
+    generator = specdec.load(tiny("pegasus"), device="cpu")
+    # These rules leave only one output.
+    options = {
+        "forced_bos_token_id": first,
+        "forced_eos_token_id": last,
+        "max_new_tokens": 3,
+        "suppress_tokens": sorted(
+            set(range(theirs.model.config.vocab_size)) - {first, line_break, last}
+        ),
+        "bad_words_ids": [[first, first], [first, last]],
+    }
+    assert generator.generate(SENTENCES[:1], **options)[0].text == "the<n> a"
+    assert generator.summarize(SENTENCES[0], **options).text == "the\na"
 
 
 def test_missing_languages_are_named_once(tiny, caplog):

@@ -53,7 +53,8 @@ def _t5_files(folder):
 
 
 def _pegasus_files(folder):
-    _sentencepiece(folder / "spiece.model", pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    _sentencepiece(folder / "spiece.model", user_defined_symbols=["<n>"], **ids)
     return {"tokenizer_class": "PegasusTokenizer"}
 
 

@@ -88,8 +88,11 @@ class Summarizer:
         for preprocessor, own in ((self._usual, long), (self._unpadded, short)):
             results = decode(preprocessor, [Input(f"line {part.line}", part.text) for part in own])
             for part, result in zip(own, results, strict=True):
-                text = " ".join(preprocessor.tokenizer.decode(result.token_ids).split())
-                summaries[part] = text = self._without_new_numbers(part.text, text)
+                lines = (
+                    self._without_new_numbers(part.text, " ".join(line.split()))
+                    for line in preprocessor.tokenizer.decode_lines(result.token_ids)
+                )
+                summaries[part] = text = "\n".join(dict.fromkeys(lines))
                 if warnings := tuple(w for w in result.warnings if w != "changed_numbers"):
                     flagged.append(
                         Passage(line=part.line, source=part.text, output=text, warnings=warnings)

@@ -13,6 +13,17 @@ from specdec.errors import SpecDecError
 _MOST_LISTED = 12
 _TRANSLATION_TASK = re.compile(r"translation_(\w+)_to_(\w+)")
 _ANY_PREFIX = re.compile(r"[\w -]{1,40}:")
+# Codes that OPUS-MT made up.
+_OPUS_CODES = {"pob": "pt_BR", "zhs": "zh_Hans", "zht": "zh_Hant"}
+# ISO 639-5's families, then "multiple languages" and Serbo-Croatian.
+_GROUPS = """
+    aav afa alg alv apa aqa aql art ath auf aus awd azc bad bai bat ber bih bnt btk cai cau cba ccn
+    ccs cdc cdd cel cmc cpe cpf cpp crp csu cus day dmn dra egx esx euq fiu fox gem gme gmq gmw grk
+    hmx hok hyx iir ijo inc ine ira iro itc jpx kar kdo khi kro map mkh mno mun myn nah nai ngf nic
+    nub omq omv oto paa phi plf poz pqe pqw pra qwe roa sai sal sdv sem sgn sio sit sla smi son sqj
+    ssa syd tai tbq trk tup tut tuw urj wak wen xgn xnd ypk zhx zle zls zlw znd
+    mul hbs sh
+"""
 
 
 class Direction(NamedTuple):
@@ -36,6 +47,9 @@ class Tasks:
     # Whether a source begins with its task, and whether any wording will do, as for Flan-T5.
     reads_prefix: bool = False
     takes_instructions: bool = False
+    # In place of `sources`, where a Marian tokenizer names a group such as ROMANCE. It does not
+    # list the members, and the model is not told which one it reads, so any language is taken.
+    source_group: str = ""
 
     @classmethod
     def from_config(
@@ -45,7 +59,7 @@ class Tasks:
         listed = config.get("task_specific_params")
         listed = listed if isinstance(listed, dict) else {}
         listed = {task: own for task, own in listed.items() if isinstance(own, dict)}
-        is_t5 = config.get("model_type") == "t5"
+        is_t5, is_marian = (config.get("model_type") == kind for kind in ("t5", "marian"))
         prefixes = {
             (found[1], found[2]): own["prefix"]
             for task, own in listed.items()
@@ -54,13 +68,15 @@ class Tasks:
         if prefixes:
             sources, targets = (sorted(set(side)) for side in zip(*prefixes, strict=True))
         is_gated = "gated" in str(config.get("feed_forward_proj"))
+        group = "+".join(sources) if is_marian and any(map(_is_group, sources)) else ""
+        summarization = listed.get("summarization", {})
         return cls(
-            name, sources, targets, prefixes, listed.get("summarization", {}), is_t5, is_gated
+            name, () if group else sources, targets, prefixes, summarization, is_t5, is_gated, group
         )
 
     def direction(self, source: str | None, target: str | None) -> Direction:
         """Each language is an ISO code, the model's own code, or None."""
-        own_source = self._own_code("source", source, self.sources)
+        own_source = self._own_source(source)
         own_target = self._own_code("target", target, self.targets)
         if not self.prefixes or not (own_source or own_target):
             return Direction(own_source, own_target)
@@ -78,8 +94,8 @@ class Tasks:
             return f"{self.name} translates {', '.join(map(' to '.join, self.prefixes))}"
         if len(self.targets) > _MOST_LISTED:
             return f"{self.name} translates to {len(self.targets)} languages"
-        origin = f" {', '.join(self.sources)}" if self.sources else ""
-        return f"{self.name} translates{origin} to {', '.join(self.targets)}"
+        origin = ", ".join(self.sources) or self.source_group
+        return f"{self.name} translates {origin}{' ' * bool(origin)}to {', '.join(self.targets)}"
 
     def is_translation(self, source: str) -> bool:
         """`source` begins with its prefix."""
@@ -97,6 +113,13 @@ class Tasks:
         # It has more tasks than it lists, such as "cola sentence:".
         is_doubtful = self.is_translation(source) or not _ANY_PREFIX.match(source)
         return is_doubtful and not source[:100].lower().startswith(known)
+
+    def _own_source(self, language: str | None) -> str | None:
+        if not self.source_group:
+            return self._own_code("source", language, self.sources)
+        if isinstance(language, str) and _is_language(language):
+            return language
+        return self._own_code("source", language, [self.source_group])
 
     def _own_code(self, side: str, language: str | None, codes: Sequence[str]) -> str | None:
         if language is None or language in codes:
@@ -128,23 +151,52 @@ def iso_code(code: str) -> str:
     return get_global("language_aliases").get(language, language)
 
 
+def _is_group(code: str) -> bool:
+    """OPUS-MT's own groups, such as ROMANCE and NORTH_EU, are in capitals."""
+    return code.isupper() or code in _GROUPS.split()
+
+
+def _is_language(code: str) -> bool:
+    """Whether it may be a language's code. Those of three letters are too many to list."""
+    from babel import Locale
+
+    iso = iso_code(code).partition("_")[0]
+    return bool(re.fullmatch("[a-z]{3}", iso)) or iso in Locale("en").languages
+
+
 @lru_cache(maxsize=1024)
 def _fitting(language: str, codes: tuple[str, ...]) -> tuple[str, ...]:
     """The codes for this language. Its script or region, stated or usual, picks among several."""
     from babel.core import get_global
 
-    def details(code: str) -> set[str]:
-        return set(re.split("[-_]", code.lower())[1:])
-
+    language = _standard(language)
+    if language in codes:  # some models have both pt_BR and pt_br
+        return (language,)
     # Models take "no" to be Bokmål.
-    iso, stated = iso_code(language), details(language)
+    iso, stated = iso_code(language), _details(language)
     wanted = {"no", "nb"} if iso in ("no", "nb") else {iso}
-    fitting = [code for code in codes if iso_code(code) in wanted]
-    # A script has four letters. Text in another script than the one asked for is of no use.
-    if scripts := {each for each in stated if len(each) == 4}:
-        fitting = [c for c in fitting if not {d for d in details(c) if len(d) == 4} - scripts]
+    fitting = [code for code in codes if iso_code(_standard(code)) in wanted]
+    # Text in another script than the one asked for is of no use.
+    if scripts := _scripts(stated):
+        fitting = [code for code in fitting if _scripts(_details(code)) <= scripts]
     likely = get_global("likely_subtags")
-    usual = next((likely[k] for d in stated if (k := f"{iso}_{d.upper()}") in likely), None)
-    for preferred in (stated, details(usual or likely.get(iso, ""))):
-        fitting = [code for code in fitting if details(code) & preferred] or fitting
-    return tuple([code for code in fitting if not details(code)] or fitting)
+    regional = next((likely[k] for d in stated if (k := f"{iso}_{d.upper()}") in likely), None)
+    usual = _details(regional or likely.get(iso, ""))
+    for preferred in (stated, _scripts(usual)):
+        fitting = [code for code in fitting if _details(code) & preferred] or fitting
+    # A plain code goes before the usual region: that of Portuguese is Brazil.
+    plain = [code for code in fitting if not _details(code)]
+    return tuple(plain or [code for code in fitting if _details(code) & usual] or fitting)
+
+
+def _standard(code: str) -> str:
+    return _OPUS_CODES.get(code, code).replace("-", "_")
+
+
+def _details(code: str) -> set[str]:
+    """Its script and its region."""
+    return set(_standard(code).lower().split("_")[1:])
+
+
+def _scripts(details: set[str]) -> set[str]:
+    return {each for each in details if len(each) == 4}

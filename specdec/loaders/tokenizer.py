@@ -104,6 +104,13 @@ class Tokenizer:
         with _LOCK:
             return self._inner.decode(tokens, skip_special_tokens=True)
 
+    def decode_lines(self, tokens: list[int]) -> list[str]:
+        """Like `decode`, but split at `<n>`, which is how Pegasus writes a line break."""
+        text = self.decode(tokens)
+        if type(self._inner).__name__ != "PegasusTokenizer":
+            return [text]
+        return [line for line in text.split("<n>") if line.strip()]
+
     def pieces(self, tokens: list[int]) -> list[str]:
         """An output's tokens as the vocabulary spells them."""
         return [self._pieces.get(token, "<unk>") for token in tokens]

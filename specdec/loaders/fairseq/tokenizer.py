@@ -171,6 +171,9 @@ class FairseqTokenizer:
         text = self._subwords.join(symbols)
         return self._moses.detokenize(text) if self._moses else text
 
+    def decode_lines(self, tokens: list[int]) -> list[str]:
+        return [self.decode(tokens)]
+
     def pieces(self, tokens: list[int]) -> list[str]:
         return [self._target.symbols[token] for token in tokens]
 
