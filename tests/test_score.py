@@ -18,7 +18,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from specdec.cli.main import main
 from specdec.cli.score import add_flags
 from specdec.errors import SpecDecError
-from specdec.evaluation.metrics import METRICS, score
+from specdec.evaluation.metrics import METRICS, Yardstick, score
 from specdec.evaluation.sentences import split_sentences
 
 MANUAL = Path(__file__).parent.parent / "docs" / "scoring.md"
@@ -255,16 +255,34 @@ def test_blank_lines_at_the_end_are_no_examples(write, scores):
         assert scores(f"{files} --metrics bleu rouge") == clean
 
 
-def test_a_blank_reference_can_count_as_missing(write, scores, caplog):
-    write("two", ["The train left.", "We ate lunch in the old park today."])
-    first = "The train left the station very early this morning."
-    write("first", [first, "We ate lunch in the old park today."])
-    write("second", ["", "We had lunch in the park."])
-    assert scores("-i two -r first second")["bleu"] == pytest.approx(91.23, abs=0.005)
-    assert "--skip-blank-references" in caplog.text
-    for more in ("", "--baseline first", "--metrics bleu chrf rouge compound-bleu"):
-        found = scores(f"-i two -r first second --skip-blank-references {more}")
-        assert found["bleu"] == pytest.approx(57.50, abs=0.005)
+def test_a_blank_reference_is_a_missing_one(write, command):
+    outputs = ["The train left.", "We ate lunch in the old park today."]
+    first = ["The train left the station very early this morning.", outputs[1]]
+    second = [" ", "We had lunch in the park."]
+    # A reference that is given twice adds nothing, just as a missing one.
+    files = {"two": outputs, "first": first, "second": second, "twice": [first[0], second[1]]}
+    for name, lines in files.items():
+        write(name, lines)
+    for more in ("", "--baseline second"):
+        flags = f"--metrics bleu chrf rouge compound-bleu --format json {more}"
+        found, expected = (
+            json.loads(command(f"-i two -r first {last} {flags}")[1])
+            for last in ("second", "twice")
+        )
+        assert found["bleu"]["score"] == pytest.approx(57.50, abs=0.005)
+        for key, result in expected.items():
+            signature = result["signature"].replace("nrefs:2", "nrefs:var")
+            assert "nrefs:var" in signature
+            assert found[key] == result | {"signature": signature}
+    # `tune` and `bench` score in this way.
+    assert Yardstick([first, second], "bleu").of(outputs)[1] == found["bleu"]["score"]
+
+
+def test_missing_references_do_not_change_where_the_others_are_split():
+    outputs, marked = ["d e. a b c"] * 20, ["a b c. d e"] + ["x\ty"] * 10
+    references = [[["z"] * 20, [*marked, *[rest] * 9]] for rest in ("", "x\ty")]
+    found, expected = (score(outputs, each, ["rouge"])["rougeLsum"] for each in references)
+    assert found["score"] == expected["score"]
 
 
 @pytest.mark.parametrize(
@@ -305,7 +323,6 @@ def test_files_as_people_save_them(write, scores):
         ("-i hyp -r ref -r short", "3 in hyp, 2 in short"),
         ("-i log -r short", "3 in log, 2 in short"),
         ("-i padded -r short", r"5 in padded \(2 blank, first number 4\), 2 in short"),
-        ("-i hyp -r ref --skip-blank-references", "needs two or more"),
         ("-i hyp", "give references with -r"),
         ("-i untargeted", "give references with -r"),
         ("-i hyp -r log", "-r takes plain text"),

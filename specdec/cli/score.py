@@ -41,11 +41,6 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add("--encoding", metavar="NAME", help="of every file (default: UTF-8, or what its BOM says)")
     add_reference_flags(parser, "one example a line; can be repeated (default: a log's T- lines)")
-    add(
-        "--skip-blank-references",
-        action="store_true",
-        help="with several -r: a blank line is a missing reference, not an empty one",
-    )
 
     add = parser.add_argument_group("COMET (run `specdec setup comet` first)").add_argument
     add("-s", "--source", metavar="SRC", help="the texts that were translated, one a line")
@@ -75,8 +70,6 @@ def run(flags: Namespace) -> None:
                 f"give references with -r: {name} is not a fairseq log with a T- line for each id"
             )
         references = [logged_references]
-    if flags.skip_blank_references and len(references) < 2:
-        raise SpecDecError("--skip-blank-references needs two or more reference files")
     sources, baseline = _read_sources(flags, name, hypotheses), None
     if flags.baseline is not None:
         baseline_name, baseline, baseline_references = _read_outputs(flags.baseline, flags)
@@ -87,12 +80,7 @@ def run(flags: Namespace) -> None:
             )
     _drop_blank_end([hypotheses, *references, *filter(None, [sources, baseline])])
 
-    settings = {
-        "tokenize": flags.tokenize,
-        "sources": sources,
-        "comet_model": flags.comet_model,
-        "skip_blank_references": flags.skip_blank_references,
-    }
+    settings = {"tokenize": flags.tokenize, "sources": sources, "comet_model": flags.comet_model}
     if baseline is None:
         results = score(hypotheses, references, metrics, **settings)
     else:

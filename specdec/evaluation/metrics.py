@@ -101,13 +101,10 @@ def score(
     tokenize: str | None = None,
     sources: list[str] | None = None,
     comet_model: str | None = None,
-    skip_blank_references: bool = False,
 ) -> dict[str, dict]:
     """Each metric's name, 0-100 score and signature. `references` is a list of reference sets."""
     systems = {"hypotheses": hypotheses}
-    [scores] = measure(
-        systems, references, metrics, tokenize, sources, comet_model, skip_blank_references
-    )
+    [scores] = measure(systems, references, metrics, tokenize, sources, comet_model)
     return {key: found.result for key, found in scores.items()}
 
 
@@ -118,7 +115,6 @@ def measure(
     tokenize: str | None,
     sources: list[str] | None,
     comet_model: str | None,
-    skip_blank_references: bool,
 ) -> list[dict[str, CorpusScore | MeanScore]]:
     """Each system's scores, with the data to resample them. Messages use the keys of `systems`."""
     check_metrics(metrics, tokenize)
@@ -132,12 +128,10 @@ def measure(
         _warn_of_unfit_text(f"the {label}", texts, metrics, tokenize)
     for number, texts in enumerate(references, 1):
         label = "the references" if len(references) == 1 else f"the references of set {number}"
-        may_skip = len(references) > 1 and not skip_blank_references
-        advice = "; to count those as missing, give --skip-blank-references" * may_skip
-        _warn_of_unfit_text(label, texts, metrics, tokenize, advice)
+        _warn_of_unfit_text(label, texts, metrics, tokenize)
 
     outputs = list(systems.values())
-    given = _without_blanks(references) if skip_blank_references else references
+    given = _blanks_as_missing(references)
     measured = [_overlap_scores(texts, given, metrics, tokenize) for texts in outputs]
     if sources is not None:
         rows, signature = score_examples(outputs, sources, references[0], comet_model)
@@ -229,8 +223,11 @@ def _rouge(hypotheses: list[str], references: list[list[str]]) -> dict[str, Mean
     return {key: _mean(name, examples[key], signature) for key, name in ROUGE_NAMES.items()}
 
 
-def _without_blanks(references: list[list[str]]) -> list[list[Any]]:
-    """sacreBLEU takes None for a missing reference. An example must keep at least one."""
+def _blanks_as_missing(references: list[list[str]]) -> list[list[Any]]:
+    """None for each blank reference, which BLEU would take for the shortest one.
+
+    An example with only blank references keeps them, as sacreBLEU needs one.
+    """
     rows = zip(*references, strict=True)
     kept = ([t if t.strip() else None for t in r] if "".join(r).strip() else r for r in rows)
     return [list(texts) for texts in zip(*kept, strict=True)]
@@ -251,18 +248,13 @@ def _check_shapes(label: str, hypotheses: list[str], references: list[list[str]]
 
 
 def _warn_of_unfit_text(
-    label: str,
-    texts: list[str],
-    metrics: Sequence[str],
-    tokenize: str | None,
-    advice_on_blanks: str = "",
+    label: str, texts: list[str], metrics: Sequence[str], tokenize: str | None
 ) -> None:
     def warn(problem: str) -> None:
         logger.warning("%s %s", label, problem)
 
     if blank := [number for number, text in enumerate(texts, 1) if not text.strip()]:
-        where = f"{len(blank)} of {len(texts)} examples, first in number {blank[0]}"
-        warn(f"are blank in {where}{advice_on_blanks}")
+        warn(f"are blank in {len(blank)} of {len(texts)} examples, first in number {blank[0]}")
     whole = "\n".join(texts)
     if _SUBWORD_MARK.search(whole):
         warn("hold subword marks (@@ or \u2581): join the pieces first, as --post-process does")

@@ -29,9 +29,12 @@ _MOST_WORD_PAIRS = 50_000_000
 def rouge_of_examples(
     hypotheses: list[str], references: list[list[str]]
 ) -> tuple[dict[str, list[float]], str]:
-    """Each variant's 0-100 score for each example, and the signature."""
+    """Each variant's 0-100 score for each example, and the signature. A reference may be None."""
     from rouge_score import rouge_scorer, tokenizers  # type: ignore[import-untyped]
 
+    counts = {sum(text is not None for text in own) for own in zip(*references, strict=True)}
+    nrefs = "var" if len(counts) > 1 else counts.pop()
+    # Each example takes its best reference, so an empty one never counts.
     references = [[text or "" for text in texts] for texts in references]
     # English keeps the tokenizer of published scores.
     is_english = _may_be_english(" ".join(map(" ".join, references)))
@@ -52,7 +55,7 @@ def rouge_of_examples(
     for example in zip(*map(split_sentences, [hypotheses, *references]), strict=True):
         hypothesis, *targets = map("\n".join, example)
         rows.append(scorer.score_multi(targets, hypothesis))
-    settings = f"nrefs:{len(references)}|{'' if is_english else 'tok:unicode|'}stem:yes|mean:f1"
+    settings = f"nrefs:{nrefs}|{'' if is_english else 'tok:unicode|'}stem:yes|mean:f1"
     scores = {key: [100 * row[key].fmeasure for row in rows] for key in ROUGE_NAMES}
     return scores, f"{settings}|rouge-score:{version('rouge-score')}"
 

@@ -20,7 +20,7 @@ def split_sentences(texts: list[str]) -> list[list[str]]:
     """Each text's sentences: between its tabs, newlines or <n>, or else by its punctuation."""
     marked = [[p.strip() for p in _MARKED_BREAK.split(text) if p.strip()] for text in texts]
     # If most texts have marked breaks, the few without any are single sentences.
-    if sum(len(parts) > 1 for parts in marked) > _PRESPLIT_SHARE * len(texts):
+    if sum(len(parts) > 1 for parts in marked) > _PRESPLIT_SHARE * sum(map(bool, marked)):
         return marked
     return [_by_punctuation(parts[0]) if len(parts) == 1 else parts for parts in marked]
 

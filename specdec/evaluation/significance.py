@@ -37,16 +37,13 @@ def compare(
     comet_model: str | None = None,
     resamples: int = RESAMPLES,
     seed: int = SEED,
-    skip_blank_references: bool = False,
 ) -> dict[str, dict]:
     """What `metrics.score` gives for the hypotheses, with a `comparison` in each metric."""
     check_settings(resamples, seed)
     if len(hypotheses) < 2:
         raise SpecDecError("a comparison needs two examples or more to resample")
     systems = {"hypotheses": hypotheses, "baseline's outputs": baseline}
-    new, old = measure(
-        systems, references, metrics, tokenize, sources, comet_model, skip_blank_references
-    )
+    new, old = measure(systems, references, metrics, tokenize, sources, comet_model)
     with out_of_memory_advice("lower --resamples"):
         # Draw them as PairedTest does, so that every metric and figure uses the same resamples.
         draws = np.random.default_rng(seed).choice(len(baseline), size=(resamples, len(baseline)))
