@@ -70,14 +70,17 @@ class BuildKernels(build_ext):
 def native_builds() -> list[Extension]:
     """One for each instruction set. Where they do not compile, PyTorch does their work."""
     builds = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+    # A universal2 Python compiles for both kinds of Mac, and each refuses the other's flags.
+    # setuptools puts an extension's own -arch in place of Python's.
+    arch = ["-arch", platform.machine()] if sys.platform == "darwin" else []
     return [
         Extension(
             f"specdec.kernels._{name}",
             [SOURCE],
             include_dirs=["specdec"],
             depends=sorted(map(str, Path("specdec").rglob("*.h"))),
-            extra_compile_args=f"{FLAGS} {flags}".split(),
-            extra_link_args=["-pthread"],
+            extra_compile_args=[*f"{FLAGS} {flags}".split(), *arch],
+            extra_link_args=["-pthread", *arch],
             libraries=["m"],
             optional=True,
             # ctypes loads them, so one wheel serves every version of Python.

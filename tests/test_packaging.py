@@ -1,11 +1,13 @@
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from importlib.metadata import version
 
+import pytest
 from tiny import DATA
 
 from specdec.drafters.attached.checkpoint import shipped_drafters
@@ -94,3 +96,31 @@ runpy.run_module("specdec", run_name="__main__")
         [sys.executable, "-c", script, "--version"], capture_output=True, text=True
     )
     assert done.stdout == f"specdec {version('specdec')}\n", done.stderr
+
+
+ON_A_MAC = """
+import _osx_support, os, platform, runpy, sys, sysconfig
+import urllib.request  # on a Mac, it imports a module that Linux lacks
+# As python.org's installer has them.
+cc, both = os.environ["COMPILER"], "-arch arm64 -arch x86_64"
+sysconfig.get_config_vars().update(CC=cc, CFLAGS=both, LDSHARED=f"{cc} -bundle {both}")
+_osx_support._get_system_version = lambda: "26.0"
+sysconfig.get_platform = lambda: "macosx-10.9-universal2"
+sys.platform, platform.machine = "darwin", lambda: os.environ["MACHINE"]
+runpy.run_path("setup.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("machine", "builds"), [("arm64", 1), ("x86_64", 5)])
+def test_a_universal2_python_builds_the_kernels_for_its_own_mac(machine, builds, tmp_path):
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/commands\n')
+    compiler.chmod(0o755)
+    subprocess.run(
+        [sys.executable, "-c", ON_A_MAC, "build_ext", "-b", tmp_path, "-t", tmp_path],
+        check=True,
+        cwd=DATA.parent,
+        env={"PATH": os.defpath, "COMPILER": str(compiler), "MACHINE": machine},
+    )
+    commands = (tmp_path / "commands").read_text().splitlines()
+    # Each build is compiled, and then linked.
+    assert [re.findall(r"-arch (\S+)", each) for each in commands] == [[machine]] * 2 * builds

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14, windows-2022]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-26, windows-2022]
     runs-on: ${{ matrix.os }}
     defaults:
       run:
@@ -27,6 +27,11 @@ jobs:
         run: pipx run cibuildwheel --output-dir dist
       - if: runner.os == 'Windows'
         run: pip wheel --no-deps --wheel-dir dist .
+      - name: Check that python.org's universal2 Python builds the kernels too
+        if: runner.os == 'macOS'
+        run: |
+          pip wheel --no-deps --wheel-dir from-source .
+          unzip -l from-source/*.whl | grep kernels/_neon
       - name: Install the wheel
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
