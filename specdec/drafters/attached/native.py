@@ -53,7 +53,8 @@ class NativeWeights(ctypes.Structure):
         projections = model.encoder_input, model.decoder_input, model.token_input
         linears = [model.gloss_input, pointer.key, model.recent_input, pointer.query]
         linears += [pointer.trail_weights, pointer.out, pointer.rank_weights]
-        sizes = [max(each.matrix.inputs, each.matrix.outputs) for each in linears]
+        matrices = [*key_values, *(each.matrix for each in linears)]
+        sizes = [max(matrix.inputs, matrix.outputs) for matrix in matrices]
         super().__init__(
             embedding,
             packed.runner.address,

@@ -144,9 +144,11 @@ EXPORT int64_t draft_independent(const Independent *model, const Store *attended
                           requests, drafts,
                           branches};
     int64_t tokens = 0, width = model->decoder.embedding.width;
-    for (int64_t index = 0; index < count; index++)
-        tokens += requests[index].history.length + model->block_size;
-    job.longest = longest_of(requests, count) + model->block_size;
+    for (int64_t index = 0; index < count; index++) {
+        int64_t size = requests[index].history.length + model->block_size;
+        // The drafter encodes the source itself, so the length may differ from the verifier's.
+        tokens += size, job.longest = MAX(job.longest, MAX(size, source_lengths[index]));
+    }
     Arena *arena = open_arena();
     job.work = take_work(arena, model->decoder.stack, tokens, job.longest, 1, threads);
     job.histories = TAKE(arena, int64_t, threads * job.longest);
