@@ -23,12 +23,12 @@ def need(*programs):
         pytest.skip(f"needs {missing[0]}")
 
 
-def compiled(folder, name, *compiler):
+def compiled(folder, name, compiler, *more_flags):
     """One of setup.py's builds, with its flags."""
     setup = runpy.run_path(ROOT / "setup.py")
     flags = f"{setup['FLAGS']} {(setup['X86'] | setup['ARM'])[name]} -Ispecdec -shared -fPIC"
-    command = [*compiler, *flags.split(), setup["SOURCE"], "-lm", "-o", folder / "library.so"]
-    subprocess.run(command, check=True, cwd=ROOT)
+    command = [compiler, *flags.split(), *more_flags, setup["SOURCE"], "-lm"]
+    subprocess.run([*command, "-o", folder / "library.so"], check=True, cwd=ROOT)
     return folder / "library.so"
 
 
