@@ -1,146 +1,218 @@
-"""SRT and WebVTT. A segment is the lines that a sentence runs over, in one cue or several."""
+"""SRT and WebVTT. A segment is the lines that a sentence runs over, in one cue or several.
+
+Rolling captions show a line in several cues. Such a line is a segment by itself, so that it has the
+same translation in each of them.
+"""
 
 import html
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from specdec.documents.formats import Format
-from specdec.documents.formats.bom import encode_with_bom
-from specdec.documents.formats.source import TAG, Line, Pieces, Tag, lines_of, paired, text_and_tags
-from specdec.documents.segments import Markup, Part, Piece, written
-from specdec.errors import SpecDecError
+import regex
 
-_TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[,.](\d{1,3}))?"
-_TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}")
-_BROKEN_TIMING = re.compile(r"\s*\d+:\d[\w:,.]*\s*(?:-*>|\u2192|\W{1,4}\d+:\d+[:,.]\d[\d,.]*\s*\Z)")
-# A style such as {\an8}, or the time at which the next word is spoken.
-_POINT = re.compile(r"(\{\\[^{}]{0,200}\}|<\d[\d:.]{4,15}>)")
-_ORNAMENT = f"{_POINT.pattern}|[\\s\u266a\u266b]"
+from specdec.documents.formats import Context, Format
+from specdec.documents.formats.bom import encode_with_bom
+from specdec.documents.formats.cues import Cue, cues_of
+from specdec.documents.formats.source import TAG, Pieces, Tag, paired, text_and_tags
+from specdec.documents.segments import Markup, Part, Piece, written
+
+# A style such as {\an8}, or the time at which the next word is spoken. Automatic captions put each
+# timed word in a <c>, so those tags go with the times.
+_POINT = re.compile(r"(\{\\[^{}]{0,200}\}|(?:</c>)?<\d[\d:.]{4,15}>(?:<c(?:\.[\w.-]{1,99})?>)?)")
+_NOTE = re.compile(r"[\u2669-\u266c\xb6\U0001f3b5\U0001f3b6]|(?<![^\s>])#(?![^\s<])")
+_ORNAMENT = rf"{_POINT.pattern}|{_NOTE.pattern}|\s|\\h|&nbsp;"
 _DASH = "[-\u2010\u2013\u2014](?!\\d)|>>|&gt;&gt;"
-_VOICE = "<v[ .][^<>]*>"
+_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?[ \t]([^<>]*)>")
+# Files that were converted from SubStation Alpha keep its line break, \N, and its space, \h.
+_CAPTION = re.compile(r"\\N|(.(?:(?!\\N|<v[ .]).)*+)")
+_SPACE = re.compile(r"((?:\\h)+)")
+_MARKUP = re.compile(rf"{_POINT.pattern}|{TAG.pattern}|\\[Nh]|-->")
+_SPEAKER = regex.compile(r"\p{Lu}[\w.'-]*(?: [\p{Lu}\d][\w.'-]*){0,3}: ")
 _SENTENCE_END = re.compile("[.!?:\u2026\u3002\uff01\uff1f)\\]][\"'\u2019\u201d\u00bb]*\\Z")
+_PUNCTUATION = re.compile("[.,;!?\u2026](?!\\w)|[\u060c\u061f\u0964\u3001\u3002\uff01\uff0c\uff1f]")
 # After a longer pause, in seconds, a capital letter starts a new sentence.
 _LONGEST_PAUSE = 1.5
+# With more cues than this for each punctuation mark, the captions do not show their sentences.
+_CUES_PER_MARK = 4
+# A rolling line comes back within this many lines.
+_MOST_ROWS = 8
 # SRT has no escapes, so what players would take for markup gets a character that looks like it.
 _SRT_MARKUP = re.compile(r"<(?![\s=]*\d)|\{(?=\\|\w:)|\\(?=[Nnh])|(?<=--)>")
 _FULLWIDTH = 0xFEE0
 
 
-@dataclass
-class _Said:
-    """A line of a cue, without the dash, notes and tags that are around all of it."""
+@dataclass(slots=True)
+class _Showing:
+    """The indices of the first and the last cue that show a caption. Its repeats share this."""
 
-    line: Line
+    first: int
+    last: int
+
+
+@dataclass(slots=True)
+class _Caption:
+    """A line of a cue."""
+
+    # Where its text starts in the file.
     start: int
-    end: int
     text: str
-    opens_a_turn: bool
-    # Seconds since the cue before, on a cue's first line.
-    pause: float | None
+    # The dash, notes and tags that are around the text.
+    prefix: str
+    suffix: str
+    cue: int
+    # Seconds from the cue before to its cue.
+    pause: float
+    showing: _Showing
+    # The name in the cue's latest <v> tag.
+    voice: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def words(self) -> str:
+        return " ".join(_SPACE.sub(" ", TAG.sub("", _POINT.sub("", self.text))).split())
 
 
-def parse_srt(text: str) -> list[Piece]:
-    def escape(text: str) -> str:
-        return _SRT_MARKUP.sub(lambda found: chr(ord(found[0]) + _FULLWIDTH), text)
-
-    return _parse(text, _blocks(text), escape, str)
-
-
-def parse_vtt(text: str) -> list[Piece]:
-    if not re.match(r"WEBVTT(\s|\Z)", text):
-        raise SpecDecError("a WebVTT file starts with WEBVTT, and this does not")
-    other = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|\Z)")
-    blocks = [
-        block
-        for block in _blocks(text)
-        if not other.match(block[0].text) or any(_TIMING.match(line.text) for line in block)
-    ]
-    return _parse(text, blocks, partial(html.escape, quote=False), html.unescape)
-
-
-def _blocks(text: str) -> list[list[Line]]:
-    runs = groupby(lines_of(text), key=lambda line: bool(line.text.strip()))
-    return [list(lines) for has_text, lines in runs if has_text]
-
-
-def _parse(
-    text: str,
-    blocks: list[list[Line]],
-    escape: Callable[[str], str],
-    unescape: Callable[[str], str],
-) -> list[Piece]:
-    pieces = Pieces(text)
-    runs: list[list[_Said]] = []
-    for said in _lines_said(blocks):
-        if not (runs and _goes_on(runs[-1][-1], said)):
-            runs.append([])
-        runs[-1].append(said)
-    for run in runs:
+def _parse(is_vtt: bool, text: str, context: Context) -> list[Piece]:
+    escape = partial(html.escape, quote=False) if is_vtt else _escape_srt
+    unescape, write = html.unescape if is_vtt else str, partial(written, escape=escape)
+    pieces, voice = Pieces(text), ""
+    captions = _captions(cues_of(text, is_vtt))
+    for run in _runs(_without_repeats(captions) if context.summarizes else captions):
         items: list[Part | Tag] = []
-        for before, said in zip([None, *run], run, strict=False):
+        if context.summarizes and run[0].voice not in (voice, ""):
+            items.append(f"{unescape(run[0].voice)}: ")
+        voice = run[0].voice
+        for before, caption in zip([None, *run], run, strict=False):
             if before:
-                between = text[before.end : said.start]
+                between = text[before.end : caption.start]
                 items.append(Markup("break" if between.strip() else "wrap", between))
-            for index, piece in enumerate(_POINT.split(said.text)):
-                items += [Markup("point", piece)] if index % 2 else text_and_tags(piece, unescape)
-        parts = paired(items, escape)
-        pieces.add_segment(run[0].start, run[-1].end, parts, partial(written, escape=escape))
+            for index, piece in enumerate(_POINT.split(caption.text)):
+                if index % 2:
+                    items.append(Markup("point", piece))
+                    continue
+                for place, each in enumerate(_SPACE.split(piece)):
+                    items += [Markup("break", each)] if place % 2 else text_and_tags(each, unescape)
+        pieces.add_segment(run[0].start, run[-1].end, paired(items, escape), write)
     return pieces.finish()
 
 
-def _lines_said(blocks: list[list[Line]]) -> Iterator[_Said]:
-    ended, pause = 0.0, None
-    is_in_cue = False
-    for block in blocks:
-        timings = [_TIMING.match(line.text) for line in block]
-        # In WebVTT, a line of one space is a part of its cue. In SRT, a stray blank line is too.
-        is_in_cue &= not any(timings[:2])
-        for index, (line, timing) in enumerate(zip(block, timings, strict=True)):
-            is_name = any(timings[index + 1 : index + 2]) and (
-                not index or line.text.strip().isdecimal()
-            )
-            if timing:
-                pause, ended = _seconds(timing.groups()[:4]) - ended, _seconds(timing.groups()[4:])
-                is_in_cue = True
-            elif not is_name and (not is_in_cue or _BROKEN_TIMING.match(line.text)):
-                raise SpecDecError(f"line {line.number} is not in a cue that has a valid timing")
-            elif not is_name and (said := _said(line, pause)).text:
-                yield said
-                pause = None
+def _escape_srt(text: str) -> str:
+    return _SRT_MARKUP.sub(lambda found: chr(ord(found[0]) + _FULLWIDTH), text)
 
 
-def _seconds(time: tuple[str | None, ...]) -> float:
-    hours, minutes, seconds, fraction = (each or "0" for each in time)
-    return 3600 * int(hours) + 60 * int(minutes) + float(f"{seconds}.{fraction}")
+def _captions(cues: Iterable[Cue]) -> Iterator[_Caption]:
+    """A cue's captions come once the next cue is read, as that may repeat them."""
+    shown: list[_Caption] = []
+    ended = 0.0
+    for index, cue in enumerate(cues):
+        captions, voice = [], ""
+        for line in cue.lines:
+            for found in _CAPTION.finditer(line.text):
+                prefix, text, suffix = _split(found[1] or "")
+                voice = named[1].strip() if (named := _VOICE.search(prefix)) else voice
+                start, pause = line.start + found.start(1) + len(prefix), cue.start - ended
+                showing = _Showing(index, index)
+                if text:
+                    captions.append(
+                        _Caption(start, text, prefix, suffix, index, pause, showing, voice)
+                    )
+        ended = cue.end
+        if captions:
+            _link_repeats(shown[-_MOST_ROWS:], captions[:_MOST_ROWS])
+            yield from shown
+            shown = captions
+    yield from shown
 
 
-def _said(line: Line, pause: float | None) -> _Said:
-    for outer in (f"{_ORNAMENT}|{TAG.pattern}", f"{_ORNAMENT}|{_VOICE}"):
-        start = re.match(f"(?:{outer}|{_DASH})*", line.text).end()  # type: ignore[union-attr]
-        end = len(line.text)
-        for found in reversed(list(re.compile(outer).finditer(line.text, start))):
+def _split(line: str) -> tuple[str, str, str]:
+    """A caption's prefix, text and suffix."""
+    for outer in (f"{_ORNAMENT}|{TAG.pattern}", f"{_ORNAMENT}|{_VOICE.pattern}|</v>"):
+        start = re.match(f"(?:{outer}|{_DASH})*", line).end()  # type: ignore[union-attr]
+        end = len(line)
+        for found in reversed(list(re.compile(outer).finditer(line, start))):
             end = found.start() if found.end() == end else end
-        if not TAG.search(line.text, start, end):  # else the outer tags may have partners inside
+        if not TAG.search(_POINT.sub("", line[start:end])):  # else outer tags have partners inside
             break
-    opens_a_turn = re.search(f"{_DASH}|{_VOICE}", _POINT.sub("", line.text[:start]))
-    text = line.text[start:end]
-    return _Said(line, line.start + start, line.start + end, text, bool(opens_a_turn), pause)
+    return line[:start], line[start:end], line[end:]
 
 
-def _goes_on(before: _Said, said: _Said) -> bool:
-    if said.opens_a_turn:
+def _link_repeats(earlier: list[_Caption], later: list[_Caption]) -> None:
+    """A cue may start with the last lines of the cue before, and add words to the last of them."""
+    old, new = ([f"{c.voice}:{c.words}" for c in each] for each in (earlier, later))
+    for count in range(min(len(old), len(new)), 0, -1):
+        if old[-count:-1] == new[: count - 1] and f"{new[count - 1]} ".startswith(f"{old[-1]} "):
+            for first, repeat in zip(earlier[-count:], later, strict=False):
+                repeat.showing, first.showing.last = first.showing, repeat.cue
+            return
+
+
+def _without_repeats(captions: Iterable[_Caption]) -> Iterator[_Caption]:
+    """Each caption in the last cue that shows it, where it has all its words."""
+    for caption in captions:
+        if caption.cue == caption.showing.last:
+            caption.showing = _Showing(caption.cue, caption.cue)
+            yield caption
+
+
+def _runs(captions: Iterable[_Caption]) -> Iterator[list[_Caption]]:
+    """The captions of each segment."""
+    # A showing's last cue is known only when all cues are read.
+    runs: list[list[_Caption]] = []
+    for caption in list(captions):
+        if not (runs and _goes_on(runs[-1][-1], caption)):
+            runs.append([])
+        runs[-1].append(caption)
+    for run in runs:
+        cues = [list(each) for _, each in groupby(run, key=lambda caption: caption.cue)]
+        marks = sum(len(_PUNCTUATION.findall(caption.words)) for caption in run)
+        yield from cues if len(cues) > _CUES_PER_MARK * marks else [run]
+
+
+def _goes_on(before: _Caption, caption: _Caption) -> bool:
+    is_same_cue, last, words = before.cue == caption.cue, before.words, caption.words
+    is_rolling = any(each.showing.first < each.showing.last for each in (before, caption))
+    if is_rolling and not (is_same_cue and before.showing == caption.showing):
         return False
-    last, own = (TAG.sub("", each.text) for each in (before, said))
-    if own.lstrip(".\u2026 ")[:1].islower():
-        return not re.search(r"(?<!\.)[.!?]\Z", last) or said.pause is None
-    if last.isupper() != own.isupper():  # a sign, a title or a speaker's name
+    has_dash = re.search(_DASH, TAG.sub("", _POINT.sub("", caption.prefix)))
+    if has_dash or before.voice != caption.voice or _SPEAKER.match(words):
         return False
-    return not _SENTENCE_END.search(last) and (said.pause or 0) <= _LONGEST_PAUSE
+    if _NOTE.search(before.suffix) or _NOTE.search(caption.prefix):  # a sung line ends, or starts
+        return False
+    is_small = words.lstrip(".\u2026 ")[:1].islower()
+    if _NOTE.search(before.prefix) and not _NOTE.search(caption.suffix):
+        return is_same_cue and is_small
+    if is_small:
+        return is_same_cue or not re.search(r"(?<!\.)[.!?]\Z", last)
+    # A sign, a title or a sound has capitals or brackets, and a song is often in italics.
+    if last.isupper() != words.isupper() or _SENTENCE_END.search(last):
+        return False
+    is_alike = ("</i>" in before.suffix) == ("<i>" in caption.prefix) and words[:1] not in "[("
+    return is_same_cue or (is_alike and caption.pause <= _LONGEST_PAUSE)
 
 
-SRT = Format(lambda text, _: parse_srt(text), encode=encode_with_bom)
+def _structure(is_vtt: bool, text: str) -> object:
+    """Each cue's timing and its number of paragraphs, and the markup in all the cues.
+
+    A sentence's tags can move from cue to cue with its words.
+    """
+    cues, markup = [], Counter[str]()
+    for cue in cues_of(text, is_vtt):
+        numbers = {line.number for line in cue.lines}
+        cues.append((cue.timing, sum(number - 1 not in numbers for number in numbers)))
+        for line in cue.lines:
+            markup.update(found[0] for found in _MARKUP.finditer(line.text))
+    return cues, markup
+
+
+SRT = Format(partial(_parse, False), partial(_structure, False), encode=encode_with_bom)
 # Browsers read WebVTT only as UTF-8.
-VTT = Format(lambda text, _: parse_vtt(text), encode=lambda _, output, __: output.encode())
+VTT = Format(
+    partial(_parse, True), partial(_structure, True), encode=lambda _, output, __: output.encode()
+)
