@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rapidfuzz.fuzz import token_sort_ratio
 
 from specdec.checks import new_numbers
+from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Document, parse
 from specdec.documents.formats.source import TAG
 from specdec.documents.result import Decode, DocumentResult, Passage
@@ -142,6 +143,7 @@ class Summarizer:
 
     def _fitting(self, text: str) -> Iterator[tuple[str, int]]:
         """The text in pieces that fit, each with its number of tokens."""
+        check_cancelled()
         tokens = len(text)
         if tokens <= 16 * self._room:
             # A first word can take more tokens without the space before it.
