@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from specdec.documents.cancel import check_cancelled
+
 # How a word of markup reads in plain text: Unicode's object replacement character.
 OBJECT = "\ufffc"
 
@@ -135,6 +137,7 @@ def cut(parts: Iterable[Part], ranges: Iterable[tuple[int, int]]) -> list[list[P
     at = 0
 
     def pass_an_edge() -> None:
+        check_cancelled()
         edges.pop()
         before, moved = out[-1], []
         while len(out) % 2 and before and is_kind(before[-1], "open"):

@@ -12,6 +12,7 @@ import regex
 from babel.core import get_global
 
 from specdec.checks import DENSE_SCRIPTS, in_order
+from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Document, parse
 from specdec.documents.glossary import Glossary
 from specdec.documents.lexicon import Lexicon
@@ -49,6 +50,8 @@ _LONGEST_SENTENCE = 160
 # It cuts a runaway output short, and no sound one reaches it.
 _LONGEST_OUTPUT = 3 * _LONGEST_SENTENCE
 _BANNED_NGRAM = 3
+# In characters. The tokenizer holds up other threads, and takes 200 bytes for each.
+_TOKENIZED_AT_ONCE = 4096
 # A hard line break ends a sentence, unless a small letter follows.
 _ENDING_BREAK = regex.compile(r"\n(?! *\p{Ll})")
 _ENDS_DENSE = re.compile(f"[{DENSE_SCRIPTS}\u3000-\u303f\uff00-\uff65]\\Z")
@@ -106,7 +109,7 @@ class Translator:
         cached = lru_cache(maxsize=4096)
         self._glossary = glossary
         self._sentences = SentenceTranslator(
-            glossary, Lexicon(*codes), cached(usual.can_read), cached(self._fits)
+            glossary, Lexicon(*codes), cached(self._can_read), cached(self._fits)
         )
         self._mender = Mender(
             *codes, cached(lambda text: unknown not in tokenizer.encode_outputs([text])[0])
@@ -196,6 +199,13 @@ class Translator:
                 text = preprocessor.tokenizer.decode_faithfully(result.token_ids)
                 replies[prompt] = self._mender.reply(prompt.text, text, set(result.warnings))
         return replies
+
+    def _can_read(self, text: str) -> bool:
+        for start in range(0, len(text), _TOKENIZED_AT_ONCE):
+            check_cancelled()
+            if not self._usual.can_read(text[start : start + _TOKENIZED_AT_ONCE]):
+                return False
+        return True
 
     def _fits(self, text: str) -> bool:
         # Counting a huge text's tokens at each halving would take more than linear time.
