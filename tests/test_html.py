@@ -29,7 +29,7 @@ def shouted(page, format="html"):
 
 def prompts(page):
     seen = []
-    translated(page, lambda prompt: seen.append(prompt) or prompt, "html")
+    translated(page, lambda prompt: seen.append(prompt) or prompt.upper(), "html")
     return list(dict.fromkeys(seen))
 
 
@@ -258,7 +258,7 @@ def test_a_declaration_is_read_by_the_standards_labels(head, expected):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_chromium_reads_the_output_right(tmp_path):
-    said = "Größe œuvre ș €5 дом"
+    said = "Größe œuvre ș € дом"
     sources = [
         b"<p title=Size>Size",
         b"<meta charset=us-ascii><p title=Size>Size",

@@ -179,6 +179,28 @@ def test_a_copied_label_is_tried_again_as_a_sentence():
     assert translated("Barack Obama", str).warnings == ()
 
 
+def test_another_english_sentence_is_no_translation():
+    source = "The food is good and the staff is friendly."
+    result = translated(source, lambda _: "The staff were very friendly and helpful.")
+    assert (result.text, result.warnings) == (source, ("untranslated",))
+
+
+def test_a_copied_sentence_is_tried_again_as_a_fragment():
+    result = translated("Drag it here...", lambda s: "ziehen Sie es." if s == "drag it here" else s)
+    assert (result.text, result.warnings) == ("Ziehen Sie es...", ())
+
+
+def test_a_name_keeps_its_capitals_on_every_try():
+    assert translated("Miss Eileen Dover", str).text == "Miss Eileen Dover"
+
+
+def test_tags_stay_in_their_cues_when_the_words_between_them_grow():
+    cues = "1\n00:00:01,000 --> 00:00:02,000\n{}\n\n2\n00:00:02,000 --> 00:00:03,000\n{}\n"
+    source = cues.format("they <b>order</b> goods", "<b>read</b> it")
+    result = translated(source, lambda text: text.upper().replace("IT", "IT " * 12), "srt")
+    assert re.findall("<b>|-->", result.text) == ["-->", "<b>", "-->", "<b>"]
+
+
 def test_a_lost_currency_sign_is_protected_on_the_second_try():
     result = translated("We paid £40 there.", lambda text: text.upper().replace("£", ""))
     assert result == specdec.DocumentResult(text="WE PAID £40 THERE.")

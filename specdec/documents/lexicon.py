@@ -71,6 +71,13 @@ class Lexicon:
             fmean(word in written for word in each) >= _COPIED_SHARE for each in (own, words)
         )
 
+    def is_in_source_language(self, output: str) -> bool:
+        """A model may answer with some other sentence of the source language, which is no copy."""
+        words = [word for word in WORD.findall(output) if word.islower()]
+        if not (self._source and self._target) or len(words) < _FEWEST_JUDGED:
+            return False
+        return fmean(map(self.needs_translating, words)) > _COPIED_SHARE
+
     def is_in_other_language(self, text: str) -> bool:
         words = WORD.findall(text)
         words = [word.casefold() for word in words[:1] + [w for w in words[1:] if not w.istitle()]]

@@ -114,10 +114,26 @@ class SentenceTranslator:
         yield {"changed_units"}, self._whole(with_terms(parts, amounts))
         yield {"changed_numbers"}, self._whole(with_terms(parts, numbers))
         # Models take a label for a name or a numbered heading, unless it looks like a sentence.
-        for reword in _REWORDINGS:
+        for reword in (_as_sentence, self._in_sentence_case):
             yield {"untranslated", "changed_numbers"}, self._whole(parts, reword=reword)
+        # They copy what looks like a web page's boilerplate, but not a piece of running text.
+        yield {"untranslated"}, self._whole(parts, reword=self._as_fragment)
         if ranges := halves(text):
             yield _RUNAWAY | _WRONG | {"too_short"}, self._in_pieces(parts, ranges)
+
+    def _in_sentence_case(self, text: str) -> str:
+        """Names keep their capitals, or a copy of one would pass for its translation."""
+
+        def lowered(word: re.Match[str]) -> str:
+            return word[0].lower() if self.lexicon.needs_translating(word[0]) else word[0]
+
+        return _as_sentence(re.sub(r"\b[A-Z][a-z]+\b", lowered, text))
+
+    def _as_fragment(self, text: str) -> str:
+        first = re.match(r"[A-Z][a-z]+\b", text)
+        if first and self.lexicon.needs_translating(first[0]):
+            text = text[0].lower() + text[1:]
+        return text.rstrip(".")
 
     def _whole(
         self, parts: list[Part], ban: Ban = None, reword: Callable[[str], str] = str
@@ -128,11 +144,13 @@ class SentenceTranslator:
             if not (self.can_read(prompt := reword(source)) and self.fits(prompt)):
                 continue
             [reply] = yield [Prompt(prompt, ban)]
-            if (words := stand_ins.restored(_in_the_form_of(source, reply.text))) is None:
+            output = _in_the_form_of(source, _with_lost_edges(source, prompt, reply.text))
+            if (words := stand_ins.restored(output)) is None:
                 continue
             if not reply.text or reply.warnings & _RUNAWAY:  # it is going to be dropped
                 return Translated([], reply.warnings)
-            if self.lexicon.is_copy(plain_text(parts), plain_text(words)):
+            text, output = plain_text(parts), plain_text(words)
+            if self.lexicon.is_copy(text, output) or self.lexicon.is_in_source_language(output):
                 return Translated([], frozenset({"untranslated"}))
             try:
                 placed, is_sure = yield from self._with_tags(parts, words, stand_ins)
@@ -218,11 +236,13 @@ def _as_sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "." * text[-1:].isalnum()
 
 
-def _in_sentence_case(text: str) -> str:
-    return _as_sentence(re.sub(r"\b[A-Z](?=[a-z]+\b)", lambda letter: letter[0].lower(), text))
-
-
-_REWORDINGS = (_as_sentence, _in_sentence_case)
+def _with_lost_edges(source: str, prompt: str, output: str) -> str:
+    """The first capital and the full stop that a rewording took from the source."""
+    if source[:1].isupper() and prompt[:1].islower():
+        output = output[:1].upper() + output[1:]
+    if source.endswith(".") and not prompt.endswith("."):
+        output = output.rstrip(".") + source[len(source.rstrip(".")) :]
+    return output
 
 
 def _in_the_form_of(source: str, output: str) -> str:

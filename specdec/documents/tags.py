@@ -91,7 +91,7 @@ class Placement:
         gaps = set(range(first, end + 1))
         for child, (start, stop) in windows.items():
             gaps -= set(range(start + bool(child.opening), stop + (not child.closing)))
-        marks = self._marks(span, sorted(gaps), first, end)
+        marks = self._marks(span, sorted(gaps), first, end, windows)
         starting = {start: child for child, (start, _) in windows.items()}
 
         parts: list[Part] = []
@@ -162,7 +162,14 @@ class Placement:
                     ranked.append((score, likeness, (start, stop)))
         return sorted(ranked, key=lambda each: -each[0])
 
-    def _marks(self, span: Span, gaps: list[int], first: int, end: int) -> dict[int, list[Markup]]:
+    def _marks(
+        self,
+        span: Span,
+        gaps: list[int],
+        first: int,
+        end: int,
+        windows: dict[Span, tuple[int, int]],
+    ) -> dict[int, list[Markup]]:
         """By the gap that they go to. They keep their order."""
         starts = [start for start, _ in self._tokens] + [len(self._text)]
         spaces = [gap for gap in gaps if first < gap < end and self._can_break_before(gap)]
@@ -175,6 +182,10 @@ class Placement:
             choices = later[: max(len(later) - breaks_left, 0)]
             if mark.kind == "point":
                 choices += [gap for gap in gaps if gap == last or (gap == end and not breaks_left)]
+            if mark.kind == "break":  # each pair of tags stays in its cue or line, if it can
+                sides = [(start, child.first < index) for child, (start, _) in windows.items()]
+                faithful = [at for at in choices if all((s < at) == was for s, was in sides)]
+                choices = faithful or choices
             if choices:
                 wanted = starts[first] + self._share(index, span) * (starts[end] - starts[first])
                 pull = mark.kind != "point"

@@ -29,7 +29,7 @@ _SURE_SIGN = re.compile(rf"(?:{_ROLE})`[^`]|[^`\s]`__?(?!\w)|(?<!`)``[^`']{{1,30
 _LABELLED_ROLES = {"ref", "doc", "term", "numref", "download", "any"}
 _PROSE_ROLES = {"dfn", "emphasis", "strong"}
 _LITERAL_ROLES = {"code", "literal", "math", "samp", "file", "kbd", "command", "regexp"}
-_SPECIAL = re.compile(r"[\\*`|<]|_(?![^\W_])|(?<=:):")
+_SPECIAL = re.compile(r"[\\*`|<@]|_(?![^\W_])|(?<=:):")
 # What would make a list, a comment or a field of a paragraph.
 _BLOCK_MARK = re.compile(
     r"(?:[-+\u2022]|\.\.|>>>|\(?(?:\d+|[A-Za-z#]|[IVXivx]+)[.)]|:[^:]+:)(?:\s|\Z)"
