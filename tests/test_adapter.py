@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 from reference import Reference, assert_greedy
+from safetensors.torch import load_file, save_file
 from tiny import SENTENCES, edit_json
 
 import specdec
@@ -51,6 +52,8 @@ def test_an_adapter_gives_pefts_output(name, settings, beside_its_base, tiny, re
     ("settings", "edits", "message"),
     [
         ({"use_dora": True}, {}, "sets use_dora.*merge_and_unload"),
+        ({"kasa_config": peft.KasaConfig()}, {}, "sets kasa_config"),
+        ({"kasa_config": peft.KasaConfig()}, {"kasa_config": None}, "has the tensor .*lora_diag"),
         ({"target_modules": ["lm_head"]}, {}, "the output layer"),
         ({}, {"peft_type": "IA3"}, "IA3, not LoRA"),
         ({}, {"init_lora_weights": "pissa"}, "started by pissa"),
@@ -71,3 +74,13 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path):
     edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(tiny("bart")))
     with pytest.raises(specdec.SpecDecError, match="does not fit its base"):
         specdec.load(tmp_path, device="cpu")
+
+
+def test_an_adapter_that_stores_a_weight_and_its_factors(tiny, tmp_path):
+    theirs, file = adapted(tiny("t5"), tmp_path), tmp_path / "adapter_model.safetensors"
+    whole = {k: w for k, w in theirs.model.state_dict().items() if ".base_layer." in k}
+    for weight in whole.values():
+        weight *= 1.5
+    save_file(load_file(file) | whole, file)
+    [result] = specdec.load(tmp_path, device="cpu").generate(TEXTS[:1], max_new_tokens=12)
+    assert_greedy(result, theirs.greedy(TEXTS[0], max_new_tokens=12))

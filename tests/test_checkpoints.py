@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 
 import pytest
 import torch
@@ -169,6 +170,10 @@ def edit(name, **changes):
         (edit("config.json", quantization_config={"bits": 4}), "quantised"),
         (edit("generation_config.json", forced_bos_token_id=9999), "setting: forced_bos_token_id"),
         (edit("generation_config.json", max_length="long"), "bad generation setting"),
+        (
+            edit_weights(lambda weights, key: weights.update({f"{key}_scale": torch.ones(1)})),
+            r"has the tensor .*k_proj\.weight_scale, which specdec does not support",
+        ),
         (edit_weights(lambda weights, key: weights.pop(key)), "k_proj.weight is missing"),
         (edit_weights(lambda weights, key: weights[key].resize_(4, 4)), "damaged near"),
         (edit_weights(lambda weights, key: weights[key].fill_(torch.nan)), "not numbers"),
@@ -205,6 +210,57 @@ def test_a_tied_checkpoint_with_another_output_layer_gets_a_warning(own_bart, ca
         save_file(tensors | head, own_bart / WEIGHTS)
         first_result(own_bart, max_new_tokens=2)
     assert "another lm_head.weight" in caplog.text
+
+
+def with_tensors(folder, copy, tensors):
+    shutil.copytree(folder, copy)
+    save_file(load_file(copy / WEIGHTS) | tensors, copy / WEIGHTS)
+    return copy
+
+
+@pytest.mark.parametrize("name", ["marian", "marian-separate"])
+def test_a_tied_marian_goes_without_a_stale_output_layer(name, tiny, reference, tmp_path, caplog):
+    stale = torch.randn_like(reference(name).model.lm_head.weight)
+    folder = with_tensors(tiny(name), tmp_path / "stale", {"lm_head.weight": stale})
+    expected = reference(name).greedy(TEXT, max_new_tokens=12)
+    assert_greedy(first_result(folder, max_new_tokens=12), expected)
+    assert "lm_head" not in caplog.text
+
+
+def test_an_untied_marian_keeps_its_output_layer(tiny):
+    folder = tiny("marian", tie_word_embeddings=False)
+    expected = Reference(folder).greedy(TEXT, max_new_tokens=12)
+    assert_greedy(first_result(folder, max_new_tokens=12), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("t5", "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"),
+        ("t5", "encoder.block.0.layer.0.SelfAttention.q.bias"),
+        ("bart", "model.encoder.layer_norm.weight"),
+        ("bart", "lm_head.bias"),
+        ("marian", "model.decoder.layernorm_embedding.weight"),
+    ],
+)
+def test_a_tensor_of_another_design_is_refused(name, key, tiny, tmp_path):
+    with pytest.raises(specdec.SpecDecError, match=f"has the tensor {key},"):
+        specdec.load(with_tensors(tiny(name), tmp_path / "model", {key: torch.ones(32)}))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("t5", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"),
+        ("t5", "v_head.summary.weight"),
+        ("bart", "model.encoder.version"),
+        ("fsmt", "model.decoder.embed_positions._float_tensor"),
+        ("m2m100", "model.encoder.embed_positions.weights"),
+    ],
+)
+def test_the_buffers_of_published_checkpoints_change_nothing(name, key, tiny, tmp_path):
+    folder = with_tensors(tiny(name), tmp_path / "model", {key: torch.ones(32)})
+    assert first_result(folder, max_new_tokens=4) == first_result(tiny(name), max_new_tokens=4)
 
 
 @pytest.mark.parametrize("setting", [{}, {"repetition_penalty": 1.5}])

@@ -186,6 +186,14 @@ def setting(name, value):
         (setting("decoder_attention_heads", 3), "cannot have 3 heads"),
         (setting("data", "/gone"), "--source-dict"),
         (lambda c: c["model"].update({"decoder.project_out_dim.weight": torch.eye(2)}), "project"),
+        *(
+            (lambda c, key=key: c["model"].update({key: torch.eye(2)}), f"has the tensor {key},")
+            for key in (
+                "decoder.copy_attn.weight",
+                "decoder.output_projection.bias",
+                "encoder.layers.0.encoder_attn.q_proj.weight",
+            )
+        ),
         (lambda c: c["model"].pop("decoder.layers.1.fc2.bias"), "fc2.bias is missing"),
         (lambda c: c["model"].update({"encoder.layers.1.fc2.bias": torch.eye(2)}), "damaged"),
         (lambda c: c.pop("cfg"), "not a fairseq checkpoint"),

@@ -1,6 +1,10 @@
 """Published weights against transformers. `--corpora` adds the full-size comparisons."""
 
+import subprocess
+import sys
+
 import pytest
+import torch
 from reference import Reference, assert_greedy, assert_same_beams
 from tiny import ARTICLE, SENTENCES
 
@@ -39,6 +43,21 @@ def test_a_known_translation():
     assert result.text == "Das Haus ist wunderbar."
     assert result.token_ids == [644, 4598, 229, 19250, 5, 1]
     assert result.finish_reason == "eos"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces `ulimit -v`")
+def test_it_decodes_under_a_cap_on_address_space():
+    """Clusters set such a cap. PyTorch's CUDA libraries alone would take more."""
+    if torch.version.cuda:
+        pytest.skip("needs the CPU build of PyTorch")
+    generate = [sys.executable, "-m", "specdec", "generate", T5, "--target-lang", "de"]
+    done = subprocess.run(
+        ["bash", "-c", 'ulimit -v 4000000 && exec "$@"', "-", *generate, "--threads", "2"],
+        input="The house is wonderful.",
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "Das Haus ist wunderbar.\n", done.stderr
 
 
 @pytest.mark.parametrize(("model", "other"), [(T5, FLAN), (FLAN, T5)])

@@ -13,8 +13,9 @@ from specdec.loaders.tensors import WeightFiles
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # These settings make an adapter do more than add a product of two matrices.
 _VARIANTS = (
-    *("alora_invocation_tokens", "arrow_config", "fan_in_fan_out", "layer_replication"),
-    *("lora_bias", "target_parameters", "trainable_token_indices", "use_dora", "use_qalora"),
+    *("alora_invocation_tokens", "arrow_config", "fan_in_fan_out", "kasa_config"),
+    *("layer_replication", "lora_bias", "target_parameters", "trainable_token_indices"),
+    *("use_bdlora", "use_dora", "use_qalora"),
 )
 # Other ways to start an adapter, such as PiSSA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -81,7 +82,9 @@ class AdaptedWeights:
             key = key if key in base else f"model.{key}"
             if _TABLE.search(stored):
                 raise adapter.cannot_merge("it changes the embeddings or the output layer")
-            has_pair = all(f"{module}.lora_{side}.weight" in self._own for side in "AB")
+            if is_factor and stored not in _factors(module):
+                raise adapter.cannot_merge(f"it has the tensor {stored}")
+            has_pair = all(factor in self._own for factor in _factors(module))
             if key not in base or (is_factor and not has_pair):
                 raise SpecDecError(f"the adapter {adapter.name} does not fit its base at {stored}")
             (self._modules if is_factor else self._replaced)[key] = module
@@ -90,12 +93,18 @@ class AdaptedWeights:
         return key in self._base
 
     def read(self, key: str) -> Tensor:
-        if key in self._replaced:
-            return self._own.read(self._replaced[key])
-        weight = self._base.read(key)
+        replaced = self._replaced.get(key)
+        weight = self._own.read(replaced) if replaced else self._base.read(key)
         if (module := self._modules.get(key)) is None:
             return weight
-        down, up = (self._own.read(f"{module}.lora_{side}.weight").float() for side in "AB")
+        down, up = (self._own.read(factor).float() for factor in _factors(module))
         scale = self._adapter.scale(module.removeprefix("base_model.model."), len(down))
         with failing_as(f"the adapter {self._adapter.name} does not fit {key}", RuntimeError):
             return weight.float().addmm(up, down, alpha=scale)
+
+    def unread(self) -> set[str]:
+        return (self._base.unread() - self._replaced.keys()) | self._own.unread()
+
+
+def _factors(module: str) -> list[str]:
+    return [f"{module}.lora_{side}.weight" for side in "AB"]

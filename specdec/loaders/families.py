@@ -31,6 +31,8 @@ class Family:
     output: str = "lm_head.weight"
     # Whether the decoder's two tables may be stored once, though the config calls them untied.
     may_tie_decoder_alone: bool = False
+    # Whether a tied checkpoint may store an untrained output layer beside the real table.
+    may_store_stale_output: bool = False
 
 
 def _bart_like(
@@ -160,7 +162,10 @@ FAMILIES = {
         position_offset=2,
         sinusoids=fairseq_sinusoids,
     ),
-    "marian": Family("Marian", _bart_like, bart_names, sinusoids=marian_sinusoids),
+    # Until 2024, transformers' converter saved the random output layer that Marian started with.
+    "marian": Family(
+        "Marian", _bart_like, bart_names, sinusoids=marian_sinusoids, may_store_stale_output=True
+    ),
     "mbart": Family(
         "mBART",
         lambda config: _bart_like(config, embedding_norm=True, pre_norm=True),

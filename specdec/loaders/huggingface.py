@@ -6,12 +6,14 @@ Opening reads only the settings and the tokenizer. The weights are read when the
 import logging
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
+from specdec.hardware import release_freed_memory
 from specdec.loaders.adapter import AdaptedWeights
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.loaders.fairseq.data_bin import Dictionary
@@ -25,7 +27,7 @@ from specdec.loaders.generation import (
 from specdec.loaders.hub import DRAFTER_FORMAT
 from specdec.loaders.origins import InFiles, InMemory
 from specdec.loaders.tasks import Tasks
-from specdec.loaders.tensors import WeightFiles
+from specdec.loaders.tensors import WeightFiles, refuse_unread
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.model.backend import Backend
 from specdec.model.build import build_encoder_decoder
@@ -46,6 +48,19 @@ _TIED_TABLES = [
     "lm_head.weight",
     "decoder.output_projection.weight",
 ]
+# Tensors that published checkpoints carry, and that transformers does not generate with either.
+_UNUSED = re.compile(
+    r"(model\.)?("
+    # fairseq's bookkeeping, and a cache of the sinusoids.
+    r"(en|de)coder\.(version|embed_positions\.(_float_tensor|weights))"
+    # The stacks' own tables outrank this one.
+    r"|shared\.weight"
+    # The first T5 files have this bias, which the model never had.
+    r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+    # The value head of reinforcement learning with TRL.
+    r"|v_head\.summary\.(weight|bias)"
+    r")"
+)
 
 
 class Checkpoint:
@@ -104,14 +119,16 @@ class Checkpoint:
 
     def load_model(self, backend: Backend) -> EncoderDecoder:
         weights = self.weights(copies=False)  # building the model copies what it keeps
-        if self._is_tied and weights.has_two_tables():
+        if self._is_tied and not weights.ignores_stored_output and weights.has_two_tables():
             logger.warning(
                 "the config.json of %s ties its output layer to its embeddings, but it holds "
                 "another lm_head.weight, which is used",
                 self.name,
             )
         with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
-            return build_encoder_decoder(self.config, weights, backend)
+            model = build_encoder_decoder(self.config, weights, backend)
+        weights.check_all_read()
+        return model
 
 
 @dataclass
@@ -125,6 +142,8 @@ class CheckpointWeights:
     has_own_output_table: bool
 
     def __post_init__(self) -> None:
+        # A tied table is the largest tensor, and is asked for up to three times.
+        self._read_table = lru_cache(maxsize=1)(self.files.read)
         for stack, size in (("encoder", self.config.encoder), ("decoder", self.config.decoder)):
             [norm] = self.family.names(self.config, stack)["self_attention_norm"]
             if self._find(f"{norm.format(layer=size.layers)}.weight"):
@@ -135,12 +154,25 @@ class CheckpointWeights:
 
     def __call__(self, parameter: str, shape: torch.Size) -> Tensor:
         tensor = self._lookup(parameter, shape)
+        if parameter == "output.weight":
+            # This is the table's last use, and packing it is the peak of a load's memory.
+            self._read_table.cache_clear()
+            release_freed_memory()
         if tensor.shape != shape or not tensor.is_floating_point():
             raise SpecDecError(
                 f"the weights of {self.name} do not fit its config.json: {parameter} is "
                 f"{tensor.dtype} {list(tensor.shape)}, where floats of {list(shape)} are needed"
             )
         return tensor
+
+    @property
+    def ignores_stored_output(self) -> bool:
+        return self.family.may_store_stale_output and not self.has_own_output_table
+
+    def check_all_read(self) -> None:
+        stale = self._find(self.family.output) if self.ignores_stored_output else None
+        unread = self.files.unread() - {stale}
+        refuse_unread(self.name, (key for key in unread if not _UNUSED.fullmatch(key)))
 
     def has_two_tables(self) -> bool:
         """Whether it stores an output layer that differs from the decoder's embeddings."""
@@ -149,6 +181,8 @@ class CheckpointWeights:
         return bool(output and table and not self._read(output).equal(self._read(table)))
 
     def _lookup(self, parameter: str, shape: torch.Size) -> Tensor:
+        if parameter == "output.weight" and self.ignores_stored_output:
+            return self._lookup("decoder.embedding.weight", shape)
         if parameter == "output.weight":
             tied = [] if self.has_own_output_table else _TIED_TABLES
             return self._read(self.family.output, *tied)
@@ -184,7 +218,8 @@ class CheckpointWeights:
     def _read(self, *keys: str) -> Tensor:
         if (key := self._find(*keys)) is None:
             raise SpecDecError(f"the weights of {self.name} are incomplete: {keys[0]} is missing")
-        return self.files.read(key)
+        is_table = key.removeprefix("model.") in _TIED_TABLES
+        return self._read_table(key) if is_table else self.files.read(key)
 
 
 def _family(name: str, config: dict) -> Family:

@@ -1,13 +1,14 @@
 """Read a checkpoint's tensors one at a time, from safetensors or PyTorch files."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specdec.errors import SpecDecError, failing_as
@@ -28,19 +29,31 @@ def _is_whole(path: Path, *stamp: int) -> bool:
     return is_whole_zip(path)
 
 
+def refuse_unread(name: str, keys: Iterable[str]) -> None:
+    """A tensor that was not read may be part of the model, whose output would then be wrong."""
+    if unread := sorted(keys):
+        more = f" and {len(unread) - 1} more" * (len(unread) > 1)
+        raise SpecDecError(
+            f"{name} has the tensor {unread[0]}{more}, which specdec does not support"
+        )
+
+
 class WeightFiles:
     """A checkpoint's tensors, whole or sharded, in safetensors or PyTorch files."""
 
     def __init__(self, paths: list[Path], copies: bool = True) -> None:
-        """Without `copies`, a tensor maps its file, and must not be kept: the file may change."""
+        """Without `copies`, a tensor may map its file, and must not be kept: files change."""
         self._copies = copies
         self._loaded: dict[str, Tensor] = {}
-        self._file_by_key: dict[str, Path] = {}
+        self._file_by_key: dict[str, tuple[Path, safe_open]] = {}
+        self._read: set[str] = set()
         for path in paths:
-            with failing_as(f"the weights in {path} are damaged", Exception):
+            with _reading(path):
                 if path.suffix == ".safetensors":
-                    with safe_open(path, "pt") as file:
-                        self._file_by_key |= dict.fromkeys(file.keys(), path)
+                    # One lasting map would keep every page that was read in memory, and a map for
+                    # each tensor would take the whole file's address space each time.
+                    file = safe_open(path, "pt", backend="pread")
+                    self._file_by_key |= dict.fromkeys(file.keys(), (path, file))
                 else:
                     self._loaded |= load_tensors(path)
 
@@ -57,8 +70,16 @@ class WeightFiles:
         return key in self._file_by_key or key in self._loaded
 
     def read(self, key: str) -> Tensor:
-        if (tensor := self._loaded.get(key)) is None:
-            # Reopen the file for each tensor: mapped pages stay in memory until it is closed.
-            with safe_open(self._file_by_key[key], "pt") as file:
-                tensor = file.get_tensor(key)
-        return tensor.to("cpu", copy=self._copies)
+        self._read.add(key)
+        if key in self._loaded:
+            return self._loaded[key].to("cpu", copy=self._copies)
+        path, file = self._file_by_key[key]
+        with _reading(path, SafetensorError):
+            return file.get_tensor(key)
+
+    def unread(self) -> set[str]:
+        return set(self) - self._read
+
+
+def _reading(path: Path, kind: type[Exception] = Exception) -> AbstractContextManager[None]:
+    return failing_as(f"the weights in {path} are damaged", kind)

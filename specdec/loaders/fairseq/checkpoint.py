@@ -23,7 +23,7 @@ from specdec.loaders.fairseq.tokenizer import (
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
 from specdec.loaders.tasks import Tasks
 from specdec.model.backend import Backend
-from specdec.model.build import WeightReader, build_encoder_decoder
+from specdec.model.build import build_encoder_decoder
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import BeamSettings, TextFiles
 
@@ -93,13 +93,15 @@ class FairseqCheckpoint:
     def files(self) -> list[Path]:
         return self._files
 
-    def weights(self) -> WeightReader:
+    def weights(self) -> TransformerWeights:
         return TransformerWeights(self._stored, self.config)
 
     def load_model(self, backend: Backend) -> EncoderDecoder:
         weights = self.weights()
         with out_of_memory_advice(f"{self.name} does not fit; 16-bit weights halve it"):
-            return build_encoder_decoder(self.config, weights, backend)
+            model = build_encoder_decoder(self.config, weights, backend)
+        weights.check_all_read()
+        return model
 
 
 def default_rules(positions: int) -> LogitRules:

@@ -1,7 +1,7 @@
 """Map the settings and weights of fairseq's Transformer and BART onto our model."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.families import IN_STACK, bart_names
+from specdec.loaders.tensors import refuse_unread
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
 from specdec.model.layers import ACTIVATIONS, fairseq_sinusoids
 
@@ -77,8 +78,8 @@ def _stack(stored: StoredModel, stack: str, side: str, vocab_size: int, width: i
 
 
 def _refuse_other_designs(stored: StoredModel) -> None:
-    features = [f"the tensor {key}" for key in stored.weights if not _KNOWN_TENSOR.fullmatch(key)]
-    features += [name for name in _UNSUPPORTED_FLAGS if stored.settings.get(name)]
+    refuse_unread(stored.name, (key for key in stored.weights if not _KNOWN_TENSOR.fullmatch(key)))
+    features = [name for name in _UNSUPPORTED_FLAGS if stored.settings.get(name)]
     if (activation := stored.settings.get("activation_fn", "relu")) not in ACTIVATIONS:
         features.append(f"the activation {activation}")
     if len({stored.shape(f"{s}.embed_tokens.weight")[1:] for s in ("encoder", "decoder")}) > 1:
@@ -93,6 +94,10 @@ class TransformerWeights:
 
     stored: StoredModel
     config: ModelConfig
+    _read: set[str] = field(default_factory=set, init=False)
+
+    def check_all_read(self) -> None:
+        refuse_unread(self.stored.name, self.stored.weights.keys() - self._read)
 
     def keys(self, parameter: str) -> list[str]:
         """The stored tensors that are joined to make one of our parameters."""
@@ -121,7 +126,7 @@ class TransformerWeights:
         keys = self.keys(parameter)
         if parameter.endswith("positions.weight"):
             return self._positions(keys[0], shape)
-        parts = [self.stored.tensor(key) for key in keys]
+        parts = [self._tensor(key) for key in keys]
         if len(parts) > 1:
             with failing_as(f"the weights of {self.stored.name} are damaged", RuntimeError):
                 return torch.cat(parts)
@@ -129,11 +134,15 @@ class TransformerWeights:
         is_table = parameter.endswith(("embedding.weight", "output.weight"))
         return parts[0][: shape[0]] if is_table else parts[0]
 
+    def _tensor(self, key: str) -> Tensor:
+        self._read.add(key)
+        return self.stored.tensor(key)
+
     def _positions(self, key: str, shape: torch.Size) -> Tensor:
         if self.stored.settings.get("no_token_positional_embeddings"):
             return torch.zeros(shape)
         rows = shape[0] + _FIRST_POSITION_ROW
         learned = self.stored.settings.get(f"{key.partition('.')[0]}_learned_pos")
         if learned or key in self.stored.weights:
-            return self.stored.tensor(key)[_FIRST_POSITION_ROW:rows]
+            return self._tensor(key)[_FIRST_POSITION_ROW:rows]
         return fairseq_sinusoids(rows, shape[1])[_FIRST_POSITION_ROW:]
