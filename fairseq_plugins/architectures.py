@@ -51,15 +51,19 @@ _SMALL = {
     "anchor_masks": True,
     "apply_bert_init": False,
 }
-_AUTHORS = _RELEASED | {"src_embedding_copy": False, "apply_bert_init": False}
+_AUTHORS = _RELEASED | {
+    "activation_fn": "relu",
+    "src_embedding_copy": False,
+    "apply_bert_init": False,
+}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "spec_drafter_6_6": _RELEASED,
     "spec_drafter_12_2": _RELEASED | {"encoder_layers": 12, "decoder_layers": 2},
     "spec_drafter_small": _RELEASED | _SMALL,
-    # The SpecDec authors' names. Their `block` has ReLU too, but ours was released with GELU.
+    # The SpecDec authors' names.
     "block": _AUTHORS,
-    "block_base": _AUTHORS | {"activation_fn": "relu"},
-    "block_6e6d512": _AUTHORS | {"activation_fn": "relu"},
+    "block_base": _AUTHORS,
+    "block_6e6d512": _AUTHORS,
 }
 _STACKS = ("encoder", "decoder")
 _HEAD_WIDTH = 64

@@ -123,7 +123,7 @@ class AuthorsCriterion(GlancingCriterion):
 
 @dataclass
 class AnchoredConfig(DrafterLossConfig):
-    # The field names are released flags. A "place" is a depth in the block.
+    # A "place" is a depth in the block.
     place_decay: float = described(
         0.6, "weight of each depth in the block, relative to the one before"
     )

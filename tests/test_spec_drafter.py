@@ -141,8 +141,7 @@ def sizes(path):
 def test_the_authors_architectures_have_their_defaults(flags, expected, twenty_tokens, tmp_path):
     shape = ["--encoder-embed-dim", 128, "--encoder-layers", 1, "--decoder-layers", 1]
     train(twenty_tokens, tmp_path, *UNCHANGED, "--disable-validation", *shape, *flags.split())
-    activation = "relu" if "block_" in flags else "gelu"
-    assert sizes(tmp_path / "checkpoint_last.pt") == (expected, activation)
+    assert sizes(tmp_path / "checkpoint_last.pt") == (expected, "relu")
 
 
 def test_a_run_goes_on_with_the_model_that_it_began_with(twenty_tokens, tmp_path):
@@ -151,6 +150,7 @@ def test_a_run_goes_on_with_the_model_that_it_began_with(twenty_tokens, tmp_path
     # What the first release built from those flags.
     released = [f"--{stack}-ffn-embed-dim=2048" for stack in ("encoder", "decoder")]
     released += [f"--{stack}-attention-heads=8" for stack in ("encoder", "decoder")]
+    released += ["--activation-fn=gelu"]
     train(twenty_tokens, tmp_path, *flags, *released, "--block-size", 4)
     flags = flags[:-4]  # the numbers of layers need not be given again
     with pytest.raises(specdec.SpecDecError, match="--scale-embedding set to False"):
