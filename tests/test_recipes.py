@@ -165,6 +165,23 @@ def test_cnndm(tiny, tmp_path):
     assert_strict_equals_greedy(tmp_path / "work", "ROUGE-1", "ROUGE-Lsum")
 
 
+@pytest.mark.parametrize("name", ["t5-small.en-de", "t5-base.en-de", "bart-large-cnn.summary"])
+def test_the_news_recipe_ends_by_training_the_named_drafter(name, tmp_path, monkeypatch):
+    """A shell function stands in for `specdec`, which would train for hours."""
+    monkeypatch.chdir(tmp_path)
+    for text in ("news/wmt-parallel.en", "news/wmt-mono.en", "cnndm/train.source"):
+        Path(text).parent.mkdir(exist_ok=True)
+        gzip.open(f"{text}.gz", "wb").close()
+    Path("wmt").mkdir()
+    Path("wmt/newstest2013.en").touch()
+    monkeypatch.setenv("BASH_FUNC_specdec%%", '() { echo "$@"; }')
+    done = recipe("news.sh", name, ".", "work")
+    assert done.returncode == 0, done.stderr
+    first, *_, last = done.stdout.splitlines()
+    assert first.startswith("distill ")
+    assert re.match(f"train .* -o work/{name} ", last)
+
+
 def test_compare(tiny):
     systems = ["--system", "none", "--system", "copy", "--system", "copy beta=50 tau=99"]
     files = [DATA / "captions.en", DATA / "captions.de", "--every", "6"]

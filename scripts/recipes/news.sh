@@ -43,11 +43,6 @@ distill_articles() {
         -o "$work/articles-by-bart" --keep-states --dtype int8 --batch-size 8 --part-size 64
 }
 
-# Only release 767601a left these files, and a run can resume only with the flags that began it.
-if [[ -f $work/$name/work/train.txt || ($name == t5-base.en-de && -f $work/news-sample.en) ]]; then
-    exec "$(dirname "$0")/news_v1.sh" "$@"
-fi
-
 mkdir -p "$work"
 case $name in
 t5-small.en-de)

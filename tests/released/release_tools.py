@@ -13,7 +13,7 @@ import fairseq_plugins
 import specdec
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASED, RECIPES = Path(__file__).resolve().with_name("767601a"), ROOT / "scripts" / "recipes"
+RELEASED = Path(__file__).resolve().with_name("767601a")
 CAPTIONS = (ROOT / "data" / "captions.en").read_text("utf-8").splitlines()
 USER_DIR = fairseq_plugins.__path__[0]
 
