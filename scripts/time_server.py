@@ -154,7 +154,7 @@ def soak(flags: argparse.Namespace, lines: list[str]) -> None:
                             "stream": rng.random() < 0.5,
                         },
                     ),
-                    ("page/work", {"q": text, "target": "fr", "hint": rng.choice(lines)}),
+                    ("page/work", {"q": text, "target": "fr"}),
                 ]
             )
             if rng.random() < 0.2:

@@ -209,10 +209,11 @@ class Generator:
         target_lang: str | None = None,
         hint: str | None = None,
         **options: Any,
-    ) -> Closable[str, None, None]:
+    ) -> Closable[str, None, Result]:
         """One text's output in pieces, as passes accept it. They join to `generate`'s text.
 
         It runs passes only while it is asked for the next piece, and `close()` frees its memory.
+        At its end, the generator returns the `Result`.
         """
         named = {**options, "source_lang": source_lang, "target_lang": target_lang}
         preprocessor = Preprocessor(self._checkpoint, self._options(named))
@@ -221,7 +222,7 @@ class Generator:
         preprocessor.settings.streams = True
         if hint:
             self._engine.drafter.check_hint(preprocessor.options)
-        return self._pieces(preprocessor, preprocessor.request(Input("the text", text, hint=hint)))
+        return self._pieces(preprocessor, preprocessor.prepare(Input("the text", text, hint=hint)))
 
     def rescore(
         self,
@@ -247,8 +248,8 @@ class Generator:
             raise SpecDecError(f"there are {len(given)} sources and {len(wanted)} targets")
         return list(rescore_inputs(self._engine, preprocessor, zip(given, wanted, strict=True)))
 
-    def _pieces(self, preprocessor: Preprocessor, request: Request) -> Closable[str, None, None]:
-        sent = ""
+    def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, Result]:
+        request, sent = preprocessor.request(given), ""
         with out_of_memory_advice(_MEMORY_ADVICE), closing(self._engine.stream(request)) as passes:
             for _ in passes:
                 if outputs := request.outputs:
@@ -261,6 +262,7 @@ class Generator:
                     sent = text
         if request.restarts and not text.startswith(sent):  # rounding may depend on the batch
             raise SpecDecError("the output changed when it had to be decoded again; try once more")
+        return results(request, preprocessor.tokenizer, partial(preprocessor.warnings, given))[0]
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         options = Options.from_keywords(keywords)

@@ -1,12 +1,20 @@
 """A real server on a free loopback port, in this process."""
 
+import json
 import socket
 import threading
 import time
 from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from specdec.server.app import new_server
 from specdec.server.service import Config, Service
+
+# The start of a request whose body never ends.
+UPLOAD = b'POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\n{"q": "'
 
 
 @contextmanager
@@ -32,3 +40,24 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.01)
+
+
+def metric(url, name):
+    families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
+    return sum(
+        s.value for family in families for s in family.samples if s.name == f"specdec_{name}"
+    )
+
+
+@contextmanager
+def stalled(url, data):
+    """A client that sends these bytes, reads nothing, and leaves at the end of the block."""
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
+        connection.sendall(data)
+        yield connection
+
+
+def unanswered(url, path, body):
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
+    return stalled(url, head.encode() + data)

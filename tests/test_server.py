@@ -3,11 +3,10 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import openai
@@ -17,8 +16,7 @@ from deep_translator import LibreTranslator
 from deep_translator.exceptions import AuthorizationException
 from documents import T5
 from libretranslatepy import LibreTranslateAPI
-from prometheus_client.parser import text_string_to_metric_families
-from serving import serving, wait_for
+from serving import UPLOAD, metric, serving, stalled, unanswered, wait_for
 from tiny import SENTENCES
 
 import specdec
@@ -46,23 +44,6 @@ def url(t5):
 def client(url):
     with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
         yield client
-
-
-def metric(url, name):
-    families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
-    return sum(
-        s.value for family in families for s in family.samples if s.name == f"specdec_{name}"
-    )
-
-
-@contextmanager
-def unanswered(url, path, body):
-    """A request whose client leaves at the end of the block."""
-    data = json.dumps(body).encode()
-    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
-        head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
-        yield
 
 
 def test_libretranslate_clients(url):
@@ -297,16 +278,18 @@ def test_the_routes_describe_themselves(url):
     wait_for(lambda: metric(url, "request_seconds_count") >= before + 2)
 
 
-def test_the_command_finishes_its_requests_on_sigterm_and_logs_no_text(t5, monkeypatch):
+def test_on_sigterm_the_command_waits_only_for_accepted_work_and_logs_no_text(t5, monkeypatch):
     monkeypatch.setenv("SPECDEC_API_KEY", "key")
     command = [sys.executable, "-m", "specdec", "serve", T5, "--port", "0", "--dtype", "int8"]
     with (
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
         ThreadPoolExecutor() as pool,
+        ExitStack() as clients,
     ):
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
             key, text = {"Authorization": "Bearer key"}, LONG[:3000]
+            clients.enter_context(stalled(url, UPLOAD))
             answer = pool.submit(
                 requests.post, f"{url}/translate", params=EN_DE | {"q": text}, headers=key
             )
@@ -314,6 +297,7 @@ def test_the_command_finishes_its_requests_on_sigterm_and_logs_no_text(t5, monke
         finally:
             server.send_signal(signal.SIGTERM)
         assert answer.result().json()["translatedText"] == t5.translate(text, target_lang="de").text
+        server.wait(timeout=60)
         assert server.stderr.read() == ""
 
 

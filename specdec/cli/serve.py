@@ -25,7 +25,7 @@ from specdec.options import Options, check_whole_number
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
-_EXTRA = ("fastapi", "prometheus_client", "py3langid", "python_multipart", "uvicorn")
+_EXTRA = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 
 
 def add_flags(parser: ArgumentParser) -> None:

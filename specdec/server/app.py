@@ -1,7 +1,9 @@
 """The ASGI application, and running it."""
 
+import asyncio
 import socket
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -11,13 +13,27 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from specdec.server import libretranslate, openai, page
 from specdec.server.http import ERRORS, check_key, error_response
-from specdec.server.service import Service
+from specdec.server.service import ACCEPTED, Service
 from specdec.version import VERSION
 
 _STATIC = Path(__file__).with_name("static")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
-# After SIGTERM, a client that reads slowly or never finishes its request is given up on.
-_SHUTDOWN_SECONDS = 600
+# After SIGTERM: how long a request has to be accepted, and how long accepted ones are waited for.
+_ARRIVAL_SECONDS, _SHUTDOWN_SECONDS = 1, 600
+
+
+class _Server(uvicorn.Server):
+    """uvicorn alone would wait for any client, even one with no key that never ends its upload."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_ARRIVAL_SECONDS, self._drop_unaccepted)
+        await super().shutdown(sockets)
+
+    def _drop_unaccepted(self) -> None:
+        connection: Any
+        for connection in list(self.server_state.connections):
+            if ACCEPTED not in (connection.scope or ()):
+                connection.transport.abort()
 
 
 def application(service: Service) -> FastAPI:
@@ -55,12 +71,13 @@ def new_server(service: Service, listener: socket.socket) -> uvicorn.Server:
         access_log=False,
         log_level="error",
         lifespan="off",
+        ws="none",
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def serve(service: Service, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the running requests have finished."""
+    """Until SIGTERM or Ctrl-C, and then until the accepted requests have finished."""
     with service.running():
         new_server(service, listener).run([listener])

@@ -3,10 +3,12 @@
 import json
 import secrets
 from codecs import BOM_UTF8
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
@@ -54,7 +56,9 @@ async def fields(request: Request, model: type[Fields]) -> Fields:
     pairs: list[tuple[str, Any]] = [] if _is_openai(request) else request.query_params.multi_items()
     if is_form and kind.startswith("multipart"):
         limit = service_of(request).config.max_body
-        async with request.form(max_files=0, max_part_size=limit) as form:
+        again = Request(request.scope)  # so that a request does not keep its body while it waits
+        again._body = body  # where `Request.form` looks for it
+        async with again.form(max_files=0, max_part_size=limit) as form:
             pairs += form.multi_items()
     elif is_form:  # Starlette would read curl's unescaped UTF-8 as Latin-1
         with failing_as("the form is not UTF-8", UnicodeError):
@@ -72,6 +76,13 @@ async def fields(request: Request, model: type[Fields]) -> Fields:
         first = error.errors()[0]
         problem = "not supported" if first["type"] == "extra_forbidden" else first["msg"].lower()
         raise SpecDecError(f"{first['loc'][0]}: {problem}") from None
+
+
+async def streamed(lines: AsyncIterator[str], media_type: str) -> Response:
+    """The first line is empty. An error that comes before it has a status of its own."""
+    await anext(lines)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(lines, media_type=media_type, headers=headers)
 
 
 def check_key(request: Request, given: object = None) -> None:
@@ -111,7 +122,7 @@ async def _body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     async for chunk in request.stream():
-        if len(body := body + chunk) > limit:
+        body += chunk
+        if len(body) > limit:
             raise too_large
-    request._body = bytes(body)  # where `Request.form` looks for it
-    return request._body
+    return bytes(body)

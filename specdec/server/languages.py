@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from babel import Locale
-from py3langid.langid import MODEL_FILE, LanguageIdentifier
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from specdec.documents.formats.source import TAG
+from specdec.documents.lexicon import language_identifier
 from specdec.errors import SpecDecError
 from specdec.loaders.tasks import Tasks, iso_code
 
@@ -36,6 +35,7 @@ class Detection(TypedDict):
 class Languages:
     def __init__(self, tasks: Tasks, defaults: Mapping[str, Any]) -> None:
         self._tasks = tasks
+        language_identifier()  # or the first requests would each load a copy, side by side
         own = list(dict.fromkeys([*tasks.sources, *tasks.targets]))
         # Two scripts of one language have the same ISO code, so they keep the model's own.
         shared = Counter(map(iso_code, own))
@@ -84,7 +84,7 @@ class Languages:
 
 def detect(text: str) -> list[Detection]:
     """All languages, the likeliest first."""
-    ranked = _identifier().rank(TAG.sub(" ", text)[:_SAMPLE].encode(errors="replace"))
+    ranked = language_identifier().rank(TAG.sub(" ", text)[:_SAMPLE].encode(errors="replace"))
     return [Detection(language=code, confidence=round(100 * share, 1)) for code, share in ranked]
 
 
@@ -92,8 +92,3 @@ def _name(code: str) -> str:
     english, detail = Locale("en"), code.partition("_")[2]
     name = english.languages.get(iso_code(code), code)
     return f"{name} ({english.scripts.get(detail, detail)})" if detail else name
-
-
-@cache
-def _identifier() -> LanguageIdentifier:
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

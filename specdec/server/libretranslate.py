@@ -42,7 +42,9 @@ async def translate(request: Request) -> dict[str, Any]:
     texts = [asked.q] if isinstance(asked.q, str) else asked.q
     check_count("texts", len(texts))
     async with service.call(request) as call:
-        columns = await call.do(partial(_translated, service, call, asked, texts))
+        columns = await call.do(
+            partial(_translated, service, call, asked, texts), sum(map(len, texts))
+        )
     return {name: own[0] for name, own in columns.items()} if isinstance(asked.q, str) else columns
 
 
@@ -55,7 +57,7 @@ async def languages(request: Request) -> list[Language]:
 async def detect_language(request: Request) -> list[Detection]:
     asked = await fields(request, Detect)
     async with service_of(request).call(request) as call:
-        best, *others = await call.do(partial(detect, asked.q))
+        best, *others = await call.do(partial(detect, asked.q), len(asked.q))
     return [best, *(each for each in others[:2] if each["confidence"] >= 10)]
 
 

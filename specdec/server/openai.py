@@ -3,23 +3,17 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Generator
 from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
-from specdec import postprocess
-from specdec.decoding import request as engine
 from specdec.errors import SpecDecError
-from specdec.io.reading import Input
-from specdec.options import Options
 from specdec.postprocess import Result
-from specdec.preprocess import Preprocessor
-from specdec.server.http import check_key, documented, fields, openai_error, service_of
+from specdec.server.http import check_key, documented, fields, openai_error, service_of, streamed
 from specdec.server.service import MAX_BEAMS, MAX_OUTPUT_TOKENS, Call, Service, check_count
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -150,18 +144,17 @@ class _Answer:
             raise SpecDecError("stream takes one prompt, and n of 1")
         self._options = _options(self._service, asked, prefix)
         self._hint = asked.prediction.text if asked.prediction else None
+        self._characters = sum(len(text or "") for text in [*sources, prefix, self._hint])
         self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
     async def response(self) -> Any:
         if self._asked.stream:
-            events = self._events()
-            await anext(events)  # until now, an error can have a status of its own
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+            return await streamed(self._events(), "text/event-stream")
         async with self._service.call(self._request) as call:
             results = await call.do(
-                partial(call.generator.generate, self._sources, hint=self._hint, **self._options)
+                partial(call.generator.generate, self._sources, hint=self._hint, **self._options),
+                self._characters,
             )
         choices = [
             self._choice(result.text, result.finish_reason, index) | {"warnings": result.warnings}
@@ -170,32 +163,28 @@ class _Answer:
         return self._body(choices) | {"usage": _usage(call)}
 
     async def _events(self) -> AsyncIterator[str]:
-        """The first is empty, and says that the request is sound."""
         async with self._service.call(self._request) as call:
-            pieces = call.generator.stream(self._sources[0], hint=self._hint, **self._options)
+            pieces = await call.do(
+                partial(call.generator.stream, self._sources[0], hint=self._hint, **self._options),
+                self._characters,
+            )
             yield ""
             try:
                 if self._is_chat:
                     opening = self._choice("") | {"delta": {"role": "assistant", "content": ""}}
                     yield _event(self._body([opening]))
-                while (piece := await call.do(lambda: next(pieces, None))) is not None:
-                    yield _event(self._body([self._choice(piece)]))
+                while isinstance(result := await call.do(partial(_advance, pieces)), str):
+                    yield _event(self._body([self._choice(result)]))
             except ClientDisconnect:
                 return
             except SpecDecError as error:
                 yield _event(openai_error(400, str(error)))
                 return
-        result = self._result(call.requests[0])
         last = self._choice("", result.finish_reason) | {"warnings": result.warnings}
         yield _event(self._body([last]))
         if self._asked.stream_options.include_usage:
             yield _event(self._body([]) | {"usage": _usage(call)})
         yield "data: [DONE]\n\n"
-
-    def _result(self, streamed: engine.Request) -> Result:
-        preprocessor = Preprocessor(self._service.checkpoint, Options.from_keywords(self._options))
-        check = partial(preprocessor.warnings, Input("the prompt", self._sources[0]))
-        return postprocess.results(streamed, preprocessor.tokenizer, check)[0]
 
     def _choice(self, text: str, reason: str | None = None, index: int = 0) -> dict[str, Any]:
         choice = {
@@ -222,6 +211,14 @@ class _Answer:
             "model": self._asked.model,
             "choices": choices,
         }
+
+
+def _advance(pieces: Generator[str, None, Result]) -> str | Result:
+    """A stream's next piece, or at its end its result."""
+    try:
+        return next(pieces)
+    except StopIteration as end:
+        return end.value
 
 
 def _options(service: Service, asked: Generation, prefix: str | None) -> dict[str, Any]:

@@ -1,37 +1,45 @@
-"""The routes behind the page. They are no public interface."""
+"""The routes behind the page. They are no public interface.
 
-from collections.abc import Iterator
-from dataclasses import replace
-from difflib import SequenceMatcher
+The page sends its whole text, and gets what `/translate` would give. Only the sentences that its
+memory lacks are decoded. If those are many, previews of the text's parts come first.
+"""
+
+import json
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import pairwise
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
 
-from specdec.api import decode_inputs
 from specdec.checks import WARNINGS
-from specdec.decoding import request as engine
-from specdec.documents.formats import parse
+from specdec.documents.formats import Document
+from specdec.documents.result import DocumentResult
+from specdec.documents.segments import assemble
+from specdec.documents.sentences import sentence_ranges
 from specdec.documents.summary import Summarizer
+from specdec.documents.translation import Translator
 from specdec.errors import SpecDecError
-from specdec.io.reading import Input
+from specdec.loaders.tasks import iso_code
 from specdec.options import Options
-from specdec.postprocess import Result
-from specdec.preprocess import Preprocessor
-from specdec.server.http import fields, service_of
+from specdec.server.http import fields, service_of, streamed
+from specdec.server.marking import runs
+from specdec.server.memory import Entry, Memory, TooManyNew
 from specdec.server.service import Call, Service
 
 router = APIRouter(prefix="/page", include_in_schema=False)
 
-# Marking drafted text takes quadratic time, so it stops at this many characters or tokens.
-_LONGEST_MARKED = 2000
+# This many new sentences are quick enough to need no previews.
+_MOST_UNANNOUNCED = 8
+# In characters: the first preview comes soon, and the later ones fill the engine's batches.
+_FIRST_PREVIEW, _LONGEST_PREVIEW = 200, 2000
 
 
 class Work(BaseModel):
     q: str
-    hint: str = ""
+    memory: dict[str, Entry] = {}
     summarize: bool = False
     source: str | None = None
     target: str | None = None
@@ -52,63 +60,91 @@ async def about(request: Request) -> dict[str, Any]:
         ),
         "summarizes": bool(tasks.summarization) or not (tasks.targets or tasks.reads_prefix),
         "needsKey": service.config.api_key is not None,
+        "maxBody": service.config.max_body,
     }
 
 
 @router.post("/work")
-async def work(request: Request) -> dict[str, Any]:
-    service, asked = service_of(request), await fields(request, Work)
+async def work(request: Request) -> Response:
+    """Lines of JSON: any previews, which join up, and then the whole result or an error."""
+    return await streamed(_lines(request, await fields(request, Work)), "application/x-ndjson")
+
+
+async def _lines(request: Request, asked: Work) -> AsyncIterator[str]:
+    service = service_of(request)
     async with service.call(request) as call:
-        return await call.do(partial(_done, service, call, asked))
+        step = partial(call.do, partial(next, _steps(service, call, asked), ""), len(asked.q))
+        line = await step()
+        yield ""
+        try:
+            while line:
+                yield line
+                line = await step()
+        except ClientDisconnect:
+            return
+        except SpecDecError as error:
+            yield json.dumps({"error": str(error)}) + "\n"
 
 
-def _done(service: Service, call: Call, asked: Work) -> dict[str, Any]:
-    checkpoint, pieces = service.checkpoint, parse(asked.q, "text")
-    keywords = service.options()
-    hint = asked.hint[:_LONGEST_MARKED]
-    try:
-        service.engine.drafter.check_hint(Options.from_keywords(keywords))
-    except SpecDecError:  # the page offers hints unasked
-        hint = ""
-    finished: list[engine.Request] = []
+def _steps(service: Service, call: Call, asked: Work) -> Iterator[str]:
+    memory = Memory(service.checkpoint, call, asked.memory)
 
-    def decode(preprocessor: Preprocessor, inputs: list[Input]) -> Iterator[Result]:
-        hinted = [replace(given, hint=hint) for given in inputs]
-        return decode_inputs(
-            call.engine, preprocessor, hinted, lambda own, *_: finished.append(own)
-        )
+    def line(result: DocumentResult, is_preview: bool = False) -> str:
+        used = memory.take_used()
+        shown = {
+            "isPreview": is_preview,
+            "runs": runs(result, ((memory.text_of(each), each.marks) for each in used.values())),
+            "warnings": [WARNINGS[code] for code in result.warnings],
+            "memory": {key: entry.model_dump() for key, entry in used.items()},
+            "tokens": call.output_tokens,
+            "passes": memory.passes,
+        }
+        return json.dumps(shown) + "\n"
 
     if asked.summarize:
-        ended = ["source_lang", "target_lang", *["prefix"] * bool(checkpoint.tasks.summarization)]
-        options = Options.from_keywords(keywords | dict.fromkeys(ended))
-        result = Summarizer(checkpoint, options).summarize(pieces, decode)
-    else:
-        result = service.translator(asked.source, asked.target).translate(pieces, decode)
-    return {
-        "runs": _runs(result.text, finished, service),
-        "warnings": [WARNINGS[code] for code in result.warnings],
-        "tokens": call.output_tokens,
-        "passes": sum(each.passes for each in finished),
-    }
+        summarizer = _summarizer(service)
+        yield line(summarizer.summarize(summarizer.parse(asked.q, "text"), memory.decode))
+        return
+    translator = service.translator(asked.source, asked.target)
+    if isinstance(done := _result_or_edges(translator, asked, memory), DocumentResult):
+        yield line(done)
+        return
+    for start, end in pairwise(done):
+        part = translator.parse(asked.q[start:end], "text")
+        yield line(translator.translate(part, memory.decode), is_preview=True)
+    # A part may read differently in its place, so only this is sure to be what `/translate` gives.
+    yield line(translator.translate(translator.parse(asked.q, "text"), memory.decode))
 
 
-def _runs(text: str, finished: list[engine.Request], service: Service) -> list[tuple[str, bool]]:
-    """The text in runs, each with whether it was drafted.
+def _summarizer(service: Service) -> Summarizer:
+    checkpoint = service.checkpoint
+    ended = ["source_lang", "target_lang", *["prefix"] * bool(checkpoint.tasks.summarization)]
+    return Summarizer(checkpoint, Options.from_keywords(service.options() | dict.fromkeys(ended)))
 
-    Stand-ins and retries come between the tokens and the text, so the two are matched by likeness.
-    """
-    drafted = [False] * len(text)
-    written, flags = "", list[bool]()
-    for request in finished:
-        tokens, base = request.outputs[0].tokens, len(written)
-        for end in accumulate(request.accepted_lengths):
-            # A pass ends with the verifier's own token.
-            for count, is_draft in ((end - 1, True), (end, False)):
-                if len(written) < _LONGEST_MARKED:
-                    written = written[:base] + service.checkpoint.tokenizer.decode(tokens[:count])
-                    flags = (flags + [is_draft] * len(written))[: len(written)]
-    matcher = SequenceMatcher(None, written, text[:_LONGEST_MARKED], autojunk=False)
-    for first, start, size in matcher.get_matching_blocks():
-        drafted[start : start + size] = flags[first : first + size]
-    runs = groupby(zip(text, drafted, strict=True), key=lambda pair: pair[1])
-    return [("".join(character for character, _ in run), flag) for flag, run in runs]
+
+def _result_or_edges(
+    translator: Translator, asked: Work, memory: Memory
+) -> DocumentResult | list[int]:
+    """The translation if little of the text is new, or else where to cut it for previews."""
+    document = translator.parse(asked.q, "text")
+    try:
+        return translator.translate(document, partial(memory.decode, most_new=_MOST_UNANNOUNCED))
+    except TooManyNew:
+        memory.take_used()
+    edges = [0]
+    for end in _ends(document, iso_code(asked.source or "en")):
+        if end - edges[-1] >= min(_FIRST_PREVIEW + edges[-1], _LONGEST_PREVIEW):
+            edges.append(end)
+    return edges
+
+
+def _ends(document: Document, language: str) -> Iterator[int]:
+    """Where each paragraph ends, and each sentence of a long one that is on a single line."""
+    at = len(document.bom)
+    for piece in document.pieces:
+        source = assemble([piece], {})
+        if len(source) > _FIRST_PREVIEW and len(source.splitlines()) == 1:
+            yield from (at + end for _, end in sentence_ranges(source, language))
+        at += len(source)
+        if not isinstance(piece, str):
+            yield at

@@ -4,9 +4,10 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from collections.abc import Generator as Closable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from fastapi import HTTPException
@@ -15,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from specdec.api import Generator
 from specdec.decoding.request import Request
+from specdec.documents.cancel import cancellable
 from specdec.documents.glossary import Glossary
 from specdec.documents.translation import Translator
 from specdec.engine.engine import Engine
@@ -23,10 +25,13 @@ from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
 from specdec.server.languages import Languages
 from specdec.server.metrics import Metrics
+from specdec.server.workers import Workers
 
 T = TypeVar("T")
 
 MAX_TEXTS, MAX_OUTPUT_TOKENS, MAX_BEAMS = 128, 1024, 8
+# This key is in the ASGI scope of a request that has been given a place in the queue.
+ACCEPTED = "specdec.accepted"
 # The options of each way to decode.
 _WAYS = {
     "beam": ["beam", "length_penalty", "early_stopping"],
@@ -60,9 +65,9 @@ class Call:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    async def do(self, work: Callable[[], T]) -> T:
-        """Wait for blocking work, but only while the client does."""
-        self.work = self._service.workers.submit(work)
+    async def do(self, work: Callable[[], T], characters: int = 0) -> T:
+        """Wait for blocking work on a text of this size, but only while the client does."""
+        self.work = self._service.workers.submit(partial(self._until_aborted, work), characters)
         done = asyncio.wrap_future(self.work)
         left = asyncio.ensure_future(self._disconnection())
         try:
@@ -72,6 +77,7 @@ class Call:
                 raise ClientDisconnect
             return done.result()
         finally:
+            self.work.cancel()
             done.cancel()
             left.cancel()
 
@@ -92,14 +98,21 @@ class Call:
         yield from self._engine.stream(request)
         self._count(request)
 
+    def _until_aborted(self, work: Callable[[], Any]) -> Any:
+        # A future would keep the exception, and through its traceback the parsed document.
+        with suppress(ClientDisconnect), cancellable(self._check):
+            return work()
+
     def _begin(self, requests: list[Request]) -> None:
         self.requests = requests
+        self._check()
+
+    def _check(self) -> None:
         if self._is_aborted:
             raise ClientDisconnect
 
     def _count(self, request: Request) -> None:
-        if self._is_aborted:
-            raise ClientDisconnect
+        self._check()
         tokens = sum(len(output.tokens) for output in request.outputs)
         self.source_tokens += 0 if request.sample else len(request.source)
         self.output_tokens += tokens
@@ -116,8 +129,7 @@ class Service:
         self.languages = Languages(checkpoint.tasks, config.defaults)
         self._calls: set[Call] = set()
         self.metrics = Metrics(queue_length=self._calls.__len__)
-        # A worker only tokenizes and waits.
-        self.workers = ThreadPoolExecutor(config.max_queue, "specdec-call")
+        self.workers = Workers(config.max_queue)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -127,7 +139,7 @@ class Service:
         try:
             yield
         finally:
-            self.workers.shutdown(cancel_futures=True)
+            self.workers.shutdown()
             stop.set()
             stepper.join()
 
@@ -138,6 +150,7 @@ class Service:
             raise HTTPException(429, message, {"Retry-After": "1"})
         call = Call(self, client)
         self._calls.add(call)
+        client.scope[ACCEPTED] = True
         try:
             yield call
         finally:

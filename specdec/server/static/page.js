@@ -1,107 +1,108 @@
-// The text is a list of sentences. An edit keeps those that are the same, and sends each other
-// one with the translation that stood in its place, as a hint.
+// The page sends its whole text, with the model's outputs for the sentences of the last one. The
+// server finds the sentences, and decodes only those that are new.
 
 const SUMMARY = "summary";
-const MOST_AT_ONCE = 4;
 const RETRY_MS = 2000;
 // A summary takes too long to redo at each key.
 const SUMMARY_DELAY_MS = 400;
-// The browser's segmenter may be wrong after these: an abbreviation, an ordinal, a wrapped line.
-// So the text goes on, and the server finds the sentences in it.
-const DOUBTFUL_END = /(?:^|[\s(.])(?:\p{Lu}\p{L}{0,3}|\p{L}|\d+|vs)\. $|[\p{L}\d,;-] ?\n$/u;
 
 const element = (id) => document.getElementById(id);
 const [source, output] = [element("source"), element("output")];
 const [from, to] = [element("source-language"), element("target-language")];
 
 let about;
-// Each has its `text`, the `gap` after it, its latest `result`, whether that `isFresh`, and any `error`.
-let sentences = [];
-let running = 0;
-let timer, retryTimer;
-
-function split(text) {
-  if (to.value === SUMMARY) return [text];
-  const pieces = [];
-  for (const { segment } of new Intl.Segmenter("en", { granularity: "sentence" }).segment(text)) {
-    if (DOUBTFUL_END.test(pieces.at(-1)?.slice(-9) ?? "")) pieces[pieces.length - 1] += segment;
-    else pieces.push(segment);
-  }
-  return pieces;
-}
+// The model's outputs, by keys that the server makes.
+let memory = {};
+// The request that is under way: its `text`, its `controller`, and whether it `isLong`.
+let running;
+let timer;
 
 function update() {
-  const before = sentences;
-  const known = new Map(before.filter((each) => each.isFresh).map((each) => [each.text, each]));
-  const pieces = split(source.value);
-  const texts = new Set(pieces.map((piece) => piece.trimEnd()));
-  const replaced = before.filter((each) => !each.isFresh || !texts.has(each.text));
-  sentences = pieces.map((piece) => {
-    const text = piece.trimEnd();
-    const gap = piece.slice(text.length);
-    if (!text) return { text, gap, isFresh: true };
-    if (known.has(text)) return { ...known.get(text), gap };
-    // A request that is under way goes on, as its result is the best hint for the next.
-    return Object.assign(replaced.shift() ?? {}, { text, gap, isFresh: false, error: null });
-  });
-  for (const each of to.value === SUMMARY ? before : replaced) each.controller?.abort();
-  render();
   clearTimeout(timer);
-  if (to.value === SUMMARY) timer = setTimeout(sendWaiting, SUMMARY_DELAY_MS);
-  else sendWaiting();
+  output.classList.add("stale");
+  output.ariaBusy = "true";
+  // A short request goes on, as its result is the best hint for the next.
+  if (running && !running.isLong) return;
+  stop();
+  if (to.value === SUMMARY) timer = setTimeout(send, SUMMARY_DELAY_MS);
+  else send();
 }
 
-function sendWaiting() {
-  if (sentences.some((each) => each.error?.isTemporary)) return;
-  for (const each of sentences) {
-    if (running < MOST_AT_ONCE && !each.isFresh && !each.controller && !each.error) send(each);
-  }
+function stop() {
+  running?.controller.abort();
+  running = null;
 }
 
-async function send(sentence) {
-  const { text } = sentence;
-  const { signal } = (sentence.controller = new AbortController());
-  const languages = to.value === SUMMARY ? { summarize: true } : { source: from.value, target: to.value };
-  const began = performance.now();
-  running++;
+async function send() {
+  const request = { text: source.value, controller: new AbortController(), isLong: to.value === SUMMARY };
+  const { signal } = (running = request).controller;
+  let problem;
   try {
-    const body = { q: text, hint: textOf(sentence), api_key: element("key").value, ...languages };
-    const result = await ask("page/work", { method: "POST", body: JSON.stringify(body), signal });
-    Object.assign(sentence, { result, isFresh: sentence.text === text });
-    showFigures(result, performance.now() - began);
+    await (request.text ? work(request) : show({ runs: [], warnings: [] }));
   } catch (error) {
-    if (!signal.aborted && sentence.text === text) sentence.error = error;
-    if (sentence.error?.isTemporary) {
-      clearTimeout(retryTimer);
-      retryTimer = setTimeout(retry, RETRY_MS);
-    }
+    problem = error;
   }
-  running--;
-  sentence.controller = null;
-  render();
-  if (!signal.aborted || to.value !== SUMMARY) sendWaiting();
-  else timer = setTimeout(sendWaiting, SUMMARY_DELAY_MS);
+  if (signal.aborted) return;
+  stop();
+  if (request.text !== source.value) return update();
+  showProblem(problem);
+  if (problem?.isTemporary) return (timer = setTimeout(send, RETRY_MS));
+  if (problem) show({ runs: [], warnings: [] });
+  output.classList.remove("stale");
+  output.ariaBusy = "false";
 }
 
-function retry() {
-  for (const each of sentences) each.error = null;
-  sendWaiting();
+// It returns once the whole result is shown, or the text has changed during the previews.
+async function work(request) {
+  const languages = to.value === SUMMARY ? { summarize: true } : { source: from.value, target: to.value };
+  const fields = { q: request.text, api_key: element("key").value, ...languages };
+  const withMemory = JSON.stringify({ ...fields, memory });
+  const body = new Blob([withMemory]).size <= about.maxBody ? withMemory : JSON.stringify(fields);
+  const began = performance.now();
+  for await (const result of ask("page/work", { method: "POST", body, signal: request.controller.signal })) {
+    memory = result.isPreview ? Object.assign(memory, result.memory) : result.memory;
+    if (result.isPreview && request.text !== source.value) return;
+    show(result, result.isPreview && request.isLong);
+    showFigures(result, performance.now() - began);
+    if (!result.isPreview) return;
+    request.isLong = true;
+    output.classList.remove("stale");
+    showProblem();
+  }
+  throw noAnswer();
 }
 
 // An error that `isTemporary` is worth another try.
-async function ask(path, options) {
-  let response, body;
+const noAnswer = () => Object.assign(new Error("The server is not answering. Trying again…"), { isTemporary: true });
+
+// Yields each line of the response, as JSON.
+async function* ask(path, options) {
+  let response, refusal;
   try {
     response = await fetch(path, { ...options, headers: { "Content-Type": "application/json" } });
-    body = await response.json();
+    for await (const line of linesOf(response)) {
+      const body = JSON.parse(line);
+      if ((refusal = body.error)) break;
+      yield body;
+    }
   } catch {
-    throw Object.assign(new Error("The server is not answering. Trying again…"), { isTemporary: true });
+    throw noAnswer();
   }
-  if (!response.ok) throw Object.assign(new Error(asSentence(body.error)), { isTemporary: response.status === 429 });
-  return body;
+  if (refusal) throw Object.assign(new Error(asSentence(refusal)), { isTemporary: response.status === 429 });
 }
 
-const textOf = (sentence) => (sentence.result?.runs ?? []).map(([text]) => text).join("");
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk; !(chunk = await reader.read()).done; ) {
+    const lines = chunk.value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    yield* lines;
+  }
+  if (rest) yield rest;
+}
+
 const asSentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 
 function made(tag, className, ...children) {
@@ -110,20 +111,17 @@ function made(tag, className, ...children) {
   return node;
 }
 
-function render() {
-  const shown = sentences.flatMap(({ result, isFresh, gap, error }, index) => {
-    const isLost = error && !error.isTemporary;
-    const runs = ((!isLost && result?.runs) || []).map(([text, drafted]) => made("span", drafted ? "drafted" : "", text));
-    const state = !isFresh ? "stale" : result?.warnings.length ? "flagged" : "";
-    // Chinese has no space between sentences, and other languages need one.
-    const needsSpace = index < sentences.length - 1 && /[.!?]$/.test(textOf({ result }));
-    return [made("span", state, ...runs), gap || (needsSpace ? " " : "")];
-  });
-  output.replaceChildren(...shown);
-  showProblem(sentences.find((each) => each.error)?.error);
-  output.ariaBusy = String(sentences.some((each) => !each.isFresh));
-  const warnings = new Set(sentences.flatMap((each) => (each.isFresh && each.result?.warnings) || []));
-  element("warnings").replaceChildren(...[...warnings].map((text) => made("li", "", asSentence(text))));
+function show({ runs, warnings }, goesOn) {
+  const spans = document.createDocumentFragment();
+  for (const [text, drafted, flagged] of runs) {
+    spans.append(made("span", `${drafted ? "drafted" : ""} ${flagged ? "flagged" : ""}`, text));
+  }
+  const list = element("warnings");
+  const earlier = goesOn ? [...list.children].map((item) => item.textContent) : [];
+  const sentences = new Set([...earlier, ...warnings.map(asSentence)]);
+  list.replaceChildren(...[...sentences].map((text) => made("li", "", text)));
+  if (goesOn) output.append(spans);
+  else output.replaceChildren(spans);
 }
 
 function showFigures({ tokens, passes }, milliseconds) {
@@ -147,8 +145,9 @@ function showTargets() {
 const asOption = ({ name, code }) => new Option(name, code);
 
 function startAgain() {
-  for (const each of sentences) each.controller?.abort();
-  sentences = [];
+  stop();
+  memory = {};
+  show({ runs: [], warnings: [] });
   output.lang = to.value === SUMMARY ? "" : to.value;
   update();
 }
@@ -164,7 +163,8 @@ async function copy() {
 
 async function start() {
   try {
-    about = await ask("page/about");
+    about = (await ask("page/about").next()).value;
+    if (!about) throw noAnswer();
   } catch (error) {
     showProblem(error);
     return setTimeout(start, RETRY_MS);
@@ -180,7 +180,7 @@ async function start() {
   source.addEventListener("input", update);
   from.addEventListener("change", () => (showTargets(), startAgain()));
   to.addEventListener("change", startAgain);
-  element("key").addEventListener("change", retry);
+  element("key").addEventListener("change", () => (stop(), update()));
   element("copy").addEventListener("click", copy);
   element("marks").addEventListener("change", ({ target }) => output.classList.toggle("marked", target.checked));
   startAgain();
