@@ -124,3 +124,11 @@ def test_two_columns_of_an_ascii_table_open_in_a_spreadsheet(command, tmp_path):
     text = data.decode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "cp1252")
     row = ["Die Tür ist grün.", "The door", "- Das Haus ist alt."]
     assert list(csv.reader(io.StringIO(text))) == [["a", "id", "b"], row]
+
+
+def test_a_glossary_in_a_code_page_gets_advice_that_works(command, tmp_path):
+    (source := tmp_path / "a.txt").write_text("The door.")
+    (glossary := tmp_path / "terms.tsv").write_bytes("door\tTür\n".encode("cp1252"))
+    code, out, err = command("translate", T5, source, "--glossary", glossary)
+    assert (code, out) == (2, "")
+    assert f"line 1 of {glossary} is not valid utf-8: save the file as UTF-8" in err

@@ -39,7 +39,8 @@ _SIGNATURES = {
     b"PK\x03\x04": "a ZIP archive, as .docx, .xlsx, .odt and .epub files are",
     b"\xd0\xcf\x11\xe0": "an Office file, such as .doc or .xls",
 }
-_ADVICE = "name the file's encoding with --encoding"
+# Saving comes first, as some files, such as a glossary, have no flag for their encoding.
+_ADVICE = "save the file as UTF-8, or name an input's encoding with --encoding"
 
 # Bad bytes are decoded to this, so that an error can name their line. No valid text holds it.
 _BAD_BYTES = "\ud800"

@@ -14,6 +14,7 @@ from itertools import groupby
 
 import regex
 
+from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Format
 from specdec.documents.formats.bom import encode_with_bom
 from specdec.documents.formats.cues import Cue, cues_of
@@ -163,9 +164,9 @@ def _without_repeats(captions: Iterable[_Caption]) -> Iterator[_Caption]:
 
 def _runs(captions: Iterable[_Caption]) -> Iterator[list[_Caption]]:
     """The captions of each segment."""
-    # A showing's last cue is known only when all cues are read.
     runs: list[list[_Caption]] = []
-    for caption in list(captions):
+    for caption in list(captions):  # a showing's last cue is known only when all cues are read
+        check_cancelled()
         if not (runs and _goes_on(runs[-1][-1], caption)):
             runs.append([])
         runs[-1].append(caption)
