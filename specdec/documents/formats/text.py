@@ -48,10 +48,15 @@ def parse(
     return pieces.finish()
 
 
+def _rows(text: str) -> Iterator[Row]:
+    """An ICU message over several lines is one row."""
+    return map(Row.of, icu.joined(lines_of(text), text))
+
+
 def _blocks(text: str) -> Iterator[list[Row]]:
     """Runs of lines with text."""
     block: list[Row] = []
-    for row in map(Row.of, icu.joined(lines_of(text), text)):
+    for row in _rows(text):
         if icu.CHOICE.search(row.line.text):  # a message stands alone
             yield from filter(None, [block, [row]])
             block = []
@@ -78,10 +83,11 @@ def _structure(text: str) -> object:
     Wrapping moves the other line ends. A number is left out, as a date can start with "1.".
     """
     found, is_first = [], True
-    for row in map(Row.of, lines_of(text)):
+    for row in _rows(text):
         if is_first or not row.body:
             found += ["\n", row.indent, "" if row.marker[:1].isalnum() else row.marker]
-        found += ["\t"] * row.body.count("\t")
+        if not icu.CHOICE.search(row.body):  # a plural gets the branches that its language needs
+            found += ["\t"] * row.body.count("\t")
         is_first = not row.body
     return found
 
