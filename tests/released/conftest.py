@@ -2,13 +2,13 @@ import shlex
 import shutil
 
 import pytest
-from release_tools import RELEASED, lay_out
+from release_tools import lay_out
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """The test runs in a copy of what the release wrote."""
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+def stored(request, tmp_path, monkeypatch):
+    """The test runs in a copy of what the release that its module names wrote."""
+    shutil.copytree(request.module.RELEASED, tmp_path, dirs_exist_ok=True)
     lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
 

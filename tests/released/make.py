@@ -47,11 +47,17 @@ def stop(line, owner, name, when):
         assert main(shlex.split(line)) == 130
 
 
-def make_drafters():
-    run(f"{tools.DISTILL} distilled")
-    stop(f"{tools.DISTILL} half-distilled", np, "savez", lambda file: "train.4" in file.name)
-    run(f"ngram {tools.VERIFIER} --distilled distilled --order 3 -o captions.ngrams")
+def stop_generating(line, output):
+    """Leaves OUTPUT.partial/ as a kill does, beside the output of the finished run."""
+    stop(line, Path, "replace", lambda path, _: path.suffix == ".unfinished")
+    lines = Path(f"{output}.partial/lines.1.unfinished")
+    os.truncate(lines, lines.read_bytes().index(b"\n", lines.stat().st_size // 3) + 9)
+    shutil.copytree(lines.parent, f"spare/{output}")
+    run(line)
+    os.rename(f"spare/{output}", lines.parent)
 
+
+def train_attached():
     # fairseq stores its arguments in a checkpoint, and `specdec train` gives it absolute paths.
     def relative(command, real=subprocess.Popen, **keywords):
         words = [os.path.relpath(w) if os.path.isabs(w) else w for w in command[1:-1]]
@@ -59,6 +65,26 @@ def make_drafters():
 
     with patch.object(subprocess, "Popen", relative):
         assert main(shlex.split(f"{tools.TRAIN} attached")) == 0
+
+
+def fairseq_train(flags, folder):
+    flags += " --user-dir fairseq_plugins --optimizer adam --max-tokens 1024 --num-workers 0 --cpu"
+    train = [Path(sys.executable).with_name("fairseq-train"), "distilled", *flags.split()]
+    subprocess.run([*train, "--save-dir", folder], check=True, capture_output=True)
+
+
+def save_drafts(drafters):
+    outputs = {name: tools.rows(run(tools.drafted(name))) for name in drafters}
+    save("passes.json", {name: sum(row["passes"] for row in outputs[name]) for name in drafters})
+    save("guesses.json", {name: tools.guesses(name) for name in drafters})
+
+
+def make_767601a():
+    run(f"{tools.DISTILL} distilled")
+    stop(f"{tools.DISTILL} half-distilled", np, "savez", lambda file: "train.4" in file.name)
+    run(f"ngram {tools.VERIFIER} --distilled distilled --order 3 -o captions.ngrams")
+
+    train_attached()
     # What a kill after update 200 leaves, without the log and the other copies of that checkpoint.
     os.renames("attached/work", "stopped/work")
     [saved] = Path("stopped/work/checkpoints").rename("spare").glob("checkpoint_*_200.pt")
@@ -66,53 +92,50 @@ def make_drafters():
     os.remove("stopped/work/train0.log")
 
     for arch in ("spec_drafter_6_6", "spec_drafter_small"):
-        flags = (
-            f"{tools.SMALL_INDEPENDENT} --arch {arch} --user-dir fairseq_plugins --max-update 2000"
-        )
-        flags += (
-            f" --optimizer adam --max-tokens 1024 --num-workers 0 --cpu --save-dir spare/{arch}"
-        )
-        train = [Path(sys.executable).with_name("fairseq-train"), "distilled", *flags.split()]
-        subprocess.run(train, check=True, capture_output=True)
+        fairseq_train(f"{tools.SMALL_INDEPENDENT} --arch {arch} --max-update 2000", f"spare/{arch}")
     os.rename("spare/spec_drafter_6_6/checkpoint_last.pt", "independent.pt")
     run("average spare/spec_drafter_small/checkpoint_last.pt -o averaged.pt --dtype float16")
-    passes = {
-        name: [row["passes"] for row in tools.rows(run(tools.drafted(name)))]
-        for name in tools.DRAFTERS
-    }
-    save("passes.json", {name: sum(each) for name, each in passes.items()})
-    save("guesses.json", {name: tools.guesses(name) for name in tools.DRAFTERS})
+    save_drafts(tools.DRAFTERS)
 
-
-def make_outputs():
     marks = {}
     for name in tools.STOPPED_RUNS:
-        stop(tools.resuming(name), Path, "replace", lambda path, _: path.suffix == ".unfinished")
-        # As a kill leaves it: cut short in the middle of a line.
-        lines = Path(f"{name}.out.partial/lines.1.unfinished")
-        os.truncate(lines, lines.read_bytes().index(b"\n", lines.stat().st_size // 3) + 9)
-        shutil.copytree(lines.parent, f"spare/{name}")
-        run(tools.resuming(name))
-        os.rename(f"spare/{name}", lines.parent)
-        output = f"{name}.out"
+        stop_generating(tools.resuming(name), output := f"{name}.out")
         own = {a: os.getxattr(output, a).decode() for a in os.listxattr(output) if "specdec" in a}
         marks[name] = {"time": os.stat(output).st_mtime_ns, "attributes": own}
     save("marks.json", marks)
-
     for name, line in tools.REPORTS.items():
         Path(name).write_bytes(run(line))
 
 
+def make_b272426():
+    train_attached()
+    shutil.rmtree("attached/work")
+    run(f"{tools.DISTILL} distilled")
+    fairseq_train(f"{tools.BLOCKWISE} --max-update 400", "spare/blockwise")
+    os.rename("spare/blockwise/checkpoint_last.pt", "blockwise.pt")
+    shutil.rmtree("distilled")
+    # In float32, as int8 drafts turn more near-ties from one CPU to another.
+    with patch.dict(os.environ, SPECDEC_NATIVE="0"):
+        save_drafts(tools.LATER_DRAFTERS)
+
+    Path("long.en").write_text(tools.LONG_TEXT)
+    for name, line in tools.CUT_RUNS.items():
+        stop_generating(line, f"{name}.out")
+    Path("short.en").write_text(f"{tools.CAPTIONS[0]}\n\n{tools.CAPTIONS[1]}\n")
+    run(f"{tools.TRANSLATE} report.json")
+
+
 if __name__ == "__main__":
-    release = subprocess.check_output(["git", "-C", tools.USER_DIR, "rev-parse", "HEAD"], text=True)
-    if not release.startswith(tools.RELEASED.name) or tools.RELEASED.exists():
+    [release] = sys.argv[1:]
+    make = {"767601a": make_767601a, "b272426": make_b272426}[release]
+    if Path(tools.USER_DIR).is_relative_to(tools.ROOT) or (tools.RELEASES / release).exists():
         sys.exit("these files are made once, by the release itself")
     os.chdir(scratch := mkdtemp())
     tools.lay_out(Path())
     shutil.copytree(tools.USER_DIR, "fairseq_plugins")
-    os.environ["PYTHONPATH"] = scratch  # so that --user-dir can be relative
-    make_drafters()
-    make_outputs()
+    # With the scratch folder on the path, --user-dir can be relative.
+    os.environ["PYTHONPATH"] = os.pathsep.join([scratch, os.path.dirname(tools.USER_DIR)])
+    make()
     unwanted = ["model", "captions.en", "captions.de", "fairseq_plugins", "spare", "report.html"]
-    shutil.copytree(scratch, tools.RELEASED, ignore=shutil.ignore_patterns(*unwanted))
+    shutil.copytree(scratch, tools.RELEASES / release, ignore=shutil.ignore_patterns(*unwanted))
     shutil.rmtree(scratch)

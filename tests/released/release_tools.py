@@ -1,23 +1,23 @@
-"""The commands that release 767601a ran, and how to compare with what it wrote."""
+"""The commands that each release ran, and how to compare with what it wrote."""
 
 import json
 import re
 import shutil
-from functools import cache
 from pathlib import Path
 
 import fairseq_tools
 import pytest
+import torch
 
 import fairseq_plugins
 import specdec
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASED = Path(__file__).resolve().with_name("767601a")
+RELEASES = Path(__file__).resolve().parent
 CAPTIONS = (ROOT / "data" / "captions.en").read_text("utf-8").splitlines()
 USER_DIR = fairseq_plugins.__path__[0]
 
-# The release ran the commands below, in a folder that `lay_out` had filled.
+# Release 767601a ran the commands below, in a folder that `lay_out` had filled.
 VERIFIER = "model/verifier.pt"
 ON_CAPTIONS = f"{VERIFIER} -i captions.en --device cpu"
 STOPPED_RUNS = {
@@ -51,6 +51,20 @@ REPORTS = {
     "comparison.json": f"{SCORE} --baseline relaxed.out --resamples 50 --seed 1",
 }
 
+# Release b272426 ran these, and `TRAIN`.
+BLOCKWISE = f"""--task specdec --verifier {VERIFIER} --arch blockwise --criterion blockwise
+    --block-size 4 --decoder-ffn-embed-dim 12 --lr 0.01 --save-interval 999 --validate-interval 999
+    --no-epoch-checkpoints --plasma-path plasma"""
+LATER_DRAFTERS = ["attached", "blockwise.pt"]
+# The last line of long.en is past the 256 positions of the verifier, and past T5's 512 tokens.
+LONG_TEXT = "\n".join([*CAPTIONS[:3], " ".join(CAPTIONS * 5), ""])
+_ON_LONG_TEXT = "-i long.en --device cpu --format jsonl --max-new-tokens 12 --resume"
+CUT_RUNS = {
+    "fairseq": f"generate {VERIFIER} {_ON_LONG_TEXT} -o fairseq.out",
+    "t5": f"generate google-t5/t5-small --target-lang de {_ON_LONG_TEXT} -o t5.out",
+}
+TRANSLATE = f"translate {VERIFIER} short.en --device cpu --max-new-tokens 3 --report"
+
 
 def lay_out(folder):
     (folder / "model").symlink_to(ROOT / "checkpoints" / "multi30k.en-de")
@@ -58,9 +72,8 @@ def lay_out(folder):
         shutil.copy(ROOT / "data" / name, folder)
 
 
-@cache
-def released(name):
-    return json.loads((RELEASED / name).read_text("utf-8"))
+def read_json(name):
+    return json.loads(Path(name).read_text("utf-8"))
 
 
 def rows(text):
@@ -102,3 +115,30 @@ def guesses(drafter):
 
 def resuming(name):
     return f"generate {ON_CAPTIONS} -o {name}.out --resume {STOPPED_RUNS[name]}"
+
+
+def updates(checkpoint):
+    """fairseq adds an entry for each run that went on from the one before."""
+    return [entry["num_updates"] for entry in checkpoint["optimizer_history"]]
+
+
+def fairseq_train(line, folder):
+    """The figures of its one validation."""
+    data, *flags = line.split()
+    [figures] = fairseq_tools.train(data, folder, "--user-dir", USER_DIR, *flags)
+    return figures
+
+
+def assert_went_on(new_file, old_file):
+    new, old = torch.load(new_file), torch.load(old_file)
+    assert updates(new) == [*updates(old), updates(old)[-1] + 2]
+    # The optimizer's state goes by the order of the weights, and not by their names.
+    assert [name for name in new["model"] if name in old["model"]] == list(old["model"])
+    for index, state in old["last_optimizer_state"]["state"].items():
+        [counter] = state.keys() & {"step", "steps"}
+        assert new["last_optimizer_state"]["state"][index][counter] == state[counter] + 2
+    learnt = [name for name in old["model"] if name.endswith("weight")]
+    new_weights, old_weights = (
+        torch.cat([each["model"][name].flatten() for name in learnt]) for each in (new, old)
+    )
+    assert 0 < (new_weights - old_weights).norm() < 0.1 * old_weights.norm()

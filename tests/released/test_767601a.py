@@ -8,13 +8,12 @@ from pathlib import Path
 
 import fairseq_tools
 import pytest
-import torch
 from release_tools import (
     ATTACHED,
     ATTACHED_CHECKPOINT,
     DISTILL,
     DRAFTERS,
-    RELEASED,
+    RELEASES,
     REPORTS,
     SMALL_INDEPENDENT,
     STOPPED_RUNS,
@@ -23,12 +22,20 @@ from release_tools import (
     VERIFIER,
     assert_keeps,
     assert_same_results,
+    assert_went_on,
     drafted,
+    fairseq_train,
     guesses,
-    released,
+    read_json,
     resuming,
     rows,
 )
+
+RELEASED = RELEASES / "767601a"
+
+
+def released(name):
+    return read_json(RELEASED / name)
 
 
 def assert_drafts_as_well(passes, drafter):
@@ -69,33 +76,6 @@ def test_average_reads_a_checkpoint(run):
     assert_drafts_as_well(
         [row["passes"] for row in rows(run(drafted("again.pt")))], "independent.pt"
     )
-
-
-def updates(checkpoint):
-    """fairseq adds an entry for each run that went on from the one before."""
-    return [entry["num_updates"] for entry in checkpoint["optimizer_history"]]
-
-
-def fairseq_train(line, folder):
-    """The figures of its one validation."""
-    data, *flags = line.split()
-    [figures] = fairseq_tools.train(data, folder, "--user-dir", USER_DIR, *flags)
-    return figures
-
-
-def assert_went_on(new_file, old_file):
-    new, old = torch.load(new_file), torch.load(old_file)
-    assert updates(new) == [*updates(old), updates(old)[-1] + 2]
-    # The optimizer's state goes by the order of the weights, and not by their names.
-    assert [name for name in new["model"] if name in old["model"]] == list(old["model"])
-    for index, state in old["last_optimizer_state"]["state"].items():
-        [counter] = state.keys() & {"step", "steps"}
-        assert new["last_optimizer_state"]["state"][index][counter] == state[counter] + 2
-    learnt = [name for name in old["model"] if name.endswith("weight")]
-    new_weights, old_weights = (
-        torch.cat([each["model"][name].flatten() for name in learnt]) for each in (new, old)
-    )
-    assert 0 < (new_weights - old_weights).norm() < 0.1 * old_weights.norm()
 
 
 @pytest.mark.usefixtures("stored")
