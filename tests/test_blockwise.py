@@ -114,6 +114,11 @@ def test_mistakes_in_decoding(trained, tiny, tmp_path):
         specdec.load(heads)
 
     content = torch.load(heads, weights_only=False)
+    spare = content["model"] | {"drafter.gate.weight": torch.ones(4)}
+    torch.save(content | {"model": spare}, tmp_path / "spare.pt")
+    with pytest.raises(SpecDecError, match="do not fit its settings"):
+        specdec.load(VERIFIER, drafter=tmp_path / "spare.pt").generate(CAPTIONS, block_size=2)
+
     settings = content["cfg"]["model"]
     record = json.loads(settings.blockwise_drafter)
     for change, message in [

@@ -94,6 +94,11 @@ def resized(folder):
     edit_json(folder / "config.json", model=sizes | {"layers": 3})
 
 
+def with_a_spare_tensor(folder):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {"gate.weight": torch.ones(4)}, path)
+
+
 def unfinished(folder):
     (folder / "config.json").unlink()
     (folder / "work").mkdir()
@@ -108,6 +113,7 @@ def unfinished(folder):
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "weights of .* damaged"),
         (lambda folder: (folder / "model.safetensors").unlink(), "weights of .* missing"),
         (resized, "weights of .* damaged"),
+        (with_a_spare_tensor, "weights of .* damaged"),
         (changing("vocabulary", lambda tensor: tensor + 10**6), "not the verifier's"),
         (changing("lens", lambda tensor: tensor / 0), "not numbers"),
         (unfinished, "is unfinished"),
