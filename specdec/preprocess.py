@@ -131,7 +131,8 @@ class Preprocessor:
         return Pair(request.source, [rules.start_token, *tokens]), request.source_truncated
 
     def _request(self, given: Input) -> Request:
-        source, rules, excess = self._prepared.pop(given.number, None) or self._source(given)
+        prepared = self._prepared.pop(given.number, None)
+        source, rules, excess = prepared or self._source(given)
         if truncated := bool(excess):
             self._truncated += 1
             if self._truncated <= _MOST_NAMED:

@@ -50,10 +50,11 @@ class System:
 def ours(description: str, load: Callable[[str], specdec.Generator], source_limit: int) -> System:
     drafter, *keywords = shlex.split(description)
     options = {name: json.loads(value) for name, value in (k.split("=") for k in keywords)}
+    options.setdefault("max_source_tokens", source_limit)
     generator = load(drafter)
 
     def decode(text: str) -> Output:
-        [result] = generator.generate([text], **{"max_source_tokens": source_limit} | options)
+        [result] = generator.generate([text], **options)
         return result.text, len(result.token_ids), result.passes
 
     return System(description, decode)
