@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Set
+from functools import cached_property, lru_cache
 
 # What each warning says of a line. The codes are public, and keep this order.
 WARNINGS = {
@@ -41,29 +42,55 @@ _FULL_STOP = re.compile("(?<=\\w{3})[.!?]\\W? (?![a-z])|[\u3002\uff01\uff1f](?=\
 _MOST_COMPRESSION = 2.4
 
 
+class _Source:
+    """What the checks compare an output with. An input's samples share it, as it may be long."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    @cached_property
+    def digit_groups(self) -> Counter[str]:
+        return Counter(_groups(_TIME_OF_DAY.sub("", self.text)))
+
+    @cached_property
+    def numbers(self) -> str:
+        runs = _DIGITS_AND_SIGNS.findall(self.text)
+        return "|".join(f" {' '.join(_groups(run))} " for run in runs)
+
+    @cached_property
+    def size_and_stops(self) -> tuple[int, int]:
+        return _size(self.text), len(_FULL_STOP.findall(self.text))
+
+    @cached_property
+    def compression(self) -> float:
+        return _compression(self.text)
+
+
+_source = lru_cache(maxsize=2)(_Source)
+
+
 def text_warnings(source: str, output: str, is_translation: bool) -> set[str]:
-    found = set()
+    found, known = set(), _source(source)
     if is_translation:
-        if Counter(_groups(_TIME_OF_DAY.sub("", source))) - Counter(_groups(output)):
+        written = Counter(_groups(output))
+        if any(count > written[group] for group, count in known.digit_groups.items()):
             found.add("changed_numbers")
-        size = _size(source)
-        lost_a_sentence = len(_FULL_STOP.findall(output)) < len(_FULL_STOP.findall(source))
+        size, stops = known.size_and_stops
+        lost_a_sentence = len(_FULL_STOP.findall(output)) < stops
         least = size * (_LEAST_SHARE_WITH_FEWER_SENTENCES if lost_a_sentence else _LEAST_SHARE)
         if not output.strip() or (size >= _SHORTEST_JUDGED and _size(output) < least):
             found.add("too_short")
     elif new_numbers(source, output):
         found.add("changed_numbers")
-    if (ratio := _compression(output)) > _MOST_COMPRESSION and ratio > 1.5 * _compression(source):
+    if (ratio := _compression(output)) > _MOST_COMPRESSION and ratio > 1.5 * known.compression:
         found.add("repetition")
     return found
 
 
 def new_numbers(source: str, output: str) -> list[str]:
     """The output's numbers that the source lacks. "4.4" is new beside "4", but not "4:4"."""
-    if not (written := _DECIMAL.findall(output)):
-        return []
-    known = "|".join(f" {' '.join(_groups(run))} " for run in _DIGITS_AND_SIGNS.findall(source))
-    return [number for number in written if f" {' '.join(_groups(number))} " not in known]
+    written = _DECIMAL.findall(output)
+    return [n for n in written if f" {' '.join(_groups(n))} " not in _source(source).numbers]
 
 
 def in_order(warnings: Set[str]) -> tuple[str, ...]:

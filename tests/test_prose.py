@@ -190,6 +190,12 @@ def test_a_copied_sentence_is_tried_again_as_a_fragment():
     assert (result.text, result.warnings) == ("Ziehen Sie es...", ())
 
 
+def test_a_comparison_stays_and_no_space_follows_a_protected_word():
+    assert protected("Stop if a != b, or x < 10. It's = a lot.") == ["a != b", "x < 10", "="]
+    result = translated("Read https://example.org/t today.", lambda _: "Lesen Sie heute X1 .")
+    assert result.text == "Lesen Sie heute https://example.org/t."
+
+
 def test_a_name_keeps_its_capitals_on_every_try():
     assert translated("Miss Eileen Dover", str).text == "Miss Eileen Dover"
 

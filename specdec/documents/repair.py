@@ -35,6 +35,7 @@ _QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]")
 # From the first word to the last character that is no space.
 _CORE = re.compile(r"(\w(?:.*\S)?)", re.DOTALL)
 _ADDED_FULL_STOP = re.compile(r"(?<=[^\W\d])\.\Z")
+_SPACE_BEFORE_STOP = re.compile(r"(?<=\d) (?=[.,](?!\S))")
 # Symbols, or an emoji's name.
 _ORNAMENT = re.compile(r"\W+|:[\w+-]+:")
 _SYMBOL = regex.compile(rf"[^\w\s.,;?'(){_QUOTES}-]")
@@ -246,7 +247,9 @@ def _with_lost_edges(source: str, prompt: str, output: str) -> str:
 
 
 def _in_the_form_of(source: str, output: str) -> str:
-    """Models end a heading or a label with a full stop that it did not have."""
+    """Models put a full stop after a heading or a label, and a space after a stand-in."""
+    if not _SPACE_BEFORE_STOP.search(source):
+        output = _SPACE_BEFORE_STOP.sub("", output)
     return _ADDED_FULL_STOP.sub("", output) if source[-1:].isalnum() else output
 
 
