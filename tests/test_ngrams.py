@@ -126,6 +126,7 @@ def test_a_file_that_does_not_fit_is_refused(tiny, tmp_path):
     for changed, message in [
         (content[:-9], "damaged"),
         (safetensors.numpy.save(shuffled, header), "out of order"),
+        (safetensors.numpy.save(arrays | {"backoff": np.ones(2)}, header), "the tensor backoff"),
         (safetensors.numpy.save(arrays, header | {"format_version": "2"}), "upgrade specdec"),
     ]:
         (tmp_path / "grams").write_bytes(changed)

@@ -11,6 +11,7 @@ from fairseq_tools import (
     CAPTIONS,
     DRAFTER,
     PLUGIN,
+    ROOT,
     TINY,
     VERIFIER,
     assert_same,
@@ -294,6 +295,41 @@ def test_a_tree_needs_fewer_passes_than_a_chain_of_its_size(monkeypatch):
     chains, trees = generator.generate(CAPTIONS, block_size=8), generator.generate(CAPTIONS)
     assert [each.token_ids for each in trees] == [each.token_ids for each in chains]
     assert sum(each.passes for each in trees) < 0.95 * sum(each.passes for each in chains)
+
+
+def with_a_spare_tensor(path, key, folder):
+    content = torch.load(path)
+    content["model"][key] = torch.ones(4)
+    torch.save(content, folder / "spare.pt")
+    return folder / "spare.pt"
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [
+        (DRAFTER, "drafter.gate.weight"),
+        (
+            ROOT / "tests/released/767601a/stopped/work/checkpoints/checkpoint_last.pt",
+            "gate.weight",
+        ),
+    ],
+)
+def test_a_tensor_that_is_not_read_is_refused(path, key, tmp_path):
+    spare = with_a_spare_tensor(path, key, tmp_path)
+    with pytest.raises(specdec.SpecDecError, match=f"has the tensor {key},"):
+        specdec.load(VERIFIER, drafter=spare).generate(CAPTIONS, block_size=2)
+
+
+def test_so_is_one_in_the_authors_format(authors_file, twenty_tokens, tmp_path):
+    spare = with_a_spare_tensor(authors_file, "decoder.output_projection.bias", tmp_path)
+    with pytest.raises(specdec.SpecDecError, match=r"has the tensor .*projection\.bias"):
+        load(spare)
+    flags = [*UNCHANGED, "--arch", "block", *TINY, "--src-embedding-copy", *RESET]
+    flags += ["--max-source-positions", 24, "--max-target-positions", 24]
+    # fairseq wraps any error of loading in a message of its own.
+    with pytest.raises(Exception, match="Cannot load model parameters") as raised:
+        train(twenty_tokens, tmp_path, *flags, "--restore-file", spare)
+    assert "has the tensor decoder.output_projection.bias" in str(raised.value.__context__)
 
 
 def test_a_newer_format_is_refused(tmp_path):

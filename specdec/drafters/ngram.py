@@ -18,6 +18,7 @@ from specdec.decoding.drafting import Proposer
 from specdec.decoding.request import Request
 from specdec.drafters.trees import Chain
 from specdec.errors import check_format, failing_as
+from specdec.loaders.tensors import refuse_unread
 from specdec.model.blocks import Block
 
 FORMAT, FORMAT_VERSION = "specdec-ngrams", 1
@@ -125,7 +126,10 @@ class StoredNgrams:
         with failing_as(f"{self.name} is damaged", SafetensorError, OSError, KeyError, ValueError):
             arrays = safetensors.numpy.load(Path(self.name).read_bytes())
             levels = range(max(len(arrays) // 2, 1))
-            keys, counts = ([arrays[f"{kind}.{n}"] for n in levels] for kind in ("keys", "counts"))
+            keys, counts = (
+                [arrays.pop(f"{kind}.{n}") for n in levels] for kind in ("keys", "counts")
+            )
+            refuse_unread(self.name, arrays)
             if not all(map(_is_valid_level, keys, counts)):
                 raise ValueError("its n-grams are out of order, or lack counts")
         return Ngrams(vocab_size, keys, counts)

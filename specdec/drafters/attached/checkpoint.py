@@ -25,6 +25,7 @@ from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
 from specdec.loaders.hub import DRAFTER_FORMAT, Snapshot
 from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.tensors import refuse_unread
 from specdec.model.backend import Backend
 from specdec.model.build import build_small_model
 from specdec.model.transformer import EncoderDecoder
@@ -102,6 +103,9 @@ class StoredDrafter:
             own = {key: t for key, t in stored.weights.items() if key.startswith(PREFIX)}
             return {key.removeprefix(PREFIX): _compact(tensor) for key, tensor in own.items()}
 
+        # Only the loss uses `state_guess`.
+        known = (PREFIX, "state_guess.")
+        refuse_unread(stored.name, (key for key in stored.weights if not key.startswith(known)))
         with failing_as(f"the settings of {stored.name} are damaged", TypeError, ValueError):
             record = dict(json.loads(stored.settings[ATTACHED_SETTING]))
         return cls._from_record(stored.name, record, read_tensors)

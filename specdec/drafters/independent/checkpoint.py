@@ -11,8 +11,9 @@ from specdec.drafters.independent.model import SpecDrafter, SpecDrafterConfig
 from specdec.errors import SpecDecError, check_format, failing_as, out_of_memory_advice
 from specdec.loaders.fairseq.stored import PREFIX, VERSION_SETTING, StoredModel
 from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes, transformer_config
+from specdec.loaders.tensors import refuse_unread
 from specdec.model.backend import Backend
-from specdec.model.build import WeightReader, build_model
+from specdec.model.build import build_model
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
 
 FORMAT_VERSION = 1
@@ -47,19 +48,38 @@ def config_from_flags(flags: Mapping[str, Any], vocab_sizes: tuple[int, int]) ->
     )
 
 
+class _OwnWeights:
+    """A `WeightReader` for a checkpoint in our format."""
+
+    def __init__(self, stored: StoredModel) -> None:
+        self._stored, self._unread = stored, set(stored.weights)
+
+    def __call__(self, parameter: str, shape: torch.Size) -> Tensor:
+        stored, key = self._stored, PREFIX + parameter
+        if stored.shape(key) != shape:
+            raise SpecDecError(f"the weights of {stored.name} do not fit its settings: {parameter}")
+        self._unread.discard(key)
+        return stored.detached(stored.tensor(key))
+
+    def check_all_read(self) -> None:
+        refuse_unread(self._stored.name, self._unread)
+
+
 class SpecDrafterCheckpoint:
     def __init__(self, stored: StoredModel) -> None:
         self.name, self._stored = stored.name, stored
-        self.read: WeightReader
+        self.read: TransformerWeights | _OwnWeights
         if VERSION_SETTING in stored.settings:
-            self.config, self.read = self._own_config(), self._own_weight
+            self.config, self.read = self._own_config(), _OwnWeights(stored)
         else:
             self.config = self._authors_config()
             self.read = TransformerWeights(stored, self.config.model)
 
     def load_model(self, backend: Backend) -> SpecDrafter:
         with out_of_memory_advice(f"the drafter {self.name} does not fit beside its verifier"):
-            return build_model(lambda: SpecDrafter(self.config), self.read, backend)
+            model = build_model(lambda: SpecDrafter(self.config), self.read, backend)
+        self.read.check_all_read()
+        return model
 
     def _own_config(self) -> SpecDrafterConfig:
         check_format(self.name, "drafter", self._stored.settings[VERSION_SETTING], FORMAT_VERSION)
@@ -71,11 +91,6 @@ class SpecDrafterCheckpoint:
             f"the settings of {self.name} are damaged", KeyError, TypeError, ValueError
         ):
             return config_from_flags(self._stored.settings, (source, target))
-
-    def _own_weight(self, parameter: str, shape: torch.Size) -> Tensor:
-        if self._stored.shape(PREFIX + parameter) != shape:
-            raise SpecDecError(f"the weights of {self.name} do not fit its settings: {parameter}")
-        return self._stored.detached(self._stored.tensor(PREFIX + parameter))
 
     def _authors_config(self) -> SpecDrafterConfig:
         model = transformer_config(self._stored, table_sizes(self._stored))

@@ -82,8 +82,10 @@ def _verifier_name(name: str, own_layers: int, their_layers: int) -> str:
 def copy_authors_drafter(model: SpecDrafter, stored: StoredModel) -> None:
     """Copy every tensor of a drafter in the authors' `block` format."""
     weights = TransformerWeights(stored, model.config.model)
-    for name, parameter in model.named_parameters():
+    # A tied table is read under each of its names. The first name is copied last, and so decides.
+    for name, parameter in reversed([*model.named_parameters(remove_duplicate=False)]):
         parameter.copy_(weights(name, parameter.shape))
+    weights.check_all_read()
 
 
 @dataclass(frozen=True)
