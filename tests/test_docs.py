@@ -64,7 +64,8 @@ def test_every_flag_in_the_help_is_documented(capsys):
 
 def test_every_link_leads_somewhere():
     cards = {path: path.read_text("utf-8") for path in ROOT.glob("checkpoints/*/README.md")}
-    for page, text in (PAGES | cards).items():
+    changelog = {ROOT / "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text("utf-8")}
+    for page, text in (PAGES | cards | changelog).items():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
