@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -47,11 +47,12 @@ class Lexicon:
         self._source_lang = source_lang
         self._source = frequencies(None if source_lang in _UNSPACED else source_lang)
         self._target = frequencies(target_lang)
+        self.needs_translating = lru_cache(maxsize=1 << 14)(self._needs_translating)
 
     def frequency(self, word: str) -> float:
         return self._source.get(word.casefold(), _RARE)
 
-    def needs_translating(self, word: str) -> bool:
+    def _needs_translating(self, word: str) -> bool:
         """Names, acronyms and loanwords do not, as both languages have them."""
         if not (self._source and self._target):
             return len(word) >= 3

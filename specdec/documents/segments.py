@@ -45,7 +45,7 @@ Part: TypeAlias = str | Markup
 
 
 def plain_text(parts: Iterable[Part]) -> str:
-    return "".join(part if isinstance(part, str) else part.reading for part in parts)
+    return "".join([part if isinstance(part, str) else part.reading for part in parts])
 
 
 def written(parts: Iterable[Part], escape: Callable[[str], str] = str) -> str:
