@@ -8,8 +8,15 @@ from importlib.util import find_spec
 from types import TracebackType
 
 from specdec.errors import SpecDecError
+from specdec.options import flag
 
 _earlier_hook = sys.excepthook
+# The options that fairseq has under other names.
+_THEIR_NAMES = {"sample": "sampling", "top_k": "sampling_topk", "top_p": "sampling_topp"}
+
+
+def fairseq_flag(option: str) -> str:
+    return flag(_THEIR_NAMES.get(option, option))
 
 
 def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -17,7 +24,7 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
     if not isinstance(error, SpecDecError):
         return _earlier_hook(kind, error, trace)
     # torch.distributed's hook, which calls this one, has swapped `sys.stderr` for a buffer.
-    print(f"specdec: error: {error}", file=sys.__stderr__)
+    print(f"specdec: error: {error.worded(fairseq_flag)}", file=sys.__stderr__)
     if not hasattr(sys, "ps1"):  # do not exit an interactive Python
         sys.exit(2)
 

@@ -75,17 +75,13 @@ def with_search(options: Options, flags: GenerationConfig) -> Options:
 def with_sampling(
     options: Options, flags: GenerationConfig, lenience: float | None, seed: int
 ) -> Options:
-    try:
-        return replace(
-            options,
-            sample=True,
-            temperature=flags.temperature,
-            top_k=None if flags.sampling_topk <= 0 else flags.sampling_topk,
-            top_p=None if flags.sampling_topp <= 0 else flags.sampling_topp,
-            lenience=lenience,
-            seed=None if flags.no_seed_provided else seed,
-            num_samples=flags.beam,
-        ).seeded()
-    except SpecDecError as error:
-        in_their_words = str(error).replace("--top-", "--sampling-top")
-        raise SpecDecError(in_their_words.replace("--sample", "--sampling")) from None
+    return replace(
+        options,
+        sample=True,
+        temperature=flags.temperature,
+        top_k=None if flags.sampling_topk <= 0 else flags.sampling_topk,
+        top_p=None if flags.sampling_topp <= 0 else flags.sampling_topp,
+        lenience=lenience,
+        seed=None if flags.no_seed_provided else seed,
+        num_samples=flags.beam,
+    ).seeded()

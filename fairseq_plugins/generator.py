@@ -38,9 +38,12 @@ class RequestGenerator(ABC):
 
     def __init__(self, positions: int, options: Options, flags: GenerationConfig) -> None:
         self._positions, self._options, self._flags = positions, options, flags
-        self._settings = decoding_settings(options, BeamSettings(early_stopping=True))
-        self._settings.log_prob_temperature = flags.temperature
-        self._settings.ranks_like_fairseq = True
+        self._settings = decoding_settings(
+            options,
+            BeamSettings(early_stopping=True),
+            log_prob_temperature=flags.temperature,
+            ranks_like_fairseq=True,
+        )
         self._times_seen: Counter[int] = Counter()
 
     def generate(
@@ -141,7 +144,10 @@ class SpeculativeGenerator(RequestGenerator):
         weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
 
     def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
-        settings.batch_tokens = max(self.engine.budget.batch_tokens(settings), source_tokens)
+        most = max(self.engine.budget.batch_tokens(settings), source_tokens)
+        settings = replace(settings, batch_tokens=most)
+        for request in requests:
+            request.settings = settings
         for request in self.engine.complete(requests):
             self._totals.update(tokens=sum(request.accepted_lengths), passes=request.passes)
 

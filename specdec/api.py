@@ -13,10 +13,10 @@ import torch
 from specdec.decoding.request import Request
 from specdec.documents import formats
 from specdec.documents.result import DocumentResult
-from specdec.drafters.choice import choose_drafter
+from specdec.drafters.choice import DrafterChoice, choose_drafter
 from specdec.drafters.custom import Drafter
 from specdec.engine.engine import Engine
-from specdec.errors import SpecDecError, out_of_memory_advice
+from specdec.errors import SpecDecError, option, out_of_memory_advice
 from specdec.io.reading import ROW_OPTIONS, Input
 from specdec.loaders.huggingface import Checkpoint
 from specdec.loaders.opening import (
@@ -34,7 +34,10 @@ from specdec.preprocess import Preprocessor
 # Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
 _BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
 _RESCORED_WINDOW = 1024
-_MEMORY_ADVICE = "lower --max-source-tokens, --max-new-tokens or --beam, or use a smaller --dtype"
+_MEMORY_ADVICE = (
+    f"lower {option('max_source_tokens')}, {option('max_new_tokens')} or {option('beam')}, or use "
+    f"a smaller {option('dtype')}"
+)
 
 _PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
 
@@ -108,7 +111,8 @@ class Generator:
     """A loaded verifier and its drafter, from `specdec.load`. Threads share it, and its passes."""
 
     def __init__(self, checkpoint: AnyCheckpoint, engine: Engine) -> None:
-        self._checkpoint, self._engine = checkpoint, engine
+        self.checkpoint, self._engine = checkpoint, engine
+        self.drafter = engine.drafter
         self._load_again: Callable[[], Generator] | None = None
 
     def __reduce__(self) -> tuple[Callable[[], "Generator"], tuple[()]]:
@@ -121,6 +125,12 @@ class Generator:
 
     def __copy__(self) -> "Generator":
         return self
+
+    def with_drafter(self, drafter: Name | Drafter[Any] | DrafterChoice) -> "Generator":
+        """Another Generator on the same weights."""
+        if not isinstance(drafter, DrafterChoice):
+            drafter = choose_drafter(drafter, self.checkpoint)
+        return Generator(self.checkpoint, self._engine.with_drafter(drafter))
 
     def translate(
         self,
@@ -142,7 +152,7 @@ class Generator:
         from specdec.documents.glossary import Glossary
         from specdec.documents.translation import Translator
 
-        translator = Translator(self._checkpoint, self._options(options), Glossary.of(glossary))
+        translator = Translator(self.checkpoint, self._options(options), Glossary.of(glossary))
         columns: Any = column if isinstance(column, list | tuple | None) else [column]
         document = translator.parse(text, format, columns or ())
         return translator.translate(document, partial(decode_inputs, self._engine))
@@ -156,7 +166,7 @@ class Generator:
 
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
-        summarizer = Summarizer(self._checkpoint, self._options(options))
+        summarizer = Summarizer(self.checkpoint, self._options(options))
         document = summarizer.parse(text, format)
         return summarizer.summarize(document, partial(decode_inputs, self._engine))
 
@@ -216,10 +226,9 @@ class Generator:
         At its end, the generator returns the `Result`.
         """
         named = {**options, "source_lang": source_lang, "target_lang": target_lang}
-        preprocessor = Preprocessor(self._checkpoint, self._options(named))
+        preprocessor = Preprocessor(self.checkpoint, self._options(named), streams=True)
         if preprocessor.options.outputs_each > 1:
             raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
-        preprocessor.settings.streams = True
         if hint:
             self._engine.drafter.check_hint(preprocessor.options)
         return self._pieces(preprocessor, preprocessor.prepare(Input("the text", text, hint=hint)))
@@ -284,7 +293,7 @@ class Generator:
             )
         given = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
         for_each = {k: given.pop(k) for k in ROW_OPTIONS if _is_list_like(given.get(k))}
-        preprocessor = Preprocessor(self._checkpoint, self._options(given))
+        preprocessor = Preprocessor(self.checkpoint, self._options(given))
         for_each["hint"] = hint if _is_list_like(hint) else repeat(hint)
         return preprocessor, _inputs(texts, for_each, preprocessor)
 
@@ -294,7 +303,7 @@ def decode_inputs(
     preprocessor: Preprocessor,
     inputs: Iterable[Input],
     on_finish: Callable[[Request, Input, list[Result]], object] = lambda *_: None,
-    on_error: Callable[[str], object] | None = None,
+    on_error: Callable[[SpecDecError], object] | None = None,
 ) -> Iterator[Result]:
     """The results in the order of their inputs.
 
@@ -323,7 +332,7 @@ def decode_inputs(
                     if not on_error:
                         raise
                     if request.number not in failed:  # its other samples may fail too
-                        on_error(f"{request.label}: {error}")
+                        on_error(SpecDecError(f"{request.label}: {error.message}"))
                     failed.add(request.number)
                     request = replace(request, source=[])
                 given = window[index // samples]
@@ -341,7 +350,9 @@ def rescore_inputs(
     """From each source with its target, in their order."""
     remaining = (preprocessor.pair(source, target.text) for source, target in inputs)
     while window := list(islice(remaining, _RESCORED_WINDOW)):
-        with out_of_memory_advice("lower --max-source-tokens, or use a smaller --dtype"):
+        with out_of_memory_advice(
+            f"lower {option('max_source_tokens')}, or use a smaller {option('dtype')}"
+        ):
             found = engine.rescore([pair for pair, _ in window])
         for (pair, truncated), log_probs in zip(window, found, strict=True):
             yield Scored(token_ids=pair.target[1:], log_probs=log_probs, source_truncated=truncated)
@@ -351,7 +362,7 @@ def _request_or_blank(
     engine: Engine,
     preprocessor: Preprocessor,
     given: Input,
-    on_error: Callable[[str], object] | None,
+    on_error: Callable[[SpecDecError], object] | None,
 ) -> Request:
     try:
         if given.problem:
@@ -362,7 +373,7 @@ def _request_or_blank(
     except SpecDecError as error:
         if not on_error:
             raise
-        on_error(str(error))
+        on_error(error)
         return preprocessor.blank_request(given)
 
 

@@ -4,15 +4,40 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, distribution
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+# No path or command line can hold a NUL, and `repr` escapes it in the values that messages quote.
+_MARK = "\0"
+
 
 class SpecDecError(Exception):
-    """A mistake that the user can fix: a bad option, input, file or checkpoint."""
+    """A mistake that the user can fix: a bad option, input, file or checkpoint.
+
+    `str` spells the options in the message as Python's keywords.
+    """
+
+    def __init__(self, message: str) -> None:
+        # With the marks of `option`. Quote this in another error, and not `str`, to keep them.
+        self.message = message
+        super().__init__(self.worded(str))
+
+    def worded(self, spell: Callable[[str], str]) -> str:
+        """The message, with each option's name as `spell` gives it: a flag, for example."""
+        parts = self.message.split(_MARK)
+        return "".join(spell(part) if index % 2 else part for index, part in enumerate(parts))
+
+
+class OutOfMemory(SpecDecError):
+    """Its advice can be replaced by a caller that knows better: see `out_of_memory_advice`."""
+
+
+def option(name: str) -> str:
+    """Mark an option's name in an error's message, so that each front end can spell it."""
+    return f"{_MARK}{name}{_MARK}"
 
 
 def first_line(error: BaseException) -> str:
@@ -44,9 +69,9 @@ def is_out_of_memory(error: Exception) -> bool:
 def out_of_memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, RuntimeError, OutOfMemory) as error:
         if is_out_of_memory(error):
-            raise SpecDecError(f"out of memory: {advice}") from error
+            raise OutOfMemory(f"out of memory: {advice}") from error
         raise
 
 

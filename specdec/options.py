@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 
 Name = str | os.PathLike[str]
 
@@ -102,27 +102,34 @@ class Options:
     def __post_init__(self) -> None:
         for name, least in _MINIMUMS.items():
             check_whole_number(name, getattr(self, name), least)
-        check_text("--prefix", self.prefix)
+        check_text(option("prefix"), self.prefix)
         if self.target_prefix is not None:
-            check_text("--target-prefix", self.target_prefix)
+            check_text(option("target_prefix"), self.target_prefix)
         self._check_sampling()
         self._check_beams()
         if self.tau is not None and not (_is_number(self.tau) and self.tau >= 0):
-            raise SpecDecError(f"--tau must be a number of nats, 0 or more, not {self.tau!r}")
+            raise SpecDecError(
+                f"{option('tau')} must be a number of nats, 0 or more, not {self.tau!r}"
+            )
         if self.tau is not None and self.beta == 1:
-            raise SpecDecError("--tau needs --beta 2 or more: --beta 1 keeps the top token only")
+            raise SpecDecError(
+                f"{option('tau')} needs {option('beta')} 2 or more: {option('beta')} 1 keeps the "
+                "top token only"
+            )
         penalty = self.repetition_penalty
         if penalty is not None and not (_is_number(penalty) and penalty > 0):
-            raise SpecDecError(f"--repetition-penalty must be a number above 0, not {penalty!r}")
+            raise SpecDecError(
+                f"{option('repetition_penalty')} must be a number above 0, not {penalty!r}"
+            )
         if penalty is not None and not 1 / _MAX_PENALTY <= penalty <= _MAX_PENALTY:
             raise SpecDecError(
-                f"--repetition-penalty must be from {1 / _MAX_PENALTY} to {_MAX_PENALTY}, "
-                f"not {penalty!r}"
+                f"{option('repetition_penalty')} must be from {1 / _MAX_PENALTY} to "
+                f"{_MAX_PENALTY}, not {penalty!r}"
             )
         if (self.min_new_tokens or 0) > (self.max_new_tokens or math.inf):
             raise SpecDecError(
-                f"--min-new-tokens {self.min_new_tokens} is more than "
-                f"--max-new-tokens {self.max_new_tokens}"
+                f"{option('min_new_tokens')} {self.min_new_tokens} is more than "
+                f"{option('max_new_tokens')} {self.max_new_tokens}"
             )
 
     @property
@@ -166,42 +173,50 @@ class Options:
         check_whole_number("nbest", self.nbest, 1)
         penalty, most = self.length_penalty, _MAX_LENGTH_PENALTY
         if penalty is not None and not (_is_number(penalty) and abs(penalty) <= most):
-            raise SpecDecError(f"--length-penalty must be from -{most} to {most}, not {penalty!r}")
+            raise SpecDecError(
+                f"{option('length_penalty')} must be from -{most} to {most}, not {penalty!r}"
+            )
         if not isinstance(stop := self.early_stopping, bool | None) and stop != "never":
-            raise SpecDecError(f"--early-stopping must be true, false or never, not {stop!r}")
+            raise SpecDecError(
+                f"{option('early_stopping')} must be true, false or never, not {stop!r}"
+            )
 
         named = [name for name in _FOR_BEAMS if getattr(self, name) is not None]
         if named and not self.has_beams and (named, self.nbest) != (["nbest"], 1):
-            raise SpecDecError(f"{flag(named[-1])} needs --beam 2 or more")
+            raise SpecDecError(f"{option(named[-1])} needs {option('beam')} 2 or more")
         if (self.nbest or 1) > (self.beam or 1):
-            raise SpecDecError(f"--nbest {self.nbest} is more than --beam {self.beam}")
+            raise SpecDecError(
+                f"{option('nbest')} {self.nbest} is more than {option('beam')} {self.beam}"
+            )
         if self.has_beams and (self.sample or self.beta > 1):
-            raise SpecDecError(f"--beam cannot go with {'--sample' if self.sample else '--beta'}")
+            raise SpecDecError(
+                f"{option('beam')} cannot go with {option('sample' if self.sample else 'beta')}"
+            )
 
     def _check_sampling(self) -> None:
         if not isinstance(self.sample, bool | None):
-            raise SpecDecError(f"sample must be True or False, not {self.sample!r}")
+            raise SpecDecError(f"{option('sample')} must be True or False, not {self.sample!r}")
         check_whole_number("seed", self.seed, 0, most=2**64 - 1)
         check_whole_number("num_samples", self.num_samples, 1, _MAX_SAMPLES)
         if (heat := self.temperature) is not None and not (_is_number(heat) and heat >= 0):
-            raise SpecDecError(f"--temperature must be a number, 0 or more, not {heat!r}")
+            raise SpecDecError(f"{option('temperature')} must be a number, 0 or more, not {heat!r}")
         for name, share in (("top_p", self.top_p), ("lenience", self.lenience)):
             if share is not None and not (_is_number(share) and 0 < share <= 1):
-                raise SpecDecError(f"{flag(name)} must be above 0 and at most 1, not {share!r}")
+                raise SpecDecError(f"{option(name)} must be above 0 and at most 1, not {share!r}")
 
         named = [name for name in _FOR_SAMPLING if getattr(self, name) is not None]
         named += ["num_samples"] if (self.num_samples or 1) > 1 else []
         if named and not self.sample:
-            raise SpecDecError(f"{flag(named[0])} needs --sample")
+            raise SpecDecError(f"{option(named[0])} needs {option('sample')}")
         if self.sample and (self.beta > 1 or self.tau is not None):
             raise SpecDecError(
-                "--beta and --tau relax greedy decoding, so they cannot go with --sample; "
-                "sampling has --lenience"
+                f"{option('beta')} and {option('tau')} relax greedy decoding, so they cannot go "
+                f"with {option('sample')}; sampling has {option('lenience')}"
             )
         if self.lossy_rule and self.temperature == 0:
             raise SpecDecError(
-                "--lenience changes nothing at --temperature 0: use --beta and --tau, "
-                "without --sample"
+                f"{option('lenience')} changes nothing at {option('temperature')} 0: use "
+                f"{option('beta')} and {option('tau')}, without {option('sample')}"
             )
 
 
@@ -218,18 +233,20 @@ class TextFiles:
     def __post_init__(self) -> None:
         for name, value in self.named().items():
             if not isinstance(value, str | os.PathLike):
-                raise SpecDecError(f"{flag(name)} must be a string or a path, not {value!r}")
+                raise SpecDecError(f"{option(name)} must be a string or a path, not {value!r}")
         if self.target_dict and not self.source_dict:
-            raise SpecDecError("--target-dict needs --source-dict")
+            raise SpecDecError(f"{option('target_dict')} needs {option('source_dict')}")
         if self.tokenizer not in (None, *TOKENIZERS):
-            raise SpecDecError(f"--tokenizer must be moses or none, not {self.tokenizer!r}")
+            raise SpecDecError(
+                f"{option('tokenizer')} must be moses or none, not {self.tokenizer!r}"
+            )
 
     def named(self) -> dict[str, Name]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def flag(name: str) -> str:
-    """Spell an option as its flag, for messages."""
+    """Spell an option as its flag."""
     return "--" + name.replace("_", "-")
 
 
@@ -241,9 +258,9 @@ def check_whole_number(name: str, value: Any, least: int, most: int = 2**40) -> 
     if value is None:
         return
     if not (is_whole_number(value) and value >= least):
-        raise SpecDecError(f"{flag(name)} must be a whole number, {least} or more, not {value!r}")
+        raise SpecDecError(f"{option(name)} must be a whole number, {least} or more, not {value!r}")
     if value > most:
-        raise SpecDecError(f"{flag(name)} must be at most {most}, not {value}")
+        raise SpecDecError(f"{option(name)} must be at most {most}, not {value}")
 
 
 def check_threads(threads: int | None) -> None:

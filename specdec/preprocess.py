@@ -13,7 +13,7 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings
 from specdec.decoding.rescoring import Pair
 from specdec.decoding.sampler import SamplingSettings
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.io.reading import Input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
@@ -21,7 +21,7 @@ from specdec.loaders.generation import GENEROUS_LIMIT, overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.tasks import Direction
 from specdec.loaders.tokenizer import Tokenizer
-from specdec.options import BeamSettings, Options
+from specdec.options import BATCHING, BeamSettings, Options
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ class Preprocessor:
         options: Options,
         translates: bool | None = None,
         cuts: bool = False,
+        **extras: Any,
     ) -> None:
         """`translates` says how to check the outputs. By default, the model and prefix decide.
 
@@ -69,7 +70,7 @@ class Preprocessor:
         # A call's inputs often share one hint, or one target prefix.
         self._output_tokens = lru_cache(2)(partial(_output_tokens, self.tokenizer))
         self.direction = self._direction(options.source_lang, options.target_lang)
-        self.settings = decoding_settings(options, checkpoint.beam_defaults)
+        self.settings = decoding_settings(options, checkpoint.beam_defaults, **extras)
         self._target_prefix = self._prefix_tokens(options.target_prefix)
         self._warnings_given: set[str] = set()
         self._truncated = 0
@@ -91,7 +92,7 @@ class Preprocessor:
                 self.options.target_lang if given.target_lang is None else given.target_lang,
             )
         except SpecDecError as error:
-            raise SpecDecError(f"{given.label}: {error}") from None
+            raise SpecDecError(f"{given.label}: {error.message}") from None
 
     def check_length(self, given: Input) -> None:
         """Like `check`, and refuse a source that is too long now, not when its turn comes."""
@@ -155,8 +156,8 @@ class Preprocessor:
         excess = f"{given.label} has {'at least ' * (size < len(text))}{length} tokens"
         if not self._cuts:
             raise SpecDecError(
-                f"{excess}, and the model reads {limit}: give --max-source-tokens {limit} to cut "
-                "it, or use `summarize` or `translate`, which take any length"
+                f"{excess}, and the model reads {limit}: give {option('max_source_tokens')} "
+                f"{limit} to cut it, or use `summarize` or `translate`, which take any length"
             )
         return _Source(source, rules, excess)
 
@@ -203,10 +204,15 @@ class Preprocessor:
     def _direction(self, source_lang: str | None, target_lang: str | None) -> Direction:
         direction = self._tasks.direction(source_lang, target_lang)
         if direction.prefix and self.options.prefix:
-            raise SpecDecError("--prefix and the languages both set T5's task: give only one")
+            raise SpecDecError(
+                f"{option('prefix')} and the languages both set T5's task: give only one"
+            )
         forced = self.options.forced_bos_token_id is not None
         if target_lang and forced and self.tokenizer.language_place == "first":
-            raise SpecDecError("--target-lang and --forced-bos-token-id both set the first token")
+            raise SpecDecError(
+                f"{option('target_lang')} and {option('forced_bos_token_id')} both set the first "
+                "token"
+            )
         return direction._replace(prefix=direction.prefix or self.options.prefix)
 
     def _encode(self, text: str, limit: int, language: str | None) -> tuple[list[int], int]:
@@ -249,13 +255,13 @@ class Preprocessor:
         rules, tokens = self.rules, self._output_tokens(text)
         if any(t in rules.eos_tokens or t >= self._decoder.vocab_size for t in tokens):
             raise SpecDecError(
-                "--target-prefix holds a special token that an output cannot go on from"
+                f"{option('target_prefix')} holds a special token that an output cannot go on from"
             )
         has_first = rules.forced_first_token is not None or self.tokenizer.language_place == "first"
         if has_first + len(tokens) >= rules.max_new_tokens:  # at least EOS must follow
             raise SpecDecError(
-                f"--target-prefix has {len(tokens)} tokens, which leaves no room under the limit "
-                f"of {rules.max_new_tokens} (see --max-new-tokens)"
+                f"{option('target_prefix')} has {len(tokens)} tokens, which leaves no room under "
+                f"the limit of {rules.max_new_tokens} (see {option('max_new_tokens')})"
             )
         return tokens
 
@@ -275,13 +281,9 @@ class Preprocessor:
             logger.warning(message)
 
 
-def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings:
-    settings = Settings(
-        Strict(),
-        block_size=options.block_size,
-        batch_size=options.batch_size,
-        batch_tokens=options.batch_tokens,
-    )
+def decoding_settings(options: Options, beam_defaults: BeamSettings, **extras: Any) -> Settings:
+    """`extras` are the fields of `Settings` that are no options, such as `traces`."""
+    way: dict[str, Any] = {"acceptance": Strict()}
     if options.has_beams:
         given: dict[str, Any] = {
             "size": options.beam,
@@ -289,12 +291,12 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings
             "length_penalty": options.length_penalty,
             "early_stopping": options.early_stopping,
         }
-        settings.beams = replace(beam_defaults, **{k: v for k, v in given.items() if v is not None})
+        way["beams"] = replace(beam_defaults, **{k: v for k, v in given.items() if v is not None})
     elif options.is_random:
         seed = options.seeded().seed
         assert seed is not None
-        settings.acceptance = Sampling(float(options.lenience or 1))
-        settings.sampling = SamplingSettings(
+        way["acceptance"] = Sampling(float(options.lenience or 1))
+        way["sampling"] = SamplingSettings(
             seed=int(seed),
             temperature=float(options.temperature or 1),
             top_k=options.top_k and int(options.top_k),
@@ -302,8 +304,9 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings) -> Settings
         )
     elif options.beta > 1:
         tau = _DEFAULT_TAU if options.tau is None else options.tau
-        settings.acceptance = Relaxed(options.beta, tau)
-    return settings
+        way["acceptance"] = Relaxed(options.beta, tau)
+    sizes = {name: getattr(options, name) for name in ("block_size", *BATCHING)}
+    return Settings(**way, **sizes, **extras)
 
 
 def _output_tokens(tokenizer: Tokenizer | FairseqTokenizer, text: str) -> list[int]:
@@ -323,9 +326,11 @@ def _source_limit(checkpoint: AnyCheckpoint, options: Options, cuts: bool) -> in
         return checkpoint.max_source_tokens
     if limit > (checkpoint.config.encoder.max_positions or limit):
         raise SpecDecError(
-            f"--max-source-tokens {limit} is past the model's last position, "
+            f"{option('max_source_tokens')} {limit} is past the model's last position, "
             f"{checkpoint.config.encoder.max_positions}"
         )
     if limit <= checkpoint.tokenizer.count_tokens(""):
-        raise SpecDecError(f"--max-source-tokens {limit} leaves no room beside the special tokens")
+        raise SpecDecError(
+            f"{option('max_source_tokens')} {limit} leaves no room beside the special tokens"
+        )
     return int(limit)

@@ -15,7 +15,7 @@ from specdec.preprocess import Preprocessor
 class Untrained:
     def __init__(self, verifier, vocabulary_size=40, texts=SENTENCES[:6], **options):
         generator = specdec.load(verifier, drafter="none", device="cpu")
-        checkpoint = generator._checkpoint
+        checkpoint = generator.checkpoint
         preprocessor = Preprocessor(checkpoint, Options(max_new_tokens=14, **options))
         self.rules = preprocessor.default_rules()
         requests = generator._engine.complete([preprocessor.request(Input("", t)) for t in texts])

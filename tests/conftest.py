@@ -106,8 +106,7 @@ def scripted(tiny):
         drafter, generator = loaded(name)
         drafter.guess = guess
         # A new engine, as what the last one learned of its drafts would leak between tests.
-        engine = generator._engine
-        return specdec.Generator(generator._checkpoint, engine.with_drafter(engine.drafter))
+        return generator.with_drafter(generator.drafter)
 
     return generator
 

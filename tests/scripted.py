@@ -68,7 +68,7 @@ def before_each_pass(monkeypatch, watch):
 
 
 def request_for(generator, text=SENTENCES[0], **options):
-    preprocessor = Preprocessor(generator._checkpoint, Options(**SHORT | options))
+    preprocessor = Preprocessor(generator.checkpoint, Options(**SHORT | options))
     return preprocessor.request(Input("", text))
 
 

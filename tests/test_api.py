@@ -52,7 +52,7 @@ def test_a_line_end_and_a_bom_are_dropped_as_in_a_file(bart):
 
 
 def test_running_out_of_memory_is_a_clear_error(scripted):
-    with pytest.raises(specdec.SpecDecError, match="out of memory: lower --max-source-tokens"):
+    with pytest.raises(specdec.SpecDecError, match="out of memory: lower max_source_tokens"):
         scripted(lambda *_: torch.empty(2**60, dtype=torch.uint8)).generate(["a"])
 
 
@@ -157,7 +157,7 @@ def test_bad_options_are_refused_by_name(options, bart):
     "options", [{"block_size": 4}, {"beta": 3}, {"sample": True, "lenience": 0.5}]
 )
 def test_draft_options_without_a_drafter_are_refused(options, tiny):
-    with pytest.raises(specdec.SpecDecError, match="--drafter none"):
+    with pytest.raises(specdec.SpecDecError, match="drafter none"):
         specdec.load(tiny("bart"), drafter="none").generate(["a"], **options)
 
 
@@ -187,7 +187,7 @@ def test_a_generator_pickles_without_its_weights(tiny):
 
 
 def test_a_target_prefix_may_leave_room_for_just_one_token(bart):
-    count = len(bart._checkpoint.tokenizer.encode_outputs(["The house is"])[0])
+    count = len(bart.checkpoint.tokenizer.encode_outputs(["The house is"])[0])
     [result] = bart.generate(["a"], target_prefix="The house is", max_new_tokens=count + 1)
     assert len(result.token_ids) == count + 1
     with pytest.raises(specdec.SpecDecError, match="leaves no room"):
@@ -195,7 +195,7 @@ def test_a_target_prefix_may_leave_room_for_just_one_token(bart):
 
 
 def test_a_repetition_penalty_that_would_overflow_is_refused(bart):
-    with pytest.raises(specdec.SpecDecError, match="--repetition-penalty must be from"):
+    with pytest.raises(specdec.SpecDecError, match="repetition_penalty must be from"):
         bart.generate(["a"], repetition_penalty=1e39)
 
 

@@ -10,7 +10,7 @@ from tiny import ARTICLE, DATA, SENTENCES
 import specdec
 from specdec.drafters import self_drafter
 from specdec.drafters.attached.checkpoint import StoredDrafter
-from specdec.drafters.choice import NO_DRAFTER, choose_drafter, names_in_auto
+from specdec.drafters.choice import names_in_auto
 from specdec.engine import adaptive, policy
 from specdec.kernels.bindings import find_library
 from specdec.loaders.opening import open_verifier
@@ -26,8 +26,7 @@ def t5():
 
 
 def with_new_engine(generator):
-    engine = generator._engine
-    return specdec.Generator(generator._checkpoint, engine.with_drafter(engine.drafter))
+    return generator.with_drafter(generator.drafter)
 
 
 def switch_at_every_pass(monkeypatch):
@@ -97,7 +96,7 @@ def test_a_member_is_the_same_whatever_the_default_dtype_when_it_is_built(dtype,
 )
 def test_switching_between_members_changes_no_bit(options, t5, monkeypatch):
     settings = {"prefix": PREFIX, "batch_size": 2, "max_new_tokens": 16, **options}
-    plain = specdec.Generator(t5._checkpoint, t5._engine.with_drafter(NO_DRAFTER))
+    plain = t5.with_drafter("none")
     expected = plain.generate(SENTENCES[:4], **settings | {"block_size": None})
     switch_at_every_pass(monkeypatch)
     generator = with_new_engine(t5)
@@ -115,10 +114,10 @@ def test_the_graph_step_takes_it_too(options, monkeypatch):
     generator = specdec.load(T5, drafter="t5-small.en-de", device="cpu")
     expected = [each.text for each in generator.generate(SENTENCES[:2], **settings)]
     switch_at_every_pass(monkeypatch)
-    auto = generator._engine.with_drafter(choose_drafter("auto", generator._checkpoint))
-    results = specdec.Generator(generator._checkpoint, auto).generate(SENTENCES[:2], **settings)
+    auto = generator.with_drafter("auto")
+    results = auto.generate(SENTENCES[:2], **settings)
     assert [each.text for each in results] == expected
-    assert "t5-small.en-de" in auto.drafters_used()
+    assert "t5-small.en-de" in auto._engine.drafters_used()
 
 
 @needs_c

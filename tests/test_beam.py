@@ -122,7 +122,7 @@ def test_kept_states_are_those_of_the_best_output(bart):
         settings = Settings(Strict(), keeps_states=True, **settings)
         return bart._engine.complete([Request([0, 30, 40, 2], rules, settings)])[0].outputs[0]
 
-    rules = bart._checkpoint.rules
+    rules = bart.checkpoint.rules
     best = decoded(rules, beams=BeamSettings(size=3))
     again = decoded(replace(rules, forced_prefix=tuple(best.tokens)))
     assert len(best.states) == 4 + len(best.tokens)
@@ -132,14 +132,14 @@ def test_kept_states_are_those_of_the_best_output(bart):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"beam": 0}, "--beam"),
-        ({"nbest": 2}, "--nbest needs --beam"),
-        ({"beam": 2, "nbest": 3}, "more than --beam"),
-        ({"beam": 1, "length_penalty": 1}, "--length-penalty needs --beam"),
-        ({"beam": 2, "length_penalty": 1e9}, "--length-penalty"),
-        ({"beam": 2, "early_stopping": "soon"}, "--early-stopping"),
-        ({"beam": 2, "sample": True}, "cannot go with --sample"),
-        ({"beam": 2, "beta": 2}, "cannot go with --beta"),
+        ({"beam": 0}, "beam"),
+        ({"nbest": 2}, "nbest needs beam"),
+        ({"beam": 2, "nbest": 3}, "more than beam"),
+        ({"beam": 1, "length_penalty": 1}, "length_penalty needs beam"),
+        ({"beam": 2, "length_penalty": 1e9}, "length_penalty"),
+        ({"beam": 2, "early_stopping": "soon"}, "early_stopping"),
+        ({"beam": 2, "sample": True}, "cannot go with sample"),
+        ({"beam": 2, "beta": 2}, "cannot go with beta"),
         ({"beam": 2, "suppress_tokens": list(range(400))}, "ban every token"),
     ],
 )

@@ -94,7 +94,7 @@ def test_a_hugging_face_verifier_and_blank_lines(name, distill, tiny, tmp_path):
     out = distill(*flags, model=tiny(name))
     generator = specdec.load(tiny(name))
     first, last = generator.generate(SENTENCES[:2], prefix="a: ", max_new_tokens=6)
-    checkpoint = generator._checkpoint
+    checkpoint = generator.checkpoint
     blank = list(checkpoint.rules.eos_tokens)
     assert examples(out / "train.source-target.target") == [first.token_ids, blank, last.token_ids]
     assert len(examples(out / "valid.source-target.source")) == len(CAPTIONS)

@@ -81,7 +81,7 @@ def test_it_serves_every_dtype(dtype, drafter, own_bart, caplog):
 
 
 def test_it_cannot_verify(drafter):
-    with pytest.raises(SpecDecError, match="pass it as --drafter"):
+    with pytest.raises(SpecDecError, match="pass it as drafter"):
         specdec.load(drafter)
 
 

@@ -184,7 +184,7 @@ def setting(name, value):
         (setting("cross_self_attention", True), "cross_self_attention"),
         (setting("activation_fn", "tanh"), "activation tanh"),
         (setting("decoder_attention_heads", 3), "cannot have 3 heads"),
-        (setting("data", "/gone"), "--source-dict"),
+        (setting("data", "/gone"), "source_dict"),
         (lambda c: c["model"].update({"decoder.project_out_dim.weight": torch.eye(2)}), "project"),
         *(
             (lambda c, key=key: c["model"].update({key: torch.eye(2)}), f"has the tensor {key},")
@@ -248,7 +248,7 @@ def test_mistakes(words, tiny, tmp_path):
         (VERIFIER, {"source_dict": DATA / "captions.en"}, "not a fairseq dictionary: line 1"),
         (VERIFIER, {"drafter": tiny("bart")}, "another vocabulary"),
         (tiny("bart"), {"drafter": DRAFTER}, "another vocabulary"),
-        (tiny("bart"), {"bpe_model": "none"}, "--bpe-model is for fairseq checkpoints"),
+        (tiny("bart"), {"bpe_model": "none"}, "bpe_model is for fairseq checkpoints"),
     ]:
         with pytest.raises(SpecDecError, match=message):
             specdec.load(model, **settings)

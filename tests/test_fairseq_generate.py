@@ -306,8 +306,11 @@ def test_a_mistake_is_one_line_and_exit_code_2():
     ],
 )
 def test_mistakes(model, flags, message):
-    with pytest.raises(SpecDecError, match=message):
+    from fairseq_plugins import fairseq_flag
+
+    with pytest.raises(SpecDecError) as raised:
         generate(SHIPPED, model, *PLUGIN, *flags)
+    assert re.search(message, raised.value.worded(fairseq_flag))
 
 
 def test_no_generation_option_is_ignored():

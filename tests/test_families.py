@@ -183,7 +183,7 @@ def test_missing_languages_are_named_once(tiny, caplog):
         ("nllb", {"target_lang": "deu_Latn", "forced_bos_token_id": 5}, "both set"),
         ("t5", {"target_lang": "de"}, "no language codes"),
         ("marian", {"target_lang": "deu"}, "no language codes"),
-        ("marian-multi", {"source_lang": "deu"}, "--target-lang only"),
+        ("marian-multi", {"source_lang": "deu"}, "target_lang only"),
     ],
 )
 def test_bad_languages_are_refused(name, options, message, tiny):

@@ -84,9 +84,7 @@ def test_graphs_outlive_those_of_many_other_engines():
     first = specdec.load(PAIR / "verifier.pt", drafter=PAIR / "drafter.pt", device="cuda")
     expected = first.generate(SENTENCES, block_size=3)
     for _ in range(40):
-        engine = first._engine.with_drafter(first._engine.drafter)
-        specdec.Generator(first._checkpoint, engine).generate(SENTENCES[:1], block_size=3)
-    del engine
+        first.with_drafter(first.drafter).generate(SENTENCES[:1], block_size=3)
     gc.collect()
     torch.cuda.empty_cache()
     again = first.generate(SENTENCES, block_size=3)

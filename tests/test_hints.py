@@ -35,9 +35,7 @@ def test_the_output_before_an_edit_saves_passes():
     options = {"target_lang": "fr", "block_size": 11}
     [before] = generator.generate([text.format("Monday")], **options)
     [plain] = generator.generate([text.format("Friday")], **options)
-    generator = specdec.Generator(
-        generator._checkpoint, generator._engine.with_drafter(generator._engine.drafter)
-    )
+    generator = generator.with_drafter(generator.drafter)
     [hinted] = generator.generate([text.format("Friday")], hint=before.text, **options)
     assert hinted == plain
     assert 3 * hinted.passes < plain.passes
@@ -88,7 +86,7 @@ def test_a_row_of_jsonl_can_have_a_hint(command, tmp_path):
 @pytest.mark.parametrize(
     ("drafter", "options", "message"),
     [
-        ("copy", {"hint": "a"}, "needs --drafter auto"),
+        ("copy", {"hint": "a"}, "needs drafter auto"),
         ("auto", {"hint": "a", "beta": 2}, "could change the text"),
         ("auto", {"hint": ["a"]}, "1 hints, but there are more texts"),
         ("auto", {"hint": ["a"] * 3}, "more hints than there are texts"),

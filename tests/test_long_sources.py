@@ -10,7 +10,7 @@ import specdec
 from specdec.engine.engine import Engine
 from specdec.loaders.tokenizer import Tokenizer
 
-REFUSAL = rf"has \d+ tokens, and the model reads {POSITIONS}: .*--max-source-tokens.*`summarize`"
+REFUSAL = rf"has \d+ tokens, and the model reads {POSITIONS}: .*max.source.tokens.*`summarize`"
 LONG = ARTICLE[:500]
 
 
@@ -47,7 +47,7 @@ def test_the_api_refuses_before_any_pass(call, bart):
 @pytest.mark.parametrize(("name", "limit"), [("bart", POSITIONS), ("t5", 4096)])
 def test_the_limit_is_exact(name, limit, tiny):
     generator = specdec.load(tiny(name), device="cpu")
-    fitting = " the" * (limit - generator._checkpoint.tokenizer.count_tokens(""))
+    fitting = " the" * (limit - generator.checkpoint.tokenizer.count_tokens(""))
     assert not generator.generate([fitting], max_new_tokens=2)[0].source_truncated
     with pytest.raises(
         specdec.SpecDecError, match=f"{limit + 1} tokens, and the model reads {limit}"

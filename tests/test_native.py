@@ -253,7 +253,7 @@ def test_both_backends_grow_the_same_independent_trees(both_backends):
     rules = {"min_new_tokens": 3, "no_repeat_ngram_size": 1}
     drafts = []
     for generator in both_backends(VERIFIER, drafter=DRAFTER):
-        preprocessor = Preprocessor(generator._checkpoint, Options(**rules))
+        preprocessor = Preprocessor(generator.checkpoint, Options(**rules))
         requests = [preprocessor.request(Input("", text)) for text in CAPTIONS]
         outputs = generator.generate(CAPTIONS, **rules)
         for index, (request, output) in enumerate(zip(requests, outputs, strict=True)):

@@ -141,7 +141,7 @@ def test_both_copy_drafters_make_the_same_drafts(source, output, rules, limit, t
     ],
 )
 def test_nothing_outside_the_models_tables_reaches_the_c_code(source, changes, cause, beams, bart):
-    rules = replace(bart._checkpoint.rules, **changes)
+    rules = replace(bart.checkpoint.rules, **changes)
     with pytest.raises(specdec.SpecDecError, match=cause):
         bart._engine.complete([Request(source, rules, Settings(Strict(), beams=beams))])
 

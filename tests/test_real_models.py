@@ -78,7 +78,7 @@ def test_the_shipped_drafter(caplog):
 def test_t5_reads_the_end_of_a_long_source():
     context = f"{ARTICLE} {ARTICLE[:1100]}. The new miller is called Rosalind Okafor."
     text = f"question: What is the new miller called? context: {context}"
-    assert 700 < specdec.load(T5)._checkpoint.tokenizer.count_tokens(text) < 800
+    assert 700 < specdec.load(T5).checkpoint.tokenizer.count_tokens(text) < 800
     [result] = compare(T5, ["copy", "auto"], [text])
     assert (result.text, result.source_truncated) == ("Rosalind Okafor", False)
 

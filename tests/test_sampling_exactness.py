@@ -78,7 +78,7 @@ class World:
             return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
         plain = self.generator("none")
         choice = DrafterChoice("built in", lambda _: LoadedDrafter(drafter))
-        return specdec.Generator(plain._checkpoint, plain._engine.with_drafter(choice))
+        return plain.with_drafter(choice)
 
     def sample(self, drafter, count=SAMPLES, **options):
         options = self.rules | {"sample": True, "seed": 1, "batch_size": 150} | options

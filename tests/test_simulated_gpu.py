@@ -166,7 +166,7 @@ def test_a_trace(kind, command, tmp_path):
 def test_distillation_gets_the_verifiers_states(beams, tiny):
     def states():
         generator = specdec.load(tiny("bart"))
-        rules = replace(generator._checkpoint.rules, min_new_tokens=0, max_new_tokens=5)
+        rules = replace(generator.checkpoint.rules, min_new_tokens=0, max_new_tokens=5)
         settings = Settings(Strict(), beams=beams, block_size=3, keeps_states=True)
         [request] = generator._engine.complete([Request([5, 6, 7], rules, settings)])
         return request.outputs[0].states.cpu()

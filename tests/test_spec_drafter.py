@@ -278,7 +278,7 @@ def test_a_row_depends_on_no_other_row_and_no_masked_token(shipped, rows):
 def test_validation_counts_the_passes_of_real_decoding():
     generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
     results = generator.generate(CAPTIONS, block_size=8, batch_size=5)
-    tokenizer = generator._checkpoint.tokenizer
+    tokenizer = generator.checkpoint.tokenizer
     model = load(DRAFTER)
     sources = encode(model, [tokenizer.encode(text, 99)[0] for text in CAPTIONS])
     outputs = [torch.tensor(result.token_ids) for result in results]

@@ -107,7 +107,7 @@ def test_a_target_prefix_steers_a_real_model(options):
     [
         (["a"], {}, "must be a string"),
         ("a", {"beam": 2, "nbest": 2}, "one output"),
-        ("a", {"target_prefix": 3}, "--target-prefix"),
+        ("a", {"target_prefix": 3}, "target_prefix"),
         ("a", {"target_prefix": "a</s>"}, "special token"),
         ("a", {"target_prefix": "a b c d", "max_new_tokens": 4}, "no room"),
     ],

@@ -70,7 +70,7 @@ class DocumentRun:
         try:
             return parse(self.text)
         except SpecDecError as error:
-            raise SpecDecError(f"{self.name}: {error}") from None
+            raise SpecDecError(f"{self.name}: {error.message}") from None
 
     def open_checkpoint(self) -> "AnyCheckpoint":
         from specdec.cli.loading import check_outputs

@@ -38,7 +38,7 @@ from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.identity import describe_decoding
 from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
 from specdec.model.backend import Backend, choose_device
-from specdec.options import Options
+from specdec.options import Options, flag
 from specdec.postprocess import Result, spelled_trace
 from specdec.preprocess import Preprocessor
 
@@ -244,8 +244,7 @@ class Generation:
         flags, checkpoint, options = self._flags, self._checkpoint, self._summary.options
         engine = Engine.load(checkpoint, self._drafter, self._backend, flags.threads)
         warn_of_unapplied_settings(checkpoint, options)
-        preprocessor = Preprocessor(checkpoint, options, cuts=self._cuts)
-        preprocessor.settings.traces = flags.trace
+        preprocessor = Preprocessor(checkpoint, options, cuts=self._cuts, traces=flags.trace)
         return partial(self._decode, engine, preprocessor)
 
     def _decode(
@@ -281,9 +280,9 @@ class Generation:
         input_format = self._flags.input_format
         return (parse_line(n, line, input_format, self._is_lenient) for n, line in lines)
 
-    def _note_failure(self, problem: str) -> None:
+    def _note_failure(self, error: SpecDecError) -> None:
         self._summary.failed += 1
-        logger.warning("%s; its output is empty", problem)
+        logger.warning("%s; its output is empty", error.worded(flag))
 
 
 def _format(result: Result, place: dict[str, int], output_format: str) -> str:

@@ -29,6 +29,7 @@ from specdec.cli.console import log_to_stderr
 from specdec.cli.files import checked_inputs
 from specdec.errors import SpecDecError
 from specdec.io.privacy import made_from
+from specdec.options import flag
 from specdec.version import VERSION
 
 _USER_ERROR = 2
@@ -74,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             with made_from(checked_inputs(flags)):
                 flags.run(flags)
         except SpecDecError as error:
-            logging.getLogger("specdec").error("%s", error)
+            logging.getLogger("specdec").error("%s", error.worded(flag))
             return _USER_ERROR
         except BrokenPipeError:  # a reader such as `head` has closed the pipe
             return _SIGNALLED + _SIGPIPE

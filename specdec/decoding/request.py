@@ -22,14 +22,14 @@ FinishReason = Literal["eos", "length"]
 _NO_STATES = torch.empty(0, 0)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Settings:
-    """How to decode. The requests of one call share one of these."""
+    """How to decode. A call's requests share one object, whose identity stands for the call."""
 
     acceptance: AcceptanceRule
     sampling: SamplingSettings | None = None
     beams: BeamSettings | None = None
-    # None leaves each of these to the engine. It lowers `batch_size` if memory runs out.
+    # None leaves the choice to the engine.
     block_size: int | None = None
     batch_size: int | None = None
     batch_tokens: int | None = None

@@ -15,7 +15,7 @@ from specdec.documents.formats.source import TAG
 from specdec.documents.result import Decode, DocumentResult, Passage
 from specdec.documents.segments import Markup, Part, is_kind, segments_of
 from specdec.documents.sentences import halves, sentence_ranges
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.tasks import iso_code
@@ -54,7 +54,9 @@ class Summarizer:
         self._overhead = self._usual.count_tokens("")
         self._room = self._usual.source_limit - self._overhead
         if self._room < 8:
-            raise SpecDecError("--max-source-tokens leaves no room for a part of the document")
+            raise SpecDecError(
+                f"{option('max_source_tokens')} leaves no room for a part of the document"
+            )
 
     @staticmethod
     def parse(text: str, format: str) -> Document:
@@ -71,7 +73,7 @@ class Summarizer:
                 break
             if len(parts) >= before:
                 raise SpecDecError(
-                    "the summaries are as long as their parts: lower --max-new-tokens"
+                    f"the summaries are as long as their parts: lower {option('max_new_tokens')}"
                 )
             before, paragraphs = len(parts), self._summaries(parts, decode, flagged)
             if len(parts) <= 1:
@@ -168,7 +170,9 @@ def _with_t5s_settings(checkpoint: AnyCheckpoint, options: Options) -> Options:
     if options.target_lang or options.source_lang:
         raise SpecDecError("T5's languages ask for a translation, so summarize takes none")
     if not (prefix := options.prefix or stated.get("prefix")):
-        raise SpecDecError(f"{checkpoint.name} lists no summarization task: give it as --prefix")
+        raise SpecDecError(
+            f"{checkpoint.name} lists no summarization task: give it as {option('prefix')}"
+        )
     defaults = {
         "max_new_tokens": stated.get("max_length"),
         "no_repeat_ngram_size": stated.get("no_repeat_ngram_size"),

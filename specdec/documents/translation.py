@@ -36,7 +36,7 @@ from specdec.documents.segments import (
     written,
 )
 from specdec.documents.sentences import Range, sentence_ranges
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.tasks import Direction, Tasks, iso_code
@@ -78,11 +78,13 @@ class Translator:
         elif tasks.summarization and not (tasks.targets or options.prefix):
             raise SpecDecError(f"{checkpoint.name} is a summarizer: use `summarize`")
         elif tasks.reads_prefix and not (tasks.prefixes or options.target_lang):
-            raise SpecDecError(f"{checkpoint.name} lists no languages: give its task as --prefix")
+            raise SpecDecError(
+                f"{checkpoint.name} lists no languages: give its task as {option('prefix')}"
+            )
         elif (
             len(tasks.targets) > 1 and not options.target_lang and not _forces_language(checkpoint)
         ):
-            raise SpecDecError(f"{tasks.describe()}: choose by --target-lang")
+            raise SpecDecError(f"{tasks.describe()}: choose by {option('target_lang')}")
         elif tasks.prefixes and not options.target_lang:
             options = replace(options, target_lang=tasks.targets[0])
         limit = options.max_new_tokens or min(checkpoint.rules.max_new_tokens, _LONGEST_OUTPUT)

@@ -22,7 +22,7 @@ from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
 from specdec.drafters.ngram import NgramDrafter, StoredNgrams
 from specdec.drafters.self_drafter import can_draft_for_itself, rounded_token_cost, self_drafter
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import (
@@ -65,23 +65,27 @@ class DrafterChoice:
 
     def check_hint(self, options: Options) -> None:
         if not self.reads_hints:
-            raise SpecDecError(f"a hint needs --drafter auto, as {self.name} does not read it")
+            raise SpecDecError(
+                f"a hint needs {option('drafter')} auto, as {self.name} does not read it"
+            )
         if options.lossy_rule:
             raise SpecDecError(f"under {options.lossy_rule}, a hint could change the text")
 
     def check(self, options: Options) -> None:
         if not self.serves_beams and options.has_beams:
             raise SpecDecError(
-                f"--drafter {self.name} does not draft for beam search: pass --beam 1"
+                f"{option('drafter')} {self.name} does not draft for beam search: pass "
+                f"{option('beam')} 1"
             )
         if self.max_block_size == 0 and (options.block_size or options.lossy_rule):
             raise SpecDecError(
-                "--block-size, --beta and --lenience act on drafts, and --drafter none makes none"
+                f"{option('block_size')}, {option('beta')} and {option('lenience')} act on drafts, "
+                f"and {option('drafter')} none makes none"
             )
         if self.max_block_size and (options.block_size or 0) > self.max_block_size:
             raise SpecDecError(
-                f"--block-size {options.block_size} is more than the {self.max_block_size} tokens "
-                f"that {self.name} was trained to draft"
+                f"{option('block_size')} {options.block_size} is more than the "
+                f"{self.max_block_size} tokens that {self.name} was trained to draft"
             )
 
 
@@ -148,7 +152,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
         )
     if isinstance(drafter, str) and drafter in BUILT_IN:
         return BUILT_IN[drafter](verifier)
-    opened = _open(os.fspath(drafter), "--drafter", BUILT_IN)
+    opened = _open(os.fspath(drafter), option("drafter"), BUILT_IN)
     if isinstance(opened, StoredNgrams):
         return _ngrams(opened, verifier)
     if isinstance(opened, StoredDrafter):
@@ -164,7 +168,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
 
 
 def _open(
-    name: str, flag: str, built_in: Iterable[str]
+    name: str, given_as: str, built_in: Iterable[str]
 ) -> "StoredDrafter | StoredModel | StoredNgrams | Checkpoint":
     try:
         if path := fairseq_file(name):
@@ -176,7 +180,7 @@ def _open(
         return StoredDrafter.find(name) or open_hugging_face(name)
     except SpecDecError as error:
         names = ", ".join([*built_in, *shipped_drafters()])
-        raise SpecDecError(f"{flag} takes {names} or a model, but {error}") from error
+        raise SpecDecError(f"{given_as} takes {names} or a model, but {error.message}") from error
 
 
 def open_attached(name: str, verifier: AnyCheckpoint) -> tuple[StoredDrafter, AnyCheckpoint | None]:
@@ -192,7 +196,8 @@ def open_attached(name: str, verifier: AnyCheckpoint) -> tuple[StoredDrafter, An
         own.check(former := open_verifier(own.name), name)
     except SpecDecError as error:
         raise SpecDecError(
-            f"to carry {name} over to {verifier.name}, its verifier {own.name} must open: {error}"
+            f"to carry {name} over to {verifier.name}, its verifier {own.name} must open: "
+            f"{error.message}"
         ) from error
     return opened, former
 

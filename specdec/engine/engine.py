@@ -135,10 +135,16 @@ class Engine:
         if arrived := self._arrived:
             arrived.set()
 
-    def abort(self, *requests: Request) -> None:
-        """Stop those that are unfinished. A finalizer may call it, even in the middle of a step."""
+    def cancel(self, *requests: Request) -> None:
+        """Stop the unfinished requests, and wake their callers. This never waits for a step."""
         for request in requests:
             request.is_aborted = not request.outputs
+        if any(request.is_aborted for request in requests):
+            self._wake_waiters()
+
+    def abort(self, *requests: Request) -> None:
+        """Cancel the requests and free their memory. A finalizer may call this during a step."""
+        self.cancel(*requests)
         # Otherwise the next step frees their memory.
         if not self._stepping.locked():
             with self._stepping:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -75,13 +76,17 @@ class MemoryBudget:
         self._source_room = model.new_cache().room_for
         self._rounds_up = model.backend.uses_graphs
         self._default_batch_size = default_batch_size(model)
+        # By call: the batch size that it goes on with, after running out of memory.
+        self.lowered_batch_sizes: WeakKeyDictionary[Settings, int] = WeakKeyDictionary()
         self._allowance = _CPU_ALLOWANCE
         if self._device_type == "cuda":
             total = torch.cuda.get_device_properties(model.device).total_memory
             self._allowance = int(_GPU_ALLOWANCE_SHARE * total)
 
     def batch_size(self, settings: Settings) -> int:
-        return settings.batch_size or self._default_batch_size
+        return self.lowered_batch_sizes.get(
+            settings, settings.batch_size or self._default_batch_size
+        )
 
     def batch_tokens(self, settings: Settings) -> int:
         return settings.batch_tokens or _DEFAULT_BATCH_TOKENS[self._device_type]

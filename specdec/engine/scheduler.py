@@ -136,7 +136,7 @@ class Scheduler:
             logger.warning("out of memory: going on with --batch-size %d", size)
             # In a shared batch the cause may be another call, so no call's later requests change.
             if len({request.settings for request in requests}) == 1:
-                requests[0].settings.batch_size = size
+                self._budget.lowered_batch_sizes[requests[0].settings] = size
         for request in requests:
             self._tickets[request].batch_size = max(size, 1)
         self._start_again([*batch.requests(), *batch.waiting])

@@ -259,7 +259,7 @@ def parse_line(number: int, line: str, input_format: str, lenient: bool = False)
 
 def _parse(label: str, line: str, input_format: str) -> Input:
     if isinstance(line, BadLine):
-        raise SpecDecError(line)
+        raise SpecDecError(str(line))
     if input_format == "text":
         return Input(label, line)
     row = json_row(label, line)

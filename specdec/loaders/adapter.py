@@ -43,7 +43,9 @@ class Adapter:
         try:
             return Snapshot(name, patterns, revision)
         except SpecDecError as error:
-            raise SpecDecError(f"{self.name} is an adapter, and for its base: {error}") from error
+            raise SpecDecError(
+                f"{self.name} is an adapter, and for its base: {error.message}"
+            ) from error
 
     def files(self) -> list[Path]:
         folder = self._snapshot.folder

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.io.records import read_json
 from specdec.model.config import ModelConfig
-from specdec.options import BeamSettings, Options, flag, is_whole_number
+from specdec.options import BeamSettings, Options, is_whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -126,8 +126,8 @@ def overridden_rules(rules: LogitRules, options: Options, config: ModelConfig) -
         rules = replace(rules, max_new_tokens=positions)
     if (options.min_new_tokens or 0) > rules.max_new_tokens:
         raise SpecDecError(
-            f"--min-new-tokens {options.min_new_tokens} is more than the limit of "
-            f"{rules.max_new_tokens} tokens (see --max-new-tokens)"
+            f"{option('min_new_tokens')} {options.min_new_tokens} is more than the limit of "
+            f"{rules.max_new_tokens} tokens (see {option('max_new_tokens')})"
         )
     return rules
 
@@ -147,7 +147,9 @@ def _changes(options: Options, vocab_size: int) -> dict[str, Any]:
             changes[name] = _tokens(name, value, vocab_size)
     if (words := options.bad_words_ids) is not None:
         if not isinstance(words, list | tuple) or not all(words):
-            raise SpecDecError("--bad-words-ids must be a list of non-empty lists of token ids")
+            raise SpecDecError(
+                f"{option('bad_words_ids')} must be a list of non-empty lists of token ids"
+            )
         changes["bad_words_ids"] = tuple(_tokens("bad_words_ids", w, vocab_size) for w in words)
     return changes
 
@@ -163,11 +165,11 @@ def _as_list(value: Any) -> list[Any]:
 
 def _tokens(name: str, values: Any, vocab_size: int) -> tuple[int, ...]:
     if not isinstance(values, list | tuple):
-        raise SpecDecError(f"{flag(name)} takes a list of token ids, not {values!r}")
+        raise SpecDecError(f"{option(name)} takes a list of token ids, not {values!r}")
     return tuple(_token(name, value, vocab_size) for value in values)
 
 
 def _token(name: str, value: Any, vocab_size: int) -> int:
     if not (is_whole_number(value) and 0 <= value < vocab_size):
-        raise SpecDecError(f"{flag(name)} takes token ids below {vocab_size}, not {value!r}")
+        raise SpecDecError(f"{option(name)} takes token ids below {vocab_size}, not {value!r}")
     return int(value)

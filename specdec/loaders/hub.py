@@ -16,7 +16,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
-from specdec.errors import SpecDecError, failing_as, first_line
+from specdec.errors import SpecDecError, failing_as, first_line, option
 from specdec.io.records import read_json
 
 # The "format" in a drafter folder's config.json.
@@ -50,7 +50,7 @@ class Snapshot:
         self.commit: str | None = None
         if name and self.folder.is_dir():
             if revision is not None:
-                raise SpecDecError(f"--revision is for hub names, and {name} is a folder")
+                raise SpecDecError(f"{option('revision')} is for hub names, and {name} is a folder")
             return
         with _asking_the_hub(name, revision):
             cached = cached_folder(name, revision)

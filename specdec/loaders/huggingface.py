@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from specdec.errors import SpecDecError, failing_as, first_line, out_of_memory_advice
+from specdec.errors import SpecDecError, failing_as, first_line, option, out_of_memory_advice
 from specdec.hardware import release_freed_memory
 from specdec.loaders.adapter import AdaptedWeights
 from specdec.loaders.fairseq.checkpoint import cannot_verify
@@ -92,8 +92,7 @@ class Checkpoint:
             self.rules = checkpoint_rules(settings, self.config)
             self.beam_defaults = beam_defaults(settings)
         except (SpecDecError, TypeError, ValueError) as error:
-            # The checks name flags, but here the mistake is in a file, so name the key instead.
-            cause = re.sub(r"--([a-z-]+)", lambda m: m[1].replace("-", "_"), first_line(error))
+            cause = first_line(error)  # the file's keys are spelled like Python's keywords
             raise SpecDecError(f"{name} has a bad generation setting: {cause}") from error
         self.unapplied_settings = unapplied_settings(settings)
         self.sampling_settings = sampling_settings(settings)
@@ -125,7 +124,9 @@ class Checkpoint:
                 "another lm_head.weight, which is used",
                 self.name,
             )
-        with out_of_memory_advice(f"{self.name} does not fit; a 16-bit --dtype halves it"):
+        with out_of_memory_advice(
+            f"{self.name} does not fit; a 16-bit {option('dtype')} halves it"
+        ):
             model = build_encoder_decoder(self.config, weights, backend)
         weights.check_all_read()
         return model

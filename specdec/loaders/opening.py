@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import UNK
 from specdec.loaders.huggingface import Checkpoint
 from specdec.loaders.origins import InFiles
-from specdec.options import Name, Options, TextFiles, flag
+from specdec.options import Name, Options, TextFiles
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def fairseq_file(name: str, revision: str | None = None) -> Path | None:
     if path.suffix == ".pt" and not os.path.exists(path):
         raise SpecDecError(f"no model at {name!r}: there is no such file")
     if revision is not None and os.path.isfile(path):
-        raise SpecDecError(f"--revision is for hub names, and {name} is a file")
+        raise SpecDecError(f"{option('revision')} is for hub names, and {name} is a file")
     return path if os.path.isfile(path) else None
 
 
@@ -41,13 +41,15 @@ def open_verifier(
     if path := fairseq_file(name, revision):
         return FairseqCheckpoint.open(path, text_files)
     if named := list(text_files.named()):
-        raise SpecDecError(f"{flag(named[0])} is for fairseq checkpoints, and {name} is not one")
+        raise SpecDecError(f"{option(named[0])} is for fairseq checkpoints, and {name} is not one")
     return open_hugging_face(name, revision)
 
 
 def open_hugging_face(name: str, revision: str | None = None) -> Checkpoint:
     if revision is not None and not (isinstance(revision, str) and revision):
-        raise SpecDecError(f"--revision must be a branch, a tag or a commit, not {revision!r}")
+        raise SpecDecError(
+            f"{option('revision')} must be a branch, a tag or a commit, not {revision!r}"
+        )
     return Checkpoint(InFiles(name, revision))
 
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 
 # A model with more languages than this lists only the likeliest in an error.
 _MOST_LISTED = 12
@@ -85,7 +85,8 @@ class Tasks:
         ]
         if len(pairs) != 1:
             raise SpecDecError(
-                f"{self.describe()}: name one pair by --source-lang and --target-lang"
+                f"{self.describe()}: name one pair by {option('source_lang')} and "
+                f"{option('target_lang')}"
             )
         return Direction(*pairs[0], self.prefixes[pairs[0]])
 
@@ -125,10 +126,14 @@ class Tasks:
         if language is None or language in codes:
             return language
         if not codes:
-            only = "a --target-lang only" if self.targets else "no --source-lang or --target-lang"
+            only = (
+                f"a {option('target_lang')} only"
+                if self.targets
+                else f"no {option('source_lang')} or {option('target_lang')}"
+            )
             raise SpecDecError(
                 f"{self.name} has no language codes for its {side}, so it takes {only}"
-                + " (T5 is told its task by --prefix)" * self.reads_prefix
+                + f" (T5 is told its task by {option('prefix')})" * self.reads_prefix
             )
         fitting = _fitting(language, tuple(codes)) if isinstance(language, str) else ()
         if len(fitting) == 1:

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.options import flag
 from specdec.server.service import Service
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -23,6 +24,12 @@ _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 # nginx's status for a client that left before its response.
 _CLIENT_LEFT = 499
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+# By option: the parameter that sets it in OpenAI's routes, and in the other routes.
+_OPENAI_PARAMETERS = {"max_new_tokens": "max_tokens", "num_samples": "n", "nbest": "n"} | {
+    name: name
+    for name in ("temperature", "top_p", "top_k", "seed", "beam", "source_lang", "target_lang")
+}
+_PARAMETERS = {"source_lang": "source", "target_lang": "target", "format": "format"}
 ERRORS = (SpecDecError, HTTPException, ClientDisconnect, Exception)
 
 
@@ -100,11 +107,17 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, SpecDecError):
-        status, message = 400, str(error)
+        status, message = 400, error_message(request, error)
     elif isinstance(error, ClientDisconnect):
         status, message = _CLIENT_LEFT, "the client left"
     body = openai_error(status, message) if _is_openai(request) else {"error": message}
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_message(request: Request, error: SpecDecError) -> str:
+    """An option that the route has no parameter for is spelled as a flag of `specdec serve`."""
+    parameters = _OPENAI_PARAMETERS if _is_openai(request) else _PARAMETERS
+    return error.worded(lambda option: parameters.get(option) or flag(option))
 
 
 def openai_error(status: int, message: str) -> dict[str, Any]:

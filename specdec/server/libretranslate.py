@@ -99,7 +99,8 @@ def _ranked(
 
     def decode(rank: int, preprocessor: Preprocessor, inputs: list[Input]) -> list[Result]:
         assert preprocessor.settings.beams
-        preprocessor.settings.beams = replace(preprocessor.settings.beams, outputs=beams)
+        search = replace(preprocessor.settings.beams, outputs=beams)
+        preprocessor.settings = replace(preprocessor.settings, beams=search)
         new = [given for given in inputs if (preprocessor, given.text) not in known]
         results = list(decode_inputs(call.engine, preprocessor, new))
         for index, given in enumerate(new):

@@ -13,7 +13,15 @@ from starlette.requests import ClientDisconnect
 
 from specdec.errors import SpecDecError
 from specdec.postprocess import Result
-from specdec.server.http import check_key, documented, fields, openai_error, service_of, streamed
+from specdec.server.http import (
+    check_key,
+    documented,
+    error_message,
+    fields,
+    openai_error,
+    service_of,
+    streamed,
+)
 from specdec.server.service import MAX_BEAMS, MAX_OUTPUT_TOKENS, Call, Service, check_count
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -178,7 +186,7 @@ class _Answer:
             except ClientDisconnect:
                 return
             except SpecDecError as error:
-                yield _event(openai_error(400, str(error)))
+                yield _event(openai_error(400, error_message(self._request, error)))
                 return
         last = self._choice("", result.finish_reason) | {"warnings": result.warnings}
         yield _event(self._body([last]))

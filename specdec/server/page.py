@@ -24,7 +24,7 @@ from specdec.documents.translation import Translator
 from specdec.errors import SpecDecError
 from specdec.loaders.tasks import iso_code
 from specdec.options import Options
-from specdec.server.http import fields, service_of, streamed
+from specdec.server.http import error_message, fields, service_of, streamed
 from specdec.server.marking import runs
 from specdec.server.memory import Entry, Memory, TooManyNew
 from specdec.server.service import Call, Service
@@ -83,7 +83,7 @@ async def _lines(request: Request, asked: Work) -> AsyncIterator[str]:
         except ClientDisconnect:
             return
         except SpecDecError as error:
-            yield json.dumps({"error": str(error)}) + "\n"
+            yield json.dumps({"error": error_message(request, error)}) + "\n"
 
 
 def _steps(service: Service, call: Call, asked: Work) -> Iterator[str]:

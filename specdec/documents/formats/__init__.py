@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from specdec.documents.segments import Piece
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.io.reading import check_document
 
 # For each format: where its `Format` is, or what makes it for a `Context`, and its extensions.
@@ -62,7 +62,7 @@ class Document:
 
 def format_named(name: str, context: Context | None = None) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
-        raise SpecDecError(f"--format must be one of {', '.join(FORMATS)}, not {name!r}")
+        raise SpecDecError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {name!r}")
     module, attribute = FORMATS[name][0].split(".")
     found = getattr(import_module(f"{__name__}.{module}"), attribute)
     return found if isinstance(found, Format) else found(context or Context())
@@ -71,7 +71,9 @@ def format_named(name: str, context: Context | None = None) -> Format:
 def parse(text: str, format: str, context: Context | None = None) -> Document:
     own, context = format_named(format, context), context or Context()
     if context.columns and format != "csv":
-        raise SpecDecError(f"--column is for CSV and TSV files, and this is read as {format}")
+        raise SpecDecError(
+            f"{option('column')} is for CSV and TSV files, and this is read as {format}"
+        )
     check_document("the document", text)
     body = text.removeprefix("\ufeff")
     return Document(own, text[: len(text) - len(body)], body, own.parse(body, context))

@@ -12,7 +12,7 @@ from specdec.documents.formats import text as plain
 from specdec.documents.formats.bom import encode_with_bom
 from specdec.documents.formats.source import Pieces
 from specdec.documents.segments import Field, Piece
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 
 _DELIMITERS = "\t,;|"
 # Exports put a title, or Excel's `sep=;`, above the header.
@@ -106,7 +106,7 @@ def _header(pieces: Pieces, columns: Sequence[str]) -> _Header:
     """The first row that names all the columns."""
     for column in columns:
         if not isinstance(column, str):
-            raise SpecDecError(f"--column must be a name, not {column!r}")
+            raise SpecDecError(f"{option('column')} must be a name, not {column!r}")
     tops = {each: _top_rows(pieces, each) for each in _DELIMITERS}
     found = [
         (delimiter, row, names)
@@ -120,7 +120,9 @@ def _header(pieces: Pieces, columns: Sequence[str]) -> _Header:
         listed = ", ".join(repr(_value(field).strip()[:40]) for field in widest[:20])
         lacking = [column for column in columns if _key(column) not in _names(widest)] or columns
         problem = (
-            f"there is no column {lacking[0]!r}" if columns else "name the column with --column"
+            f"there is no column {lacking[0]!r}"
+            if columns
+            else f"name the column with {option('column')}"
         )
         raise SpecDecError(f"{problem}; the header has {listed}")
     # In a file of one column every delimiter finds it, and the first is the least likely in text.

@@ -12,6 +12,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.bench import Outcome
 from specdec.evaluation.bench.plan import Plan
 from specdec.evaluation.bench.worker import Worker
+from specdec.options import flag
 from specdec.postprocess import Trace
 from specdec.timing import in_turns
 
@@ -109,7 +110,7 @@ def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
         except SpecDecError as error:
             if plan.peers_were_named:
                 raise
-            logger.warning("going on without a peer, as %s", error)
+            logger.warning("going on without a peer, as %s", error.worded(flag))
     for name in plan.assistants:
         workers.append(start(f"transformers with {name}", "transformers_peer", plan.setup, name))
     return workers

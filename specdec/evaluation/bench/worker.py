@@ -54,6 +54,8 @@ class Worker:
     def _ask(self, function: Callable[..., Answer], *arguments: object) -> Answer:
         try:
             return self._process.submit(function, *arguments).result()
+        except SpecDecError as error:
+            raise SpecDecError(f"{self.name} failed: {error.message}") from error
         except Exception as error:  # a peer can fail in any way, or be killed
             raise SpecDecError(f"{self.name} failed: {first_line(error)}") from error
 

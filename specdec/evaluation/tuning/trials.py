@@ -140,6 +140,6 @@ def _score(
 ) -> tuple[str, float]:
     # Nothing is timed here, and the text does not depend on the batch.
     settings = candidate.settings()
-    settings.batch_size = None if settings.batch_size == 1 else settings.batch_size
+    settings = replace(settings, batch_size=None) if settings.batch_size == 1 else settings
     finished = decode(candidate.engine, settings, requests)
     return budget.yardstick.of([to_text(request.outputs[0].tokens) for request in finished])

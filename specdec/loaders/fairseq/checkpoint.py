@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.decoding.logit_rules import LogitRules
-from specdec.errors import SpecDecError, out_of_memory_advice
+from specdec.errors import SpecDecError, option, out_of_memory_advice
 from specdec.loaders.fairseq.data_bin import BOS, EOS, PAD, Dictionary, language_pairs
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.fairseq.tokenizer import (
@@ -118,8 +118,8 @@ def default_rules(positions: int) -> LogitRules:
 
 def cannot_verify(drafter: str) -> SpecDecError:
     return SpecDecError(
-        f"{drafter} is a Spec-Drafter, which cannot verify: pass it as --drafter, and the model "
-        "that it drafts for in its place"
+        f"{drafter} is a Spec-Drafter, which cannot verify: pass it as {option('drafter')}, and "
+        "the model that it drafts for in its place"
     )
 
 
@@ -178,7 +178,7 @@ class TextFileFinder:
                 return found
         raise SpecDecError(
             f"the dictionaries of {self._checkpoint} are not beside it, or it does not say which "
-            "is the source's: name them with --source-dict and --target-dict"
+            f"is the source's: name them with {option('source_dict')} and {option('target_dict')}"
         )
 
     def subwords(self, dictionary: Dictionary) -> Subwords:
@@ -197,7 +197,8 @@ class TextFileFinder:
                 return read_subwords(Path(stated))
         raise SpecDecError(
             f"{self._checkpoint} needs its {kind} model, and there is not exactly one beside it: "
-            "name it with --bpe-model, or pass --bpe-model none for text that is split already"
+            f"name it with {option('bpe_model')}, or pass {option('bpe_model')} none for text that "
+            "is split already"
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,7 @@ def distill_parts(
     engine: Engine,
     on_example: Callable[[], object],
 ) -> None:
-    preprocessor.settings.keeps_states = folder.keeps_states
+    preprocessor.settings = replace(preprocessor.settings, keeps_states=folder.keeps_states)
     eos = [preprocessor.rules.eos_tokens[0]]
     for split, group in groupby(parts, key=lambda part: part.split):
         split_parts = list(group)
