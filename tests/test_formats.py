@@ -135,8 +135,8 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
         ),
         (
             "html",
-            "<meta charset=latin1><p>f&uuml;r a &lt; b",
-            "<meta charset=latin1><p>F&#220;R A &lt; B",
+            "<meta charset=latin1><p>caf&eacute; &lt; inn",
+            "<meta charset=latin1><p>CAF&#201; &lt; INN",
         ),
         (
             "vtt",
