@@ -1,12 +1,12 @@
-"""fairseq's generators: our engine's, the drafter's by itself, and the scorer of references."""
+"""fairseq's generators: speculative decoding, a drafter by itself, and scoring references."""
 
 import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fairseq.dataclass.configs import GenerationConfig
@@ -14,16 +14,18 @@ from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor
 
 from fairseq_plugins.flags import unsupported
+from specdec.api import Generator
+from specdec.decoding.acceptance import Strict
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings
 from specdec.drafters.independent.drafter import IndependentDrafter
 from specdec.drafters.independent.model import SpecDrafter
-from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, out_of_memory_advice
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, default_rules
+from specdec.job import Finished
+from specdec.loaders.fairseq.checkpoint import default_rules
 from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK
-from specdec.options import BeamSettings, Options
-from specdec.preprocess import decoding_settings
+from specdec.options import Options
+from specdec.preprocess import Source
 
 logger = logging.getLogger(__name__)
 
@@ -31,19 +33,13 @@ logger = logging.getLogger(__name__)
 Hypotheses = list[list[dict[str, Any]]]
 
 
-class RequestGenerator(ABC):
-    """Turns fairseq's batches into requests, and their outputs into fairseq's hypotheses."""
+class BatchGenerator(ABC):
+    """Turns fairseq's batches into sources, and their outputs into fairseq's hypotheses."""
 
     eos = EOS
 
     def __init__(self, positions: int, options: Options, flags: GenerationConfig) -> None:
         self._positions, self._options, self._flags = positions, options, flags
-        self._settings = decoding_settings(
-            options,
-            BeamSettings(early_stopping=True),
-            log_prob_temperature=flags.temperature,
-            ranks_like_fairseq=True,
-        )
         self._times_seen: Counter[int] = Counter()
 
     def generate(
@@ -57,31 +53,23 @@ class RequestGenerator(ABC):
         if constraints is not None:
             raise unsupported("--constraints")
         padded = sample["net_input"]["src_tokens"]
-        sources = _unpadded(padded)
+        rows = _unpadded(padded)
         shared = self._rules(padded_width=padded.shape[1])
-        prefixes = [[]] * len(sources) if prefix_tokens is None else _unpadded(prefix_tokens)
+        prefixes = [[]] * len(rows) if prefix_tokens is None else _unpadded(prefix_tokens)
         rules = [replace(shared, forced_prefix=tuple(prefix)) for prefix in prefixes]
+        sources = list(map(Source, rows, rules, self._numbers(sample, rows)))
         samples = self._options.num_samples or 1
-        # fairseq has made the batch, so all of it may run at once.
-        settings = replace(self._settings, batch_size=len(sources) * samples)
-        by_source = [
-            [Request(source, own_rules, settings, number, n) for n in range(samples)]
-            for source, own_rules, number in zip(
-                sources, rules, self._numbers(sample, sources), strict=True
-            )
-        ]
-        requests = [request for own in by_source for request in own]
         with out_of_memory_advice("lower --batch-size or --max-tokens"):
-            self._complete(requests, settings, source_tokens=padded.numel() * samples)
-        found = (
-            [self._hypothesis(output, r.passes) for r in own for output in _outputs(r)]
-            for own in by_source
-        )
+            decoded = self._decode(sources, padded.numel())
+        found: Hypotheses = [[] for _ in sources]
+        for index, each in enumerate(decoded):
+            row, passes = index // samples, len(each.accepted_lengths)
+            found[row] += [self._hypothesis(o, passes) for o in _distinct(each.outputs, rules[row])]
         return [sorted(own, key=lambda one: -one["score"]) for own in found]
 
     @abstractmethod
-    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
-        """Give each request its outputs. They all have these settings."""
+    def _decode(self, sources: list[Source], padded_tokens: int) -> Sequence[Finished | Request]:
+        """Each source's samples, in order."""
 
     def _numbers(self, sample: dict[str, Any], sources: list[list[int]]) -> list[int]:
         """What tells the random draws of equal sources apart, whatever else is in the batch."""
@@ -127,32 +115,33 @@ class RequestGenerator(ABC):
         }
 
 
-class SpeculativeGenerator(RequestGenerator):
-    def __init__(
-        self,
-        checkpoint: FairseqCheckpoint,
-        engine: Engine,
-        options: Options,
-        flags: GenerationConfig,
-    ) -> None:
-        engine.drafter.check(options)
-        assert checkpoint.config.decoder.max_positions
-        super().__init__(checkpoint.config.decoder.max_positions, options, flags)
-        self.engine = engine
+class SpeculativeGenerator(BatchGenerator):
+    def __init__(self, generator: Generator, options: Options, flags: GenerationConfig) -> None:
+        positions = generator.checkpoint.config.decoder.max_positions
+        assert positions
+        super().__init__(positions, options, flags)
+        self.generator = generator
+        self._usual_batch_tokens = generator.submit([], options).batch_tokens
         self._totals: Counter[str] = Counter()
         # fairseq tells a generator nothing when it is done, but it does drop it.
-        weakref.finalize(self, _log_summary, self._totals, options, engine.drafters_used)
+        weakref.finalize(self, _log_summary, self._totals, options, generator.drafters_used)
 
-    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
-        most = max(self.engine.budget.batch_tokens(settings), source_tokens)
-        settings = replace(settings, batch_tokens=most)
-        for request in requests:
-            request.settings = settings
-        for request in self.engine.complete(requests):
-            self._totals.update(tokens=sum(request.accepted_lengths), passes=request.passes)
+    def _decode(self, sources: list[Source], padded_tokens: int) -> list[Finished]:
+        # fairseq has made the batch, so all of it may run at once.
+        samples = self._options.num_samples or 1
+        tokens = max(self._usual_batch_tokens, padded_tokens * samples)
+        options = replace(self._options, batch_size=len(sources) * samples, batch_tokens=tokens)
+        job = self.generator.submit(
+            sources, options, ranks_like_fairseq=True, log_prob_temperature=self._flags.temperature
+        )
+        for each in (decoded := list(job.in_order())):
+            self._totals.update(
+                tokens=sum(each.accepted_lengths), passes=len(each.accepted_lengths)
+            )
+        return decoded
 
 
-class DrafterGenerator(RequestGenerator):
+class DrafterGenerator(BatchGenerator):
     """Decodes with an independent Spec-Drafter that nothing verifies."""
 
     def __init__(self, model: SpecDrafter, options: Options, flags: GenerationConfig) -> None:
@@ -167,8 +156,13 @@ class DrafterGenerator(RequestGenerator):
         logger.warning("--path names a Spec-Drafter, so nothing verifies its drafts (lossy)")
 
     @torch.no_grad()
-    def _complete(self, requests: list[Request], settings: Settings, source_tokens: int) -> None:
+    def _decode(self, sources: list[Source], padded_tokens: int) -> list[Request]:
+        settings = Settings(Strict())
+        requests = [
+            Request(each.tokens, cast(LogitRules, each.rules), settings) for each in sources
+        ]
         self._drafter.decode_alone(requests, self._block_size)
+        return requests
 
 
 class ReferenceScorer(SequenceScorer):
@@ -192,12 +186,11 @@ def _log_summary(
             logger.info("--drafter auto: %s", used)
 
 
-def _outputs(request: Request) -> list[Output]:
+def _distinct(outputs: list[Output], rules: LogitRules) -> list[Output]:
     """Without the repeats that fill a short list. fairseq has those only if the prefix ends."""
-    rules = request.rules
     if EOS in rules.forced_prefix[: rules.max_new_tokens - 1]:
-        return request.outputs
-    return list({tuple(output.tokens): output for output in request.outputs}.values())
+        return outputs
+    return list({tuple(output.tokens): output for output in outputs}.values())
 
 
 def _unpadded(tokens: Tensor) -> list[list[int]]:

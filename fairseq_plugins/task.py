@@ -28,9 +28,9 @@ from fairseq_plugins.flags import (
     with_search,
 )
 from fairseq_plugins.generator import (
+    BatchGenerator,
     DrafterGenerator,
     ReferenceScorer,
-    RequestGenerator,
     SpeculativeGenerator,
 )
 from fairseq_plugins.model import (
@@ -40,10 +40,10 @@ from fairseq_plugins.model import (
     task_dictionaries,
 )
 from fairseq_plugins.verifier import check_sizes_on_loading, take_over
+from specdec.api import Generator
 from specdec.drafters.attached.teacher import Teacher
-from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, failing_as
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, cannot_verify
+from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
 from specdec.training.distillation.folder import RECORD, open_teacher, stored_states
@@ -91,7 +91,7 @@ class SpecDecTask(TranslationTask):
         self._architecture: str | None = None
         # The frozen verifier. The task holds it, so it is never optimized or saved.
         self.teacher: Teacher | None = None
-        self._loaded: WeakKeyDictionary[Any, tuple[FairseqCheckpoint, Engine]] = WeakKeyDictionary()
+        self._loaded: WeakKeyDictionary[Any, Generator] = WeakKeyDictionary()
         # For fairseq-interactive: the lines that it has read, and how many `I-` lines each gets.
         self._buffer: NumberedLines | None = None
         self._steps_printed = 0
@@ -188,7 +188,7 @@ class SpecDecTask(TranslationTask):
         seq_gen_cls: Any = None,
         extra_gen_cls_kwargs: Any = None,
         prefix_allowed_tokens_fn: Any = None,
-    ) -> RequestGenerator | ReferenceScorer:
+    ) -> BatchGenerator | ReferenceScorer:
         if seq_gen_cls or prefix_allowed_tokens_fn:
             raise unsupported("another generator or a token filter")
         if (self.cfg.num_shards, self.cfg.shard_id) != (1, 0):
@@ -212,7 +212,7 @@ class SpecDecTask(TranslationTask):
         if models[0] not in self._loaded:
             drafter, dictionaries = self.cfg.drafter or "auto", task_dictionaries(self)
             self._loaded[models[0]] = take_over(models[0], dictionaries, drafter, options)
-        return SpeculativeGenerator(*self._loaded[models[0]], options, flags)
+        return SpeculativeGenerator(self._loaded[models[0]], options, flags)
 
     def _reference_scorer(self, models: list[Any], flags: GenerationConfig) -> ReferenceScorer:
         reason = "has no use with --score-reference, which reads each reference in one pass"

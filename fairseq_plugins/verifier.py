@@ -1,4 +1,4 @@
-"""Turn the verifier that fairseq has loaded into an engine."""
+"""Turn the verifier that fairseq has loaded into a Generator."""
 
 from typing import Any
 
@@ -6,13 +6,11 @@ from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModel, TransformerModelBase
 from torch import Tensor
 
-from specdec.drafters.choice import choose_drafter
-from specdec.engine.engine import Engine
+from specdec.api import Generator
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, check_dictionary_sizes
 from specdec.loaders.fairseq.data_bin import Dictionary
 from specdec.loaders.fairseq.stored import StoredModel, current_weights
-from specdec.model.backend import Backend
 from specdec.options import Options
 
 _NAME = "the model in --path"
@@ -30,16 +28,16 @@ _SHARED_SETTINGS = (
 
 def take_over(
     model: Any, dictionaries: tuple[Dictionary, Dictionary], drafter: str, options: Options
-) -> tuple[FairseqCheckpoint, Engine]:
+) -> Generator:
     """Move the weights into our model. fairseq's is left with none, so they are held once."""
     stored, weight = _as_stored(model), next(model.parameters())
     checkpoint = FairseqCheckpoint(stored, dictionaries)
-    choice = choose_drafter(drafter, checkpoint)
-    choice.check(options)
-    engine = Engine.load(checkpoint, choice, Backend.choose(weight.device, weight.dtype))
+    generator = Generator.open(checkpoint, drafter, weight.device, str(weight.dtype))
+    generator.check(options)
+    generator.load_weights()
     stored.weights.clear()
     model.to("meta")
-    return checkpoint, engine
+    return generator
 
 
 def _as_stored(model: Any) -> StoredModel:

@@ -7,11 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 import specdec
-from specdec.drafters.choice import choose_drafter
-from specdec.engine.engine import Engine
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
-from specdec.model.backend import Backend
 from specdec.preprocess import trained_length
 
 
@@ -34,8 +31,7 @@ def main() -> None:
 
     checkpoint = open_verifier(flags.model)
     before = megabytes()
-    drafter, backend = choose_drafter(flags.drafter, checkpoint), Backend.choose("cpu", flags.dtype)
-    generator = specdec.Generator(checkpoint, Engine.load(checkpoint, drafter, backend))
+    generator = specdec.Generator.open(checkpoint, flags.drafter, "cpu", flags.dtype).load_weights()
     print(f"{megabytes() - before} MB for the weights, beside {before} MB of libraries")
     if flags.input:
         with LineReader(flags.input) as reader:

@@ -27,25 +27,15 @@ __all__ = [
     "load",
 ]
 
-_HOMES = {
-    "DocumentResult": "documents.result",
-    "Draft": "drafters.custom",
-    "Drafter": "drafters.custom",
-    "Generator": "api",
-    "OutputRow": "drafters.custom",
-    "Passage": "documents.result",
-    "Result": "postprocess",
-    "Scored": "postprocess",
-    "SourceRow": "drafters.custom",
-    "SpecDecError": "errors",
-    "load": "api",
-}
+# A name comes from the first of these modules that has it, and the light ones come first.
+_MODULES = ("errors", "documents.result", "drafters.custom", "api")
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'specdec' has no attribute {name!r}")
-    return getattr(import_module(f"specdec.{_HOMES[name]}"), name)
+    modules = (import_module(f"specdec.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -1,23 +1,24 @@
 """The Python API: `load` a model, then `translate`, `summarize` or `generate`."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from collections.abc import Generator as Closable
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, contextmanager
 from functools import partial
-from itertools import islice, repeat
-from typing import Any
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from specdec.decoding.request import Request
+from specdec.decoding.logit_rules import LogitRules
 from specdec.documents import formats
 from specdec.documents.result import DocumentResult
 from specdec.drafters.choice import DrafterChoice, choose_drafter
 from specdec.drafters.custom import Drafter
-from specdec.engine.engine import Engine
-from specdec.errors import SpecDecError, option, out_of_memory_advice
+from specdec.engine.engine import Engine, Times
+from specdec.errors import SpecDecError
 from specdec.io.reading import ROW_OPTIONS, Input
+from specdec.job import Inputs, Job, OnError, Progress
 from specdec.loaders.huggingface import Checkpoint
 from specdec.loaders.opening import (
     AnyCheckpoint,
@@ -26,23 +27,23 @@ from specdec.loaders.opening import (
     warn_of_unapplied_settings,
 )
 from specdec.loaders.origins import InMemory
-from specdec.model.backend import Backend
+from specdec.model.backend import Backend, choose_device
 from specdec.options import Name, Options, TextFiles
-from specdec.postprocess import Result, Scored, results, settled_text
-from specdec.preprocess import Preprocessor
+from specdec.postprocess import Result, Scored
+from specdec.preprocess import Preprocessor, Source
 
-# Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
-_BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
-_RESCORED_WINDOW = 1024
-_MEMORY_ADVICE = (
-    f"lower {option('max_source_tokens')}, {option('max_new_tokens')} or {option('beam')}, or use "
-    f"a smaller {option('dtype')}"
-)
+if TYPE_CHECKING:  # `generate` does not wait for their libraries
+    from specdec.documents.glossary import Glossary
+    from specdec.documents.summary import Summarizer
+    from specdec.documents.translation import Translator
 
 _PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
 
 # One for all texts, or one for each.
 ForEach = str | Iterable[str | None] | None
+AnyDrafter = Name | Drafter[Any] | DrafterChoice
+# Options, or the keywords of `generate` that make them.
+AnyOptions = Options | Mapping[str, Any]
 
 
 def load(
@@ -72,48 +73,73 @@ def load(
     tokenizer: a transformers model's tokenizer; for a fairseq checkpoint, "moses" or "none".
     revision: a hub model's branch, tag or commit.
     """
+    files: dict[str, Any]
     files = {"source_dict": source_dict, "target_dict": target_dict, "bpe_model": bpe_model}
+    how: dict[str, Any] = {"drafter": drafter, "device": device, "dtype": dtype, "threads": threads}
     if isinstance(model, torch.nn.Module):
         if named := [name for name, v in (files | {"revision": revision}).items() if v is not None]:
             raise SpecDecError(f"a model that is in memory takes no {named[0]}")
         with closing(InMemory(model, tokenizer)) as origin:
-            return _generator(Checkpoint(origin), drafter, device, dtype, threads)
-    checkpoint = open_verifier(model, TextFiles(**files, tokenizer=tokenizer), revision)
-    generator = _generator(checkpoint, drafter, device, dtype, threads)
-    generator._load_again = partial(
-        load,
-        model,
-        drafter=drafter,
-        device=device,
-        dtype=dtype,
-        threads=threads,
-        tokenizer=tokenizer,
-        revision=commit_of(checkpoint),
-        **files,
-    )
+            return Generator.open(Checkpoint(origin), **how).load_weights()
+    files["tokenizer"] = tokenizer
+    checkpoint = open_verifier(model, TextFiles(**files), revision)
+    generator = Generator.open(checkpoint, **how).load_weights()
+    generator._load_again = partial(load, model, revision=commit_of(checkpoint), **how, **files)
     return generator
 
 
-def _generator(
-    checkpoint: AnyCheckpoint,
-    drafter: Name | Drafter[Any],
-    device: str | torch.device | None,
-    dtype: str,
-    threads: int | None,
-) -> "Generator":
-    backend = Backend.choose(device, dtype)
-    engine = Engine.load(checkpoint, choose_drafter(drafter, checkpoint), backend, threads)
-    warn_of_unapplied_settings(checkpoint)
-    return Generator(checkpoint, engine)
-
-
 class Generator:
-    """A loaded verifier and its drafter, from `specdec.load`. Threads share it, and its passes."""
+    """A verifier and its drafter, from `specdec.load`. Threads share it, and its passes."""
 
-    def __init__(self, checkpoint: AnyCheckpoint, engine: Engine) -> None:
-        self.checkpoint, self._engine = checkpoint, engine
-        self.drafter = engine.drafter
+    def __init__(
+        self, checkpoint: AnyCheckpoint, drafter: AnyDrafter, backend: Backend, threads: int | None
+    ) -> None:
+        if not isinstance(drafter, DrafterChoice):
+            drafter = choose_drafter(drafter, checkpoint)
+        self.checkpoint, self.drafter, self.backend = checkpoint, drafter, backend
+        self._new_engine: Callable[[DrafterChoice], Engine] = lambda choice: Engine.load(
+            checkpoint, choice, backend, threads
+        )
+        self._loaded: Engine | None = None
         self._load_again: Callable[[], Generator] | None = None
+
+    @classmethod
+    def open(
+        cls,
+        checkpoint: AnyCheckpoint,
+        drafter: AnyDrafter = "auto",
+        device: str | torch.device | None = None,
+        dtype: str = "float32",
+        threads: int | None = None,
+        default_gpu: int | None = None,
+    ) -> "Generator":
+        """Like `load`, but no weights load before the first pass, so mistakes are found at once."""
+        backend = Backend.choose(choose_device(device, dtype, default_gpu), dtype)
+        return cls(checkpoint, drafter, backend, threads)
+
+    def load_weights(self, options: Options | None = None) -> "Generator":
+        """Load now, and warn of the checkpoint's settings that these options leave unapplied.
+
+        Call this before threads share the Generator.
+        """
+        _ = self._engine
+        warn_of_unapplied_settings(self.checkpoint, options)
+        return self
+
+    @property
+    def _engine(self) -> Engine:
+        if self._loaded is None:
+            self._loaded = self._new_engine(self.drafter)
+            self._new_engine = self._loaded.with_drafter  # lets go of any other Generator
+        return self._loaded
+
+    def with_drafter(self, drafter: AnyDrafter) -> "Generator":
+        """Another Generator on the same weights. It is loaded if this one is."""
+        other = Generator(self.checkpoint, drafter, self.backend, None)
+        other._new_engine = lambda choice: self._engine.with_drafter(choice)
+        if self._loaded:
+            _ = other._engine
+        return other
 
     def __reduce__(self) -> tuple[Callable[[], "Generator"], tuple[()]]:
         """A pickle holds the arguments of `load` and no weights, so unpickling loads them."""
@@ -126,11 +152,42 @@ class Generator:
     def __copy__(self) -> "Generator":
         return self
 
-    def with_drafter(self, drafter: Name | Drafter[Any] | DrafterChoice) -> "Generator":
-        """Another Generator on the same weights."""
-        if not isinstance(drafter, DrafterChoice):
-            drafter = choose_drafter(drafter, self.checkpoint)
-        return Generator(self.checkpoint, self._engine.with_drafter(drafter))
+    def submit(
+        self,
+        inputs: Inputs,
+        options: AnyOptions,
+        progress: Progress | None = None,
+        on_error: OnError | None = None,
+        **extras: Any,
+    ) -> Job:
+        """Check the options, and make a job. A list of inputs is checked now, an iterator as read.
+
+        With `on_error`, an input that fails is reported to that function, and gets empty outputs.
+        The extras are:
+
+        cuts: cut a long source to the length that the model was trained on, and do not refuse it.
+        traces: keep each pass's draft, for `Finished.trace`. Beam search keeps none.
+        keeps_states: give each output the verifier's states.
+        streams: for `Job.pieces`.
+        ranks_like_fairseq, log_prob_temperature: rank beams and report scores as fairseq does.
+        """
+        _check_is_list("submit", inputs)
+        call = self._call(options, **extras)
+        return Job(lambda: self._engine, self.drafter, call, inputs, progress, on_error)
+
+    def check(self, options: AnyOptions, inputs: Iterable[Input] = (), cuts: bool = False) -> None:
+        """Raise what a job would for these options and inputs, but keep nothing in memory."""
+        call = self._call(options, cuts=cuts)
+        for given in inputs:
+            call.check_length(given)
+
+    def tokenize(
+        self, inputs: Iterable[Input | Source], options: AnyOptions, cuts: bool = False
+    ) -> list[Source]:
+        return list(map(self._call(options, cuts=cuts).source, inputs))
+
+    def logit_rules(self, options: AnyOptions) -> LogitRules:
+        return self._call(options).default_rules()
 
     def translate(
         self,
@@ -148,27 +205,36 @@ class Generator:
         glossary: terms and their translations, as a dict or a file with a tab between the two.
         The other options are `generate`'s, such as `source_lang` and `target_lang`.
         """
-        # Imported here, so that `generate` does not wait for their libraries.
         from specdec.documents.glossary import Glossary
-        from specdec.documents.translation import Translator
 
-        translator = Translator(self.checkpoint, self._options(options), Glossary.of(glossary))
+        translator = self.translator(options, Glossary.of(glossary))
         columns: Any = column if isinstance(column, list | tuple | None) else [column]
-        document = translator.parse(text, format, columns or ())
-        return translator.translate(document, partial(decode_inputs, self._engine))
+        return translator.translate(translator.parse(text, format, columns or ()), self.decoder())
 
     def summarize(self, text: str, *, format: str = "text", **options: Any) -> DocumentResult:
         """Summarize a document of any length. The options are `generate`'s.
 
         format: "text", "markdown", "html", "srt" or "vtt". The summary is plain text.
         """
-        from specdec.documents.summary import Summarizer
-
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
-        summarizer = Summarizer(self.checkpoint, self._options(options))
-        document = summarizer.parse(text, format)
-        return summarizer.summarize(document, partial(decode_inputs, self._engine))
+        summarizer = self.summarizer(options)
+        return summarizer.summarize(summarizer.parse(text, format), self.decoder())
+
+    def translator(self, options: AnyOptions, glossary: "Glossary | None" = None) -> "Translator":
+        """For `translate` in steps: parse documents, which needs no weights, and translate them."""
+        from specdec.documents.translation import Translator
+
+        return Translator(self.checkpoint, self._checked(options), glossary)
+
+    def summarizer(self, options: AnyOptions) -> "Summarizer":
+        from specdec.documents.summary import Summarizer
+
+        return Summarizer(self.checkpoint, self._checked(options))
+
+    def decoder(self, progress: Progress | None = None) -> Callable[..., Job]:
+        """What a translator or a summarizer decodes with: each of its rounds is a job."""
+        return partial(Job, lambda: self._engine, self.drafter, progress=progress)
 
     def generate(
         self,
@@ -193,10 +259,8 @@ class Generator:
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,
             begin_suppress_tokens
         """
-        preprocessor, inputs = self._plan(texts, source_lang, target_lang, hint, options)
-        # A bad input fails before any work is done.
-        checked = list(map(preprocessor.prepare, inputs))
-        return list(decode_inputs(self._engine, preprocessor, checked))
+        inputs, shared = _inputs(texts, source_lang, target_lang, hint, options)
+        return list(self.submit(list(inputs), shared))
 
     def generate_iter(
         self,
@@ -208,8 +272,7 @@ class Generator:
         **options: Any,
     ) -> Iterator[Result]:
         """Like `generate`, but reads and yields as it goes, so memory stays bounded."""
-        preprocessor, inputs = self._plan(texts, source_lang, target_lang, hint, options)
-        return decode_inputs(self._engine, preprocessor, inputs)
+        return iter(self.submit(*_inputs(texts, source_lang, target_lang, hint, options)))
 
     def stream(
         self,
@@ -225,13 +288,10 @@ class Generator:
         It runs passes only while it is asked for the next piece, and `close()` frees its memory.
         At its end, the generator returns the `Result`.
         """
-        named = {**options, "source_lang": source_lang, "target_lang": target_lang}
-        preprocessor = Preprocessor(self.checkpoint, self._options(named), streams=True)
-        if preprocessor.options.outputs_each > 1:
+        shared = self._checked({**options, "source_lang": source_lang, "target_lang": target_lang})
+        if shared.outputs_each > 1:
             raise SpecDecError("stream gives one output, so it takes no num_samples or nbest")
-        if hint:
-            self._engine.drafter.check_hint(preprocessor.options)
-        return self._pieces(preprocessor, preprocessor.prepare(Input("the text", text, hint=hint)))
+        return self.submit([Input("the text", text, hint=hint)], shared, streams=True).pieces()
 
     def rescore(
         self,
@@ -250,150 +310,87 @@ class Generator:
             raise SpecDecError(f"rescore takes no {others[0]}")
         if not (_is_list_like(sources) and _is_list_like(targets)):
             raise SpecDecError("rescore takes two lists of strings")
-        preprocessor, inputs = self._plan(sources, source_lang, target_lang, None, options)
-        given = list(map(preprocessor.prepare, inputs))
-        wanted = [Input(f"target {number}", text) for number, text in enumerate(targets, 1)]
+        inputs, shared = _inputs(sources, source_lang, target_lang, None, options)
+        job = self.submit(given := list(inputs), shared)
+        wanted = [Input(f"target {number}", text).text for number, text in enumerate(targets, 1)]
         if len(given) != len(wanted):
             raise SpecDecError(f"there are {len(given)} sources and {len(wanted)} targets")
-        return list(rescore_inputs(self._engine, preprocessor, zip(given, wanted, strict=True)))
+        return list(job.scores(wanted))
 
-    def _pieces(self, preprocessor: Preprocessor, given: Input) -> Closable[str, None, Result]:
-        request, sent = preprocessor.request(given), ""
-        with out_of_memory_advice(_MEMORY_ADVICE), closing(self._engine.stream(request)) as passes:
-            for _ in passes:
-                if outputs := request.outputs:
-                    text = preprocessor.tokenizer.decode(outputs[0].tokens)
-                else:
-                    text = settled_text(preprocessor.tokenizer.decode(request.tokens[1:]))
-                # A request that starts again falls behind what was sent, and then catches up.
-                if len(text) > len(sent) and text.startswith(sent):
-                    yield text[len(sent) :]
-                    sent = text
-        if request.restarts and not text.startswith(sent):  # rounding may depend on the batch
-            raise SpecDecError("the output changed when it had to be decoded again; try once more")
-        return results(request, preprocessor.tokenizer, partial(preprocessor.warnings, given))[0]
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Within the block, one thread runs all passes, so callers need no compute threads each."""
+        stop = threading.Event()
+        stepper = threading.Thread(target=self._engine.serve, args=[stop], name="specdec-engine")
+        stepper.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            stepper.join()
 
-    def _options(self, keywords: Mapping[str, Any]) -> Options:
-        options = Options.from_keywords(keywords)
-        self._engine.drafter.check(options)
+    def take_times(self) -> Times:
+        """Where the time has gone since this was last called."""
+        times, self._engine.times = self._engine.times, Times()
+        return times
+
+    def drafters_used(self) -> str | None:
+        """In words, what `auto` has drafted with so far. None for any other drafter."""
+        return self._engine.drafters_used()
+
+    @property
+    def graphs_recorded(self) -> int:
+        """How many CUDA graphs so far. A timing during which this grew includes a recording."""
+        return self._engine.graphs.recordings
+
+    @property
+    def threads(self) -> int:
+        return self._engine.threads
+
+    def _checked(self, options: AnyOptions) -> Options:
+        options = options if isinstance(options, Options) else Options.from_keywords(options)
+        self.drafter.check(options)
         return options
 
-    def _plan(
-        self,
-        texts: Iterable[str],
-        source_lang: ForEach,
-        target_lang: ForEach,
-        hint: ForEach,
-        keywords: Mapping[str, Any],
-    ) -> tuple[Preprocessor, Iterator[Input]]:
-        if not _is_list_like(texts):
-            raise SpecDecError(
-                f"generate takes a list of strings, not a {type(texts).__name__}; "
-                "put a single text in a list"
-            )
-        given = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
-        for_each = {k: given.pop(k) for k in ROW_OPTIONS if _is_list_like(given.get(k))}
-        preprocessor = Preprocessor(self.checkpoint, self._options(given))
-        for_each["hint"] = hint if _is_list_like(hint) else repeat(hint)
-        return preprocessor, _inputs(texts, for_each, preprocessor)
-
-
-def decode_inputs(
-    engine: Engine,
-    preprocessor: Preprocessor,
-    inputs: Iterable[Input],
-    on_finish: Callable[[Request, Input, list[Result]], object] = lambda *_: None,
-    on_error: Callable[[SpecDecError], object] | None = None,
-) -> Iterator[Result]:
-    """The results in the order of their inputs.
-
-    `on_finish` sees each request as it finishes, which may be long before its turn. With
-    `on_error`, an input that fails is reported to that, and gets empty results.
-    """
-    samples = preprocessor.options.num_samples or 1
-    batch_size = engine.budget.batch_size(preprocessor.settings)
-    window_size = 1 if batch_size == 1 else min(batch_size * _BATCHES_A_WINDOW, _LARGEST_WINDOW)
-    remaining = iter(inputs)
-    while window := list(islice(remaining, max(window_size // samples, 1))):
-        indices: dict[Request, int] = {}
-        for given in window:
-            first = _request_or_blank(engine, preprocessor, given, on_error)
-            for sample in range(samples):
-                indices[replace(first, sample=sample) if sample else first] = len(indices)
-        early: dict[int, list[Result]] = {}
-        turn, failed = 0, set()
-        with closing(engine.run(list(indices))) as finished:
-            for request in finished:
-                index = indices.pop(request)
-                try:
-                    with out_of_memory_advice(_MEMORY_ADVICE):
-                        request.check()
-                except SpecDecError as error:
-                    if not on_error:
-                        raise
-                    if request.number not in failed:  # its other samples may fail too
-                        on_error(SpecDecError(f"{request.label}: {error.message}"))
-                    failed.add(request.number)
-                    request = replace(request, source=[])
-                given = window[index // samples]
-                check = partial(preprocessor.warnings, given)
-                early[index] = results(request, preprocessor.tokenizer, check)
-                on_finish(request, given, early[index])
-                while turn in early:
-                    yield from early.pop(turn)
-                    turn += 1
-
-
-def rescore_inputs(
-    engine: Engine, preprocessor: Preprocessor, inputs: Iterable[tuple[Input, Input]]
-) -> Iterator[Scored]:
-    """From each source with its target, in their order."""
-    remaining = (preprocessor.pair(source, target.text) for source, target in inputs)
-    while window := list(islice(remaining, _RESCORED_WINDOW)):
-        with out_of_memory_advice(
-            f"lower {option('max_source_tokens')}, or use a smaller {option('dtype')}"
-        ):
-            found = engine.rescore([pair for pair, _ in window])
-        for (pair, truncated), log_probs in zip(window, found, strict=True):
-            yield Scored(token_ids=pair.target[1:], log_probs=log_probs, source_truncated=truncated)
-
-
-def _request_or_blank(
-    engine: Engine,
-    preprocessor: Preprocessor,
-    given: Input,
-    on_error: Callable[[SpecDecError], object] | None,
-) -> Request:
-    try:
-        if given.problem:
-            raise SpecDecError(given.problem)
-        if given.hint:
-            engine.drafter.check_hint(preprocessor.options)
-        return preprocessor.request(given)
-    except SpecDecError as error:
-        if not on_error:
-            raise
-        on_error(error)
-        return preprocessor.blank_request(given)
+    def _call(self, options: AnyOptions, **extras: Any) -> Preprocessor:
+        return Preprocessor(self.checkpoint, self._checked(options), **extras)
 
 
 def _is_list_like(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
 
 
+def _check_is_list(method: str, texts: object) -> None:
+    if not _is_list_like(texts):
+        raise SpecDecError(
+            f"{method} takes a list of strings, not a {type(texts).__name__}; "
+            "put a single text in a list"
+        )
+
+
 def _inputs(
-    texts: Iterable[str], for_each: Mapping[str, Iterable[str | None]], preprocessor: Preprocessor
-) -> Iterator[Input]:
+    texts: Iterable[str],
+    source_lang: ForEach,
+    target_lang: ForEach,
+    hint: ForEach,
+    keywords: Mapping[str, Any],
+) -> tuple[Iterator[Input], dict[str, Any]]:
+    """The inputs, each with its value of the keywords that are lists, and the other keywords."""
+    _check_is_list("generate", texts)
+    shared = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
+    columns = {k: iter(shared.pop(k)) for k in ROW_OPTIONS if _is_list_like(shared.get(k))}
+    columns["hint"] = iter(hint) if hint is not None and _is_list_like(hint) else repeat(hint)
+    return _rows(texts, columns), shared
+
+
+def _rows(texts: Iterable[str], columns: Mapping[str, Iterator[Any]]) -> Iterator[Input]:
     ended: Any = object()
-    columns = {name: iter(values) for name, values in for_each.items()}
     for number, text in enumerate(texts, start=1):
-        own = {name: next(column, ended) for name, column in columns.items()}
-        if short := [name for name, value in own.items() if value is ended]:
+        row = {name: next(column, ended) for name, column in columns.items()}
+        if short := [name for name, value in row.items() if value is ended]:
             count = f"{number - 1} {_PLURALS.get(short[0], 'languages')}"
             raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
-        given = Input(f"input {number}", text, **own, number=number - 1)
-        preprocessor.check(given)
-        yield given
+        yield Input(f"input {number}", text, **row, number=number - 1)
     for name, column in columns.items():
         if not isinstance(column, repeat) and next(column, ended) is not ended:
             kind = _PLURALS.get(name, "languages")

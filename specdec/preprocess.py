@@ -1,11 +1,10 @@
 """Turn a call's options and inputs into requests, and check the outputs against them."""
 
 import logging
-import re
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from specdec.checks import text_warnings
 from specdec.decoding.acceptance import Relaxed, Sampling, Strict
@@ -19,6 +18,7 @@ from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
 from specdec.loaders.generation import GENEROUS_LIMIT, overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.readable import READ_AT_FIRST, is_blank
 from specdec.loaders.tasks import Direction
 from specdec.loaders.tokenizer import Tokenizer
 from specdec.options import BATCHING, BeamSettings, Options
@@ -32,21 +32,27 @@ _MOST_NAMED = 5
 _LONGEST_HINT = 4096
 # T5 has no last position, but it was trained on sources of this many tokens.
 _TRAINED_LENGTH = 512
-# In characters. Tokenizing all of a huge text would hold up other threads, to no purpose.
-_READ_AT_FIRST = 16 * _LONGEST_HINT
-# White space and invisible characters.
-_BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
 
-class _Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
+    """An input as token ids. A caller that has ids need give only `tokens`."""
+
+    # With the prefix and the special tokens. A blank input has none.
     tokens: list[int]
-    rules: LogitRules
-    # If it was cut, a clause on its length.
-    excess: str | None
+    # None means the call's rules.
+    rules: LogitRules | None = None
+    # As in `Input`.
+    number: int = 0
+    label: str = "a source"
+    hint: list[int] = field(default_factory=list)
+    truncated: bool = False
+    # The text that was tokenized. Without it, the outputs get no warnings.
+    given: Input | None = None
 
 
 class Preprocessor:
-    """Makes a call's requests. Raises SpecDecError if the options do not suit the model."""
+    """Makes one call's requests. Raises SpecDecError if the options do not suit the model."""
 
     def __init__(
         self,
@@ -59,9 +65,9 @@ class Preprocessor:
         """`translates` says how to check the outputs. By default, the model and prefix decide.
 
         A source that is too long is refused, unless `max_source_tokens` is set. With `cuts`, it is
-        cut to the length that the model was trained on.
+        cut to the length that the model was trained on. `extras` are for `decoding_settings`.
         """
-        self.options, self._translates = options, translates
+        self.options, self._checkpoint, self._translates = options, checkpoint, translates
         self.tokenizer, self._tasks = checkpoint.tokenizer, checkpoint.tasks
         self.rules = overridden_rules(checkpoint.rules, options, checkpoint.config)
         self._decoder = checkpoint.config.decoder
@@ -74,8 +80,6 @@ class Preprocessor:
         self._target_prefix = self._prefix_tokens(options.target_prefix)
         self._warnings_given: set[str] = set()
         self._truncated = 0
-        # By the input's number.
-        self._prepared: dict[int, _Source] = {}
         if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
             stated = checkpoint.sampling_settings.items()
             if left := [f"{k}={v}" for k, v in stated if getattr(options, k, None) is None]:
@@ -98,26 +102,42 @@ class Preprocessor:
         """Like `check`, and refuse a source that is too long now, not when its turn comes."""
         # Hardly any text has more tokens than twice its bytes, so most lines need no counting.
         size = len((self.check(given).prefix + given.text).encode())
-        if not self._cuts and 2 * size > self.source_limit and not self.is_blank(given.text):
-            self._source(given)
+        if not self._cuts and 2 * size > self.source_limit:
+            self.source(given)
 
-    def prepare(self, given: Input) -> Input:
-        """Tokenize a source now, which refuses a long one, and keep it for its request."""
-        if not self.is_blank(given.text):
-            self._prepared[given.number] = self._source(given)
-        return given
-
-    def request(self, given: Input) -> Request:
-        """For the input's first sample."""
-        if self.is_blank(given.text):  # the model would answer it with invented text
+    def source(self, given: Input | Source) -> Source:
+        """Tokenize an input, and cut or refuse a source that is too long."""
+        if isinstance(given, Source):
+            tokens, limit = given.tokens, self.source_limit
+            if len(tokens) > limit:
+                self._note_excess(f"{given.label} has {len(tokens)} tokens")
+                given = replace(given, tokens=tokens[: limit - 1] + tokens[-1:], truncated=True)
+            return given
+        if given.problem:
+            raise SpecDecError(given.problem)
+        if is_blank(self._checkpoint, given.text):  # the model would answer with invented text
             self.check(given)
-            return self.blank_request(given)
-        return self._request(given)
+            return Source([], number=given.number, label=given.label, given=given)
+        return self._tokenized(given)
 
-    def pair(self, given: Input, target: str) -> tuple[Pair, bool]:
+    def request(self, given: Input | Source, sample: int = 0) -> Request:
+        source = given if isinstance(given, Source) else self.source(given)
+        return Request(
+            source.tokens,
+            source.rules or self.default_rules(),
+            self.settings,
+            source.number,
+            sample,
+            source.truncated,
+            source.label,
+            source.hint,
+        )
+
+    def pair(self, source: Source, target: str) -> tuple[Pair, bool]:
         """The tokens to rescore, and whether the source was truncated."""
-        request, tokenizer = self._request(given), self.tokenizer
-        rules = request.rules
+        if source.given and not source.tokens:  # even a blank source gives its target a score
+            source = self._tokenized(source.given)
+        rules, tokenizer = source.rules or self.default_rules(), self.tokenizer
         if rules.forced_first_token is not None:
             opening = [rules.forced_first_token]
         else:  # as in the model's training, where BART's targets open with <s>
@@ -127,46 +147,43 @@ class Preprocessor:
         tokens = [*opening, *words, rules.eos_tokens[0]]
         if len(tokens) > (limit := min(self._decoder.max_positions or sys.maxsize, GENEROUS_LIMIT)):
             raise SpecDecError(
-                f"the target of {given.label} has {len(tokens)} tokens, and the limit is {limit}"
+                f"the target of {source.label} has {len(tokens)} tokens, and the limit is {limit}"
             )
-        return Pair(request.source, [rules.start_token, *tokens]), request.source_truncated
+        return Pair(source.tokens, [rules.start_token, *tokens]), source.truncated
 
-    def _request(self, given: Input) -> Request:
-        prepared = self._prepared.pop(given.number, None)
-        source, rules, excess = prepared or self._source(given)
-        if truncated := bool(excess):
-            self._truncated += 1
-            if self._truncated <= _MOST_NAMED:
-                logger.warning("%s and is truncated to %d", excess, len(source))
-        rules = self._with_target_prefix(rules, given.target_prefix)
-        hint = self._output_tokens((given.hint or "")[:_READ_AT_FIRST])
-        hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
-        return Request(source, rules, self.settings, given.number, 0, truncated, given.label, hint)
-
-    def _source(self, given: Input) -> _Source:
+    def _tokenized(self, given: Input) -> Source:
         source_lang, target_lang, prefix = self.check(given)
         text, rules = self._with_target_language(target_lang, prefix + given.text, self.rules)
         self._warn_of_missing_languages(source_lang, text, rules)
-        limit, size = self.source_limit, _READ_AT_FIRST
-        source, length = self._encode(text[:size], limit, source_lang)
+        limit, size = self.source_limit, READ_AT_FIRST
+        tokens, length = self._encode(text[:size], limit, source_lang)
         while size < len(text) and length < 2 * limit:
-            source, length = self._encode(text[: (size := 2 * size)], limit, source_lang)
-        if length <= limit:
-            return _Source(source, rules, None)
-        excess = f"{given.label} has {'at least ' * (size < len(text))}{length} tokens"
+            tokens, length = self._encode(text[: (size := 2 * size)], limit, source_lang)
+        if length > limit:
+            self._note_excess(
+                f"{given.label} has {'at least ' * (size < len(text))}{length} tokens"
+            )
+        rules = self._with_target_prefix(rules, given.target_prefix)
+        hint = self._output_tokens((given.hint or "")[:READ_AT_FIRST])
+        hint = [*hint[:_LONGEST_HINT], *sorted(rules.eos_tokens)[:1]] if hint else []
+        return Source(tokens, rules, given.number, given.label, hint, length > limit, given)
+
+    def _note_excess(self, excess: str) -> None:
+        """Warn that a source is cut, or refuse it. `excess` is a clause on its length."""
+        limit = self.source_limit
         if not self._cuts:
             raise SpecDecError(
                 f"{excess}, and the model reads {limit}: give {option('max_source_tokens')} "
                 f"{limit} to cut it, or use `summarize` or `translate`, which take any length"
             )
-        return _Source(source, rules, excess)
-
-    def blank_request(self, given: Input) -> Request:
-        return Request([], self.rules, self.settings, given.number, label=given.label)
+        self._truncated += 1
+        if self._truncated <= _MOST_NAMED:
+            logger.warning("%s and is truncated to %d", excess, limit)
 
     def default_rules(self) -> LogitRules:
-        """The rules of an input that names no language of its own."""
-        return self._with_target_language(self.direction.target, "", self.rules)[1]
+        """The rules of an input that has no language or target prefix of its own."""
+        rules = self._with_target_language(self.direction.target, "", self.rules)[1]
+        return self._with_target_prefix(rules, None)
 
     def count_tokens(self, text: str) -> int:
         """The length of the source that `request` would make, before truncation."""
@@ -174,13 +191,11 @@ class Preprocessor:
         text, _ = self._with_target_language(target_lang, prefix + text, self.rules)
         return self._encode(text, sys.maxsize, source_lang)[1]
 
-    def can_read(self, text: str) -> bool:
-        """Whether the vocabulary has all of it."""
-        return self.tokenizer.unknown_tokens[0] not in self.tokenizer.encode(text, sys.maxsize)[0]
-
-    def warnings(self, given: Input, request: Request, output: Output, text: str) -> set[str]:
+    def warnings(
+        self, given: Input | None, request: Request, output: Output, text: str
+    ) -> set[str]:
         """The codes of what may be wrong with one output, whose text is `text`."""
-        if not request.source:
+        if not (given and request.source):
             return set()
         source_lang, target_lang, prefix = self.check(given)
         source, translates = prefix + given.text, self._translates
@@ -218,15 +233,6 @@ class Preprocessor:
     def _encode(self, text: str, limit: int, language: str | None) -> tuple[list[int], int]:
         is_told = self.tokenizer.default_source_lang is not None
         return self.tokenizer.encode(text, limit, language if is_told else None)
-
-    def is_blank(self, text: str) -> bool:
-        if any(map(str.isalnum, text)):
-            return False
-        if _BLANK.fullmatch(text):
-            return True
-        # A start that has tokens settles it.
-        count, start = self.tokenizer.count_tokens, text[:_READ_AT_FIRST]
-        return all(count(part) == count("") for part in dict.fromkeys([start, text]))
 
     def _with_target_language(
         self, language: str | None, text: str, rules: LogitRules

@@ -20,8 +20,8 @@ UPLOAD = b'POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\n{"q
 @contextmanager
 def serving(generator, api_key=None, max_queue=64, port=0, **defaults):
     """Yields its URL."""
-    engine = generator._engine.with_drafter(generator._engine.drafter)
-    service = Service(generator.checkpoint, engine, Config(defaults, api_key, 2**20, max_queue))
+    config = Config(defaults, api_key, 2**20, max_queue)
+    service = Service(generator.with_drafter(generator.drafter), config)
     with socket.create_server(("127.0.0.1", port)) as listener, service.running():
         server = new_server(service, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -15,13 +15,13 @@ from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from tiny import DATA
 from torchrun import in_two_processes
 
-from specdec import api
+from specdec import job
 from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
-from specdec.io import output
-from specdec.io.parts import Shard, claimed
 from specdec.io.records import sampled_digest
 from specdec.loaders.fairseq.stored import StoredModel
+from specdec.resuming import output
+from specdec.resuming.parts import Shard, claimed
 
 TEXT = DATA / "captions.en"
 SAMPLED = ["--sample", "--num-samples", 2]
@@ -44,7 +44,7 @@ def interrupt(generate, monkeypatch):
     monkeypatch.setattr(output, "_LARGEST_PART", 4)
 
     def run(results, *flags):
-        allowed, result = iter(range(results)), api.results
+        allowed, result = iter(range(results)), job.results
 
         def counted(*arguments):
             if next(allowed, None) is None:
@@ -52,7 +52,7 @@ def interrupt(generate, monkeypatch):
             return result(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(api, "results", counted)
+            patch.setattr(job, "results", counted)
             code, _, err = generate("--batch-size", 1, *flags)
         assert (code, "go on with --resume" in err) == (130, True)
 

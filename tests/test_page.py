@@ -42,9 +42,9 @@ def page():
 @pytest.fixture
 def decoded(monkeypatch):
     """The inputs that reach the engine."""
-    inputs, request = [], Preprocessor.request
+    inputs, source = [], Preprocessor.source
     monkeypatch.setattr(
-        Preprocessor, "request", lambda self, given: inputs.append(given) or request(self, given)
+        Preprocessor, "source", lambda self, given: inputs.append(given) or source(self, given)
     )
     return inputs
 

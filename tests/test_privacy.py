@@ -9,7 +9,7 @@ import pytest
 from fairseq_tools import VERIFIER
 from tiny import DATA
 
-from specdec.io.output import OutputFolder
+from specdec.resuming.output import OutputFolder
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,6 @@ from specdec.drafters.attached.teacher import update_vocabulary
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
 from specdec.options import Options
-from specdec.preprocess import Preprocessor
 from specdec.training.distillation.folder import open_teacher, stored_states
 from specdec.training.pipeline.plan import Text, make_plan, write_sample
 from specdec.training.pipeline.trainer import Distilled
@@ -285,12 +284,10 @@ def test_the_schedule_ends_with_the_time_across_a_restart(monkeypatch):
 
 def test_the_plan_fits_the_time_and_samples_the_whole_file(tiny, tmp_path):
     (tmp_path / "long").write_text("".join(f"line {n}\n\n" for n in range(20_000)))
-    checkpoint, options = open_verifier(tiny("t5")), Options(max_new_tokens=8)
-    preprocessor = Preprocessor(checkpoint, options)
-    engine = specdec.load(tiny("t5"), drafter="none", device="cpu")._engine
+    generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
     with LineReader(str(tmp_path / "long")) as reader:
-        text = Text(reader, preprocessor)
-        plan = make_plan(text, preprocessor, engine, seconds=1, processes=1)
+        text = Text(reader, generator.checkpoint)
+        plan = make_plan(text, generator, Options(max_new_tokens=8), seconds=1, processes=1)
         assert plan.lines == max(int(0.6 / plan.seconds_a_line), 4) < text.count == 20_000
         write_sample(text, None, 100, tmp_path / "train", tmp_path / "valid")
     train, valid = ((tmp_path / name).read_text().splitlines() for name in ("train", "valid"))

@@ -13,10 +13,10 @@ import multiprocessing
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from logging.handlers import BufferingHandler
@@ -30,7 +30,6 @@ from fairseq.tasks import FairseqTask
 from fairseq_cli import generate
 
 from specdec.drafters.attached.checkpoint import WEIGHTS
-from specdec.engine.engine import Times
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import LoggedOutput, read_log
 from specdec.hardware import cpu_name, peak_memory, release_freed_memory, reset_peak_memory
@@ -165,22 +164,26 @@ class _Meter:
 
     def __init__(self) -> None:
         self._step, self._seconds = FairseqTask.inference_step, 0.0
-        self._engine: Any = None
+        self._ours: Any = None
+        self._parts: Counter[str] = Counter()
         self._device: torch.device | None = None
 
     def step(self, task: Any, generator: Any, models: Any, sample: Any, **rest: Any) -> Any:
         run = partial(self._step, task, generator, models, sample, **rest)
         if self._device is None:
             self._device = sample["net_input"]["src_tokens"].device
-            self._engine = getattr(generator, "engine", None)
+            self._ours = getattr(generator, "generator", None)
             self._warm_up(run)
-        engine = self._engine
-        times, recordings = (copy(engine.times), engine.graphs.recordings) if engine else (None, 0)
+        ours = self._ours
+        recorded = ours and ours.graphs_recorded
         hypotheses, seconds = self._timed(run)
         # Recording a graph for a new shape is done once in a model's life, so it is not counted.
-        if engine and engine.graphs.recordings > recordings:
-            engine.times = times
+        if ours and ours.graphs_recorded > recorded:
+            ours.take_times()
             hypotheses, seconds = self._timed(run)
+        if times := ours and ours.take_times():
+            draft = times.start + times.draft
+            self._parts.update({"encode": times.encode, "draft": draft, "verify": times.verify})
         self._seconds += seconds
         return hypotheses
 
@@ -193,8 +196,8 @@ class _Meter:
 
     def _warm_up(self, run: Callable[[], Any]) -> None:
         run()
-        if self._engine:
-            self._engine.times = Times()
+        if self._ours:
+            self._ours.take_times()
         # Loading holds the weights more than once, which is no cost of decoding.
         release_freed_memory()
         reset_peak_memory()
@@ -204,16 +207,9 @@ class _Meter:
     def record(self) -> dict[str, Any]:
         on_gpu = self._device is not None and self._device.type == "cuda"
         cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
-        parts = {}
-        if times := self._engine and self._engine.times:
-            parts = {
-                "encode": times.encode,
-                "draft": times.start + times.draft,
-                "verify": times.verify,
-            }
         return {
             "seconds": self._seconds,
-            "parts": parts,
+            "parts": dict(self._parts),
             "memory": peak_memory(),
             "gpu_memory": torch.cuda.max_memory_allocated() if on_gpu else 0,
             "hardware": torch.cuda.get_device_name() if on_gpu else cpu,

@@ -29,6 +29,7 @@ from report import BEAM, GREEDY, OUR_BEAM, OUR_GREEDY
 from specdec.errors import SpecDecError, failing_as
 from specdec.evaluation.metrics import METRICS
 from specdec.io.writing import LineWriter
+from specdec.options import flag
 
 STAGES = ("tune", "decode", "score")
 # The batch size for runs that are not timed.
@@ -257,4 +258,4 @@ if __name__ == "__main__":
     try:
         main()
     except SpecDecError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {error.worded(flag)}")

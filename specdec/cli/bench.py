@@ -60,10 +60,10 @@ def run(flags: Namespace) -> None:
             if path is not None
         }
 
-        from specdec.cli.loading import check_outputs
         from specdec.evaluation.bench.plan import plan_benchmark
         from specdec.evaluation.bench.report import format_table, make_report
         from specdec.evaluation.bench.run import measure
+        from specdec.model_files import check_outputs
 
         plan = plan_benchmark(
             flags.model,

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from specdec.checks import WARNINGS, in_order
 from specdec.io.writing import on_one_line
+from specdec.options import Options
 
 if TYPE_CHECKING:
     from specdec.postprocess import Trace
@@ -76,6 +77,20 @@ class WarningTally:
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:
     """A progress bar that is drawn only on a terminal."""
     return tqdm(total=total, unit=unit, disable=hidden or None, leave=False, smoothing=0)
+
+
+def speed_figures(tokens: int, passes: int, seconds: float) -> Iterator[str]:
+    yield f"{tokens} tokens"
+    if passes:
+        yield f"{tokens / passes:.2f} tokens per pass"
+        yield f"{tokens / seconds:.1f} tokens per second"
+
+
+def acceptance_notes(options: Options) -> Iterator[str]:
+    if options.is_random:
+        yield f"sampled with --seed {options.seed}"
+    if options.lossy_rule:
+        yield f"{options.lossy_rule} (lossy)"
 
 
 def show_trace(label: str, trace: Trace) -> None:

@@ -16,8 +16,8 @@ from specdec.cli.flags import (
     add_input_flags,
     checked_options,
     refuse_text_flags,
-    text_files,
 )
+from specdec.cli.loading import open_checkpoint, open_generator
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
 from specdec.options import Options, check_whole_number
@@ -56,9 +56,8 @@ def run(flags: Namespace) -> None:
     with ExitStack() as files:
         if flags.data_bin:
             checkpoint, corpus = _open_data_bin(flags)
-            options = replace(
-                options, source_lang=None, target_lang=None
-            )  # they chose the direction
+            # The languages chose the direction.
+            options = replace(options, source_lang=None, target_lang=None)
         else:
             checkpoint, corpus = _open_text(flags, files)
         _distill(flags, options, checkpoint, corpus)
@@ -68,10 +67,9 @@ def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpu
     train = files.enter_context(LineReader(flags.input, flags.encoding))
     valid = files.enter_context(LineReader(flags.valid, flags.encoding)) if flags.valid else None
 
-    from specdec.loaders.opening import open_verifier
     from specdec.training.distillation.corpora import text_corpus
 
-    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
+    checkpoint = open_checkpoint(flags)
     return checkpoint, text_corpus(checkpoint, train, valid)
 
 
@@ -86,33 +84,22 @@ def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
 
 
 def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
-    from specdec.drafters.choice import choose_drafter
-    from specdec.engine.engine import Engine
-    from specdec.io.parts import Shard, claimed
-    from specdec.loaders.opening import warn_of_unapplied_settings
-    from specdec.model.backend import Backend, choose_device
-    from specdec.preprocess import Preprocessor
-    from specdec.training.distillation.run import describe_run, distill_parts, open_folder
+    from specdec.resuming.parts import Shard, claimed
+    from specdec.training.distillation.run import Distillation
 
     shard = Shard.from_environment()
-    backend = Backend.choose(
-        choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
-    )
+    generator = open_generator(flags, checkpoint, gpu=shard.local_rank)
     # Check the options first: once the folder is open, it accepts no others.
-    preprocessor = Preprocessor(checkpoint, options, cuts=True)
-    drafter = choose_drafter(flags.drafter, checkpoint)
-    drafter.check(options)
+    distillation = Distillation(generator, corpus, options)
     settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}
-    described = describe_run(checkpoint, corpus, options, flags.drafter, **settings)
     with claimed(flags.output, shard, flags.output):
-        folder = open_folder(flags.output, checkpoint, corpus, options, described, flags.part_size)
+        folder = distillation.open_folder(flags.output, flags.part_size, flags.drafter, **settings)
         parts = folder.share(shard)
         lines = sum(len(part.examples) for part in parts)
         if parts:
-            engine = Engine.load(checkpoint, drafter, backend, flags.threads)
-            warn_of_unapplied_settings(checkpoint, options)
+            generator.load_weights(options)
             with progress_bar(lines, "line", hidden=shard.local_rank > 0) as bar:
-                distill_parts(parts, corpus, folder, preprocessor, engine, bar.update)
+                distillation.decode(folder, parts, bar.update)
         state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
     total = sum(map(len, corpus.splits.values()))
     lossy = ", with relaxed acceptance (lossy)" if options.beta > 1 else ""

@@ -5,11 +5,11 @@ import logging
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from specdec.cli.console import WarningTally, progress_bar
+from specdec.cli.console import WarningTally, acceptance_notes, progress_bar, speed_figures
 from specdec.cli.flags import (
     add_beam_flags,
     add_decoding_flags,
@@ -18,19 +18,16 @@ from specdec.cli.flags import (
     add_sampling_flags,
     add_source_flags,
     checked_options,
-    text_files,
 )
 from specdec.documents.formats import Document, format_named
 from specdec.documents.formats.names import format_of
 from specdec.errors import SpecDecError
-from specdec.io.reading import Input, LineReader
+from specdec.io.reading import LineReader
 from specdec.io.writing import LineWriter, is_regular_output
 
 if TYPE_CHECKING:
+    from specdec.api import Generator
     from specdec.documents.result import Decode, DocumentResult
-    from specdec.loaders.opening import AnyCheckpoint
-    from specdec.postprocess import Result
-    from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +45,11 @@ def add_document_flags(parser: ArgumentParser) -> None:
     add_source_flags(parser)
     add_beam_flags(parser, nbest=False)
     add_sampling_flags(parser)
-    add_decoding_flags(parser, batch_default="it suits the machine and the model")
+    add_decoding_flags(parser)
 
 
 class DocumentRun:
-    """Making one reads the document, and checks that the results can be written."""
+    """Reads the document at once. Raises SpecDecError if a result could not be written."""
 
     def __init__(self, flags: Namespace) -> None:
         self._flags, self.options = flags, checked_options(flags)
@@ -63,8 +60,8 @@ class DocumentRun:
             self.name = reader.name
             self.format = flags.format or format_of(flags.file, self.options.source_lang)
             self.text, self.encoding = reader.whole(format_named(self.format).declared_encoding)
-        self._tokens = self._passes = 0
-        self._seconds = 0.0
+        # For the closing line.
+        self._figures: list[str] = []
 
     def parsed(self, parse: Callable[[str], Document]) -> Document:
         try:
@@ -72,35 +69,22 @@ class DocumentRun:
         except SpecDecError as error:
             raise SpecDecError(f"{self.name}: {error.message}") from None
 
-    def open_checkpoint(self) -> "AnyCheckpoint":
-        from specdec.cli.loading import check_outputs
-        from specdec.loaders.opening import open_verifier
-
-        flags = self._flags
-        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-        check_outputs([flags.output, flags.report], checkpoint, [flags.drafter])
-        return checkpoint
-
     def run(
-        self, checkpoint: "AnyCheckpoint", work: Callable[["Decode"], "DocumentResult"], unit: str
+        self, generator: "Generator", work: Callable[["Decode"], "DocumentResult"], unit: str
     ) -> "DocumentResult":
         """Load the weights, and do the work with a progress bar that grows with each round."""
-        from specdec.api import decode_inputs
-        from specdec.cli.loading import load_engine
+        from specdec.job import Progress
 
-        engine = load_engine(self._flags, checkpoint, self.options)
+        def advance(_: object) -> None:
+            bar.total = progress.total
+            bar.update()
 
-        def decode(preprocessor: "Preprocessor", inputs: list[Input]) -> Iterator["Result"]:
-            bar.total = (bar.total or 0) + len(inputs)
-            for result in decode_inputs(engine, preprocessor, inputs, lambda *_: bar.update()):
-                self._tokens += len(result.token_ids)
-                self._passes += result.passes
-                yield result
-
-        began = time.perf_counter()
+        generator.load_weights(self.options)
+        began, progress = time.perf_counter(), Progress(advance)
         with progress_bar(0, unit) as bar:
-            result = work(decode)
-        self._seconds = time.perf_counter() - began
+            result = work(generator.decoder(progress))
+        seconds = time.perf_counter() - began
+        self._figures += speed_figures(progress.output_tokens, progress.passes, seconds)
         return result
 
     def write(self, result: "DocumentResult", encode: Callable[[str], bytes]) -> None:
@@ -121,17 +105,8 @@ class DocumentRun:
             report = {"format_version": REPORT_VERSION, "flagged": [*map(asdict, result.flagged)]}
             with LineWriter(flags.report) as writer:
                 writer.write(json.dumps(report, ensure_ascii=False, indent=2))
-        print(f"specdec: {', '.join(self._figures(len(result.flagged)))}", file=sys.stderr)
-
-    def _figures(self, flagged: int) -> Iterator[str]:
-        yield f"{self._tokens} tokens"
-        if self._passes:
-            yield f"{self._tokens / self._passes:.2f} tokens per pass"
-            yield f"{self._tokens / self._seconds:.1f} tokens per second"
-        if flagged:
-            advice = " (see --report)" * (self._flags.report is None)
-            yield f"{flagged} passage{'s' * (flagged > 1)} to look at{advice}"
-        if self.options.is_random:
-            yield f"sampled with --seed {self.options.seed}"
-        if self.options.lossy_rule:
-            yield f"{self.options.lossy_rule} (lossy)"
+        if flagged := len(result.flagged):
+            advice = " (see --report)" * (flags.report is None)
+            self._figures.append(f"{flagged} passage{'s' * (flagged > 1)} to look at{advice}")
+        self._figures += acceptance_notes(self.options)
+        print(f"specdec: {', '.join(self._figures)}", file=sys.stderr)

@@ -3,9 +3,12 @@
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import fields
+from typing import Any
 
 from specdec.errors import SpecDecError
 from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads, flag
+
+_USUAL_BATCH = "it suits the machine and the model"
 
 
 def add_model_name(parser: ArgumentParser) -> None:
@@ -48,7 +51,7 @@ def add_drafter_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--drafter", metavar="NAME", help=choices)
 
 
-def add_decoding_flags(parser: ArgumentParser, batch_default: str) -> None:
+def add_decoding_flags(parser: ArgumentParser, batch_default: str = _USUAL_BATCH) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add("--block-size", type=int, metavar="K", help="draft length (default: adaptive)")
     add("--beta", type=int, metavar="B", help="lossy above 1: accept draft tokens in the top B")
@@ -116,10 +119,14 @@ def add_hardware_flags(parser: ArgumentParser) -> Callable[..., Action]:
     return add
 
 
+def given_options(flags: Namespace) -> dict[str, Any]:
+    named = ((field.name, vars(flags).get(field.name)) for field in fields(Options))
+    return {name: value for name, value in named if value is not None}
+
+
 def checked_options(flags: Namespace) -> Options:
     check_threads(flags.threads)
-    given = {field.name: vars(flags).get(field.name) for field in fields(Options)}
-    return Options.from_keywords(given).seeded()
+    return Options(**given_options(flags)).seeded()
 
 
 def text_files(flags: Namespace) -> TextFiles:

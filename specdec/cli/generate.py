@@ -38,7 +38,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_input_flags(parser)
     add_beam_flags(parser)
     add_sampling_flags(parser)
-    add_decoding_flags(parser, batch_default="it suits the machine and the model")
+    add_decoding_flags(parser)
 
 
 def run(flags: Namespace) -> None:

@@ -1,59 +1,35 @@
-"""Load an engine as a command's flags say, and keep its outputs from replacing what it loads."""
+"""Open the Generator that a command's flags name. Only calling these functions imports torch."""
 
-import os
+from __future__ import annotations
+
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from specdec.drafters.attached.checkpoint import shipped_drafters
-from specdec.drafters.choice import choose_drafter
-from specdec.engine.engine import Engine
-from specdec.errors import SpecDecError
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
-from specdec.loaders.hub import cached_folder
-from specdec.loaders.opening import AnyCheckpoint, warn_of_unapplied_settings
-from specdec.model.backend import Backend
-from specdec.options import Options
+from specdec.cli.flags import text_files
 
-# What a model's or a drafter's folder needs. Users may keep their outputs beside these.
-_OWN_FILES = (
-    *("*config.json", "*.index.json", "*.safetensors", "*_model*.bin", "*.model", "*.spm"),
-    *("tokenizer.json", "*vocab.json", "merges.txt", "added_tokens.json", "*tokens_map.json"),
-)
+if TYPE_CHECKING:
+    from specdec.api import Generator
+    from specdec.loaders.opening import AnyCheckpoint
 
 
-def load_engine(flags: Namespace, checkpoint: AnyCheckpoint, options: Options) -> Engine:
-    backend = Backend.choose(flags.device, flags.dtype)
-    drafter = choose_drafter("auto" if flags.drafter is None else flags.drafter, checkpoint)
-    drafter.check(options)
-    engine = Engine.load(checkpoint, drafter, backend, flags.threads)
-    warn_of_unapplied_settings(checkpoint, options)
-    return engine
+def open_checkpoint(flags: Namespace) -> AnyCheckpoint:
+    from specdec.loaders.opening import open_verifier
+
+    return open_verifier(flags.model, text_files(flags), flags.revision)
 
 
-def check_outputs(
-    outputs: Iterable[str | Path | None], checkpoint: AnyCheckpoint, drafters: Iterable[str | None]
-) -> None:
-    """Refuse an output that is one of the files of the model or of a drafter."""
-    for output in (each for each in outputs if each and each != "-" and os.path.isfile(each)):
-        for name, file in _files(checkpoint, drafters):
-            if file.exists() and file.samefile(output):
-                raise SpecDecError(
-                    f"cannot write {output}: it is an input, part of {name}, which would be lost"
-                )
+def open_generator(
+    flags: Namespace,
+    checkpoint: AnyCheckpoint | None = None,
+    drafter: str | None = None,
+    gpu: int | None = None,
+) -> Generator:
+    """No weights are loaded yet. `gpu` is the one to use if --device gives no index."""
+    from specdec.api import Generator
+    from specdec.model_files import check_outputs
 
-
-def _files(checkpoint: AnyCheckpoint, drafters: Iterable[str | None]) -> Iterator[tuple[str, Path]]:
-    places: list[tuple[str, Path | None]] = list(shipped_drafters().items())
-    if isinstance(checkpoint, FairseqCheckpoint):
-        dictionaries = (each.path for each in checkpoint.dictionaries() if each.path)
-        yield from ((checkpoint.name, Path(file)) for file in [*checkpoint.files(), *dictionaries])
-    else:
-        places += [(checkpoint.name, folder) for folder in checkpoint.origin.folders]
-    for name in filter(None, drafters):
-        path = Path(name).expanduser()
-        places.append((name, path if path.exists() else cached_folder(name)))
-    for name, place in places:
-        if place:
-            yield name, place
-            yield from ((name, file) for pattern in _OWN_FILES for file in place.glob(pattern))
+    checkpoint = checkpoint or open_checkpoint(flags)
+    if drafter is None:
+        drafter = "auto" if flags.drafter is None else flags.drafter
+    check_outputs(map(vars(flags).get, ("output", "report")), checkpoint, [drafter])
+    return Generator.open(checkpoint, drafter, flags.device, flags.dtype, flags.threads, gpu)

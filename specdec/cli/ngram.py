@@ -1,22 +1,16 @@
 """Count an n-gram drafter from text like the model's output, or from distilled data."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags, text_files
+from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags
+from specdec.cli.loading import open_checkpoint
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
 from specdec.io.writing import replacing
 from specdec.options import check_whole_number
-
-if TYPE_CHECKING:
-    from specdec.loaders.opening import AnyCheckpoint
 
 _HIGHEST_ORDER = 8
 
@@ -40,33 +34,20 @@ def run(flags: Namespace) -> None:
             files.enter_context(reader)
         file = files.enter_context(replacing(flags.output))
 
-        from specdec.cli.loading import check_outputs
-        from specdec.drafters.ngram import Ngrams, serialized
-        from specdec.loaders.fairseq.data_bin import digest
+        from specdec.model_files import check_outputs
+        from specdec.training.distillation.folder import FinishedFolder, open_for_data
+        from specdec.training.ngrams import distilled_outputs, outputs_in_text, write_ngrams
 
-        checkpoint, outputs = _open(flags, reader)
+        if reader:
+            checkpoint = open_checkpoint(flags)
+            outputs = outputs_in_text(checkpoint, reader)
+        else:
+            data = FinishedFolder(flags.distilled)
+            checkpoint = open_for_data(flags.model, data.path, data.dictionaries, flags.revision)
+            outputs = distilled_outputs(checkpoint, data)
         check_outputs([flags.output], checkpoint, [])
-        target = checkpoint.dictionaries()[1]
-        ngrams = Ngrams.count(outputs, flags.order, len(target))
+        ngrams = write_ngrams(file, checkpoint, outputs, flags.order)
         if not ngrams.lines:
             raise SpecDecError(f"{reader.name if reader else flags.distilled} has no text")
-        file.write(serialized(ngrams, digest([target])))
     counted = f"{len(ngrams.keys[-1])} distinct {flags.order}-grams from {ngrams.lines} lines"
     print(f"specdec: {counted}; use it as --drafter {flags.output}", file=sys.stderr)
-
-
-def _open(flags: Namespace, reader: LineReader | None) -> tuple[AnyCheckpoint, Iterator[list[int]]]:
-    from specdec.loaders.opening import open_verifier
-    from specdec.training.distillation.folder import (
-        FinishedFolder,
-        distilled_outputs,
-        open_for_data,
-        outputs_in_text,
-    )
-
-    if reader:
-        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-        return checkpoint, outputs_in_text(checkpoint, reader)
-    folder = FinishedFolder(flags.distilled)
-    checkpoint = open_for_data(flags.model, folder.path, folder.dictionaries, flags.revision)
-    return checkpoint, distilled_outputs(checkpoint, folder)

@@ -4,11 +4,12 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import tee, zip_longest
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_hardware_flags, add_input_flags, checked_options, text_files
-from specdec.errors import SpecDecError
+from specdec.cli.flags import add_hardware_flags, add_input_flags, checked_options
+from specdec.cli.loading import open_generator
+from specdec.errors import SpecDecError, unlogged
 from specdec.io.reading import Input, LineReader, parse_line
 from specdec.io.writing import LineWriter, is_regular_output
 
@@ -35,27 +36,16 @@ def run(flags: Namespace) -> None:
         # Reading the files through first finds a missing line now, and not after hours of work.
         are_files = sources.is_regular and targets.is_regular
         count = sum(1 for _ in _pairs(sources, targets)) if are_files else None
-
-        from specdec.api import rescore_inputs
-        from specdec.cli.loading import check_outputs
-        from specdec.drafters.choice import NO_DRAFTER
-        from specdec.engine.engine import Engine
-        from specdec.loaders.opening import open_verifier
-        from specdec.model.backend import Backend
-        from specdec.preprocess import Preprocessor
-
-        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-        check_outputs([flags.output], checkpoint, [])
-        preprocessor = Preprocessor(checkpoint, options)
-        for source, _ in _pairs(sources, targets) if are_files else ():
-            preprocessor.check_length(source)
-        backend = Backend.choose(flags.device, flags.dtype)
-        engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
+        generator = open_generator(flags, drafter="none")
+        with unlogged():
+            generator.check(options, (s for s, _ in _pairs(sources, targets)) if are_files else ())
+        pairs, again = tee(_pairs(sources, targets))
+        job = generator.submit((source for source, _ in pairs), options)
         with (
             LineWriter(flags.output) as writer,
             progress_bar(count, "line", hidden=writer.is_terminal) as bar,
         ):
-            for scored in rescore_inputs(engine, preprocessor, _pairs(sources, targets)):
+            for scored in job.scores(target.text for _, target in again):
                 if flags.format == "jsonl":
                     writer.write(json.dumps(asdict(scored)))
                 else:

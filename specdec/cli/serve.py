@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 from importlib.util import find_spec
 
 from specdec.cli.flags import (
@@ -17,8 +16,9 @@ from specdec.cli.flags import (
     add_sampling_flags,
     add_source_flags,
     checked_options,
-    text_files,
+    given_options,
 )
+from specdec.cli.loading import open_generator
 from specdec.errors import SpecDecError, failing_as, install_command
 from specdec.options import Options, check_whole_number
 
@@ -40,7 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_source_flags(parser)
     add_beam_flags(parser, nbest=False)
     add_sampling_flags(parser)
-    add_decoding_flags(parser, batch_default="it suits the machine and the model")
+    add_decoding_flags(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -61,24 +61,19 @@ def run(flags: Namespace) -> None:
 
 
 def _serve(flags: Namespace, options: Options, key: str | None, listener: socket.socket) -> None:
-    from specdec.cli.loading import load_engine
-    from specdec.loaders.opening import open_verifier
-    from specdec.preprocess import Preprocessor
     from specdec.server.app import serve
     from specdec.server.service import Config, Service
 
-    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-    Preprocessor(checkpoint, options)
-    engine = load_engine(flags, checkpoint, options)
-    given = {field.name: vars(flags).get(field.name) for field in fields(Options)}
-    defaults = {name: value for name, value in given.items() if value is not None}
-    # Its warnings are about single requests, whose clients are told instead.
+    generator = open_generator(flags)
+    generator.check(options)
+    generator.load_weights(options)
+    # These warnings are about single requests, whose clients are told instead.
     logging.getLogger("specdec.preprocess").setLevel(logging.ERROR)
-    config = Config(defaults, key, flags.max_body, flags.max_queue)
+    config = Config(given_options(flags), key, flags.max_body, flags.max_queue)
 
     host, port = listener.getsockname()[:2]
     if key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("anyone who can reach %s can use this server: see --api-key", host)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"specdec: serving {checkpoint.name} at {address}", file=sys.stderr, flush=True)
-    serve(Service(checkpoint, engine, config), listener)
+    print(f"specdec: serving {generator.checkpoint.name} at {address}", file=sys.stderr, flush=True)
+    serve(Service(generator, config), listener)

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
+from specdec.cli.loading import open_generator
 from specdec.documents.formats import PROSE
 from specdec.errors import SpecDecError
 
@@ -21,7 +22,7 @@ def run(flags: Namespace) -> None:
     from specdec.documents.summary import Summarizer
 
     parsed = document.parsed(partial(Summarizer.parse, format=format))
-    checkpoint = document.open_checkpoint()
-    summarizer = Summarizer(checkpoint, document.options)
-    result = document.run(checkpoint, partial(summarizer.summarize, parsed), "part")
+    generator = open_generator(flags)
+    summarizer = generator.summarizer(document.options)
+    result = document.run(generator, partial(summarizer.summarize, parsed), "part")
     document.write(result, lambda text: f"{text}\n".encode() if text else b"")

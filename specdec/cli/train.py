@@ -18,7 +18,8 @@ from typing import Any
 from tqdm import tqdm
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_input_flags, add_model_flags, checked_options, text_files
+from specdec.cli.flags import add_input_flags, add_model_flags, checked_options
+from specdec.cli.loading import open_checkpoint, open_generator
 from specdec.errors import SpecDecError, failing_as, missing_fairseq
 from specdec.io.reading import LineReader
 from specdec.options import BATCHING, Options, TextFiles, flag
@@ -73,15 +74,9 @@ def _train(
     readers: list[LineReader],
     began: float,
 ) -> None:
-    from specdec.drafters.attached.checkpoint import starting_points_for
-    from specdec.drafters.choice import NO_DRAFTER, open_attached
-    from specdec.engine.engine import Engine
-    from specdec.io.parts import Shard
     from specdec.io.records import file_digest
     from specdec.loaders.identity import portable_name
-    from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
-    from specdec.model.backend import Backend, choose_device
-    from specdec.preprocess import Preprocessor
+    from specdec.resuming.parts import Shard
     from specdec.training.distillation.folder import open_for_data, warn_of_another_teacher
     from specdec.training.pipeline.card import Provenance
     from specdec.training.pipeline.plan import Text
@@ -95,43 +90,24 @@ def _train(
         checkpoint = open_for_data(flags.model, data.path, data.dictionaries, flags.revision)
         warn_of_another_teacher(data.path, checkpoint)
     else:
-        checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-    if flags.start_from is not None:  # a wrong one must not wait for distillation
-        open_attached(flags.start_from, checkpoint)
-    texts = [Text(reader, Preprocessor(checkpoint, options, cuts=True)) for reader in readers]
-    backend = Backend.choose(
-        choose_device(flags.device, flags.dtype, shard.local_rank), flags.dtype
-    )
-    engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
-    warn_of_unapplied_settings(checkpoint)
+        checkpoint = open_checkpoint(flags)
+    generator = open_generator(flags, checkpoint, "none", shard.local_rank)
 
     def tell(message: str) -> None:
         if shard.rank == 0:
             tqdm.write(f"specdec: {message}", file=sys.stderr)
 
-    deciding = [
-        "minutes",
-        "dtype",
-        "tokenizer",
-        "start_from",
-        *vars(options).keys() - set(BATCHING),
-    ]
+    progress, seconds = partial(progress_bar, hidden=shard.local_rank > 0), 60 * flags.minutes
+    training = Training(generator, work, shard, seconds, began, tell, progress, flags.start_from)
+    generator.check(options, cuts=True)
+    texts = [Text(reader, checkpoint) for reader in readers]
+    generator.load_weights()
+    deciding = ["minutes", "dtype", "tokenizer", "start_from"]
+    deciding += vars(options).keys() - set(BATCHING)
     this_run = {flag(name): vars(flags).get(name) for name in deciding}
     this_run["model"] = model_digest = file_digest(checkpoint.files())
     this_run["input"] = data.run if data else [text.digest for text in texts]
     with work.claimed(shard, this_run):
-        progress = partial(progress_bar, hidden=shard.local_rank > 0)
-        training = Training(
-            checkpoint,
-            engine,
-            work,
-            shard,
-            60 * flags.minutes,
-            began,
-            tell,
-            progress,
-            flags.start_from,
-        )
         if not data:
             settings = {"dtype": flags.dtype, "keep_states": flags.keep_states is not False or None}
             dev = texts[1] if flags.valid else None
@@ -147,8 +123,7 @@ def _train(
         work.remove()
     print(f"{flags.output}: {trial}")
     spare_lines = texts[0].count - lines - held_out if texts else None
-    shipped = [] if flags.start_from else starting_points_for(checkpoint)
-    if sentences := advice(trial, lines, spare_lines, shipped):
+    if sentences := advice(trial, lines, spare_lines, training.starting_points()):
         tell(" ".join(sentences))
 
 

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from specdec.cli.document import DocumentRun, add_document_flags
+from specdec.cli.loading import open_generator
 from specdec.documents.formats import FORMATS
 from specdec.errors import SpecDecError
 
@@ -24,12 +25,9 @@ def run(flags: Namespace) -> None:
         raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags)
     glossary = Glossary.of(flags.glossary)
-
-    from specdec.documents.translation import Translator
-
-    checkpoint = document.open_checkpoint()
-    translator = Translator(checkpoint, document.options, glossary)
+    generator = open_generator(flags)
+    translator = generator.translator(document.options, glossary)
     format, columns, encoding = document.format, flags.column or [], document.encoding
     parsed = document.parsed(lambda text: translator.parse(text, format, columns, encoding))
-    result = document.run(checkpoint, partial(translator.translate, parsed), "sentence")
+    result = document.run(generator, partial(translator.translate, parsed), "sentence")
     document.write(result, lambda text: parsed.format.encode(document.text, text, encoding))

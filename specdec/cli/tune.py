@@ -1,12 +1,9 @@
 """Find the fastest drafter, block size and acceptance rule for your text and machine."""
 
-from __future__ import annotations
-
 import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
@@ -14,17 +11,14 @@ from specdec.cli.flags import (
     add_model_flags,
     add_sampling_flags,
     checked_options,
-    text_files,
 )
+from specdec.cli.loading import open_generator
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
 from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
-from specdec.io.reading import Input, LineReader, parse_line
+from specdec.io.reading import LineReader, parse_line
 from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
-
-if TYPE_CHECKING:
-    from specdec.evaluation.tuning.run import Tuning
 
 _TIMED_LINES, _TIMED_BATCHES = 20, 12
 
@@ -69,7 +63,15 @@ def run(flags: Namespace) -> None:
         inputs = list(lines if flags.reference else timed)
     references = read_references(flags, reader.name, [given.text for given in inputs])
 
-    tuning = _load(flags, options, inputs, timed_lines, references)
+    from specdec.evaluation.tuning.run import load_tuning
+    from specdec.evaluation.tuning.trials import Budget
+
+    plain, names = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
+    yardstick = Yardstick(references, flags.metric or "bleu", flags.tokenize)
+    budget = Budget(yardstick, flags.max_drop) if references else None
+    tuning = load_tuning(
+        plain, names, options, flags.block_sizes, inputs, timed_lines, budget, progress_bar
+    )
     with LineWriter("-") as writer:
         for index, paragraph in enumerate(tuning.run()):
             writer.write(f"\n{paragraph}" if index else paragraph)
@@ -91,46 +93,3 @@ def _check_own_flags(flags: Namespace, options: Options) -> None:
     if options.sample:
         raise SpecDecError("--max-drop picks --beta and --tau, which cannot go with --sample")
     check_metrics([flags.metric or "bleu"], flags.tokenize)
-
-
-def _load(
-    flags: Namespace,
-    options: Options,
-    inputs: list[Input],
-    timed_lines: int,
-    references: list[list[str]],
-) -> Tuning:
-    from specdec.drafters.choice import NO_DRAFTER, choose_drafter, names_in_auto
-    from specdec.engine.engine import Engine
-    from specdec.evaluation.tuning.run import Tuning
-    from specdec.evaluation.tuning.trials import Budget
-    from specdec.loaders.opening import open_verifier, warn_of_unapplied_settings
-    from specdec.model.backend import Backend
-    from specdec.preprocess import Preprocessor
-
-    checkpoint = open_verifier(flags.model, text_files(flags), flags.revision)
-    backend = Backend.choose(flags.device, flags.dtype)
-    names: list[str] = []
-    for name in flags.drafter or ["auto"]:
-        names += names_in_auto(checkpoint, backend) if name == "auto" else [name]
-    choices = [choose_drafter(name, checkpoint) for name in dict.fromkeys(names) if name != "none"]
-    for choice in choices:
-        for size in flags.block_sizes or []:
-            choice.check(replace(options, block_size=size))
-    requests = list(map(Preprocessor(checkpoint, options, cuts=True).request, inputs))
-    if not any(request.source for request in requests):
-        raise SpecDecError("the input has no text to time")
-    budget = Budget(Yardstick(references, flags.metric or "bleu", flags.tokenize), flags.max_drop)
-    engine = Engine.load(checkpoint, NO_DRAFTER, backend, flags.threads)
-    warn_of_unapplied_settings(checkpoint)
-    return Tuning(
-        checkpoint=checkpoint,
-        engine=engine,
-        choices=choices,
-        options=options,
-        block_sizes=flags.block_sizes,
-        requests=requests,
-        timed_lines=timed_lines,
-        budget=budget if references else None,
-        progress=progress_bar,
-    )

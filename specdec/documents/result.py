@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from specdec.postprocess import Result
     from specdec.preprocess import Preprocessor
 
-# Runs inputs through an engine, and gives their results in order.
+# Decodes inputs with a call's options, and gives their results in order: `Generator.decoder`.
 Decode: TypeAlias = Callable[["Preprocessor", list["Input"]], Iterable["Result"]]
 
 

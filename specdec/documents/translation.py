@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import regex
@@ -39,8 +39,10 @@ from specdec.documents.sentences import Range, sentence_ranges
 from specdec.errors import SpecDecError, option
 from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.readable import can_read
 from specdec.loaders.tasks import Direction, Tasks, iso_code
 from specdec.options import Options
+from specdec.postprocess import Result
 from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
@@ -70,7 +72,9 @@ class _Done(NamedTuple):
 class Translator:
     """Translates documents. Raises SpecDecError if the options do not suit the model."""
 
-    def __init__(self, checkpoint: AnyCheckpoint, options: Options, glossary: Glossary) -> None:
+    def __init__(
+        self, checkpoint: AnyCheckpoint, options: Options, glossary: Glossary | None = None
+    ) -> None:
         options.check_gives_one_output("translate")
         tasks, language = checkpoint.tasks, options.source_lang
         if options.prefix and tasks.reads_prefix:  # the language still says how to find sentences
@@ -109,9 +113,9 @@ class Translator:
         self._target_lang = target and _language_tag(target, options.target_lang)
         codes = source and iso_code(source), target and iso_code(target)
         cached = lru_cache(maxsize=4096)
-        self._glossary = glossary
+        self._checkpoint, self._glossary = checkpoint, glossary or Glossary({})
         self._sentences = SentenceTranslator(
-            glossary, Lexicon(*codes), cached(self._can_read), cached(self._fits)
+            self._glossary, Lexicon(*codes), cached(self._can_read), cached(self._fits)
         )
         self._mender = Mender(
             *codes, cached(lambda text: unknown not in tokenizer.encode_outputs([text])[0])
@@ -130,6 +134,24 @@ class Translator:
         if self._glossary.is_unused:
             logger.warning("no term of the glossary is in the text that was translated")
         return results
+
+    def ranked(self, documents: Sequence[Document], decode: Decode) -> Iterator[list[str]]:
+        """The texts with each sentence's best beam, then with its second best, and so on."""
+        beams = self._usual.options.beam or 1
+        with_all_beams = {
+            call: Preprocessor(self._checkpoint, replace(call.options, nbest=beams), True)
+            for call in self._preprocessors.values()
+        }
+        known: dict[tuple[Preprocessor, str], list[Result]] = {}
+
+        def at_rank(rank: int, call: Preprocessor, inputs: list[Input]) -> list[Result]:
+            new = [given for given in inputs if (call, given.text) not in known]
+            results = iter(list(decode(with_all_beams[call], new)))
+            known.update({(call, given.text): list(islice(results, beams)) for given in new})
+            return [known[call, given.text][rank] for given in inputs]
+
+        for rank in range(beams):
+            yield [each.text for each in self.translate_all(documents, partial(at_rank, rank))]
 
     def _document(self, document: Document) -> Job[DocumentResult]:
         done = yield from self._segments(segments_of(document.pieces))
@@ -205,7 +227,7 @@ class Translator:
     def _can_read(self, text: str) -> bool:
         for start in range(0, len(text), _TOKENIZED_AT_ONCE):
             check_cancelled()
-            if not self._usual.can_read(text[start : start + _TOKENIZED_AT_ONCE]):
+            if not can_read(self._checkpoint, text[start : start + _TOKENIZED_AT_ONCE]):
                 return False
         return True
 

@@ -1,1 +1,1 @@
-"""Reading lines, writing files atomically, and saving long jobs in resumable parts."""
+"""Reading lines, and writing files atomically."""

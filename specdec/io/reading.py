@@ -8,10 +8,10 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from specdec.errors import SpecDecError, failing_as
@@ -95,6 +95,13 @@ class LineReader:
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         return chain.from_iterable(self.arrivals())
+
+    def in_ranges(self, wanted: Iterable[range]) -> Iterator[Iterator[tuple[int, str]]]:
+        """The numbered lines of each range of indices, which ascend. Read each to its end."""
+        lines, read = iter(self), 0
+        for indices in wanted:
+            yield islice(lines, indices.start - read, indices.stop - read)
+            read = indices.stop
 
     def arrivals(self) -> Iterator[list[tuple[int, str]]]:
         """Numbered lines without their ends, in groups: as many as a pipe has delivered so far.

@@ -1,7 +1,7 @@
 """Recognise a verifier, whatever its name, its folder and the precision of its weights."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,8 @@ import numpy as np
 import torch
 
 from specdec.errors import SpecDecError
-from specdec.io.records import file_digest
 from specdec.loaders.fairseq.data_bin import digest
-from specdec.loaders.opening import AnyCheckpoint, fairseq_file
-from specdec.options import BATCHING, Options, flag
+from specdec.loaders.opening import AnyCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -113,21 +111,3 @@ def _weight_samples(verifier: AnyCheckpoint) -> Iterator[float]:
                 torch.arange(_SAMPLES_PER_MATRIX) * (len(matrix) - 1) // (_SAMPLES_PER_MATRIX - 1)
             )
             yield from (float(f"{value:.4g}") for value in matrix[indices].tolist())
-
-
-def describe_decoding(
-    checkpoint: AnyCheckpoint,
-    options: Options,
-    drafter: str,
-    digest_files: Callable[[Iterable[Path]], str] = file_digest,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Everything but the input that decides a run's outputs, keyed by the names used in errors."""
-    named = {name: value for name, value in vars(options).items() if name not in BATCHING}
-    if options.beta == 1 and not options.is_random:  # drafts cannot change the output
-        del named["block_size"]
-    else:
-        file = fairseq_file(drafter)
-        named["drafter"] = digest_files([file]) if file else drafter
-    flags = {flag(name): value for name, value in (named | settings).items() if value is not None}
-    return {"model": digest_files(checkpoint.files()), **flags}

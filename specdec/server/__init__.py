@@ -1,1 +1,1 @@
-"""`specdec serve`: LibreTranslate's and OpenAI's routes and a page, over one engine."""
+"""`specdec serve`: LibreTranslate's and OpenAI's routes and a page, over one Generator."""

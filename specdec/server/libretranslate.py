@@ -1,19 +1,11 @@
 """LibreTranslate's routes."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from specdec.api import decode_inputs
-from specdec.documents.formats import Document
-from specdec.documents.translation import Translator
-from specdec.io.reading import Input
-from specdec.postprocess import Result
-from specdec.preprocess import Preprocessor
 from specdec.server.http import documented, fields, service_of
 from specdec.server.languages import Detection, Language, detect
 from specdec.server.service import MAX_BEAMS, Call, Service, check_count
@@ -66,7 +58,7 @@ def _translated(
 ) -> dict[str, list[Any]]:
     """Each field of the response, with a value for each text."""
     columns: dict[str, list[Any]] = {}
-    sources = [asked.source] * len(texts)
+    sources, decode = [asked.source] * len(texts), service.generator.decoder(call.progress)
     if asked.source == "auto":
         columns["detectedLanguage"] = found = [
             service.languages.source_of(text, asked.target) for text in texts
@@ -82,30 +74,10 @@ def _translated(
         translator = new()
         documents = [translator.parse(texts[index], asked.format) for index in indices]
         beams = asked.alternatives + 1
-        ranked = list(_ranked(call, new(beam=beams), documents, beams)) if beams > 1 else []
-        results = translator.translate_all(documents, partial(decode_inputs, call.engine))
+        ranked = list(new(beam=beams).ranked(documents, decode)) if beams > 1 else []
+        results = translator.translate_all(documents, decode)
         for index, result, *others in zip(indices, results, *ranked, strict=True):
             alternatives = [text for text in dict.fromkeys(others) if text != result.text]
             done[index] = result.text, result.warnings, alternatives[: asked.alternatives]
     names = ["translatedText", "warnings", *["alternatives"] * bool(asked.alternatives)]
     return {n: [done[i][part] for i in sorted(done)] for part, n in enumerate(names)} | columns
-
-
-def _ranked(
-    call: Call, translator: Translator, documents: list[Document], beams: int
-) -> Iterator[list[str]]:
-    """The documents with each sentence's best hypothesis, then with its second best, and so on."""
-    known: dict[tuple[Preprocessor, str], list[Result]] = {}
-
-    def decode(rank: int, preprocessor: Preprocessor, inputs: list[Input]) -> list[Result]:
-        assert preprocessor.settings.beams
-        search = replace(preprocessor.settings.beams, outputs=beams)
-        preprocessor.settings = replace(preprocessor.settings, beams=search)
-        new = [given for given in inputs if (preprocessor, given.text) not in known]
-        results = list(decode_inputs(call.engine, preprocessor, new))
-        for index, given in enumerate(new):
-            known[preprocessor, given.text] = results[index * beams : (index + 1) * beams]
-        return [known[preprocessor, given.text][rank] for given in inputs]
-
-    for rank in range(beams):
-        yield [each.text for each in translator.translate_all(documents, partial(decode, rank))]

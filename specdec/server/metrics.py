@@ -6,6 +6,8 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specdec.job import Finished
+
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
@@ -28,7 +30,8 @@ class Metrics:
         ratio = Gauge("specdec_tokens_per_pass", "Since the server started", registry=registry)
         ratio.set_function(lambda: self._totals[0] / max(self._totals[1], 1))
 
-    def count(self, tokens: int, passes: int) -> None:
+    def count(self, finished: Finished) -> None:
+        tokens, passes = sum(finished.accepted_lengths), len(finished.accepted_lengths)
         self._tokens.inc(tokens)
         self._passes.inc(passes)
         self._totals = self._totals[0] + tokens, self._totals[1] + passes

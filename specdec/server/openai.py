@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
 from specdec.errors import SpecDecError
+from specdec.io.reading import Input
+from specdec.job import Job, Progress
 from specdec.postprocess import Result
 from specdec.server.http import (
     check_key,
@@ -160,22 +162,16 @@ class _Answer:
         if self._asked.stream:
             return await streamed(self._events(), "text/event-stream")
         async with self._service.call(self._request) as call:
-            results = await call.do(
-                partial(call.generator.generate, self._sources, hint=self._hint, **self._options),
-                self._characters,
-            )
+            results = await call.do(lambda: list(self._job(call)), self._characters)
         choices = [
             self._choice(result.text, result.finish_reason, index) | {"warnings": result.warnings}
             for index, result in enumerate(results)
         ]
-        return self._body(choices) | {"usage": _usage(call)}
+        return self._body(choices) | {"usage": _usage(call.progress)}
 
     async def _events(self) -> AsyncIterator[str]:
         async with self._service.call(self._request) as call:
-            pieces = await call.do(
-                partial(call.generator.stream, self._sources[0], hint=self._hint, **self._options),
-                self._characters,
-            )
+            pieces = await call.do(lambda: self._job(call).pieces(), self._characters)
             yield ""
             try:
                 if self._is_chat:
@@ -191,8 +187,16 @@ class _Answer:
         last = self._choice("", result.finish_reason) | {"warnings": result.warnings}
         yield _event(self._body([last]))
         if self._asked.stream_options.include_usage:
-            yield _event(self._body([]) | {"usage": _usage(call)})
+            yield _event(self._body([]) | {"usage": _usage(call.progress)})
         yield "data: [DONE]\n\n"
+
+    def _job(self, call: Call) -> Job:
+        inputs = [
+            Input(f"input {number + 1}", text, number=number, hint=self._hint)
+            for number, text in enumerate(self._sources)
+        ]
+        submit = self._service.generator.submit
+        return submit(inputs, self._options, call.progress, streams=self._asked.stream)
 
     def _choice(self, text: str, reason: str | None = None, index: int = 0) -> dict[str, Any]:
         choice = {
@@ -264,11 +268,11 @@ def _check_name(service: Service, name: str) -> None:
         raise HTTPException(404, f"there is no model {name[:100]!r}; this server has {served!r}")
 
 
-def _usage(call: Call) -> dict[str, int]:
+def _usage(progress: Progress) -> dict[str, int]:
     return {
-        "prompt_tokens": call.source_tokens,
-        "completion_tokens": call.output_tokens,
-        "total_tokens": call.source_tokens + call.output_tokens,
+        "prompt_tokens": progress.source_tokens,
+        "completion_tokens": progress.output_tokens,
+        "total_tokens": progress.source_tokens + progress.output_tokens,
     }
 
 

@@ -1,7 +1,7 @@
 """The routes behind the page. They are no public interface.
 
-The page sends its whole text, and gets what `/translate` would give. Only the sentences that its
-memory lacks are decoded. If those are many, previews of the text's parts come first.
+The page sends its whole text, and gets what `/translate` would give. The server keeps nothing, so
+the page sends its memory of sentences too. If many are new, previews of the text come first.
 """
 
 import json
@@ -16,18 +16,16 @@ from starlette.requests import ClientDisconnect
 
 from specdec.checks import WARNINGS
 from specdec.documents.formats import Document
+from specdec.documents.memory import Entry, Memory, TooManyNew
 from specdec.documents.result import DocumentResult
 from specdec.documents.segments import assemble
 from specdec.documents.sentences import sentence_ranges
-from specdec.documents.summary import Summarizer
 from specdec.documents.translation import Translator
 from specdec.errors import SpecDecError
 from specdec.loaders.tasks import iso_code
-from specdec.options import Options
 from specdec.server.http import error_message, fields, service_of, streamed
 from specdec.server.marking import runs
-from specdec.server.memory import Entry, Memory, TooManyNew
-from specdec.server.service import Call, Service
+from specdec.server.service import MAX_OUTPUT_TOKENS, Call, Service
 
 router = APIRouter(prefix="/page", include_in_schema=False)
 
@@ -87,7 +85,10 @@ async def _lines(request: Request, asked: Work) -> AsyncIterator[str]:
 
 
 def _steps(service: Service, call: Call, asked: Work) -> Iterator[str]:
-    memory = Memory(service.checkpoint, call, asked.memory)
+    generator, checkpoint = service.generator, service.checkpoint
+    size = checkpoint.config.decoder.vocab_size
+    entries = {key: entry for key, entry in asked.memory.items() if _is_sound(entry, size)}
+    memory = Memory(checkpoint, generator.drafter, generator.decoder(call.progress), entries)
 
     def line(result: DocumentResult, is_preview: bool = False) -> str:
         used = memory.take_used()
@@ -95,14 +96,15 @@ def _steps(service: Service, call: Call, asked: Work) -> Iterator[str]:
             "isPreview": is_preview,
             "runs": runs(result, ((memory.text_of(each), each.marks) for each in used.values())),
             "warnings": [WARNINGS[code] for code in result.warnings],
-            "memory": {key: entry.model_dump() for key, entry in used.items()},
-            "tokens": call.output_tokens,
-            "passes": memory.passes,
+            "memory": {key: vars(entry) for key, entry in used.items()},
+            "tokens": call.progress.output_tokens,
+            "passes": call.progress.passes,
         }
         return json.dumps(shown) + "\n"
 
     if asked.summarize:
-        summarizer = _summarizer(service)
+        ended = ["source_lang", "target_lang", *["prefix"] * bool(checkpoint.tasks.summarization)]
+        summarizer = generator.summarizer(service.options() | dict.fromkeys(ended))
         yield line(summarizer.summarize(summarizer.parse(asked.q, "text"), memory.decode))
         return
     translator = service.translator(asked.source, asked.target)
@@ -116,10 +118,12 @@ def _steps(service: Service, call: Call, asked: Work) -> Iterator[str]:
     yield line(translator.translate(translator.parse(asked.q, "text"), memory.decode))
 
 
-def _summarizer(service: Service) -> Summarizer:
-    checkpoint = service.checkpoint
-    ended = ["source_lang", "target_lang", *["prefix"] * bool(checkpoint.tasks.summarization)]
-    return Summarizer(checkpoint, Options.from_keywords(service.options() | dict.fromkeys(ended)))
+def _is_sound(entry: Entry, vocab_size: int) -> bool:
+    return (
+        len(entry.tokens) <= MAX_OUTPUT_TOKENS
+        and all(0 <= token < vocab_size for token in entry.tokens)
+        and all(code in WARNINGS for code in entry.warnings)
+    )
 
 
 def _result_or_edges(

@@ -1,28 +1,21 @@
 """What all routes share: the model, the limits, and a place in the queue for each call."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from collections.abc import Generator as Closable
-from concurrent.futures import Future
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from fastapi import HTTPException
-from fastapi import Request as HttpRequest
+from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from specdec.api import Generator
-from specdec.decoding.request import Request
 from specdec.documents.cancel import cancellable
-from specdec.documents.glossary import Glossary
 from specdec.documents.translation import Translator
-from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError
-from specdec.loaders.opening import AnyCheckpoint
-from specdec.options import Options
+from specdec.job import Progress
 from specdec.server.languages import Languages
 from specdec.server.metrics import Metrics
 from specdec.server.workers import Workers
@@ -50,20 +43,12 @@ class Config:
 
 
 class Call:
-    """One client's view of the engine. It counts their tokens, and can abort their requests."""
+    """One client's work. Its jobs share `progress`, which counts their tokens and cancels them."""
 
-    def __init__(self, service: "Service", client: HttpRequest) -> None:
-        self._service, self._client, self._engine = service, client, service.engine
-        self.engine = cast(Engine, self)
-        self.generator = Generator(service.checkpoint, self.engine)
-        self.source_tokens = self.output_tokens = 0
-        # Those of the latest `run` or `stream`.
-        self.requests: list[Request] = []
+    def __init__(self, service: "Service", client: Request) -> None:
+        self._service, self._client = service, client
+        self.progress = Progress(service.metrics.count)
         self.work: Future[Any] | None = None
-        self._is_aborted = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
 
     async def do(self, work: Callable[[], T], characters: int = 0) -> T:
         """Wait for blocking work on a text of this size, but only while the client does."""
@@ -82,41 +67,12 @@ class Call:
             left.cancel()
 
     def abort(self) -> None:
-        self._is_aborted = True
-        for request in self.requests:  # the engine's thread frees them before its next pass
-            request.is_aborted = not request.outputs
-
-    def run(self, requests: Iterable[Request]) -> Closable[Request, None, None]:
-        self._begin(list(requests))
-        with closing(self._engine.run(self.requests)) as finished:
-            for request in finished:
-                self._count(request)
-                yield request
-
-    def stream(self, request: Request) -> Closable[None, None, None]:
-        self._begin([request])
-        yield from self._engine.stream(request)
-        self._count(request)
+        self.progress.cancel()
 
     def _until_aborted(self, work: Callable[[], Any]) -> Any:
         # A future would keep the exception, and through its traceback the parsed document.
-        with suppress(ClientDisconnect), cancellable(self._check):
+        with suppress(CancelledError), cancellable(self.progress.check):
             return work()
-
-    def _begin(self, requests: list[Request]) -> None:
-        self.requests = requests
-        self._check()
-
-    def _check(self) -> None:
-        if self._is_aborted:
-            raise ClientDisconnect
-
-    def _count(self, request: Request) -> None:
-        self._check()
-        tokens = sum(len(output.tokens) for output in request.outputs)
-        self.source_tokens += 0 if request.sample else len(request.source)
-        self.output_tokens += tokens
-        self._service.metrics.count(sum(request.accepted_lengths), request.passes)
 
     async def _disconnection(self) -> None:
         while (await self._client.receive())["type"] != "http.disconnect":
@@ -124,27 +80,23 @@ class Call:
 
 
 class Service:
-    def __init__(self, checkpoint: AnyCheckpoint, engine: Engine, config: Config) -> None:
-        self.checkpoint, self.engine, self.config = checkpoint, engine, config
-        self.languages = Languages(checkpoint.tasks, config.defaults)
+    def __init__(self, generator: Generator, config: Config) -> None:
+        self.generator, self.checkpoint, self.config = generator, generator.checkpoint, config
+        self.languages = Languages(self.checkpoint.tasks, config.defaults)
         self._calls: set[Call] = set()
         self.metrics = Metrics(queue_length=self._calls.__len__)
         self.workers = Workers(config.max_queue)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        stop = threading.Event()
-        stepper = threading.Thread(target=self.engine.serve, args=[stop], name="specdec-engine")
-        stepper.start()
-        try:
-            yield
-        finally:
-            self.workers.shutdown()
-            stop.set()
-            stepper.join()
+        with self.generator.serving():
+            try:
+                yield
+            finally:
+                self.workers.shutdown()
 
     @asynccontextmanager
-    async def call(self, client: HttpRequest) -> AsyncIterator[Call]:
+    async def call(self, client: Request) -> AsyncIterator[Call]:
         if len(self._calls) >= self.config.max_queue:
             message = f"the server is busy with {len(self._calls)} requests: try again shortly"
             raise HTTPException(429, message, {"Retry-After": "1"})
@@ -177,11 +129,8 @@ class Service:
         """A model that lists no languages has one task, and is not told them."""
         tasks = self.checkpoint.tasks
         source, target = source if tasks.sources else None, target if tasks.targets else None
-        options = Options.from_keywords(
-            self.options(source_lang=source, target_lang=target, **more)
-        )
-        self.engine.drafter.check(options)
-        return Translator(self.checkpoint, options, Glossary({}))
+        options = self.options(source_lang=source, target_lang=target, **more)
+        return self.generator.translator(options)
 
 
 def check_count(what: str, count: int) -> None:

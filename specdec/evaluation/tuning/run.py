@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from tqdm import tqdm
 
+from specdec.api import Generator
 from specdec.decoding.request import Request
-from specdec.drafters.choice import DrafterChoice
+from specdec.drafters.choice import DrafterChoice, choose_drafter, names_in_auto
 from specdec.engine.engine import Engine
+from specdec.errors import SpecDecError
 from specdec.evaluation.markdown import markdown, number, settings_given
 from specdec.evaluation.tuning.probe import Costs, Profile, probe, require_timed
 from specdec.evaluation.tuning.trials import (
@@ -23,8 +25,10 @@ from specdec.evaluation.tuning.trials import (
     score_relaxed,
 )
 from specdec.hardware import cpu_name
+from specdec.io.reading import Input
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
+from specdec.preprocess import Preprocessor
 from specdec.timing import MIN_SPEED_UP
 
 # None means the adaptive draft length. Blocks of 5 and 11 fill a CPU kernel's tiles exactly.
@@ -100,6 +104,32 @@ class Tuning:
         batches = self._batches()
         with self.progress(len(batches), "batch") as bar:
             return run_trials(plain, candidates, batches, bar.update)
+
+
+def load_tuning(
+    plain: Generator,
+    drafters: Sequence[str],
+    options: Options,
+    block_sizes: Sequence[int] | None,
+    inputs: Sequence[Input],
+    timed_lines: int,
+    budget: Budget | None,
+    progress: Callable[[int, str], tqdm],
+) -> Tuning:
+    checkpoint, names = plain.checkpoint, list[str]()
+    for name in drafters:
+        names += names_in_auto(checkpoint, plain.backend) if name == "auto" else [name]
+    choices = [choose_drafter(name, checkpoint) for name in dict.fromkeys(names) if name != "none"]
+    for choice in choices:
+        for size in block_sizes or []:
+            choice.check(replace(options, block_size=size))
+    requests = list(map(Preprocessor(checkpoint, options, cuts=True).request, inputs))
+    if not any(request.source for request in requests):
+        raise SpecDecError("the input has no text to time")
+    engine = plain.load_weights()._engine
+    return Tuning(
+        checkpoint, engine, choices, options, block_sizes, requests, timed_lines, budget, progress
+    )
 
 
 def lines_per_turn(batch_size: int) -> int:

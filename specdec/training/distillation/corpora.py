@@ -1,14 +1,12 @@
 """The inputs of distillation: lines of text, or the sources of a data-bin."""
 
 import hashlib
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice, takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Protocol
 
-from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input, LineReader
 from specdec.io.records import file_digest
@@ -16,9 +14,7 @@ from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.data_bin import Dictionary, TokenFile, language_pairs
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
-from specdec.preprocess import Preprocessor
-
-logger = logging.getLogger(__name__)
+from specdec.preprocess import Source
 
 # This split has the dev sources with the verifier's outputs, if `valid` has real references.
 DISTILLED_VALID = "distilled_valid"
@@ -32,10 +28,8 @@ class Split(Protocol):
 
     def __len__(self) -> int: ...
 
-    def requests(
-        self, preprocessor: Preprocessor, wanted: Iterable[range]
-    ) -> Iterator[list[Request]]:
-        """Yield the requests for each of these ranges, which are in increasing order."""
+    def inputs(self, wanted: Iterable[range]) -> Iterator[Sequence[Input | Source]]:
+        """Yield the inputs for each of these ranges, which are in increasing order."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +63,9 @@ class Lines:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def requests(
-        self, preprocessor: Preprocessor, wanted: Iterable[range]
-    ) -> Iterator[list[Request]]:
-        remaining, read = iter(self.reader), 0
-        for part in wanted:
-            first = self.lines[part.start]
-            numbered = islice(remaining, first - read, first - read + len(part))
-            inputs = (Input(f"line {n} of {self.reader.name}", text) for n, text in numbered)
-            yield [preprocessor.request(given) for given in inputs]
-            read = first + len(part)
+    def inputs(self, wanted: Iterable[range]) -> Iterator[list[Input]]:
+        for numbered in self.reader.in_ranges(self.lines[r.start : r.stop] for r in wanted):
+            yield [Input(f"line {n} of {self.reader.name}", text) for n, text in numbered]
 
 
 def held_out_count(name: str, lines: int, most: int) -> int:
@@ -107,23 +94,14 @@ class _Sources:
     def __len__(self) -> int:
         return len(self._examples)
 
-    def requests(
-        self, preprocessor: Preprocessor, wanted: Iterable[range]
-    ) -> Iterator[list[Request]]:
-        for part in wanted:
-            yield [self._request(index, preprocessor) for index in part]
+    def inputs(self, wanted: Iterable[range]) -> Iterator[list[Source]]:
+        return (list(map(self._source, part)) for part in wanted)
 
-    def _request(self, index: int, preprocessor: Preprocessor) -> Request:
-        source, label = self._examples[index], f"example {index + 1} of {self._name}"
-        if not source or not 0 <= min(source) <= max(source) < self._vocab_size:
+    def _source(self, index: int) -> Source:
+        tokens, label = self._examples[index], f"example {index + 1} of {self._name}"
+        if not tokens or not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise SpecDecError(f"{label} is damaged, or was made with another dictionary")
-        limit = preprocessor.source_limit
-        if truncated := len(source) > limit:
-            logger.warning("%s has %d tokens and is truncated to %d", label, len(source), limit)
-            source = source[: limit - 1] + source[-1:]
-        return Request(
-            source, preprocessor.rules, preprocessor.settings, source_truncated=truncated
-        )
+        return Source(tokens, label=label)
 
 
 class _DataBin:

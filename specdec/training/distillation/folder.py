@@ -13,8 +13,6 @@ from torch import Tensor
 
 from specdec.drafters.attached.teacher import Teacher
 from specdec.errors import SpecDecError, failing_as
-from specdec.io.parts import Part, PartsFolder
-from specdec.io.reading import LineReader
 from specdec.io.records import is_whole_zip, read_json
 from specdec.io.writing import replacing
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
@@ -22,6 +20,7 @@ from specdec.loaders.fairseq.data_bin import Dictionary, TokenFile, digest, writ
 from specdec.loaders.fairseq.stored import StoredModel
 from specdec.loaders.identity import VerifierIdentity
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file, open_hugging_face
+from specdec.resuming.parts import Part, PartsFolder
 from specdec.training.distillation.corpora import DISTILLED_VALID, Corpus
 from specdec.training.distillation.states import (
     STATES_FOLDER,
@@ -129,29 +128,6 @@ class FinishedFolder:
         stem = f"{split}.{'-'.join(self.languages)}"
         sources, targets = (TokenFile(self.path / f"{stem}.{side}") for side in self.languages)
         return sources, targets
-
-
-def distilled_outputs(checkpoint: AnyCheckpoint, folder: FinishedFolder) -> Iterator[list[int]]:
-    """The verifier's outputs in the training splits, without the blank ones."""
-    size = checkpoint.config.decoder.vocab_size
-    for _, outputs in folder.train:
-        for index in range(len(outputs)):
-            tokens = outputs[index]
-            if not all(0 <= token < size for token in tokens):
-                raise SpecDecError(f"output {index + 1} in {folder.path} is damaged")
-            if len(tokens) > 1:  # a blank line is stored as a bare EOS
-                yield tokens
-
-
-def outputs_in_text(checkpoint: AnyCheckpoint, reader: LineReader) -> Iterator[list[int]]:
-    """Tokenize each line that is not blank as if it were the model's output."""
-    rules, size = checkpoint.rules, checkpoint.config.decoder.vocab_size
-    opening = [] if rules.forced_first_token is None else [rules.forced_first_token]
-    for lines in reader.arrivals():
-        texts = [line for _, line in lines if line.strip()]
-        for tokens in checkpoint.tokenizer.encode_outputs(texts) if texts else []:
-            # A tokenizer can know tokens that its model lacks.
-            yield [*opening, *(token for token in tokens if token < size), rules.eos_tokens[0]]
 
 
 def open_for_data(

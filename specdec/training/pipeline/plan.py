@@ -4,13 +4,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
-from specdec.decoding.request import Request
-from specdec.engine.engine import Engine
-from specdec.errors import SpecDecError, out_of_memory_advice, unlogged
+from specdec.api import Generator
+from specdec.errors import SpecDecError, option, out_of_memory_advice, unlogged
 from specdec.io.reading import Input, LineReader
 from specdec.io.writing import LineWriter
-from specdec.preprocess import Preprocessor
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.readable import is_blank
+from specdec.options import Options
+from specdec.preprocess import Source
 from specdec.training.distillation.corpora import Lines, held_out_count
 
 _DISTILLING_SHARE = 0.6
@@ -37,8 +40,8 @@ class Plan:
 class Text:
     """The lines of a file that are not blank. Only one is in memory at a time."""
 
-    def __init__(self, reader: LineReader, preprocessor: Preprocessor) -> None:
-        self._reader, self._preprocessor = reader, preprocessor
+    def __init__(self, reader: LineReader, checkpoint: AnyCheckpoint) -> None:
+        self._reader, self._checkpoint = reader, checkpoint
         self.name, self.digest = reader.name, Lines.of(reader).digest
         self.count = sum(1 for _ in self._lines())
         if not self.count:
@@ -51,32 +54,31 @@ class Text:
                 yield line
 
     def _lines(self) -> Iterator[str]:
-        return (line for _, line in self._reader if not self._preprocessor.is_blank(line))
+        return (line for _, line in self._reader if not is_blank(self._checkpoint, line))
 
 
 def make_plan(
-    text: Text, preprocessor: Preprocessor, engine: Engine, seconds: float, processes: int
+    text: Text, generator: Generator, options: Options, seconds: float, processes: int
 ) -> Plan:
     """Time larger and larger samples of the text, until the next one would take too long."""
     with unlogged():
-        lines = text.evenly(4 * _LARGEST_BATCH)
-        requests = [preprocessor.request(Input("", line)) for line in lines]
-    mean_length = sum(len(each.source) for each in requests) / len(requests)
-    fitting = min(max(int(_BATCH_SOURCE_TOKENS / mean_length), 1), _LARGEST_BATCH)
-    batch_size = preprocessor.options.batch_size or fitting
-    settings = replace(preprocessor.settings, batch_size=batch_size)
+        lines = [Input("", line) for line in text.evenly(4 * _LARGEST_BATCH)]
+        sources = [Source(each.tokens) for each in generator.tokenize(lines, options, cuts=True)]
+        lengths, rules = [len(each.tokens) for each in sources], generator.logit_rules(options)
+    fitting = min(max(int(_BATCH_SOURCE_TOKENS / fmean(lengths)), 1), _LARGEST_BATCH)
+    # Cap the output length: an output that loops until the model's limit wastes time.
+    ample = max(2 * max(lengths), rules.min_new_tokens + 1, _MIN_OUTPUT_LIMIT)
+    limit = options.max_new_tokens or min(ample, rules.max_new_tokens)
+    options = replace(options, batch_size=options.batch_size or fitting, max_new_tokens=limit)
 
-    limit = _output_limit(preprocessor, max(len(each.source) for each in requests))
-    rules = replace(preprocessor.default_rules(), max_new_tokens=limit)
-
-    count = _FIRST_PROBE_LINES
+    job, count = generator.submit([], options, cuts=True), _FIRST_PROBE_LINES
     while True:
-        tried = requests[:: max(len(requests) // count, 1)][:count]
+        tried = sources[:: max(len(sources) // count, 1)][:count]
         began = time.monotonic()
-        with out_of_memory_advice("lower --batch-size or --max-source-tokens"):
-            engine.complete([Request(each.source, rules, settings) for each in tried])
+        with out_of_memory_advice(f"lower {option('batch_size')} or {option('max_source_tokens')}"):
+            list(job.with_inputs(tried).as_finished())
         taken = time.monotonic() - began
-        if len(tried) == len(requests) or 4 * taken > _PROBE_SHARE * seconds:
+        if len(tried) == len(sources) or 4 * taken > _PROBE_SHARE * seconds:
             break
         count *= 4
 
@@ -84,15 +86,8 @@ def make_plan(
     affordable = max(int(_DISTILLING_SHARE * seconds / seconds_a_line), _FIRST_PROBE_LINES)
     total = min(affordable, text.count)
     part = min(_PART_SECONDS / (seconds_a_line * processes), total / processes, _LARGEST_PART)
-    batch_size = engine.budget.batch_size(settings)  # lower, if memory ran out
+    batch_size = job.batch_size  # lower, if memory ran out
     return Plan(total, seconds_a_line, batch_size, max(int(part), batch_size), limit)
-
-
-def _output_limit(preprocessor: Preprocessor, longest_source: int) -> int:
-    """Cap the output length: an output that loops until the model's limit wastes time."""
-    rules = preprocessor.rules
-    ample = max(2 * longest_source, rules.min_new_tokens + 1, _MIN_OUTPUT_LIMIT)
-    return preprocessor.options.max_new_tokens or min(ample, rules.max_new_tokens)
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:

@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from specdec.drafters.attached.checkpoint import StoredDrafter
-from specdec.drafters.choice import attached_choice
-from specdec.engine.engine import Engine
+from specdec.api import Generator
+from specdec.drafters.attached.checkpoint import StoredDrafter, starting_points_for
+from specdec.drafters.choice import attached_choice, open_attached
 from specdec.hardware import cpu_name
-from specdec.io.parts import Shard
 from specdec.io.reading import LineReader
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 from specdec.loaders.identity import portable_name
-from specdec.loaders.opening import AnyCheckpoint, commit_of
+from specdec.loaders.opening import commit_of
 from specdec.options import Options
-from specdec.preprocess import Preprocessor
+from specdec.resuming.parts import Shard
 from specdec.training.checkpoints import LAST_CHECKPOINT, repair_checkpoints
 from specdec.training.distillation.corpora import text_corpus
-from specdec.training.distillation.run import describe_run, distill_parts, open_folder
+from specdec.training.distillation.run import Distillation
 from specdec.training.pipeline import trainer
 from specdec.training.pipeline.card import Provenance, model_card
 from specdec.training.pipeline.plan import Plan, Text, make_plan, write_sample
@@ -40,9 +39,8 @@ _MIN_TRAINING_SHARE = 0.1
 
 @dataclass
 class Training:
-    checkpoint: AnyCheckpoint
-    # This engine has no drafter.
-    engine: Engine
+    # It has no drafter.
+    generator: Generator
     work: Workspace
     shard: Shard
     seconds: float
@@ -54,6 +52,15 @@ class Training:
     # The name of a trained drafter to go on from.
     start_from: str | None = None
 
+    def __post_init__(self) -> None:
+        self.checkpoint = self.generator.checkpoint
+        if self.start_from is not None:  # a wrong name must not wait for distillation
+            open_attached(self.start_from, self.checkpoint)
+
+    def starting_points(self) -> list[str]:
+        """The trained drafters that this run could have started from."""
+        return [] if self.start_from else starting_points_for(self.checkpoint)
+
     def distill(
         self,
         text: Text,
@@ -63,11 +70,10 @@ class Training:
         model_digest: str,
     ) -> Distilled:
         """`settings` holds the flags outside `options` that also affect the stored data."""
-        checkpoint, work = self.checkpoint, self.work
+        generator, work = self.generator, self.work
 
         def planned() -> dict[str, Any]:
-            preprocessor = Preprocessor(checkpoint, options, cuts=True)
-            plan = make_plan(text, preprocessor, self.engine, self.seconds, self.shard.world_size)
+            plan = make_plan(text, generator, options, self.seconds, self.shard.world_size)
             write_sample(text, dev, plan.lines, work.train_text, work.valid_text)
             return asdict(plan)
 
@@ -75,19 +81,18 @@ class Training:
         batch_size = options.batch_size or plan.batch_size
         options = replace(options, batch_size=batch_size, max_new_tokens=plan.max_new_tokens)
         with LineReader(str(work.train_text)) as train, LineReader(str(work.valid_text)) as valid:
-            corpus = text_corpus(checkpoint, train, valid)
-            run = describe_run(
-                checkpoint, corpus, options, "none", digest_files=lambda _: model_digest, **settings
+            distillation = Distillation(
+                generator, text_corpus(self.checkpoint, train, valid), options
             )
-            folder = open_folder(work.distilled, checkpoint, corpus, options, run, plan.part_size)
+            settings = settings | {"digest_files": lambda _: model_digest}
+            folder = distillation.open_folder(work.distilled, plan.part_size, "none", **settings)
             done = sum(len(part.examples) for part in folder.parts if part not in folder.missing)
             self.began -= done * plan.seconds_a_line
             parts = folder.share(self.shard)
             if folder.missing:
                 self.tell(f"distilling {plan.lines:,} of the {text.count:,} lines of {text.name}")
-            preprocessor = Preprocessor(checkpoint, options, cuts=True)
             with self.progress(sum(len(part.examples) for part in parts), "line") as bar:
-                distill_parts(parts, corpus, folder, preprocessor, self.engine, bar.update)
+                distillation.decode(folder, parts, bar.update)
             while not folder.finish():  # the other processes are still at it
                 time.sleep(1)
         return Distilled(work.distilled)
@@ -100,7 +105,7 @@ class Training:
             return max(self.seconds - reserved, _MIN_TRAINING_SHARE * self.seconds)
 
         seconds, work = self.work.decide_once("training_seconds", time_left), self.work
-        device = self.engine.model.device
+        device = self.generator.backend.device
         flags = trainer.fairseq_flags(data, seconds, device, self.shard, bool(self.start_from))
         flags += more_flags
         paths = [data.path.absolute(), "--save-dir", work.checkpoints.absolute()]
@@ -121,19 +126,19 @@ class Training:
                     self.tell(f"update {updates}: {chained} tokens per pass with a chain of drafts")
 
             log = work.path / f"train{self.shard.rank}.log"
-            trainer.run_fairseq(arguments, self.engine.threads, log, show)
+            trainer.run_fairseq(arguments, self.generator.threads, log, show)
         return flags
 
     def finish(self, data: Distilled, provenance: Provenance) -> Trial:
         """Measure the drafter in the form that will be stored, and write its folder."""
-        checkpoint = self.checkpoint
-        last = self.work.checkpoints / LAST_CHECKPOINT
+        last, plain = self.work.checkpoints / LAST_CHECKPOINT, self.generator
         stored = StoredDrafter.from_fairseq(StoredModel.read(last))
-        drafted = self.engine.with_drafter(attached_choice(stored, checkpoint))
-        rules = Preprocessor(checkpoint, data.options).default_rules()
-        trial = try_drafter(drafted, self.engine, data.held_out_sources, rules, self._trial_seconds)
+        drafted = plain.with_drafter(attached_choice(stored, self.checkpoint))
+        trial = try_drafter(
+            drafted, plain, data.held_out_sources, data.options, self._trial_seconds
+        )
         name, updates = portable_name(str(self.work.output)), _updates(last)
-        figures = f"{trial}; {_hardware(self.engine)}"
+        figures = f"{trial}; {_hardware(self.generator)}"
         card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
         return trial
@@ -147,9 +152,9 @@ def _updates(checkpoint: Path) -> int:
     return read_checkpoint(checkpoint)["optimizer_history"][-1]["num_updates"]
 
 
-def _hardware(engine: Engine) -> str:
-    device, precision = engine.model.device, engine.model.backend.precision_name
+def _hardware(generator: Generator) -> str:
+    device, precision = generator.backend.device, generator.backend.precision_name
     if device.type == "cuda":
         return f"{precision} on {torch.cuda.get_device_name(device)}"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{precision} on {cpu_name()} ({instructions}), --threads {engine.threads}"
+    return f"{precision} on {cpu_name()} ({instructions}), --threads {generator.threads}"

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from specdec.errors import SpecDecError
-from specdec.io.parts import Shard
 from specdec.kernels.linear import has_bfloat16_arithmetic
 from specdec.options import Options, flag
+from specdec.resuming.parts import Shard
 from specdec.training.distillation.folder import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from specdec.decoding.acceptance import Strict
-from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request, Settings
-from specdec.engine.engine import Engine
+from specdec.api import Generator
+from specdec.job import Finished, Job
 from specdec.loaders.fairseq.data_bin import TokenFile
+from specdec.options import Options
+from specdec.preprocess import Source
 from specdec.timing import MIN_SPEED_UP, in_turns
 
 _GRAPH_WARM_UP_LINES = 32
@@ -36,18 +36,19 @@ class Trial:
 
 
 def try_drafter(
-    drafted: Engine, plain: Engine, sources: TokenFile, rules: LogitRules, seconds: float
+    drafted: Generator, plain: Generator, sources: TokenFile, options: Options, seconds: float
 ) -> Trial:
-    """Time both engines on as many lines as fit in `seconds`, and on at least one."""
+    """Time both generators on as many lines as fit in `seconds`, and on at least one."""
 
-    def decode(engine: Engine, line: int) -> Request:
-        return engine.complete([Request(sources[line], rules, Settings(Strict()))])[0]
+    def decode(job: Job, line: int) -> Finished:
+        [finished] = job.with_inputs([Source(sources[line])]).as_finished()
+        return finished
 
-    systems = {engine: partial(decode, engine) for engine in (drafted, plain)}
+    systems = {g: partial(decode, g.submit([], options, cuts=True)) for g in (drafted, plain)}
     # The warm-up. On a GPU, lines of other lengths record other graphs.
-    warm_up = _GRAPH_WARM_UP_LINES if plain.model.backend.uses_graphs else 1
+    warm_up = _GRAPH_WARM_UP_LINES if plain.backend.uses_graphs else 1
     list(in_turns(systems, range(min(warm_up, len(sources)))))
-    requests: list[Request] = []
+    requests: list[Finished] = []
     drafted_seconds = plain_seconds = 0.0
     for timed in in_turns(systems, range(len(sources))):
         requests.append(timed[drafted].result)

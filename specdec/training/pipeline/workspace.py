@@ -11,8 +11,8 @@ from filelock import BaseFileLock, FileLock
 
 from specdec.drafters.attached.checkpoint import CARD, CONFIG, WEIGHTS, WORK
 from specdec.errors import SpecDecError, failing_as
-from specdec.io.parts import LOCK, Shard, claimed
 from specdec.io.records import check_same_run, read_json, write_json
+from specdec.resuming.parts import LOCK, Shard, claimed
 
 _FORMAT_VERSION = 1
 

@@ -1,23 +1,21 @@
-"""The model's outputs for a page's sentences. The page keeps them, as the server keeps nothing."""
+"""The model's outputs for a text's sentences, so that an edit decodes only what is new."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, repeat
 
-from pydantic import BaseModel
-
-from specdec.api import decode_inputs
-from specdec.checks import WARNINGS
-from specdec.decoding.request import Request
+from specdec.drafters.choice import DrafterChoice
 from specdec.errors import SpecDecError
 from specdec.io.reading import Input
+from specdec.job import Finished, Job
 from specdec.loaders.opening import AnyCheckpoint
 from specdec.postprocess import Result
 from specdec.preprocess import Preprocessor
-from specdec.server.service import MAX_OUTPUT_TOKENS, Call
 
 
-class Entry(BaseModel):
+@dataclass
+class Entry:
     tokens: list[int]
     warnings: list[str]
     # For each character of the tokens' text: "1" if it was drafted, or else "0".
@@ -31,12 +29,16 @@ class TooManyNew(Exception):
 class Memory:
     """Decodes only the sentences that it has no entry for. A key stands for all of an input."""
 
-    def __init__(self, checkpoint: AnyCheckpoint, call: Call, entries: dict[str, Entry]) -> None:
-        self._checkpoint, self._call = checkpoint, call
-        self._entries = {key: entry for key, entry in entries.items() if self._is_sound(entry)}
+    def __init__(
+        self,
+        checkpoint: AnyCheckpoint,
+        drafter: DrafterChoice,
+        decoder: Callable[[Preprocessor, list[Input]], Job],
+        entries: dict[str, Entry],
+    ) -> None:
+        self._checkpoint, self._drafter, self._decoder = checkpoint, drafter, decoder
+        self._entries, self._is_first = entries, True
         self._used: dict[str, Entry] = {}
-        self._is_first = True
-        self.passes = 0
 
     def decode(
         self, preprocessor: Preprocessor, inputs: list[Input], most_new: int | None = None
@@ -47,18 +49,8 @@ class Memory:
         hints = chain(self._hints(preprocessor, keys, len(new)), repeat(None))
         if most_new is not None and len(new) > most_new:
             raise TooManyNew
-        hinted = {key: replace(given, hint=next(hints)) for key, given in new.items()}
-        key_of = {id(given): key for key, given in hinted.items()}
-
-        def remember(request: Request, given: Input, results: list[Result]) -> None:
-            self.passes += request.passes
-            self._entries[key_of[id(given)]] = Entry(
-                tokens=results[0].token_ids,
-                warnings=list(results[0].warnings),
-                marks=self._marks(request),
-            )
-
-        list(decode_inputs(self._call.engine, preprocessor, hinted.values(), remember))
+        job = self._decoder(preprocessor, [replace(v, hint=next(hints)) for v in new.values()])
+        self._entries |= zip(new, map(self._entry, job.in_order()), strict=True)
         self._used |= {key: self._entries[key] for key in keys}
         return [self._result(self._entries[key]) for key in keys]
 
@@ -76,28 +68,20 @@ class Memory:
             return []
         self._is_first, wanted = False, set(keys)
         try:
-            self._call.engine.drafter.check_hint(preprocessor.options)
+            self._drafter.check_hint(preprocessor.options)
         except SpecDecError:  # nobody asked for hints
             return []
         gone = [entry for key, entry in self._entries.items() if key not in wanted]
         return list(map(self.text_of, gone[:count]))
 
-    def _marks(self, request: Request) -> str:
-        tokens, marks = request.outputs[0].tokens, ""
-        for end in accumulate(request.accepted_lengths):
+    def _entry(self, finished: Finished) -> Entry:
+        [result], marks = finished.results(), ""
+        for end in accumulate(finished.accepted_lengths):
             # A pass ends with the verifier's own token.
             for count, mark in ((end - 1, "1"), (end, "0")):
-                length = len(self._checkpoint.tokenizer.decode(tokens[:count]))
+                length = len(self._checkpoint.tokenizer.decode(result.token_ids[:count]))
                 marks = marks[:length].ljust(length, mark)
-        return marks
-
-    def _is_sound(self, entry: Entry) -> bool:
-        size = self._checkpoint.config.decoder.vocab_size
-        return (
-            len(entry.tokens) <= MAX_OUTPUT_TOKENS
-            and all(0 <= token < size for token in entry.tokens)
-            and all(code in WARNINGS for code in entry.warnings)
-        )
+        return Entry(result.token_ids, list(result.warnings), marks)
 
     def _result(self, entry: Entry) -> Result:
         """Documents read no scores."""
