@@ -176,7 +176,7 @@ class Generator:
         return Job(lambda: self._engine, self.drafter, call, inputs, progress, on_error)
 
     def check(self, options: AnyOptions, inputs: Iterable[Input] = (), cuts: bool = False) -> None:
-        """Raise what a job would for these options and inputs, but keep nothing in memory."""
+        """Refuse bad options, languages and long sources as a job would, and keep no input."""
         call = self._call(options, cuts=cuts)
         for given in inputs:
             call.check_length(given)

@@ -3,7 +3,7 @@
 import math
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -107,25 +107,17 @@ class Options:
             check_text(option("target_prefix"), self.target_prefix)
         self._check_sampling()
         self._check_beams()
-        if self.tau is not None and not (_is_number(self.tau) and self.tau >= 0):
-            raise SpecDecError(
-                f"{option('tau')} must be a number of nats, 0 or more, not {self.tau!r}"
-            )
+        self._check_number("tau", lambda tau: tau >= 0, "a number of nats, 0 or more")
         if self.tau is not None and self.beta == 1:
             raise SpecDecError(
                 f"{option('tau')} needs {option('beta')} 2 or more: {option('beta')} 1 keeps the "
                 "top token only"
             )
-        penalty = self.repetition_penalty
-        if penalty is not None and not (_is_number(penalty) and penalty > 0):
-            raise SpecDecError(
-                f"{option('repetition_penalty')} must be a number above 0, not {penalty!r}"
-            )
-        if penalty is not None and not 1 / _MAX_PENALTY <= penalty <= _MAX_PENALTY:
-            raise SpecDecError(
-                f"{option('repetition_penalty')} must be from {1 / _MAX_PENALTY} to "
-                f"{_MAX_PENALTY}, not {penalty!r}"
-            )
+        self._check_number("repetition_penalty", lambda penalty: penalty > 0, "a number above 0")
+        low, high = 1 / _MAX_PENALTY, _MAX_PENALTY
+        self._check_number(
+            "repetition_penalty", lambda p: low <= p <= high, f"from {low} to {high}"
+        )
         if (self.min_new_tokens or 0) > (self.max_new_tokens or math.inf):
             raise SpecDecError(
                 f"{option('min_new_tokens')} {self.min_new_tokens} is more than "
@@ -168,18 +160,18 @@ class Options:
     def without_beams(self) -> "Options":
         return replace(self, beam=None, nbest=None, length_penalty=None, early_stopping=None)
 
+    def _check_number(self, name: str, is_allowed: Callable[[float], bool], allowed: str) -> None:
+        value = getattr(self, name)
+        if value is not None and not (_is_number(value) and is_allowed(value)):
+            raise _must_be(name, allowed, value)
+
     def _check_beams(self) -> None:
         check_whole_number("beam", self.beam, 1, _MAX_BEAMS)
         check_whole_number("nbest", self.nbest, 1)
-        penalty, most = self.length_penalty, _MAX_LENGTH_PENALTY
-        if penalty is not None and not (_is_number(penalty) and abs(penalty) <= most):
-            raise SpecDecError(
-                f"{option('length_penalty')} must be from -{most} to {most}, not {penalty!r}"
-            )
+        most = _MAX_LENGTH_PENALTY
+        self._check_number("length_penalty", lambda p: abs(p) <= most, f"from -{most} to {most}")
         if not isinstance(stop := self.early_stopping, bool | None) and stop != "never":
-            raise SpecDecError(
-                f"{option('early_stopping')} must be true, false or never, not {stop!r}"
-            )
+            raise _must_be("early_stopping", "true, false or never", stop)
 
         named = [name for name in _FOR_BEAMS if getattr(self, name) is not None]
         if named and not self.has_beams and (named, self.nbest) != (["nbest"], 1):
@@ -195,14 +187,12 @@ class Options:
 
     def _check_sampling(self) -> None:
         if not isinstance(self.sample, bool | None):
-            raise SpecDecError(f"{option('sample')} must be True or False, not {self.sample!r}")
+            raise _must_be("sample", "True or False", self.sample)
         check_whole_number("seed", self.seed, 0, most=2**64 - 1)
         check_whole_number("num_samples", self.num_samples, 1, _MAX_SAMPLES)
-        if (heat := self.temperature) is not None and not (_is_number(heat) and heat >= 0):
-            raise SpecDecError(f"{option('temperature')} must be a number, 0 or more, not {heat!r}")
-        for name, share in (("top_p", self.top_p), ("lenience", self.lenience)):
-            if share is not None and not (_is_number(share) and 0 < share <= 1):
-                raise SpecDecError(f"{option(name)} must be above 0 and at most 1, not {share!r}")
+        self._check_number("temperature", lambda heat: heat >= 0, "a number, 0 or more")
+        for name in ("top_p", "lenience"):
+            self._check_number(name, lambda share: 0 < share <= 1, "above 0 and at most 1")
 
         named = [name for name in _FOR_SAMPLING if getattr(self, name) is not None]
         named += ["num_samples"] if (self.num_samples or 1) > 1 else []
@@ -233,13 +223,11 @@ class TextFiles:
     def __post_init__(self) -> None:
         for name, value in self.named().items():
             if not isinstance(value, str | os.PathLike):
-                raise SpecDecError(f"{option(name)} must be a string or a path, not {value!r}")
+                raise _must_be(name, "a string or a path", value)
         if self.target_dict and not self.source_dict:
             raise SpecDecError(f"{option('target_dict')} needs {option('source_dict')}")
         if self.tokenizer not in (None, *TOKENIZERS):
-            raise SpecDecError(
-                f"{option('tokenizer')} must be moses or none, not {self.tokenizer!r}"
-            )
+            raise _must_be("tokenizer", "moses or none", self.tokenizer)
 
     def named(self) -> dict[str, Name]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -258,7 +246,7 @@ def check_whole_number(name: str, value: Any, least: int, most: int = 2**40) -> 
     if value is None:
         return
     if not (is_whole_number(value) and value >= least):
-        raise SpecDecError(f"{option(name)} must be a whole number, {least} or more, not {value!r}")
+        raise _must_be(name, f"a whole number, {least} or more", value)
     if value > most:
         raise SpecDecError(f"{option(name)} must be at most {most}, not {value}")
 
@@ -274,6 +262,10 @@ def check_text(what: str, value: object) -> None:
         value.encode()
     except UnicodeEncodeError:
         raise SpecDecError(f"{what} is not valid Unicode: it holds a lone surrogate") from None
+
+
+def _must_be(name: str, allowed: str, value: object) -> SpecDecError:
+    return SpecDecError(f"{option(name)} must be {allowed}, not {value!r}")
 
 
 def _is_number(value: Any) -> bool:

@@ -1,13 +1,10 @@
 """Decode a corpus with the verifier, into data that fairseq-train reads."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
@@ -21,10 +18,6 @@ from specdec.cli.loading import open_checkpoint, open_generator
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
 from specdec.options import Options, check_whole_number
-
-if TYPE_CHECKING:
-    from specdec.loaders.opening import AnyCheckpoint
-    from specdec.training.distillation.corpora import Corpus
 
 _BATCH_SIZE = 64
 
@@ -53,40 +46,27 @@ def run(flags: Namespace) -> None:
     check_whole_number("part_size", flags.part_size, 1)
     if flags.keep_states and options.outputs_each > 1:
         raise SpecDecError("--keep-states stores one output for each line, so it takes no --nbest")
+    if flags.data_bin:
+        refuse_text_flags(flags, "--data-bin", ["valid", "encoding", "prefix"])
     with ExitStack() as files:
-        if flags.data_bin:
-            checkpoint, corpus = _open_data_bin(flags)
-            # The languages chose the direction.
-            options = replace(options, source_lang=None, target_lang=None)
-        else:
-            checkpoint, corpus = _open_text(flags, files)
-        _distill(flags, options, checkpoint, corpus)
+        names = [] if flags.data_bin else [flags.input, *filter(None, [flags.valid])]
+        _distill(
+            flags, options, [files.enter_context(LineReader(n, flags.encoding)) for n in names]
+        )
 
 
-def _open_text(flags: Namespace, files: ExitStack) -> tuple[AnyCheckpoint, Corpus]:
-    train = files.enter_context(LineReader(flags.input, flags.encoding))
-    valid = files.enter_context(LineReader(flags.valid, flags.encoding)) if flags.valid else None
-
-    from specdec.training.distillation.corpora import text_corpus
-
-    checkpoint = open_checkpoint(flags)
-    return checkpoint, text_corpus(checkpoint, train, valid)
-
-
-def _open_data_bin(flags: Namespace) -> tuple[AnyCheckpoint, Corpus]:
-    refuse_text_flags(flags, "--data-bin", ["valid", "encoding", "prefix"])
-
-    from specdec.training.distillation.corpora import open_data_bin
-
-    return open_data_bin(
-        flags.data_bin, flags.model, flags.source_lang, flags.target_lang, flags.revision
-    )
-
-
-def _distill(flags: Namespace, options: Options, checkpoint: AnyCheckpoint, corpus: Corpus) -> None:
+def _distill(flags: Namespace, options: Options, readers: list[LineReader]) -> None:
     from specdec.resuming.parts import Shard, claimed
+    from specdec.training.distillation.corpora import open_data_bin, text_corpus
     from specdec.training.distillation.run import Distillation
 
+    if flags.data_bin:
+        languages = flags.source_lang, flags.target_lang
+        checkpoint, corpus = open_data_bin(flags.data_bin, flags.model, *languages, flags.revision)
+        options = replace(options, source_lang=None, target_lang=None)  # they chose the direction
+    else:
+        checkpoint = open_checkpoint(flags)
+        corpus = text_corpus(checkpoint, *readers)
     shard = Shard.from_environment()
     generator = open_generator(flags, checkpoint, gpu=shard.local_rank)
     # Check the options first: once the folder is open, it accepts no others.

@@ -10,15 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from specdec.cli.console import WarningTally, acceptance_notes, progress_bar, speed_figures
-from specdec.cli.flags import (
-    add_beam_flags,
-    add_decoding_flags,
-    add_drafter_flag,
-    add_model_name,
-    add_sampling_flags,
-    add_source_flags,
-    checked_options,
-)
+from specdec.cli.flags import add_model_name, add_one_output_flags, checked_options
 from specdec.documents.formats import Document, format_named
 from specdec.documents.formats.names import format_of
 from specdec.errors import SpecDecError
@@ -41,11 +33,7 @@ def add_document_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--report", metavar="FILE", help="list the passages to look at, as JSON")
     add("--encoding", metavar="NAME", help="of the input (default: what it declares, or UTF-8)")
-    add_drafter_flag(parser)
-    add_source_flags(parser)
-    add_beam_flags(parser, nbest=False)
-    add_sampling_flags(parser)
-    add_decoding_flags(parser)
+    add_one_output_flags(parser)
 
 
 class DocumentRun:

@@ -51,6 +51,15 @@ def add_drafter_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--drafter", metavar="NAME", help=choices)
 
 
+def add_one_output_flags(parser: ArgumentParser) -> None:
+    """All of `generate`'s options that give one output for a text."""
+    add_drafter_flag(parser)
+    add_source_flags(parser)
+    add_beam_flags(parser, nbest=False)
+    add_sampling_flags(parser)
+    add_decoding_flags(parser)
+
+
 def add_decoding_flags(parser: ArgumentParser, batch_default: str = _USUAL_BATCH) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add("--block-size", type=int, metavar="K", help="draft length (default: adaptive)")

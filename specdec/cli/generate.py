@@ -1,7 +1,5 @@
 """Translate or summarize text, one example a line."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace

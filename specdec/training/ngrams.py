@@ -16,8 +16,7 @@ def write_ngrams(
 ) -> Ngrams:
     target = checkpoint.dictionaries()[1]
     ngrams = Ngrams.count(outputs, order, len(target))
-    if ngrams.lines:
-        file.write(serialized(ngrams, digest([target])))
+    file.write(serialized(ngrams, digest([target])))
     return ngrams
 
 

@@ -75,7 +75,9 @@ def held_out_count(name: str, lines: int, most: int) -> int:
     return min(max(lines // 20, 1), most)
 
 
-def text_corpus(checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader | None) -> Corpus:
+def text_corpus(
+    checkpoint: AnyCheckpoint, train: LineReader, valid: LineReader | None = None
+) -> Corpus:
     lines = Lines.of(train)
     if valid:
         splits: dict[str, Split] = {"train": lines, "valid": Lines.of(valid)}

@@ -39,7 +39,7 @@ _MIN_TRAINING_SHARE = 0.1
 
 @dataclass
 class Training:
-    # It has no drafter.
+    # This generator has no drafter.
     generator: Generator
     work: Workspace
     shard: Shard
