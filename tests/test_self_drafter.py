@@ -81,7 +81,7 @@ def test_tune_measures_it(command):
 @pytest.mark.parametrize(("dtype", "native"), [("int8", "1"), ("float32", "0")])
 def test_it_is_refused_where_it_cannot_run(dtype, native, tiny, monkeypatch):
     monkeypatch.setenv("SPECDEC_NATIVE", native)
-    with pytest.raises(specdec.SpecDecError, match="--drafter self needs"):
+    with pytest.raises(specdec.SpecDecError, match="drafter self needs"):
         specdec.load(tiny("bart"), drafter="self", dtype=dtype, device="cpu")
 
 

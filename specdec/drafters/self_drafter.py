@@ -16,7 +16,7 @@ from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.logit_rules import apply_rules
 from specdec.decoding.request import Request
 from specdec.drafters.trees import Chain, native_drafts
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.kernels.bindings import Decoder, call
 from specdec.kernels.linear import NativeLinear
 from specdec.model.backend import Backend
@@ -47,7 +47,10 @@ def rounded_token_cost(model: EncoderDecoder) -> float:
 
 def self_drafter(model: EncoderDecoder) -> LoadedDrafter:
     if not can_draft_for_itself(model.backend):
-        raise SpecDecError("--drafter self needs a CPU with the C kernels, and no --dtype int8")
+        raise SpecDecError(
+            f"{option('drafter')} self needs a CPU with the C kernels, and no {option('dtype')} "
+            "int8"
+        )
     return LoadedDrafter(partial(SelfDrafter, RoundedDecoder(model)))
 
 

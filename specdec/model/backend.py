@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, option
 from specdec.kernels.bindings import find_library
 from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
@@ -36,7 +36,9 @@ class Backend:
         cls, device: str | torch.device | None = None, dtype: str | torch.dtype = "float32"
     ) -> "Backend":
         if (dtype := str(dtype).removeprefix("torch.")) not in DTYPES:
-            raise SpecDecError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+            raise SpecDecError(
+                f"{option('dtype')} must be one of {', '.join(DTYPES)}, not {dtype!r}"
+            )
         device = choose_device(device, dtype)
         if device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, and text brings hundreds.
@@ -104,15 +106,15 @@ def choose_device(
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise SpecDecError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+        raise SpecDecError(f"{option('device')} must be cpu, cuda or cuda:N, not {name!r}")
     if device.type == "cpu":
         return device
     if dtype == "int8":
-        raise SpecDecError("--dtype int8 is for CPUs: on a GPU, use float16 or bfloat16")
+        raise SpecDecError(f"{option('dtype')} int8 is for CPUs: on a GPU, use float16 or bfloat16")
     if device.index is None and default_gpu is not None:
         device = torch.device("cuda", default_gpu)
     if (device.index or 0) >= torch.cuda.device_count():
         raise SpecDecError(
-            f"--device {device}: PyTorch finds {torch.cuda.device_count()} GPUs here"
+            f"{option('device')} {device}: PyTorch finds {torch.cuda.device_count()} GPUs here"
         )
     return device
