@@ -1,4 +1,5 @@
-"""Adds what pyproject.toml cannot: a `.pth` in site-packages, the drafters and the C code."""
+"""Adds what pyproject.toml cannot: a `.pth` in site-packages, the drafters, the C code
+and its bindings."""
 
 import platform
 import subprocess
@@ -83,7 +84,7 @@ def native_builds() -> list[Extension]:
             extra_link_args=["-pthread", *arch],
             libraries=["m"],
             optional=True,
-            # ctypes loads them, so one wheel serves every version of Python.
+            # cffi loads them, so one wheel serves every version of Python.
             py_limited_api=True,
         )
         for name, flags in builds.items()
@@ -94,5 +95,7 @@ if __name__ == "__main__":
     setup(
         cmdclass={"build_py": BuildWithFiles, "build_ext": BuildKernels},
         ext_modules=native_builds(),
+        # This writes plain Python, so it needs no compiler.
+        cffi_modules=["specdec/kernels/header.py:parse_header"],
         options={"build_ext": {"parallel": len(X86)}, "bdist_wheel": {"py_limited_api": "cp311"}},
     )

@@ -3,9 +3,9 @@
 
 # All that specdec, fairseq and the GPU tests import, beyond what torch and transformers bring.
 packed_wheels=(
-    absl-py bitarray click cloudpickle colorama contourpy cycler Cython defusedxml fonttools
+    absl-py bitarray cffi click cloudpickle colorama contourpy cycler Cython defusedxml fonttools
     hydra-core hypothesis iniconfig joblib kiwisolver lxml matplotlib mock nltk omegaconf pillow
-    pluggy portalocker protobuf pyparsing pytest python-dateutil sacrebleu sacremoses
+    pluggy portalocker protobuf pycparser pyparsing pytest python-dateutil sacrebleu sacremoses
     sentencepiece six sortedcontainers subword-nmt tabulate
     # Newer pips reject the metadata of omegaconf 2.0, and older setuptools that of specdec.
     'pip<24.1' 'setuptools>=77,<81'

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # Written last, so that an interrupted install is tried again.
 stamp=.venv/installed-from
-wanted=$({ pwd; cat constraints.txt pyproject.toml setup.py specdec/kernels/csrc/* specdec/drafters/{.,*}/*.h; } | cksum)
+wanted=$({ pwd; cat constraints.txt pyproject.toml setup.py specdec/kernels/{header.py,csrc/*} specdec/drafters/{.,*}/*.h; } | cksum)
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
 
 if ! command -v "${CXX:-c++}" >/dev/null; then

@@ -11,6 +11,11 @@ enum { PAGE = 4096, MOST_PAGES = 1 << 18 };
 static char *pages[MOST_PAGES];
 static int count;
 
+// The two registers that hold an `Outcome`. A number is in the first.
+typedef struct {
+    int64_t words[2];
+} Result;
+
 static void receive(void *to, size_t size) {
     for (ssize_t got; size; size -= got, to = (char *)to + got)
         if ((got = read(0, to, size)) <= 0) exit(0);
@@ -33,13 +38,15 @@ int main(int argc, char **argv) {
         struct {
             char name[32];
             double real;
-            int64_t whole[10];
+            int64_t whole[16];
         } call;
         receive(&call, sizeof(call));
         // Arm passes floating-point arguments apart from the others, so one form fits every call.
-        int64_t (*function)() = dlsym(library, call.name), *n = call.whole;
-        int64_t reply[] = {0, function(call.real, n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7],
-                                       n[8], n[9])};
+        Result (*function)() = dlsym(library, call.name);
+        int64_t *n = call.whole;
+        Result result = function(call.real, n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8],
+                                 n[9], n[10], n[11], n[12], n[13], n[14], n[15]);
+        int64_t reply[] = {0, result.words[0], result.words[1]};
         write(1, reply, sizeof(reply));
         for (int i = 0; i < count; i++) write(1, pages[i], PAGE), munmap(pages[i], PAGE);
         count = 0;

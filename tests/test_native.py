@@ -7,10 +7,11 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import _cffi_backend
 import pytest
 import torch
 from attached_tools import Untrained
-from emulated import ARM_COMPILER, ArmLibrary, compiled, need
+from emulated import ARM_COMPILER, BASELINE, ArmLibrary, compiled, need
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
@@ -49,8 +50,7 @@ def is_native(stack):
 def without_openmp(tmp_path_factory):
     """As macOS builds it."""
     need("clang")
-    name = "avx2" if platform.machine() == "x86_64" else "neon"
-    return bindings.open_build(compiled(tmp_path_factory.mktemp("clang"), name, "clang"))
+    return bindings.open_build(compiled(tmp_path_factory.mktemp("clang"), BASELINE, "clang"))
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +93,8 @@ def test_each_build_compiles_and_knows_whether_it_runs(name):
     [
         ("linux", "AVX2", None, "not compiled: install a C compiler"),
         ("linux", "AVX2", b"no library", "do not load .*avx2"),
+        # A library that lacks the header's entry points, as an outdated build does.
+        ("linux", "AVX2", Path(_cffi_backend.__file__), "do not load .*symbol"),
         ("linux", "DEFAULT", None, "neither AVX2 nor"),
         ("win32", "AVX2", None, "none for Windows"),
     ],
@@ -101,7 +103,9 @@ def test_the_slow_path_is_named_once_with_its_cause(
     system, capability, content, cause, tmp_path, monkeypatch, caplog
 ):
     if content:
-        (tmp_path / "avx2").write_bytes(content)
+        (tmp_path / "avx2").write_bytes(
+            content.read_bytes() if isinstance(content, Path) else content
+        )
     monkeypatch.setattr(bindings, "build_path", tmp_path.joinpath)
     monkeypatch.setattr(bindings, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")

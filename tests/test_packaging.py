@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from importlib.metadata import version
 
@@ -26,11 +27,14 @@ def test_what_ships_is_small():
     assert megabytes(DATA.parent / "checkpoints") < 55
 
 
+def copy_of_the_source(folder):
+    built = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so", "_boundary.py")
+    return shutil.copytree(DATA.parent, folder, ignore=built)
+
+
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(
-        DATA.parent, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
-    )
+    copy_of_the_source(source)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     # Optimising every build would take most of this test's time.
     (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -Og\n')
@@ -50,6 +54,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert "kernels/_avx2." in others or platform.machine() != "x86_64"
     packages = [source / "specdec", source / "fairseq_plugins"]
     modules = {str(p.relative_to(source)) for each in packages for p in each.rglob("*.py")}
+    modules.add("specdec/kernels/_boundary.py")
     assert packed == modules | {"specdec_fairseq_compat.py", "specdec_fairseq_compat.pth"}
 
     subprocess.run([*pip, "install", "--no-deps", "--target", target, wheel], check=True)
@@ -82,6 +87,37 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         f"pip install 'pip<24.1' && pip install 'specdec[fairseq] @ {wheel.as_uri()}'"
         in bare.stderr
     )
+
+
+TRANSLATES_WITH_PYTORCH = """
+import sys, specdec
+assert specdec.__file__.startswith(sys.argv[1])
+generator = specdec.load(sys.argv[2], drafter="copy", device="cpu")
+assert generator.generate(["A dog runs."])[0].text and not generator._engine.model.native
+print("parsed" if "specdec.kernels.header" in sys.modules else "built")
+"""
+
+
+def bindings_of_a_run_in(folder):
+    verifier = DATA.parent / "checkpoints/multi30k.en-de/verifier.pt"
+    command = [sys.executable, "-c", TRANSLATES_WITH_PYTORCH, folder, verifier]
+    return subprocess.check_output(command, cwd=folder, text=True).strip()
+
+
+def test_the_sdist_installs_and_runs_without_a_compiler(tmp_path):
+    source, target = copy_of_the_source(tmp_path / "source"), tmp_path / "installed"
+    shutil.rmtree(source / "checkpoints")  # compressing them would take most of this test's time
+    assert bindings_of_a_run_in(source) == "parsed"
+
+    make_sdist = "import setuptools.build_meta as backend; backend.build_sdist('..')"
+    subprocess.run([sys.executable, "-c", make_sdist], cwd=source, check=True)
+    [sdist] = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert packed >= {str(path.relative_to(source)) for path in source.glob("specdec/**/*.[ch]")}
+    install = [sys.executable, "-m", "pip", "-q", "install", "--no-deps", "--target", target, sdist]
+    subprocess.run(install, check=True, env=os.environ | {"CC": "false"})
+    assert bindings_of_a_run_in(target) == "built"
 
 
 def test_a_tree_that_is_not_installed_runs():

@@ -2,24 +2,23 @@
 
 import json
 import os
-import platform
 import subprocess
 import sys
 
 import pytest
 from attached_tools import Untrained
-from emulated import ROOT, compiled, need
+from emulated import BASELINE, ROOT, compiled, need, signatures
 from fairseq_tools import DRAFTER, VERIFIER
 from sanitized import WAYS
 
-from specdec.kernels.bindings import find_library, signatures
+from specdec.kernels.bindings import find_library
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not find_library(), reason="needs Linux and the C code"
 )
 
 SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fopenmp"]
-BUILD = os.getenv("SANITIZED_BUILD", "avx2" if platform.machine() == "x86_64" else "neon")
+BUILD = os.getenv("SANITIZED_BUILD", BASELINE)
 SEED, ROUNDS = os.getenv("SANITIZED_SEED", "0"), os.getenv("SANITIZED_ROUNDS", "1")
 
 WRITES_INTO_AN_ARENA = """

@@ -5,12 +5,10 @@ search then takes as many steps as it has scores for. A request's `draft_limit` 
 ahead of its beams to look.
 """
 
-import ctypes
 import time
 from collections.abc import Container, Hashable, Iterable, Sequence
 from copy import copy
 from itertools import islice
-from struct import Struct
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -19,10 +17,10 @@ from specdec.decoding.acceptance import overflow_error
 from specdec.decoding.beam_search import Candidate, Node, Search
 from specdec.decoding.drafting import LoadedDrafter, trimmed
 from specdec.decoding.logit_rules import apply_rules
-from specdec.decoding.packing import PackedRequests, check_rules
+from specdec.decoding.packing import check_rules, request_list
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
-from specdec.kernels.bindings import call
+from specdec.kernels.bindings import buffer, call, zeros
 from specdec.model.transformer import EncoderDecoder
 
 # The logits of at most this many nodes are in memory at once.
@@ -34,7 +32,6 @@ _STEP_PROBABILITY = 0.8  # that a predicted step goes as predicted
 _USUAL_SCORE = -0.15  # of the best token after a beam that has no scores yet
 # In seconds: a step returns after about this long, so that other requests can join the batch.
 _LONGEST_RUN = 0.01
-_CANDIDATE = Struct("qff")
 
 
 class Guess(NamedTuple):
@@ -225,11 +222,10 @@ def _native_candidates(
     """The same in one call to the C code."""
     native = model.native
     assert native
-    packed = PackedRequests((s.request for s, _ in nodes), (node.tokens for _, node in nodes))
-    found = ctypes.create_string_buffer(len(nodes) * count * _CANDIDATE.size)
-    given = native.decoder, packed, states.data_ptr(), len(nodes), count
-    call(native.library.best_candidates, *given, found)
-    candidates = map(Candidate._make, _CANDIDATE.iter_unpack(found))
+    requests = request_list((s.request for s, _ in nodes), (node.tokens for _, node in nodes))
+    found = zeros("Candidate", len(nodes) * count)
+    call(native.library.best_candidates, native.decoder, requests, buffer(states), count, found)
+    candidates = (Candidate(each.token, each.score, each.log_prob) for each in found.data)
     return (list(islice(candidates, count)) for _ in nodes)
 
 

@@ -1,10 +1,9 @@
 """The native step: one call to the C code verifies, accepts and commits. See csrc/round.h."""
 
 import time
-from array import array
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import groupby
-from struct import Struct
 from typing import ClassVar
 
 import torch
@@ -12,14 +11,13 @@ from torch import Tensor
 
 from specdec.decoding.acceptance import Accepted, Drafts, Relaxed, Strict, accept
 from specdec.decoding.drafting import LoadedDrafter
-from specdec.decoding.packing import NO_TOKEN, PackedRequests, check_rules
+from specdec.decoding.packing import check_rules, request_list
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.step import PassReport, Plan, add_to_output, drafted_blocks
-from specdec.kernels.bindings import LOGITS_CHUNK, call
+from specdec.kernels.bindings import C, Pointer, array_of, buffer, call, integers, struct, zeros
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
-_BLOCK, _ACCEPTED = Struct("P2qd"), Struct("4Pq")
 # With this beta and tau, the C code only gives the request's logits, for Python's `accept`.
 _LEFT_TO_PYTHON = 0, 0.0
 
@@ -34,6 +32,8 @@ class NativeStep:
         self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
         self.proposer.share_cache(self.cache)
         self._native, self._vocab_size = model.native, model.config.decoder.vocab_size
+        # Allocating the results for each pass would take a few microseconds.
+        self._results_for = lru_cache(maxsize=16)(_new_results)
 
     @staticmethod
     def batch_key(request: Request) -> Hashable:
@@ -69,30 +69,31 @@ class NativeStep:
         With no drafts, it goes on for up to `most_passes`, and stops when an output ends.
         """
         rules = [_beta_and_tau(request.settings) for request in requests]
-        tokens = sum(len(block.tokens) for block in blocks)
-        if tokens > len(blocks) or _LEFT_TO_PYTHON in rules:
+        sizes = [len(block.tokens) for block in blocks]
+        if (tokens := sum(sizes)) > len(blocks) or _LEFT_TO_PYTHON in rules:
             most_passes = 1
         cache, count, native = self.cache, len(blocks), self._native
-        room = max(most_passes, *(len(block.tokens) for block in blocks))
+        room = max(most_passes, *sizes)
         cache.reserve(max(len(request.tokens) for request in requests) - 1 + room)
-        trees = [array("q", block.tokens + block.parents) for block in blocks]
-        packed_blocks = b"".join(
-            _BLOCK.pack(tree.buffer_info()[0], len(tree) // 2, *rule)
-            for tree, rule in zip(trees, rules, strict=True)
-        )
+        trees = [
+            {"tokens": integers(b.tokens), "parents": integers(b.parents), "beta": beta, "tau": tau}
+            for b, (beta, tau) in zip(blocks, rules, strict=True)
+        ]
         states = torch.empty(most_passes * tokens, self.model.config.width, dtype=torch.float32)
         logits = None
         if _LEFT_TO_PYTHON in rules:
-            logits = states.new_empty(tokens, self._vocab_size + -self._vocab_size % LOGITS_CHUNK)
-        zeros = bytes(8 * count * room)
-        rows, added, counts = array("q", zeros), array("q", zeros), array("q", zeros)
-        log_probs = array("f", zeros)
-        outputs = (each.buffer_info()[0] for each in (rows, added, log_probs, counts))
+            logits = states.new_empty(tokens, self._vocab_size + -self._vocab_size % C.CHUNK)
+        outputs, (rows, added, log_probs, counts) = self._results_for(count, room)
         call(
             native.library.verify,
-            *(native.decoder, cache.native_stores(), PackedRequests(requests), packed_blocks),
-            *(count, most_passes, states.data_ptr(), None if logits is None else logits.data_ptr()),
-            _ACCEPTED.pack(*outputs, room),
+            native.decoder,
+            cache.native(),
+            request_list(requests),
+            array_of("Block", trees),
+            most_passes,
+            buffer(states),
+            buffer(logits),
+            outputs,
         )
 
         results: list[Accepted] = []
@@ -101,19 +102,19 @@ class NativeStep:
             if not is_done:
                 assert logits is not None
                 results += self._accept(logits, [(requests[i], blocks[i]) for i in indices], first)
-                first = sum(len(block.tokens) for block in blocks[: len(results)])
+                first = sum(sizes[: len(results)])
                 continue
             for index in indices:
                 start, end = index * room, index * room + counts[index]
                 path = [row - first for row in rows[start:end]]
-                made = slice(start, end - (added[end - 1] == NO_TOKEN))
-                new = added[made].tolist()
+                made = slice(start, end - (added[end - 1] == C.NO_TOKEN))
+                new = list(added[made])
                 # The commit has moved a draft's accepted states together.
                 step = tokens if most_passes > 1 else 1
                 own_rows = list(range(first, first + len(new) * step, step))
-                results.append(Accepted(path, new, log_probs[made].tolist(), own_rows))
+                results.append(Accepted(path, new, list(log_probs[made]), own_rows))
                 cache.lengths[requests[index].slot] += len(path)
-                first += len(blocks[index].tokens)
+                first += sizes[index]
         return states, results
 
     def _accept(self, logits: Tensor, drafts: Drafts, first_row: int) -> list[Accepted]:
@@ -123,6 +124,17 @@ class NativeStep:
         for (request, _), accepted in zip(drafts, results, strict=True):
             self.cache.keep(request.slot, accepted.path)
         return results
+
+
+def _new_results(count: int, room: int) -> tuple[Pointer, list[Pointer]]:
+    """An `Accepted` for the C code, and its arrays."""
+    arrays = {
+        "rows": zeros("int64_t", count * room),
+        "tokens": zeros("int64_t", count * room),
+        "log_probs": zeros("float", count * room),
+        "counts": zeros("int64_t", count),
+    }
+    return struct("Accepted", **arrays, room=room), [each.data for each in arrays.values()]
 
 
 def _beta_and_tau(settings: Settings) -> tuple[int, float]:

@@ -1,40 +1,36 @@
-"""Requests and their logit rules, as the C code reads them: see kernels/csrc/rules.h."""
+"""Requests and their logit rules, as the C code reads them: see kernels/csrc/boundary.h."""
 
-from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
-from struct import Struct
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Request
+from specdec.kernels.bindings import Buffer, C, Pointer, array_of, integers, struct
 from specdec.model.config import StackConfig
 from specdec.model.native import check_input
 
-NO_TOKEN = -1
-_RULES, _REQUEST = Struct("5qd" + 6 * "Pq" + "P"), Struct("PP4qd")
 
-
-class PackedRequests:
-    """An array of `Request`s, to pass to a C function."""
-
-    def __init__(
-        self, requests: Iterable[Request], histories: Iterable[list[int]] | None = None
-    ) -> None:
-        """`histories` take the place of the requests' own tokens."""
-        self._kept: list[object] = []
-        rows, own_histories = [], iter(histories or ())
-        for request in requests:
-            rules, tokens = _packed(request.rules), array("q", next(own_histories, request.tokens))
-            self._kept += rules, tokens
-            sizes = request.slot, len(request.source), request.draft_limit, request.draft_threshold
-            rows.append(_REQUEST.pack(rules[0].buffer_info()[0], *tokens.buffer_info(), *sizes))
-        self._as_parameter_ = b"".join(rows)
+def request_list(requests: Iterable[Request], histories: Iterable[list[int]] = ()) -> Buffer:
+    """`histories`, if given, take the place of the requests' tokens."""
+    histories = iter(histories)
+    rows = [
+        {
+            "rules": _rules_struct(request.rules),
+            "history": integers(next(histories, request.tokens)),
+            "slot": request.slot,
+            "source_length": len(request.source),
+            "draft_limit": request.draft_limit,
+            "draft_threshold": request.draft_threshold,
+        }
+        for request in requests
+    ]
+    return array_of("Request", rows)
 
 
 @lru_cache(maxsize=256)
 def check_rules(rules: LogitRules, decoder: StackConfig) -> None:
-    """The C code takes token ids and positions on trust."""
+    """Refuse token ids and lengths that the model lacks, before they reach the C code."""
     tokens = [rules.start_token, rules.forced_first_token or 0, rules.forced_last_token or 0]
     tokens += chain(rules.eos_tokens, rules.suppress_tokens, rules.begin_suppress_tokens)
     tokens += chain(rules.forced_prefix, *rules.bad_words_ids, dict(rules.penalties))
@@ -42,21 +38,21 @@ def check_rules(rules: LogitRules, decoder: StackConfig) -> None:
 
 
 @lru_cache(maxsize=256)
-def _packed(rules: LogitRules) -> list[array]:
-    """The `Rules`, then the arrays that those point to."""
-    words = [value for word in rules.bad_words_ids for value in (len(word), *word)]
-    lists = [rules.eos_tokens, rules.suppress_tokens, rules.begin_suppress_tokens]
-    arrays: list[array] = [array("q", each) for each in (*lists, rules.forced_prefix, words)]
-    arrays.append(array("q", [token for token, _ in rules.penalties]))
-    penalties = array("d", [nats for _, nats in rules.penalties])
-    forced = rules.forced_first_token, rules.forced_last_token
-    packed = _RULES.pack(
-        rules.max_new_tokens,
-        rules.min_new_tokens,
-        *(NO_TOKEN if token is None else token for token in forced),
-        rules.no_repeat_ngram_size,
-        rules.repetition_penalty,
-        *(value for each in arrays for value in each.buffer_info()),
-        penalties.buffer_info()[0],
+def _rules_struct(rules: LogitRules) -> Pointer:
+    first, last = rules.forced_first_token, rules.forced_last_token
+    return struct(
+        "Rules",
+        max_new_tokens=rules.max_new_tokens,
+        min_new_tokens=rules.min_new_tokens,
+        forced_first=C.NO_TOKEN if first is None else first,
+        forced_last=C.NO_TOKEN if last is None else last,
+        no_repeat_ngram_size=rules.no_repeat_ngram_size,
+        repetition_penalty=rules.repetition_penalty,
+        eos=integers(rules.eos_tokens),
+        suppress=integers(rules.suppress_tokens),
+        begin_suppress=integers(rules.begin_suppress_tokens),
+        forced_prefix=integers(rules.forced_prefix),
+        bad_words=integers([n for word in rules.bad_words_ids for n in (len(word), *word)]),
+        penalized=integers([token for token, _ in rules.penalties]),
+        penalties=array_of("double", [nats for _, nats in rules.penalties]),
     )
-    return [array("q", packed), *arrays, penalties]

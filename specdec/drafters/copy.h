@@ -2,27 +2,13 @@
 #pragma once
 #include "trees.h"
 
-// The arrays of a `_Source`.
-typedef struct {
-    const int64_t *tokens, *kinds, *distinct;
-    const double *jumps;
-    double *alignment;
-    int64_t length, kind_count, seen;
-} CopySource;
-
-typedef struct {
-    double goes_on, stays_near, novelty;
-    int64_t most_children, remembered, skip_count;
-    const double *skips;
-} CopyModel;
-
 // Write the alignment once `token` has been written. `to` may be the same array as `from`.
 static void align(const CopyModel *model, const CopySource *source, const double *from,
                   int64_t token, double *to, double *restrict strayed) {
-    int64_t length = source->length;
+    int64_t length = source->tokens.length;
     double total = model->novelty, left = 0;
     for (int64_t pos = length - 1; pos >= 0; pos--) {
-        double copied = pos && source->tokens[pos - 1] == token ? from[pos - 1] : 0;
+        double copied = pos && source->tokens.tokens[pos - 1] == token ? from[pos - 1] : 0;
         strayed[pos] = (1 - model->goes_on) * copied + model->novelty * from[pos];
         to[pos] = model->goes_on * copied;
         total += copied;
@@ -30,28 +16,28 @@ static void align(const CopyModel *model, const CopySource *source, const double
     double before = 0, after = 0;
 #pragma omp simd reduction(+ : left, before)
     for (int64_t pos = 0; pos < length; pos++) left += strayed[pos], before += to[pos];
-    for (int64_t skip = 0; skip < model->skip_count; skip++) {
-        double weight = model->stays_near * model->skips[skip];
+    for (int64_t skip = 0; skip < model->skips.length; skip++) {
+        double weight = model->stays_near * model->skips.data[skip];
         for (int64_t pos = skip; pos < length; pos++) to[pos] += weight * strayed[pos - skip];
     }
 #pragma omp simd reduction(+ : after)
     for (int64_t pos = 0; pos < length; pos++) after += to[pos];
     left -= after - before;  // what did not stay near jumps
     for (int64_t pos = 0; pos < length; pos++)
-        to[pos] = (to[pos] + left * source->jumps[pos]) / total;
+        to[pos] = (to[pos] + left * source->jumps.data[pos]) / total;
 }
 
 static Guesses likeliest_copies(const CopyModel *model, const CopySource *source,
                                 const double *alignment, const Rules *rules, Tokens history,
                                 double *by_kind) {
     Guesses guesses = {0};
-    memset(by_kind, 0, source->kind_count * sizeof(double));
-    for (int64_t pos = 0; pos < source->length; pos++)
-        by_kind[source->kinds[pos]] += alignment[pos];
-    for (int64_t kind = 0; kind < source->kind_count; kind++)
+    memset(by_kind, 0, source->distinct.length * sizeof(double));
+    for (int64_t pos = 0; pos < source->tokens.length; pos++)
+        by_kind[source->kinds.data[pos]] += alignment[pos];
+    for (int64_t kind = 0; kind < source->distinct.length; kind++)
         if (is_among_the_best(&guesses, model->most_children, by_kind[kind])
-            && !is_banned(rules, history, source->distinct[kind]))
-            offer(&guesses, model->most_children, source->distinct[kind], by_kind[kind]);
+            && !is_banned(rules, history, source->distinct.tokens[kind]))
+            offer(&guesses, model->most_children, source->distinct.tokens[kind], by_kind[kind]);
     return guesses;
 }
 
@@ -82,8 +68,8 @@ static void copy_job(void *arguments) {
         Tokens output = tree.request->history;
         int64_t unseen = MAX(source->seen, output.length - job->model->remembered);
         for (; unseen < output.length; unseen++)
-            align(job->model, source, source->alignment, output.tokens[unseen], source->alignment,
-                  spare);
+            align(job->model, source, source->alignment.data, output.tokens[unseen],
+                  source->alignment.data, spare);
         source->seen = output.length;
         plant(tree);
         for (int64_t depth = 0, expanded = 1; expanded; depth++) {
@@ -97,7 +83,7 @@ static void copy_job(void *arguments) {
                     double *above = alignments[1 - depth % 2] + node->parent_number * longest;
                     align(job->model, source, above, node->token, own, spare);
                 } else {
-                    memcpy(own, source->alignment, source->length * sizeof(double));
+                    memcpy(own, source->alignment.data, source->tokens.length * sizeof(double));
                 }
                 Tokens history = history_of(tree, index, tokens);
                 const Rules *rules = tree.request->rules;
@@ -108,12 +94,27 @@ static void copy_job(void *arguments) {
     }
 }
 
-EXPORT int64_t draft_copies(const CopyModel *model, CopySource **sources, const Request *requests,
-                            int64_t count, const Drafts *drafts, int64_t threads) {
-    CopyJob job = {model, sources, requests, count, drafts};
-    for (int64_t index = 0; index < count; index++)
-        job.longest_source = MAX(job.longest_source, sources[index]->length);
-    job.longest_history = longest_history(requests, count);
+static Outcome check_copy_source(const CopySource *source) {
+    int64_t length = source->tokens.length;
+    REQUIRE(source->jumps.length >= length && source->alignment.length >= length);
+    REQUIRE(source->kinds.length >= length && source->distinct.length <= length);
+    REQUIRE(are_indices(source->kinds.data, length, source->distinct.length));
+    REQUIRE(source->seen >= 0);
+    return SUCCESS;
+}
+
+Outcome draft_copies(const CopyModel *model, CopySourceList sources, RequestList requests,
+                     const Drafts *drafts, int64_t threads) {
+    int64_t count = requests.length;
+    TRY(check_drafts(requests, ANY_VOCABULARY, drafts));
+    REQUIRE(0 < model->most_children && model->most_children <= MOST_GUESSES);
+    REQUIRE(sources.length >= count);
+    CopyJob job = {model, sources.data, requests.data, count, drafts};
+    for (int64_t index = 0; index < count; index++) {
+        TRY(check_copy_source(sources.data[index]));
+        job.longest_source = MAX(job.longest_source, sources.data[index]->tokens.length);
+    }
+    job.longest_history = longest_history(requests.data, count);
     if (count == 1) threads = 1;
     Arena *arena = open_arena();
     job.scratch = TAKE(arena, double, threads * job.longest_source);

@@ -1,18 +1,17 @@
 """Draft by copying from the source, which suits summaries and edits, or from a request's hint."""
 
-import ctypes
-from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
-from struct import pack
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.request import Request
-from specdec.drafters.trees import Tree, native_drafts
-from specdec.kernels.bindings import call
+from specdec.drafters.native import NativeDrafts
+from specdec.drafters.trees import Tree
+from specdec.kernels.bindings import Library, Pointer, array_of, buffer, struct
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
@@ -77,21 +76,15 @@ class _Source:
         jumps = 1 / (_LEAD_TOKENS + np.arange(len(tokens)))
         self.jumps = jumps / jumps.sum()
         start = np.eye(1, len(tokens))[0]
-        self._alignment = starts_alike * start + (1 - starts_alike) * self._after_jump(start)
+        self.alignment = starts_alike * start + (1 - starts_alike) * self._after_jump(start)
         # How many of the output's tokens that has taken in. The start token is never copied.
-        self._seen = 1
-
-    def packed(self) -> array:
-        """As the `CopySource` of copy.h, which from then on updates the alignment."""
-        arrays = self.tokens, self.kinds, self.distinct, self.jumps, self._alignment
-        sizes = len(self.tokens), len(self.distinct), self._seen
-        return array("q", [*(each.ctypes.data for each in arrays), *sizes])
+        self.seen = 1
 
     def alignment_after(self, output: list[int]) -> np.ndarray:
-        for token in output[max(self._seen, len(output) - _REMEMBERED) :]:
-            self._alignment = self.after(self._alignment, token)
-        self._seen = len(output)
-        return self._alignment
+        for token in output[max(self.seen, len(output) - _REMEMBERED) :]:
+            self.alignment = self.after(self.alignment, token)
+        self.seen = len(output)
+        return self.alignment
 
     def after(self, alignment: np.ndarray, token: int) -> np.ndarray:
         """The alignment once `token` has been written."""
@@ -142,26 +135,37 @@ class CopyDrafter(Proposer):
 class NativeCopyDrafter(Proposer):
     """The same drafts from one call to the C code."""
 
-    def __init__(self, library: ctypes.CDLL, origin: _Origin | None) -> None:
-        self._library, self._origin = library, origin or _source_of(None)
-        self._model = pack(
-            "3d3qP",
-            *(self._origin.goes_on, _STAYS_NEAR, _NOVELTY),
-            *(_MOST_CHILDREN, _REMEMBERED, len(_SKIPS), _SKIPS.ctypes.data),
+    def __init__(self, library: Library, origin: _Origin | None) -> None:
+        self._drafts, self._origin = NativeDrafts(library.draft_copies), origin or _source_of(None)
+        self._model = struct(
+            "CopyModel",
+            goes_on=self._origin.goes_on,
+            stays_near=_STAYS_NEAR,
+            novelty=_NOVELTY,
+            most_children=_MOST_CHILDREN,
+            remembered=_REMEMBERED,
+            skips=array_of("double", _SKIPS.tolist()),
         )
-        self._sources: dict[int, tuple[array, _Source]] = {}
+        # By slot: a `CopySource`.
+        self._sources: dict[int, Pointer] = {}
 
     def start(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._sources.pop(request.slot, None)
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
-        return native_drafts(requests, self._draft)
+        return self._drafts.blocks(requests, self._prepare)
 
-    def _draft(self, requests: list[Request], *packed: object) -> None:
+    def _prepare(self, requests: list[Request]) -> Sequence[object]:
         for request in requests:
             if request.slot not in self._sources:
-                source = self._origin.indexed(request)
-                self._sources[request.slot] = source.packed(), source
-        sources = array("q", [self._sources[r.slot][0].buffer_info()[0] for r in requests])
-        call(self._library.draft_copies, self._model, sources.tobytes(), *packed)
+                self._sources[request.slot] = _source_struct(self._origin.indexed(request))
+        return self._model, array_of("CopySource *", [self._sources[r.slot] for r in requests])
+
+
+def _source_struct(source: _Source) -> Pointer:
+    arrays = {
+        name: buffer(torch.from_numpy(getattr(source, name)))
+        for name in ("tokens", "distinct", "kinds", "jumps", "alignment")
+    }
+    return struct("CopySource", **arrays, seen=source.seen)

@@ -7,7 +7,6 @@ typedef struct {
     const Request *requests;
     int64_t count;
     const Drafts *drafts;
-    // For each request: the path probability below which its chain stops.
     const double *worth_going_on;
     double rounding_noise;
     Layout layout;
@@ -76,16 +75,25 @@ static void self_job(void *arguments) {
     }
 }
 
-// `decoder` is the rounded one, and `stores` are the verifier's.
-EXPORT int64_t draft_self(const Decoder *decoder, const Pass *stores, const double *worth_going_on,
-                          double rounding_noise, const Request *requests, int64_t count,
-                          const Drafts *drafts, int64_t threads) {
-    SelfJob job = {decoder, requests, count, drafts, worth_going_on, rounding_noise};
-    job.longest = longest_of(requests, count);
+Outcome draft_self(const Decoder *decoder, const Cache *cache, DoubleBuffer worth_going_on,
+                   double rounding_noise, RequestList requests, const Drafts *drafts,
+                   int64_t threads) {
+    int64_t count = requests.length;
+    TRY(check_decoder(decoder));
+    TRY(check_drafts(requests, decoder->embedding.vocabulary, drafts));
+    REQUIRE(worth_going_on.length >= count);
+    for (const Request *request = requests.data; request < requests.data + count; request++) {
+        int64_t cells = request->history.length - 1 + request->draft_limit;
+        REQUIRE(has_positions(&decoder->embedding, cells));
+        TRY(check_slot(decoder->stack, cache, request->slot, cells, request->source_length));
+    }
+
+    SelfJob job = {decoder, requests.data, count, drafts, worth_going_on.data, rounding_noise};
+    job.longest = longest_of(requests.data, count);
     Arena *arena = open_arena();
     job.work = take_work(arena, decoder->stack, count, job.longest, 0, threads);
     job.logits = take_logits(arena, &decoder->output, count, NULL);
-    job.layout = take_layout(arena, stores, count, count, count);
+    job.layout = take_layout(arena, cache, count, count, count);
     job.states = TAKE(arena, float, count * job.work.width);
     job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
     job.request_of = TAKE(arena, int64_t, count);

@@ -5,7 +5,6 @@ just past them, where the verifier's next pass overwrites them.
 """
 
 import math
-from array import array
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
@@ -15,14 +14,16 @@ from torch import Tensor
 from specdec.decoding.drafting import LoadedDrafter, Proposer
 from specdec.decoding.logit_rules import apply_rules
 from specdec.decoding.request import Request
-from specdec.drafters.trees import Chain, native_drafts
+from specdec.drafters.native import NativeDrafts
+from specdec.drafters.trees import Chain
 from specdec.errors import SpecDecError, option
-from specdec.kernels.bindings import Decoder, call
+from specdec.kernels.bindings import array_of, struct
 from specdec.kernels.linear import NativeLinear
 from specdec.model.backend import Backend
 from specdec.model.blocks import Block, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.layers import ACTIVATIONS
+from specdec.model.native import decoder_fields
 from specdec.model.runners import NativeRunner
 from specdec.model.transformer import EncoderDecoder
 
@@ -70,8 +71,8 @@ class RoundedDecoder:
         assert isinstance(model.output, NativeLinear)
         assert model.native
         self._output, self.library = model.output.rounded(), model.native.library
-        self.native = Decoder.from_buffer_copy(model.native.decoder)
-        self.native.stack, self.native.output = self._runner.address, self._output.matrix
+        fields = decoder_fields(decoder, self._runner, self._output, model.config.output_scale)
+        self.native = struct("Decoder", **fields)
 
     def logits(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         """One pass: [tokens, vocabulary]."""
@@ -84,23 +85,21 @@ class SelfDrafter(Proposer):
     """Drafts a chain. Where the second-best token is close, it is offered beside the best."""
 
     def __init__(self, decoder: RoundedDecoder) -> None:
-        self._decoder = decoder
+        self._decoder, self._drafts = decoder, NativeDrafts(decoder.library.draft_self)
 
     def share_cache(self, cache: KVCache) -> None:
         self._cache = cache
 
     def draft(self, requests: Sequence[Request]) -> list[Block]:
         greedy = [request for request in requests if not request.sampler]
-        blocks = iter(native_drafts(greedy, self._draft_greedily))
+        blocks = iter(self._drafts.blocks(greedy, self._prepare))
         drawn = iter(self._draw([Chain(request) for request in requests if request.sampler]))
         return [next(drawn if request.sampler else blocks) for request in requests]
 
-    def _draft_greedily(self, requests: list[Request], *packed: object) -> None:
-        decoder, cache = self._decoder, self._cache
-        cache.reserve(max(len(request.tokens) + request.draft_limit for request in requests))
-        thresholds = array("d", map(_worth_going_on, requests)).tobytes()
-        given = decoder.native, cache.native_stores(), thresholds, _ROUNDING_NOISE
-        call(decoder.library.draft_self, *given, *packed)
+    def _prepare(self, requests: list[Request]) -> Sequence[object]:
+        self._cache.reserve(max(len(request.tokens) + request.draft_limit for request in requests))
+        thresholds = array_of("double", [_worth_going_on(request) for request in requests])
+        return self._decoder.native, self._cache.native(), thresholds, _ROUNDING_NOISE
 
     def _draw(self, chains: list[Chain]) -> list[Block]:
         while growing := [c for c in chains if c.can_grow(_worth_going_on(c.request))]:

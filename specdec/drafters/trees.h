@@ -2,20 +2,16 @@
 #pragma once
 #include "kernels/csrc/model.h"
 
-typedef struct {
-    int64_t token, parent;
-    double path_prob;
-    int64_t depth;
-    // Its number among the nodes that were expanded at its depth, and its parent's. Nodes move
-    // in the array, so a drafter indexes its own data by this number.
-    int64_t number, parent_number;
-} Node;
-
-// The drafts that a call returns: each request has `room` nodes, of which the first is its root.
-typedef struct {
-    Node *nodes;
-    int64_t *sizes, room;
-} Drafts;
+static Outcome check_drafts(RequestList requests, int64_t vocabulary, const Drafts *drafts) {
+    TRY(check_requests(requests, vocabulary));
+    for (int64_t index = 0; index < requests.length; index++) {
+        int64_t draft_limit = requests.data[index].draft_limit;
+        REQUIRE(0 < draft_limit && draft_limit < drafts->room);
+    }
+    REQUIRE(drafts->nodes.length >= requests.length * drafts->room);
+    REQUIRE(drafts->sizes.length >= requests.length);
+    return SUCCESS;
+}
 
 // The likeliest nodes come first. No node is likelier than its parent, so they form a tree.
 typedef struct {
@@ -25,7 +21,8 @@ typedef struct {
 } Tree;
 
 INLINE Tree tree_of(const Drafts *drafts, const Request *requests, int64_t index) {
-    return (Tree){&requests[index], drafts->nodes + index * drafts->room, &drafts->sizes[index]};
+    return (Tree){&requests[index], drafts->nodes.data + index * drafts->room,
+                  &drafts->sizes.data[index]};
 }
 
 static void plant(Tree tree) {
@@ -69,8 +66,6 @@ static void add_node(Tree tree, int64_t parent, int64_t token, double probabilit
     }
     nodes[at] = node;
 }
-
-#define MOST_GUESSES 6
 
 // A node's likeliest next tokens, the best first.
 typedef struct {

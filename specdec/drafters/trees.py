@@ -1,40 +1,17 @@
 """The two ways to grow a draft: a tree of the likeliest continuations, or a single chain."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from struct import Struct
 
 from torch import Tensor
 
 from specdec.decoding.acceptance import top_tokens
-from specdec.decoding.packing import PackedRequests
 from specdec.decoding.request import Request
 from specdec.decoding.sampler import sample_drafts
+from specdec.kernels.bindings import C
 from specdec.model.blocks import Block
 
-# As in trees.h.
-_NODE, _DRAFTS = Struct("qqd24x"), Struct("PPq")
-MOST_GUESSES = 6
-
-
-def native_drafts(requests: Sequence[Request], draft: Callable[..., None]) -> list[Block]:
-    """The blocks of a drafter in C. `draft` gets the requests that may draft, if there are any.
-
-    Its other arguments are the last ones of every drafter's entry point.
-    """
-    blocks = {request: request.empty_block() for request in requests}
-    if drafting := [request for request in requests if request.draft_limit]:
-        room = 1 + max(request.draft_limit for request in drafting)
-        nodes = array("B", bytes(len(drafting) * room * _NODE.size))
-        sizes = array("q", bytes(8 * len(drafting)))
-        drafts = _DRAFTS.pack(nodes.buffer_info()[0], sizes.buffer_info()[0], room)
-        draft(drafting, PackedRequests(drafting), len(drafting), drafts)
-        for index, (request, size) in enumerate(zip(drafting, sizes, strict=True)):
-            own = nodes[(index * room + 1) * _NODE.size : (index * room + size) * _NODE.size]
-            for node in _NODE.iter_unpack(own):
-                blocks[request].add(*node)
-    return list(blocks.values())
+MOST_GUESSES: int = C.MOST_GUESSES
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,43 @@
-"""Find the build of the C code that suits this CPU, and mirror its structures for ctypes.
+"""Call the C code, which csrc/boundary.h declares, and find the build that suits this CPU.
 
-The structures are those of microkernel.h, layers.h and model.h. They keep no tensor alive.
+Every buffer and struct that is made here keeps alive all that it points to.
 """
 
-import ctypes
 import logging
+import os
 import platform
 import sys
+from collections.abc import Callable, Container
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Int, Pointer = ctypes.c_int64, ctypes.c_void_p
+try:
+    from specdec.kernels._boundary import ffi
+except ModuleNotFoundError:  # setup.py has not run in this checkout
+    from specdec.kernels.header import parse_header
+
+    ffi = parse_header()
+
+# One build of the C code. Its attributes are the entry points.
+Library: TypeAlias = Any
+Pointer: TypeAlias = Any
+# A struct's fields by name, to nest in another struct. A field that is left out is zero.
+Fields: TypeAlias = dict[str, Any]
+
+# The header's constants.
+C = SimpleNamespace(
+    **{
+        name: value
+        for enum in ("Constant", "Activation", "Storage", "Status")
+        for name, value in ffi.typeof(enum).relements.items()
+    }
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,25 +48,88 @@ _BUILDS = {
     "aarch64": ("neon",),
     "arm64": ("neon",),
 }
-# In the order of `Storage` in csrc/microkernel.h.
-STORAGES = (torch.float32, torch.float16, torch.int8, "int4")
-# As in csrc/logits.h: a row of logits is padded to a multiple of this.
-LOGITS_CHUNK = 256
+_POINTER_TYPES = {torch.float32: "float *", torch.float64: "double *", torch.int64: "int64_t *"}
+# 4-bit weights lie in a tensor of bytes.
+_STORAGES = {
+    torch.float32: C.FLOAT32,
+    torch.float16: C.FLOAT16,
+    torch.int8: C.INT8,
+    torch.uint8: C.INT4,
+}
 
 
-def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
-    """Build a ctypes `_fields_` list from pairs of a type and space-separated names."""
-    return [(name, kind) for kind, names in groups for name in names.split()]
+class Buffer(tuple):
+    """A pointer and a length: any of the header's buffers and lists. cffi checks the type."""
+
+    data, length = property(itemgetter(0)), property(itemgetter(1))
+    # What holds the memory that the buffer points to, or that its elements point to.
+    owner: object = None
 
 
-def call(function: Any, *arguments: object) -> None:
-    """Call an entry point with PyTorch's thread count, as the two share one OpenMP runtime."""
-    if not function(*arguments, torch.get_num_threads()):
+ABSENT = Buffer((ffi.NULL, 0))
+
+
+def buffer(tensor: Tensor | None) -> Buffer:
+    """Lend a tensor's memory to the C code."""
+    if tensor is None:
+        return ABSENT
+    _check_tensor(tensor, _POINTER_TYPES)
+    lent = Buffer((ffi.cast(_POINTER_TYPES[tensor.dtype], tensor.data_ptr()), tensor.numel()))
+    lent.owner = tensor
+    return lent
+
+
+def stored(tensor: Tensor) -> Fields:
+    """Lend a tensor's memory as a `Stored`, which says what its type is."""
+    _check_tensor(tensor, _STORAGES)
+    data = _keeping(ffi.cast("void *", tensor.data_ptr()), tensor)
+    return {"data": data, "bytes": tensor.nbytes, "storage": _STORAGES[tensor.dtype]}
+
+
+def integers(values: list[int] | tuple[int, ...]) -> Buffer:
+    return Buffer((ffi.new("int64_t[]", values), len(values)))
+
+
+def zeros(element: str, length: int) -> Buffer:
+    """Room for results of this C type."""
+    return Buffer((ffi.new(f"{element}[]", length), length))
+
+
+def array_of(element: str, items: list[Any]) -> Buffer:
+    """A copy of the items, which are of this C type: numbers, pointers or `Fields`."""
+    copied = Buffer((ffi.new(f"{element}[]", items), len(items)))
+    copied.owner = items
+    return copied
+
+
+def struct(name: str, /, **fields: object) -> Pointer:
+    return _keeping(ffi.new(f"{name} *", fields), fields)
+
+
+def call(entry_point: Callable[..., Any], *arguments: object) -> None:
+    """Call with PyTorch's thread count, as the two share one OpenMP runtime. It frees the GIL."""
+    outcome = entry_point(*arguments, torch.get_num_threads())
+    if outcome.status == C.DONE:
+        return
+    if outcome.status == C.OUT_OF_MEMORY:
         raise MemoryError
+    condition = ffi.string(outcome.failed_check).decode()
+    raise ValueError(f"the C code refused a call, as it requires {condition}")
+
+
+def _check_tensor(tensor: Tensor, dtypes: Container[torch.dtype]) -> None:
+    if not (tensor.dtype in dtypes and tensor.is_cpu and tensor.is_contiguous()):
+        layout = f"on {tensor.device} with strides {tensor.stride()}"
+        raise ValueError(f"the C code cannot read a {tensor.dtype} tensor {layout}")
+
+
+def _keeping(pointer: Pointer, owner: object) -> Pointer:
+    """The same pointer, which keeps `owner` alive."""
+    return ffi.gc(pointer, lambda _: owner)
 
 
 @cache
-def find_library() -> ctypes.CDLL | None:
+def find_library() -> Library | None:
     """The best build that this CPU runs. If there is none, it says why, once."""
     names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), _BUILDS.get(platform.machine()))
     cause = "this CPU has neither AVX2 nor Arm's dot-product instructions"
@@ -53,7 +139,7 @@ def find_library() -> ctypes.CDLL | None:
         try:
             if (build := open_build(path)).runs_here():
                 return build
-        except (OSError, AttributeError) as error:
+        except Exception as error:  # cffi's error for a missing symbol has no narrower base
             missing = "they were not compiled: install a C compiler, and then specdec again"
             cause = f"they do not load ({error})" if path.exists() else missing
     logger.warning("decoding takes a slower path without the C kernels, as %s", cause)
@@ -64,139 +150,9 @@ def build_path(name: str) -> Path:
     return Path(__file__).with_name(f"_{name}.abi3.so")
 
 
-def open_build(path: Path) -> ctypes.CDLL:
-    build = ctypes.CDLL(str(path))
-    for name, types in signatures().items():
-        function = getattr(build, name)
-        function.argtypes, function.restype = types, Int
+def open_build(path: Path) -> Library:
+    # It is never unloaded, as a daemon thread may be in a call when Python exits.
+    build = ffi.dlopen(str(path), os.RTLD_LOCAL | os.RTLD_NODELETE)
+    for name in dir(build):  # a build from an older header fails here, and not in a call
+        getattr(build, name)
     return build
-
-
-class Matrix(ctypes.Structure):
-    """Mirrors `Matrix` in csrc/microkernel.h, which describes the packed layout."""
-
-    _fields_ = fields((Pointer, "packed scales biases"), (Int, "storage inputs outputs"))
-
-
-class Norm(ctypes.Structure):
-    _fields_ = fields((Pointer, "weight bias"), (ctypes.c_double, "epsilon"))
-
-    @classmethod
-    def of(cls, norm: Any) -> "Norm":
-        if isinstance(norm, nn.Identity):
-            return cls()
-        bias = norm.bias.data_ptr() if isinstance(norm, nn.LayerNorm) else None
-        return cls(norm.weight.data_ptr(), bias, norm.eps)
-
-
-class Sublayer(ctypes.Structure):
-    _fields_ = fields((Norm, "norm"), (Matrix, "in_ out"))
-
-    @classmethod
-    def of(cls, norm: nn.Module, in_: Any, out: Any) -> "Sublayer":
-        return cls(Norm.of(norm), in_.matrix, out.matrix)
-
-
-class LayerWeights(ctypes.Structure):
-    _fields_ = fields((Sublayer, "self_attention cross_attention feed_forward"))
-
-    @classmethod
-    def of(cls, layer: Any) -> "LayerWeights":
-        own, forward, cross = layer.self_attention, layer.feed_forward, Sublayer()
-        if layer.is_decoder:
-            across = layer.cross_attention
-            cross = Sublayer.of(layer.cross_attention_norm, across.query, across.out)
-        return cls(
-            Sublayer.of(layer.self_attention_norm, own.qkv, own.out),
-            cross,
-            Sublayer.of(layer.feed_forward_norm, forward.up, forward.down),
-        )
-
-
-class StackWeights(ctypes.Structure):
-    _fields_ = fields(
-        (Pointer, "layers"),
-        (Int, "depth heads head_width pre_norm activation"),
-        (ctypes.c_double, "attention_scale"),
-        (Pointer, "bias"),
-        (Int, "tables reach"),
-        (Norm, "final_norm"),
-    )
-
-
-class Store(ctypes.Structure):
-    _fields_ = fields((Pointer, "data"), (Int, "slots capacity storage"))
-
-    @classmethod
-    def of(cls, store: Tensor) -> "Store":
-        return cls(store.data_ptr(), store.shape[1], store.shape[4], STORAGES.index(store.dtype))
-
-
-class Pass(ctypes.Structure):
-    _fields_ = fields(
-        (Pointer, "sequences"),
-        (Int, "sequence_count"),
-        (Pointer, "paths positions"),
-        (Store, "target source"),
-    )
-
-
-class Embedding(ctypes.Structure):
-    _fields_ = fields(
-        (Pointer, "table row_scales positions"),
-        (Int, "width unpositioned_token"),
-        (ctypes.c_double, "scale"),
-        (Norm, "norm"),
-    )
-
-    @classmethod
-    def of(cls, stack: Any) -> "Embedding":
-        table, scales = stack.embedding.weight, getattr(stack.embedding, "scales", None)
-        return cls(
-            table.data_ptr(),
-            None if scales is None else scales.data_ptr(),
-            None if stack.positions is None else stack.positions.weight.data_ptr(),
-            table.shape[1],
-            -1 if stack.unpositioned_token is None else stack.unpositioned_token,
-            stack.embedding_scale,
-            Norm.of(stack.embedding_norm),
-        )
-
-
-class Encoder(ctypes.Structure):
-    _fields_ = fields((Embedding, "embedding"), (Pointer, "stack"))
-
-
-class Decoder(ctypes.Structure):
-    _fields_ = fields(
-        (Embedding, "embedding"),
-        (Pointer, "stack key_values"),
-        (Matrix, "output"),
-        (ctypes.c_double, "output_scale"),
-    )
-
-
-def signatures() -> dict[str, list[Any]]:
-    encoder, decoder, pass_ = map(ctypes.POINTER, (Encoder, Decoder, Pass))
-    # Every drafter's last arguments: the requests, their count, the drafts and the threads.
-    drafting = [Pointer, Int, Pointer, Int]
-    return {
-        "runs_here": [],
-        "panel_width": [],
-        "group_size": [],
-        "team_size": [Int],
-        "linear": [Pointer, Pointer, Int, Pointer, Int],
-        "pack_floats": [Pointer, Pointer, ctypes.c_double, Int],
-        "int4_bytes": [Pointer],
-        "round_to_int4": [Pointer, Pointer, Int],
-        "run_stack": [Pointer, Pointer, Pointer, Int],
-        "encode": [encoder, decoder, pass_, Pointer, Pointer, Int],
-        "verify": [decoder, pass_, Pointer, Pointer, Int, Int, Pointer, Pointer, Pointer, Int],
-        "best_candidates": [decoder, Pointer, Pointer, Int, Int, Pointer, Int],
-        "candidates_bytes": [Pointer, Int],
-        "read_source": [Pointer, pass_, Pointer, Pointer, Pointer, Int],
-        "draft_attached": [Pointer, pass_, Pointer, *drafting],
-        "draft_copies": [Pointer, Pointer, *drafting],
-        "draft_independent": [Pointer, Pointer, Pointer, Pointer, Pointer, *drafting],
-        "draft_self": [decoder, pass_, Pointer, ctypes.c_double, *drafting],
-    }

@@ -5,11 +5,8 @@ These layers pack them once. They rely on our C code or on private PyTorch opera
 `cpu_kernels` checks each on a small GEMM before it is used.
 """
 
-import ctypes
 import math
 from collections.abc import Callable
-from copy import copy
-from ctypes import CDLL
 from functools import cache, partial
 
 import torch
@@ -17,18 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.hardware import cpu_name
-from specdec.kernels.bindings import STORAGES, Matrix, call
+from specdec.kernels.bindings import C, Fields, Library, buffer, call, stored, struct, zeros
 
 # A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
 
 # Weights are converted this many outputs at a time, so that the copies stay in the CPU's cache.
 _SLICE = 128
-# As in csrc/rotation.h.
-_SHORTEST_ROTATION, _LONGEST_ROTATION = 16, 128
 
 
-def cpu_kernels(dtype: torch.dtype, library: CDLL | None) -> list[Kernel]:
+def cpu_kernels(dtype: torch.dtype, library: Library | None) -> list[Kernel]:
     """The kernels that work on this CPU, the fastest first."""
     kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
     if dtype == torch.int8:
@@ -54,41 +49,50 @@ class NativeLinear(nn.Module):
     """The C GEMM, with float32 in and out. It computes `scales * (stored @ inputs) + bias`."""
 
     def __init__(
-        self, library: CDLL, packed: Tensor, inputs: int, scales: Tensor, bias: Tensor | None
+        self, library: Library, packed: Tensor, inputs: int, scales: Tensor, bias: Tensor | None
     ) -> None:
-        """`packed` is in float32, float16 or int8, as in microkernel.h. `scales` is [outputs]."""
+        """`packed` is laid out as a `Matrix` in boundary.h. `scales` is [outputs]."""
         super().__init__()
-        self.library, outputs = library, len(scales)
-        padding = -outputs % library.panel_width()
+        self.library, self.inputs, self.outputs = library, inputs, len(scales)
+        self.weight_dtype, self.weight_bytes = packed.dtype, packed.nbytes
+        padding = -self.outputs % library.panel_width()
         biases = torch.zeros_like(scales) if bias is None else bias
-        # `matrix` points into these tensors, so they must stay alive.
-        self._kept = [packed, *(F.pad(each.float(), (0, padding)) for each in (scales, biases))]
-        addresses = (tensor.data_ptr() for tensor in self._kept)
-        self.matrix = Matrix(*addresses, STORAGES.index(packed.dtype), inputs, outputs)
-        self._padded_width, self.weight_bytes = outputs + padding, packed.nbytes
+        self._scales, self._biases = (F.pad(t.float(), (0, padding)) for t in (scales, biases))
+        self._padded_width = self.outputs + padding
+        self.matrix: Fields = {
+            "packed": stored(packed),
+            "scales": buffer(self._scales),
+            "biases": buffer(self._biases),
+            "inputs": inputs,
+            "outputs": self.outputs,
+        }
+        self._matrix = struct("Matrix", **self.matrix)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        matrix = self.matrix
-        if inputs.shape[-1] != matrix.inputs:
-            raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {matrix.inputs}")
+        if inputs.shape[-1] != self.inputs:
+            raise ValueError(f"{inputs.shape[-1]} inputs for a layer of {self.inputs}")
         inputs = inputs.cpu().float().contiguous()
         outputs = inputs.new_empty(*inputs.shape[:-1], self._padded_width)
-        rows = inputs.numel() // matrix.inputs
-        call(self.library.linear, ctypes.byref(matrix), inputs.data_ptr(), rows, outputs.data_ptr())
-        return outputs if self._padded_width == matrix.outputs else outputs[..., : matrix.outputs]
+        rows = inputs.numel() // self.inputs
+        call(self.library.linear, self._matrix, buffer(inputs), rows, buffer(outputs))
+        return outputs if self._padded_width == self.outputs else outputs[..., : self.outputs]
+
+    def fill(self, weight: Tensor, scale: float) -> bool:
+        """Pack [outputs, inputs] float32 weights times `scale`. Returns whether they are exact."""
+        is_exact = zeros("int64_t", 1).data
+        call(self.library.pack_floats, self._matrix, buffer(weight), scale, is_exact)
+        return bool(is_exact[0])
 
     def rounded(self) -> "NativeLinear":
         """A copy of a float layer, with 4-bit weights: see csrc/int4.h."""
-        original, layer = ctypes.byref(self.matrix), copy(self)
-        packed = torch.empty(self.library.int4_bytes(original), dtype=torch.uint8)
-        call(self.library.round_to_int4, original, packed.data_ptr())
-        layer._kept, layer.weight_bytes = [packed, *self._kept[1:]], packed.nbytes
-        layer.matrix = matrix = Matrix.from_buffer_copy(self.matrix)
-        matrix.packed, matrix.storage = packed.data_ptr(), STORAGES.index("int4")
+        packed = torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
+        scales, biases = self._scales[: self.outputs], self._biases[: self.outputs]
+        layer = NativeLinear(self.library, packed, self.inputs, scales, biases)
+        call(self.library.round_to_int4, self._matrix, layer._matrix)
         return layer
 
 
-def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+def native_float32(build: Library, weight: Tensor, bias: Tensor | None) -> nn.Module:
     """Our C kernel. Like FBGEMM's, it stores the weights in 16 bits if that is lossless."""
     weight = weight.float().contiguous()
     outputs, inputs = weight.shape
@@ -97,13 +101,12 @@ def native_float32(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Modul
         packed = torch.empty(outputs + -outputs % build.panel_width(), inputs, dtype=dtype)
         scales = weight.new_full([outputs], 1 / (scale or 1))
         layer = NativeLinear(build, packed, inputs, scales, bias)
-        given = ctypes.byref(layer.matrix), weight.data_ptr(), scale or 1
-        if build.pack_floats(*given, torch.get_num_threads()):
+        if layer.fill(weight, scale or 1):
             break
     return layer
 
 
-def native_int8(build: CDLL, weight: Tensor, bias: Tensor | None) -> nn.Module:
+def native_int8(build: Library, weight: Tensor, bias: Tensor | None) -> nn.Module:
     levels, scales = quantized_weights(weight, _rotated_weights)
     (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
     if outputs % panel or inputs % group:
@@ -207,8 +210,8 @@ def _rotated_weights(rows: Tensor) -> Tensor:
 @cache
 def _hadamard(width: int) -> Tensor:
     """For the longest blocks that divide this width."""
-    size = min(width & -width, _LONGEST_ROTATION)
-    signs = range(size if size >= _SHORTEST_ROTATION else 1)
+    size = min(width & -width, C.LONGEST_ROTATION)
+    signs = range(size if size >= C.SHORTEST_ROTATION else 1)
     rows = [[(-1) ** (row & column).bit_count() for column in signs] for row in signs]
     return torch.tensor(rows, dtype=torch.float32, device="cpu")
 
@@ -217,12 +220,12 @@ def quantized_weights(
     weight: Tensor, transform: Callable[[Tensor], Tensor] = Tensor.float
 ) -> tuple[Tensor, Tensor]:
     """Quantise each output separately: [outputs, inputs] int8 weights, and [outputs] scales."""
-    stored = torch.empty_like(weight, dtype=torch.int8)
+    levels = torch.empty_like(weight, dtype=torch.int8)
     scales = torch.empty(len(weight), dtype=torch.float32)
     for start in range(0, len(weight), _SLICE):
         part = slice(start, start + _SLICE)
-        stored[part], scales[part] = quantized(transform(weight[part]))
-    return stored, scales
+        levels[part], scales[part] = quantized(transform(weight[part]))
+    return levels, scales
 
 
 def has_bfloat16_arithmetic() -> bool:

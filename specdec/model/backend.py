@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from ctypes import CDLL
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.errors import SpecDecError, option
-from specdec.kernels.bindings import find_library
+from specdec.kernels.bindings import Library, find_library
 from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 from specdec.options import DTYPES
@@ -26,7 +25,7 @@ class Backend:
     # The type that the weights are rounded to.
     precision: torch.dtype
     # The C code, if it is in use.
-    library: CDLL | None
+    library: Library | None
     # Whether greedy decoding takes the CUDA-graph step.
     uses_graphs: bool
     _kernels: dict[torch.dtype, list[Kernel]] = field(default_factory=dict, compare=False)

@@ -7,13 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from ctypes import CDLL
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.bindings import Pass, Store
+from specdec.kernels.bindings import Fields, Library, Pointer, stored, struct
 from specdec.model.blocks import PassInputs, padding_bias
 from specdec.model.config import StackConfig
 from specdec.model.layers import Context
@@ -36,7 +35,7 @@ class KVCache:
         stack: StackConfig,
         dtype: torch.dtype,
         device: torch.device,
-        library: CDLL | None = None,
+        library: Library | None = None,
         source_dtype: torch.dtype | None = None,
     ) -> None:
         """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
@@ -49,7 +48,7 @@ class KVCache:
         # By slot: the source that it holds, and what was made of it, such as the encoder's states.
         self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
         self._closed: set[int] = set()
-        self._native_stores: tuple[Tensor, Tensor, Pass] | None = None
+        self._native: tuple[Tensor, Tensor, Pointer] | None = None
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         """Empty these slots, and make room for their sources."""
@@ -94,12 +93,14 @@ class KVCache:
         for slot, own in zip(slots, memory.split(list(lengths)), strict=True):
             self.source[layer, slot, :, :, : len(own)] = own.movedim(0, 2)
 
-    def native_stores(self) -> Pass:
-        """Where the C code finds the keys and values, until the cache next grows."""
-        known = self._native_stores
+    def native(self) -> Pointer:
+        """The `Cache` for the C code. It is valid until the cache next grows."""
+        known = self._native
         if not (known and known[0] is self.target and known[1] is self.source):
-            stores = Pass(target=Store.of(self.target), source=Store.of(self.source))
-            known = self._native_stores = self.target, self.source, stores
+            cache = struct(
+                "Cache", target=store_fields(self.target), source=store_fields(self.source)
+            )
+            known = self._native = self.target, self.source, cache
         return known[2]
 
     def share_sources(self, origins: Mapping[int, int]) -> None:
@@ -108,11 +109,11 @@ class KVCache:
         copies = {}
         for slot, origin in origins.items():
             if self.encoded.get(slot, [None])[0] != (source := encoded[slot][0]):
-                stored = self.source[:, origin, :, :, : self.room_for(len(source))]
+                held = self.source[:, origin, :, :, : self.room_for(len(source))]
                 overwritten = origins.get(origin, origin) != origin
-                copies[slot] = stored.clone() if overwritten else stored
-        for slot, stored in copies.items():
-            self.source[:, slot, :, :, : stored.shape[3]] = stored
+                copies[slot] = held.clone() if overwritten else held
+        for slot, held in copies.items():
+            self.source[:, slot, :, :, : held.shape[3]] = held
         self.encoded |= encoded
 
     def context(self, inputs: PassInputs, bias: Tensor) -> Context:
@@ -143,15 +144,13 @@ class KVCache:
         """The C code reads keys and values in whole panels, so it needs some padding."""
         if self._library is None:
             return length
-        panel = self._library.panel_width()
-        overreads = self.source.shape[5] % panel != 0
-        return length + -length % panel + panel * overreads
+        return self._library.source_capacity(length, self.source.shape[5])
 
     def _enlarged(self, store: Tensor, slots: int, capacity: int) -> Tensor:
         layers, old_slots, _, heads, old_capacity, head_width = store.shape
         if slots <= old_slots and capacity <= old_capacity:
             return store
-        self._native_stores = None  # it would keep the old one alive
+        self._native = None  # it would keep the old one alive
         shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
         if store.is_cpu:
             larger = recycled_bytes(math.prod(shape) * store.itemsize).view(store.dtype).view(shape)
@@ -163,6 +162,11 @@ class KVCache:
         for slot in set(range(old_slots)) - (self._closed if store is self.target else set()):
             larger[:, slot, :, :, :old_capacity] = store[:, slot]
         return larger
+
+
+def store_fields(store: Tensor) -> Fields:
+    """A `Store` for the C code, from [layers, slots, 2, heads, capacity, head_width]."""
+    return {"keys_values": stored(store), "slots": store.shape[1], "capacity": store.shape[4]}
 
 
 def recycled_bytes(size: int) -> Tensor:

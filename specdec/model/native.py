@@ -1,8 +1,6 @@
 """A model as the C code reads it: see kernels/csrc/model.h."""
 
-import ctypes
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,31 +8,38 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError
-from specdec.kernels.bindings import Decoder, Embedding, Encoder, Matrix, Pass, call
+from specdec.kernels.bindings import (
+    Buffer,
+    C,
+    Fields,
+    array_of,
+    buffer,
+    call,
+    ffi,
+    integers,
+    stored,
+    struct,
+)
 from specdec.model.cache import KVCache
 from specdec.model.config import StackConfig
-from specdec.model.runners import NativeRunner
+from specdec.model.runners import NativeRunner, norm_fields, sequence_list
 
 
 class NativeModel:
-    """It points into the modules that it is made from, so those must outlive it."""
-
     def __init__(self, encoder: Any, decoder: Any, output: Any, output_scale: float) -> None:
         """`encoder` and `decoder` are `Stack`s. The encoder may be one that PyTorch runs."""
         self.library = output.library
         self._key_values = key_value_matrices(decoder.layers)
-        self.decoder = Decoder(
-            Embedding.of(decoder),
-            decoder.runner.address,
-            ctypes.addressof(self._key_values),
-            output.matrix,
-            output_scale,
+        self.decoder = struct(
+            "Decoder", **decoder_fields(decoder, decoder.runner, output, output_scale)
         )
         # For each weight of the decoder.
-        self.weight_bytes = (4, 2, 1)[decoder.layers[0].feed_forward.up.matrix.storage]
-        self.encoder = None
+        self.weight_bytes = decoder.layers[0].feed_forward.up.weight_dtype.itemsize
+        self.encoder = ffi.NULL
         if isinstance(encoder.runner, NativeRunner):
-            self.encoder = Encoder(Embedding.of(encoder), encoder.runner.address)
+            self.encoder = struct(
+                "Encoder", embedding=embedding_fields(encoder), stack=encoder.runner.stack
+            )
 
     def balanced_tokens(self, threads: int) -> int:
         """About how many tokens make a pass's arithmetic take as long as reading its weights.
@@ -57,17 +62,17 @@ class NativeModel:
 
         If PyTorch runs the encoder, it gives the states.
         """
-        tokens = array("q", chain.from_iterable(sources))
+        tokens = integers(list(chain.from_iterable(sources)))
         if states is None:
-            states = torch.empty(len(tokens), self.decoder.embedding.width, dtype=torch.float32)
-        inputs = source_pass(cache, slots, map(len, sources))
-        given = tokens.buffer_info()[0], states.data_ptr()
-        call(self.library.encode, self.encoder, self.decoder, inputs, *given)
+            states = torch.empty(tokens.length, self.decoder.embedding.width, dtype=torch.float32)
+        sequences = sequence_list(list(map(len, sources)), [{"slot": slot} for slot in slots])
+        weights = self.encoder, self.decoder.stack, self._key_values
+        call(self.library.encode, *weights, cache.native(), sequences, tokens, buffer(states))
         return states
 
 
 def check_input(tokens: Sequence[int], length: int, stack: StackConfig) -> None:
-    """Refuse what would make the C code read outside the stack's embedding tables."""
+    """Refuse what lies outside the stack's embedding tables, in words that a user can act on."""
     if min(tokens) < 0 or max(tokens) >= stack.vocab_size:
         token = next(token for token in tokens if not 0 <= token < stack.vocab_size)
         raise SpecDecError(f"the token id {token} is not among the model's {stack.vocab_size}")
@@ -77,16 +82,31 @@ def check_input(tokens: Sequence[int], length: int, stack: StackConfig) -> None:
         )
 
 
-def key_value_matrices(layers: Sequence[Any]) -> ctypes.Array[Matrix]:
-    return (Matrix * len(layers))(*(layer.cross_attention.key_value.matrix for layer in layers))
+def embedding_fields(stack: Any) -> Fields:
+    table, positions = stack.embedding.weight, stack.positions and stack.positions.weight
+    unpositioned = stack.unpositioned_token
+    return {
+        "table": stored(table),
+        "row_scales": buffer(getattr(stack.embedding, "scales", None)),
+        "positions": buffer(positions),
+        "vocabulary": len(table),
+        "width": table.shape[1],
+        "max_positions": 0 if positions is None else len(positions),
+        "unpositioned_token": C.NO_TOKEN if unpositioned is None else unpositioned,
+        "scale": stack.embedding_scale,
+        "norm": norm_fields(stack.embedding_norm),
+    }
 
 
-def source_pass(cache: KVCache, slots: Sequence[int], lengths: Iterable[int]) -> Pass:
-    """A pass over sources, end to end, whose keys and values go into these slots."""
-    rows, first = array("q"), 0
-    for slot, length in zip(slots, lengths, strict=True):
-        rows.extend((first, length, slot, 0, 0))
-        first += length
-    inputs = Pass(rows.buffer_info()[0], len(slots), source=cache.native_stores().source)
-    inputs.kept = rows  # the pass points into them
-    return inputs
+def decoder_fields(stack: Any, runner: NativeRunner, output: Any, output_scale: float) -> Fields:
+    """The embeddings of `stack`, the layers of `runner`, and the output layer."""
+    return {
+        "embedding": embedding_fields(stack),
+        "stack": runner.stack,
+        "output": output.matrix,
+        "output_scale": output_scale,
+    }
+
+
+def key_value_matrices(layers: Sequence[Any]) -> Buffer:
+    return array_of("Matrix", [layer.cross_attention.key_value.matrix for layer in layers])

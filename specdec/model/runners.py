@@ -1,22 +1,35 @@
 """The two ways to run a stack of layers: with PyTorch, or in one call to the C code."""
 
-import ctypes
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from specdec.kernels.bindings import STORAGES, LayerWeights, Norm, Pass, StackWeights, Store, call
+from specdec.kernels.bindings import (
+    ABSENT,
+    Buffer,
+    C,
+    Fields,
+    Pointer,
+    array_of,
+    buffer,
+    call,
+    integers,
+    struct,
+)
 from specdec.model.blocks import Block, PassInputs, Ragged, cells_needed, hide_unless, padding_bias
-from specdec.model.cache import KVCache
+from specdec.model.cache import KVCache, store_fields
 from specdec.model.config import StackConfig
 from specdec.model.layers import ACTIVATIONS, Context, run_layers
 
-# In the order of the C code's enum.
-_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_new", "silu")]
+_C_ACTIVATIONS = {
+    ACTIVATIONS["relu"]: C.RELU,
+    ACTIVATIONS["gelu"]: C.GELU,
+    ACTIVATIONS["gelu_new"]: C.TANH_GELU,
+    ACTIVATIONS["silu"]: C.SILU,
+}
 
 # Cross-attention's [layers, rows, 2, heads, longest, head_width], and each row's length.
 Source = tuple[Tensor, Sequence[int]]
@@ -84,24 +97,23 @@ class NativeRunner:
         layers = list(layers)
         first, bias = layers[0], None if bias is None else bias.contiguous()
         self._library = first.feed_forward.up.library
-        weights = (LayerWeights * len(layers))(*map(LayerWeights.of, layers))
-        # The C code points into these, so they must outlive it.
-        self._kept = layers, final_norm, bias, weights
-        self._stack = StackWeights(
-            ctypes.addressof(weights),
-            len(layers),
-            *first.self_attention.head_shape,
-            first.pre_norm,
-            _ACTIVATIONS.index(first.feed_forward.activation),
-            first.self_attention.scale,
-            None if bias is None else bias.data_ptr(),
-            *((0, 0) if bias is None else (len(bias), bias.shape[2] // 2)),
-            Norm.of(final_norm),
+        heads, head_width = first.self_attention.head_shape
+        self.stack = struct(
+            "Stack",
+            layers=array_of("Layer", [_layer_fields(layer) for layer in layers]),
+            heads=heads,
+            head_width=head_width,
+            pre_norm=first.pre_norm,
+            activation=_C_ACTIVATIONS[first.feed_forward.activation],
+            attention_scale=first.self_attention.scale,
+            bias=buffer(bias),
+            tables=0 if bias is None else len(bias),
+            reach=0 if bias is None else bias.shape[2] // 2,
+            final_norm=norm_fields(final_norm),
         )
-        self.address = ctypes.addressof(self._stack)
         # Beside int8 weights, a source's keys and values in float32 would be most of what a pass
         # reads, and their rounding to 16 bits is slight beside that of the weights.
-        is_int8 = STORAGES[first.feed_forward.up.matrix.storage] == torch.int8
+        is_int8 = first.feed_forward.up.weight_dtype == torch.int8
         self._source_dtype = torch.float16 if is_int8 else None
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
@@ -114,29 +126,68 @@ class NativeRunner:
         source: Source | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        rows, store = np.zeros((len(lengths), 5), np.int64), Store()
-        rows[:, 0], rows[:, 1] = np.cumsum(lengths) - lengths, lengths
+        stores: Fields = {}
+        details: list[Fields] = [{}] * len(lengths)
         if source:
-            memory = source[0].contiguous()
-            rows[:, 2], rows[:, 4], store = range(len(rows)), source[1], Store.of(memory)
-        positions = None if positions is None else positions.contiguous()
-        added = None if positions is None else positions.data_ptr()
-        return self._run(states, Pass(rows.ctypes.data, len(rows), None, added, Store(), store))
+            stores = {"source": store_fields(source[0].contiguous())}
+            details = [{"slot": row, "source_length": n} for row, n in enumerate(source[1])]
+        sequences = sequence_list(lengths, details)
+        added = buffer(None if positions is None else positions.contiguous())
+        return self._run(states, struct("Cache", **stores), sequences, ABSENT, added)
 
     def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
         cache.reserve(cells_needed(blocks, cache.lengths))
-        rows: list[int] = []
-        paths: list[list[int]] = []
-        for block in blocks:
-            slot, count = block.slot, len(block.tokens)
-            rows += [len(paths), count, slot, cache.lengths[slot], cache.source_lengths[slot]]
-            paths += block.paths
+        details = [
+            {
+                "slot": slot,
+                "cached": cache.lengths[slot],
+                "source_length": cache.source_lengths[slot],
+            }
+            for slot in (block.slot for block in blocks)
+        ]
+        sequences = sequence_list([len(block.tokens) for block in blocks], details)
+        paths = [path for block in blocks for path in block.paths]
         bounds = accumulate(map(len, paths), initial=len(paths) + 1)
-        integers = np.array([*rows, *bounds, *chain.from_iterable(paths)], np.int64)
-        start, stores = integers.ctypes.data, map(Store.of, (cache.target, cache.source))
-        return self._run(states, Pass(start, len(blocks), start + 8 * len(rows), None, *stores))
+        mask = integers([*bounds, *chain.from_iterable(paths)])
+        return self._run(states, cache.native(), sequences, mask, ABSENT)
 
-    def _run(self, states: Tensor, inputs: Pass) -> Tensor:
+    def _run(
+        self, states: Tensor, cache: Pointer, sequences: Buffer, paths: Buffer, positions: Buffer
+    ) -> Tensor:
         states = states.to(torch.float32).contiguous()
-        call(self._library.run_stack, self.address, ctypes.byref(inputs), states.data_ptr())
+        call(
+            self._library.run_stack, self.stack, cache, sequences, paths, positions, buffer(states)
+        )
         return states
+
+
+def sequence_list(lengths: Sequence[int], details: Sequence[Fields]) -> Buffer:
+    """`Sequence`s of these lengths, end to end. `details` has the other fields of each."""
+    rows, first = [], 0
+    for length, others in zip(lengths, details, strict=True):
+        rows.append({"first": first, "count": length, **others})
+        first += length
+    return array_of("Sequence", rows)
+
+
+def norm_fields(norm: Any) -> Fields:
+    if isinstance(norm, nn.Identity):
+        return {}
+    bias = norm.bias if isinstance(norm, nn.LayerNorm) else None
+    return {"weight": buffer(norm.weight), "bias": buffer(bias), "epsilon": norm.eps}
+
+
+def sublayer_fields(norm: nn.Module, first: Any, second: Any) -> Fields:
+    return {"norm": norm_fields(norm), "in": first.matrix, "out": second.matrix}
+
+
+def _layer_fields(layer: Any) -> Fields:
+    attention, forward = layer.self_attention, layer.feed_forward
+    fields = {
+        "self_attention": sublayer_fields(layer.self_attention_norm, attention.qkv, attention.out),
+        "feed_forward": sublayer_fields(layer.feed_forward_norm, forward.up, forward.down),
+    }
+    if layer.is_decoder:
+        norm, cross = layer.cross_attention_norm, layer.cross_attention
+        fields["cross_attention"] = sublayer_fields(norm, cross.query, cross.out)
+    return fields

@@ -16,7 +16,7 @@ from specdec.decoding.drafting import LoadedDrafter
 from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
 from specdec.drafters.attached.graph import AttachedGraphDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
-from specdec.drafters.attached.native import NativeAttachedDrafter, NativeWeights
+from specdec.drafters.attached.native import NativeAttachedDrafter, weights_struct
 from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
@@ -125,8 +125,9 @@ class StoredDrafter:
         weights = AttachedWeights(model, verifier.decoder.embedding, verifier.backend, target_ids)
         token_bytes = self.config.token_bytes
         if verifier.native:
-            native = NativeWeights(weights, verifier.native.decoder.embedding)
-            return LoadedDrafter(partial(NativeAttachedDrafter, native), None, token_bytes)
+            native = weights_struct(weights, verifier.decoder)
+            in_c = partial(NativeAttachedDrafter, verifier.native.library, weights, native)
+            return LoadedDrafter(in_c, None, token_bytes)
         eager, in_graph = partial(AttachedDrafter, weights), partial(AttachedGraphDrafter, weights)
         return LoadedDrafter(eager, in_graph, token_bytes)
 

@@ -3,18 +3,6 @@
 #pragma once
 #include "source.h"
 
-// What the drafter has of a request.
-typedef struct {
-    // See `candidates_in`.
-    int64_t *memory;
-    // An anchor is an output token with the verifier's state that chose it. These are how many are
-    // in the cache, and the [new anchors, verifier width] states. The start token has no state.
-    int64_t cached;
-    const float *states;
-    // How many tokens the coverage has taken in. With 0, it starts anew.
-    int64_t covered;
-} Anchors;
-
 // A node whose next tokens are wanted.
 typedef struct {
     int64_t request, recent[RECENT];
@@ -77,7 +65,8 @@ static void lay_out_anchors(AttachedJob *job) {
         const Request *request = &job->requests[index];
         int64_t cached = job->anchors[index].cached, newest = request->history.length - 1;
         CopyCandidates *source = &job->sources[index];
-        *source = candidates_in(job->model, job->anchors[index].memory, request->source_length);
+        *source =
+            candidates_in(job->model, job->anchors[index].memory.data, request->source_length);
         int64_t covered = job->anchors[index].covered;
         float *coverage = source->coverage;
         if (!covered) memset(coverage, 0, CHANNELS * source->length * sizeof(float));
@@ -105,7 +94,7 @@ static void run_backbone(const AttachedJob *job) {
         float *in = memset(row_of(rows.in, row), 0, features * sizeof(float));
         if (anchor)
             standardize(&model->decoder_input,
-                        job->anchors[index].states + (anchor - first) * features, in);
+                        job->anchors[index].states.data + (anchor - first) * features, in);
         token_features(model, &model->token_input, layout->tokens[row], row_of(rows.more, row));
     }
     project(&model->decoder_input.linear, rows.in, rows.staged, rows.states);
@@ -114,7 +103,7 @@ static void run_backbone(const AttachedJob *job) {
         int64_t newest = job->requests[layout->sequence_of[row]].history.length - 1;
         float *state = memcpy(job->hidden + row * width, row_of(rows.states, row), 4 * width);
         add_scaled(state, row_of(rows.out, row), 1, width);
-        add_scaled(state, model->places + MAX(layout->positions[row] - newest, 0) * width, 1,
+        add_scaled(state, model->places.data + MAX(layout->positions[row] - newest, 0) * width, 1,
                    width);
         add_sinusoids(model, layout->positions[row], state);
     }
@@ -177,7 +166,7 @@ static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *sou
         for (int64_t rank = 0; rank < ranks; rank++, at++) {
             // A shortlist's tokens are frequent ones, so the vocabulary's GEMM has their products.
             int64_t column = source->columns[at];
-            probs[at] = rank ? scores.values[column] - model->frequent_biases[column]
+            probs[at] = rank ? scores.values[column] - model->frequent_biases.data[column]
                              : dot(state, source->vectors + pos * model->width, model->width);
             probs[at] +=
                 log_probs[pos] + by_rank[rank] + by_rank[ranks + rank] * source->scores[at];
@@ -196,7 +185,7 @@ static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *sou
         by_column[column] = 0;
     }
     while (1) {
-        int64_t token = model->frequent[pop_best(&scores, &score)];
+        int64_t token = model->frequent.data[pop_best(&scores, &score)];
         if (!is_among_the_best(&guesses, MOST_GUESSES, expf(score - total))) return guesses;
         if (!is_among(token, (Tokens){guesses.tokens, guesses.count}))
             offer(&guesses, MOST_GUESSES, token, expf(score - total));
@@ -205,7 +194,7 @@ static Guesses likeliest_tokens(const Attached *model, const CopyCandidates *sou
 
 static void add_bigram(const Attached *model, const int64_t recent[RECENT], float *state) {
     int64_t hash = ((recent[0] + 1) * 1103515245 + (recent[1] + 1) * 742938285) % INT32_MAX;
-    add_scaled(state, model->bigrams + hash % model->bigram_count * model->width, BIGRAM_GAIN,
+    add_scaled(state, model->bigrams.data + hash % model->bigram_count * model->width, BIGRAM_GAIN,
                model->width);
 }
 
@@ -229,7 +218,7 @@ static void run_head(const AttachedJob *job, int64_t depth) {
         float *state = row_of(rows.states, node);
         add_scaled(state, job->hidden + (seq->first + seq->count - job->depths + depth) * width, 1,
                    width);
-        if (model->bigrams) add_bigram(model, job->frontier[node].recent, state);
+        if (model->bigrams.data) add_bigram(model, job->frontier[node].recent, state);
         normalize(&model->pointer_norm, state, row_of(rows.out, node), width);
     }
     project(&model->query, rows.out, rows.staged, rows.in);
@@ -293,24 +282,38 @@ static void attached_job(void *arguments) {
     }
 }
 
-// `stores` are the drafter's own. Each request's new anchors are added to its slot.
-EXPORT int64_t draft_attached(const Attached *model, const Pass *stores, const Anchors *anchors,
-                              const Request *requests, int64_t count, const Drafts *drafts,
-                              int64_t threads) {
-    AttachedJob job = {model, anchors, requests,
-                       count, drafts,  MIN(model->block_size, drafts->room - 1)};
+static Outcome check_anchors(const Attached *model, const Anchors *anchors,
+                             const Request *request) {
+    REQUIRE(anchors->memory.length >= memory_length(model, request->source_length));
+    REQUIRE(is_index(anchors->cached, request->history.length));
+    int64_t new_states = request->history.length - MAX(anchors->cached, 1);
+    REQUIRE(anchors->states.length >= new_states * model->embedding.width);
+    return SUCCESS;
+}
+
+Outcome draft_attached(const Attached *model, const Cache *cache, AnchorsList anchors,
+                       RequestList requests, const Drafts *drafts, int64_t threads) {
+    int64_t count = requests.length, depths = MIN(model->block_size, drafts->room - 1);
+    TRY(check_attached(model));
+    TRY(check_drafts(requests, model->embedding.vocabulary, drafts));
+    REQUIRE(anchors.length >= count);
     int64_t tokens = 0, cells = 0, nodes = count * (drafts->room - 1);
     for (int64_t index = 0; index < count; index++) {
-        int64_t size = requests[index].history.length - anchors[index].cached + job.depths - 1;
+        const Request *request = &requests.data[index];
+        int64_t end = request->history.length - 1 + depths, size = end - anchors.data[index].cached;
+        TRY(check_slot(model->stack, cache, request->slot, end, request->source_length));
+        TRY(check_anchors(model, &anchors.data[index], request));
         tokens += size, cells += size * (size + 1) / 2;
     }
-    job.longest = longest_of(requests, count) + job.depths;
+
+    AttachedJob job = {model, anchors.data, requests.data, count, drafts, depths};
+    job.longest = longest_of(requests.data, count) + depths;
     job.scratch_each =
         ROUND_UP(job.longest * (model->ranks + 2) + model->vocabulary.outputs + 2 * LANES, 16);
     Arena *arena = open_arena();
     job.work = take_work(arena, model->stack, tokens, job.longest, 0, threads);
     job.logits = take_logits(arena, &model->vocabulary, nodes, NULL);
-    job.layout = take_layout(arena, stores, count, tokens, cells);
+    job.layout = take_layout(arena, cache, count, tokens, cells);
     job.rows = take_rows(arena, model, MAX(tokens, RECENT * nodes));
     job.sources = TAKE(arena, CopyCandidates, count);
     job.hidden = TAKE(arena, float, tokens * model->width);

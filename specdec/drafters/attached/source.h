@@ -1,37 +1,44 @@
 // The attached drafter's weights, and how it reads a source. This mirrors `read_sources` in
-// model.py, and pointer_generator.py, which explain the terms. native.py has the bindings.
+// model.py, and pointer_generator.py, which explain the terms. native.py calls it.
 #pragma once
 #include "drafters/trees.h"
 
 enum { RECENT = 2, CHANNELS = 4, BEFORE = 3, WINDOW = 5, TYPICAL_SHORTLIST_SCORE = 4 };
 enum { BIGRAM_GAIN = 8 };
 
-// Standardises each of the verifier's features, and projects them.
-typedef struct {
-    const float *mean, *deviation;
-    Matrix linear;
-} Standardizing;
-
-typedef struct {
-    // The verifier's.
-    Embedding embedding;
-    const Stack *stack;
-    const Matrix *key_values;
-    // The frequent tokens' ids in ascending order, their biases, and the embeddings of the depths.
-    const int64_t *frequent;
-    const float *frequent_biases, *places;
-    // [width / 2]: the rates of the position signal's sines and cosines.
-    const float *rates;
-    // [bigram_count, width], or NULL.
-    const float *bigrams;
-    // `widest` is the most inputs or outputs of any matrix but `shortlist` and `vocabulary`.
-    int64_t bigram_count, block_size, ranks, width, widest;
-    Standardizing encoder_input, decoder_input, token_input, token_output;
-    Matrix shortlist, gloss_input, key, recent_input, query, coverage_weights, read, rank_weights,
-        vocabulary;
-    Norm source_norm, pointer_norm, final_norm;
-    Sublayer feed_forward;
-} Attached;
+static Outcome check_attached(const Attached *model) {
+    int64_t features = model->embedding.width, width = model->width;
+    int64_t frequent = model->vocabulary.outputs, hidden = model->feed_forward.in.outputs;
+    TRY(check_embedding(&model->embedding));
+    TRY(check_stack(model->stack, width));
+    TRY(check_key_values(model->stack, model->key_values));
+    REQUIRE(model->stack->heads * model->stack->head_width == width);
+    REQUIRE(model->block_size > 0 && model->ranks > 1);
+    REQUIRE(model->frequent.length >= frequent && model->frequent_biases.length >= frequent);
+    REQUIRE(model->places.length >= model->block_size * width && model->rates.length >= width / 2);
+    REQUIRE(!model->bigrams.data || model->bigram_count > 0);
+    REQUIRE(ABSENT_OR_HOLDS(model->bigrams, model->bigram_count * width));
+    const Standardizing *projections[] = {&model->encoder_input, &model->decoder_input,
+                                          &model->token_input, &model->token_output};
+    for (int i = 0; i < 4; i++) {
+        const Standardizing *projection = projections[i];
+        REQUIRE(projection->mean.length >= features && projection->deviation.length >= features);
+        TRY(check_matrix(&projection->linear, features, width));
+    }
+    TRY(check_matrix(&model->shortlist, features, frequent));
+    TRY(check_matrix(&model->gloss_input, width, width));
+    TRY(check_matrix(&model->key, width, model->query.outputs));
+    TRY(check_matrix(&model->recent_input, RECENT * width, width));
+    TRY(check_matrix(&model->query, width, model->key.outputs));
+    TRY(check_matrix(&model->coverage_weights, width, CHANNELS * WINDOW));
+    TRY(check_matrix(&model->read, width, width));
+    TRY(check_matrix(&model->rank_weights, width, 2 * model->ranks));
+    TRY(check_matrix(&model->vocabulary, width, frequent));
+    TRY(check_norm(&model->source_norm, width));
+    TRY(check_norm(&model->pointer_norm, width));
+    TRY(check_norm(&model->final_norm, width));
+    return check_sublayer(&model->feed_forward, width, hidden, hidden);
+}
 
 // One source's copy candidates, `ranks` for each position, and its coverage.
 typedef struct {
@@ -46,9 +53,9 @@ typedef struct {
     int64_t length;
 } CopyCandidates;
 
-// The caller keeps each source in memory of this size.
-EXPORT int64_t candidates_bytes(const Attached *model, int64_t length) {
-    return length * (24 * model->ranks + 4 * (2 * model->width + model->key.outputs + CHANNELS));
+int64_t memory_length(const Attached *model, int64_t length) {
+    int64_t floats = 2 * model->ranks + 2 * model->width + model->key.outputs + CHANNELS;
+    return length * 2 * model->ranks + (length * floats + 1) / 2;
 }
 
 static CopyCandidates candidates_in(const Attached *model, int64_t *memory, int64_t length) {
@@ -66,9 +73,20 @@ typedef struct {
     Word *staged;
 } Rows;
 
+// The most inputs or outputs of any matrix, apart from those that give logits.
+static int64_t widest_of(const Attached *model) {
+    int64_t sizes[] = {model->embedding.width,          model->recent_input.inputs,
+                       model->key_values.data->outputs, model->key.outputs,
+                       model->coverage_weights.outputs, model->rank_weights.outputs,
+                       model->feed_forward.in.outputs};
+    int64_t widest = 0;
+    for (size_t i = 0; i < sizeof(sizes) / sizeof(*sizes); i++) widest = MAX(widest, sizes[i]);
+    return widest;
+}
+
 static Rows take_rows(Arena *arena, const Attached *model, int64_t count) {
-    int64_t stride = ROUND_UP(model->widest, PANEL) + PANEL;
-    Rows rows = {.staged = take_staged(arena, count, model->widest)};
+    int64_t widest = widest_of(model), stride = ROUND_UP(widest, PANEL) + PANEL;
+    Rows rows = {.staged = take_staged(arena, count, widest)};
     StridedView *views[] = {&rows.states, &rows.in, &rows.out, &rows.more};
     for (int i = 0; i < 4; i++)
         *views[i] = (StridedView){TAKE(arena, float, count * stride), stride, count};
@@ -90,7 +108,7 @@ static void token_vector(const Attached *model, int64_t token, float *to) {
 
 static void standardize(const Standardizing *by, const float *from, float *to) {
     for (int64_t i = 0; i < by->linear.inputs; i++)
-        to[i] = (from[i] - by->mean[i]) / by->deviation[i];
+        to[i] = (from[i] - by->mean.data[i]) / by->deviation.data[i];
 }
 
 // What `by` projects for a token. NO_TOKEN gives zeros.
@@ -104,18 +122,18 @@ static void token_features(const Attached *model, const Standardizing *by, int64
 
 static void add_sinusoids(const Attached *model, int64_t position, float *to) {
     for (int64_t i = 0, waves = model->width / 2; i < waves; i++) {
-        to[i] += sinf(position * model->rates[i]);
-        to[waves + i] += cosf(position * model->rates[i]);
+        to[i] += sinf(position * model->rates.data[i]);
+        to[waves + i] += cosf(position * model->rates.data[i]);
     }
 }
 
 static int64_t column_of(const Attached *model, const int64_t *source, int64_t token) {
     int64_t low = 0, size = model->vocabulary.outputs, first = 0;
     for (int64_t high = size - 1; low < high;) {
-        if (model->frequent[(low + high) / 2] < token) low = (low + high) / 2 + 1;
+        if (model->frequent.data[(low + high) / 2] < token) low = (low + high) / 2 + 1;
         else high = (low + high) / 2;
     }
-    if (model->frequent[low] == token) return low;
+    if (model->frequent.data[low] == token) return low;
     while (source[first] != token) first++;
     return size + first;
 }
@@ -141,7 +159,7 @@ static void choose_candidates(const SourceJob *job, int64_t pos, float *translat
     float shortlist[ROUND_UP(model->ranks, LANES)], vector[width];
     for (int64_t rank = 1; rank < model->ranks; rank++) {
         source->columns[at + rank] = pop_best(&scores, &shortlist[rank - 1]);
-        source->tokens[at + rank] = model->frequent[source->columns[at + rank]];
+        source->tokens[at + rank] = model->frequent.data[source->columns[at + rank]];
         source->strengths[at + rank] = expf((shortlist[rank - 1] - shortlist[0]) / 2);
         source->scores[at + rank] = shortlist[rank - 1] - TYPICAL_SHORTLIST_SCORE;
     }
@@ -163,7 +181,7 @@ static void source_job(void *arguments) {
     int64_t length = source->length, width = model->width, key_width = model->key.outputs;
     FOR_SHARE(pos, length)
         for (int64_t i = 0; i < job->encoded.stride; i++)
-            row_of(in, pos)[i] = row_of(job->encoded, pos)[i] - model->encoder_input.mean[i];
+            row_of(in, pos)[i] = row_of(job->encoded, pos)[i] - model->encoder_input.mean.data[i];
     compute_logits(&job->logits, in, 1);
     FOR_SHARE(pos, length) {
         choose_candidates(job, pos, row_of(in, pos));
@@ -193,22 +211,30 @@ static void source_job(void *arguments) {
         memcpy(source->keys + pos * key_width, row_of(more, pos), key_width * sizeof(float));
         memcpy(source->values + pos * width, row_of(states, pos), width * sizeof(float));
     }
-    for (int64_t layer = 0; layer < model->stack->depth; layer++) {
-        project(&model->key_values[layer], states, staged, out);
+    for (int64_t layer = 0; layer < model->stack->layers.length; layer++) {
+        project(&model->key_values.data[layer], states, staged, out);
         store_sources(model->stack, job->pass, layer, out);
     }
 }
 
-// `pass` has one sequence. Store its keys and values in its slot, and its candidates in `memory`.
-EXPORT int64_t read_source(const Attached *model, const Pass *pass, const int64_t *tokens,
-                           float *encoded, int64_t *memory, int64_t threads) {
-    int64_t length = token_count(pass);
+Outcome read_source(const Attached *model, const Cache *cache, int64_t slot, Tokens tokens,
+                    FloatBuffer encoded, IntBuffer memory, int64_t threads) {
+    int64_t length = tokens.length, vocabulary = model->embedding.vocabulary;
+    TRY(check_attached(model));
+    // Every draft comes after this call, so this long list is checked only here.
+    REQUIRE(are_indices(model->frequent.data, model->frequent.length, vocabulary));
+    TRY(check_slot(model->stack, cache, slot, 0, length));
+    REQUIRE(are_in_vocabulary(tokens, vocabulary));
+    REQUIRE(encoded.length >= length * model->embedding.width);
+    REQUIRE(memory.length >= memory_length(model, length));
+
+    Pass pass = {&(Sequence){0, length, slot}, 1, .source = cache->source};
     Arena *arena = open_arena();
     SourceJob job = {model,
-                     pass,
-                     tokens,
-                     {encoded, model->embedding.width, length},
-                     candidates_in(model, memory, length),
+                     &pass,
+                     tokens.tokens,
+                     {encoded.data, model->embedding.width, length},
+                     candidates_in(model, memory.data, length),
                      take_rows(arena, model, length)};
     job.logits = take_logits(arena, &model->shortlist, length, NULL);
     return run_on_team(arena, source_job, &job, threads);

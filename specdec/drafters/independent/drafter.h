@@ -3,15 +3,6 @@
 #include "drafters/trees.h"
 
 typedef struct {
-    Decoder decoder;
-    // [block size, width], or NULL.
-    const float *distances;
-    // [positions, width]: the soft copy's query at each position, or NULL.
-    const float *copy_queries;
-    int64_t mask_token, block_size, max_positions;
-} Independent;
-
-typedef struct {
     const Independent *model;
     // Its `source` has a slot for each request.
     Pass pass;
@@ -21,7 +12,7 @@ typedef struct {
     const Request *requests;
     const Drafts *drafts;
     // For each request: whether its draft is a tree, and not a chain.
-    const char *branches;
+    const int64_t *branches;
     int64_t *histories, longest;
     Sequence *sequences;
     Work work;
@@ -37,8 +28,8 @@ static void embed_mask(const IndependentJob *job, int64_t index, int64_t distanc
     int64_t width = embedding->width, length = job->source_lengths[index];
     float vector[width];
     memset(to, 0, sizeof(vector));
-    if (model->copy_queries) {
-        const float *query = model->copy_queries + (history.length - 1 + distance) * width;
+    if (model->copy_queries.data) {
+        const float *query = model->copy_queries.data + (history.length - 1 + distance) * width;
         const float *keys = job->copied + index * 2 * job->pass.source.capacity * width;
         const float *values = keys + job->pass.source.capacity * width;
         float *weights = job->work.scratch + team.thread * job->work.scratch_each;
@@ -48,10 +39,10 @@ static void embed_mask(const IndependentJob *job, int64_t index, int64_t distanc
         for (int64_t pos = 0; pos < length; pos++)
             add_scaled(to, values + pos * width, weights[pos], width);
     }
-    if (model->distances)
-        add_scaled(to, model->distances + distance * width, embedding->scale, width);
-    if (model->distances ? history.length > 1 : !model->copy_queries) {
-        look_up(embedding, model->distances ? last_of(history) : model->mask_token, vector);
+    if (model->distances.data)
+        add_scaled(to, model->distances.data + distance * width, embedding->scale, width);
+    if (model->distances.data ? history.length > 1 : !model->copy_queries.data) {
+        look_up(embedding, model->distances.data ? last_of(history) : model->mask_token, vector);
         add_scaled(to, vector, embedding->scale, width);
     }
 }
@@ -93,7 +84,7 @@ static void independent_job(void *arguments) {
     int64_t block_size = job->model->block_size;
     for (int64_t index = 0, first = 0; index < count && !team.thread; index++) {
         int64_t known = job->requests[index].history.length - 1;
-        int64_t size = MIN(known + block_size, job->model->max_positions);
+        int64_t size = MIN(known + block_size, embedding->max_positions);
         job->sequences[index] = (Sequence){first, size, index, 0, job->source_lengths[index]};
         first += size;
     }
@@ -109,7 +100,7 @@ static void independent_job(void *arguments) {
             } else {
                 embed_mask(job, index, position - (history.length - 1), state);
             }
-            memcpy(job->positions + at, embedding->positions + position * width, 4 * width);
+            memcpy(job->positions + at, embedding->positions.data + position * width, 4 * width);
             add_scaled(state, job->positions + at, 1, width);
         }
     }
@@ -134,21 +125,41 @@ static void independent_job(void *arguments) {
     }
 }
 
-// Each request must have room for a mask, and a draft limit above 0.
-EXPORT int64_t draft_independent(const Independent *model, const Store *attended,
-                                 const float *copied, const int64_t *source_lengths,
-                                 const char *branches, const Request *requests, int64_t count,
-                                 const Drafts *drafts, int64_t threads) {
-    IndependentJob job = {model,    {.sequence_count = count, .source = *attended},
-                          copied,   source_lengths,
-                          requests, drafts,
-                          branches};
-    int64_t tokens = 0, width = model->decoder.embedding.width;
+static Outcome check_independent(const Independent *model) {
+    const Embedding *embedding = &model->decoder.embedding;
+    TRY(check_decoder(&model->decoder));
+    REQUIRE(embedding->positions.data && model->block_size > 0);
+    REQUIRE(ABSENT_OR_HOLDS(model->distances, model->block_size * embedding->width));
+    REQUIRE(ABSENT_OR_HOLDS(model->copy_queries, embedding->max_positions * embedding->width));
+    REQUIRE(is_index(model->mask_token, embedding->vocabulary));
+    return SUCCESS;
+}
+
+Outcome draft_independent(const Independent *model, const Store *attended, FloatBuffer copied,
+                          IntBuffer source_lengths, IntBuffer branches, RequestList requests,
+                          const Drafts *drafts, int64_t threads) {
+    const Embedding *embedding = &model->decoder.embedding;
+    int64_t count = requests.length, tokens = 0, width = embedding->width;
+    TRY(check_independent(model));
+    TRY(check_drafts(requests, ANY_VOCABULARY, drafts));
+    REQUIRE(copied.length >= count * 2 * attended->capacity * width);
+    REQUIRE(source_lengths.length >= count && branches.length >= count);
+    IndependentJob job = {model,         {.sequence_count = count, .source = *attended},
+                          copied.data,   source_lengths.data,
+                          requests.data, drafts,
+                          branches.data};
     for (int64_t index = 0; index < count; index++) {
-        int64_t size = requests[index].history.length + model->block_size;
+        Tokens history = requests.data[index].history;
+        REQUIRE(has_positions(embedding, history.length));
+        // The start token is never embedded.
+        REQUIRE(are_indices(history.tokens + 1, history.length - 1, embedding->vocabulary));
         // The drafter encodes the source itself, so the length may differ from the verifier's.
-        tokens += size, job.longest = MAX(job.longest, MAX(size, source_lengths[index]));
+        int64_t source_length = source_lengths.data[index];
+        TRY(check_plain_source(model->decoder.stack, *attended, index, source_length));
+        int64_t size = history.length + model->block_size;
+        tokens += size, job.longest = MAX(job.longest, MAX(size, source_length));
     }
+
     Arena *arena = open_arena();
     job.work = take_work(arena, model->decoder.stack, tokens, job.longest, 1, threads);
     job.histories = TAKE(arena, int64_t, threads * job.longest);

@@ -1,7 +1,5 @@
 """Draft a whole block in one pass of the independent drafter."""
 
-import ctypes
-from array import array
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, islice
@@ -14,10 +12,13 @@ from torch import Tensor
 from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
 from specdec.decoding.request import Request
 from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources, SpecDrafter
-from specdec.drafters.trees import MOST_GUESSES, Chain, Tree, native_drafts
-from specdec.kernels.bindings import Decoder, Embedding, Int, Pointer, Store, call, fields
+from specdec.drafters.native import NativeDrafts
+from specdec.drafters.trees import MOST_GUESSES, Chain, Tree
+from specdec.kernels.bindings import Pointer, buffer, integers, struct
 from specdec.model.blocks import Block
+from specdec.model.cache import store_fields
 from specdec.model.graphs import bucket, to_device
+from specdec.model.native import decoder_fields
 from specdec.model.recording import Graphs
 from specdec.model.runners import NativeRunner
 
@@ -31,7 +32,8 @@ def independent_drafter(model: SpecDrafter) -> LoadedDrafter:
     values = 2 * (config.decoder.cached_values + 2 * config.width)
     token_bytes = values * model.decoder.dtype.itemsize
     if isinstance(model.decoder.runner, NativeRunner):
-        return LoadedDrafter(partial(NativeIndependentDrafter, _Weights(model)), None, token_bytes)
+        native = partial(NativeIndependentDrafter, model, _weights_struct(model))
+        return LoadedDrafter(native, None, token_bytes)
     eager, in_graph = partial(IndependentDrafter, model), partial(IndependentGraphDrafter, model)
     return LoadedDrafter(eager, in_graph, token_bytes)
 
@@ -83,48 +85,6 @@ class IndependentDrafter(Proposer):
         tokens = _joined(inputs, model.device)
         states = model.decode(self._sources.of(list(counts), batch), tokens, tokens < 0, lengths)
         return model.output(states[wanted]).float()
-
-
-class _Weights(ctypes.Structure):
-    """Mirrors `Independent` in drafter.h."""
-
-    _fields_ = fields(
-        (Decoder, "decoder"),
-        (Pointer, "distances copy_queries"),
-        (Int, "mask_token block_size max_positions"),
-    )
-
-    def __init__(self, model: Any) -> None:
-        decoder, self.model, self.library = model.decoder, model, model.output.library
-        self._queries = None
-        if model.copy_query is not None:
-            self._queries = model.copy_query(decoder.positions.weight).contiguous()
-        super().__init__(
-            Decoder(Embedding.of(decoder), decoder.runner.address, None, model.output.matrix, 1),
-            None if model.distances is None else model.distances.weight.data_ptr(),
-            None if self._queries is None else self._queries.data_ptr(),
-            *(MASK_TOKEN, model.config.block_size, model.max_positions),
-        )
-
-
-class NativeIndependentDrafter(Proposer):
-    """The same drafts from one call to the C code."""
-
-    def __init__(self, weights: _Weights) -> None:
-        self._weights, self._sources = weights, _Sources(weights.model)
-
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        fitting = [request for request in requests if _mask_count(self._weights.model, request)]
-        blocks = iter(native_drafts(fitting, partial(self._draft, requests)))
-        return [next(blocks) if r in fitting else r.empty_block() for r in requests]
-
-    def _draft(self, batch: Sequence[Request], requests: list[Request], *packed: object) -> None:
-        sources = self._sources.of(requests, batch)
-        attended, copied = sources.attended.contiguous(), sources.copied.contiguous()
-        given = ctypes.byref(self._weights), ctypes.byref(Store.of(attended)), copied.data_ptr()
-        lengths = array("q", sources.lengths).tobytes()
-        branches = bytes(map(_branches, requests))
-        call(self._weights.library.draft_independent, *given, lengths, branches, *packed)
 
 
 class IndependentGraphDrafter:
@@ -237,3 +197,39 @@ def _mask_count(model: SpecDrafter, request: Request) -> int:
 
 def _joined(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor([value for row in rows for value in row], device=device)
+
+
+class NativeIndependentDrafter(Proposer):
+    """The same drafts from one call to the C code."""
+
+    def __init__(self, model: Any, weights: Pointer) -> None:
+        self._model, self._weights, self._sources = model, weights, _Sources(model)
+        self._drafts = NativeDrafts(model.output.library.draft_independent)
+
+    def draft(self, requests: Sequence[Request]) -> list[Block]:
+        fitting = [request for request in requests if _mask_count(self._model, request)]
+        blocks = iter(self._drafts.blocks(fitting, partial(self._prepare, requests)))
+        return [next(blocks) if r in fitting else r.empty_block() for r in requests]
+
+    def _prepare(self, batch: Sequence[Request], requests: list[Request]) -> Sequence[object]:
+        sources = self._sources.of(requests, batch)
+        return (
+            self._weights,
+            struct("Store", **store_fields(sources.attended.contiguous())),
+            buffer(sources.copied.contiguous()),
+            integers(sources.lengths),
+            integers([_branches(request) for request in requests]),
+        )
+
+
+def _weights_struct(model: Any) -> Pointer:
+    decoder = model.decoder
+    queries = model.copy_query and model.copy_query(decoder.positions.weight).contiguous()
+    return struct(
+        "Independent",
+        decoder=decoder_fields(decoder, decoder.runner, model.output, 1.0),
+        distances=buffer(model.distances and model.distances.weight),
+        copy_queries=buffer(queries),
+        mask_token=MASK_TOKEN,
+        block_size=model.config.block_size,
+    )

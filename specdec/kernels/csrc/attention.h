@@ -68,6 +68,11 @@ static void attention_weights(const Head *head, float *scores, int64_t keys, int
     softmax(scores, keys);
 }
 
+// `full_attention` reads keys and values in whole panels.
+int64_t source_capacity(int64_t length, int64_t head_width) {
+    return ROUND_UP(length, PANEL) + (head_width % PANEL ? PANEL : 0);
+}
+
 // Attention with no mask. Each query is overwritten by its result. It reads up to PANEL floats past
 // the end of the values, and ignores them.
 static void full_attention(const Head *head, StridedView queries, KeyValues memory,

@@ -24,7 +24,7 @@ typedef struct {
 static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                        int64_t output_stride) {
     int64_t steps = steps_of(matrix), tiles = tile_count(rows), blocks = 1;
-    int64_t step_bytes = panel_step_bytes[matrix->storage];
+    int64_t step_bytes = panel_step_bytes[matrix->packed.storage];
     if (tiles > 8) blocks = 1 + (tiles - 1) / MAX(BLOCK_BYTES / (4 * tile_words(steps)), 8);
     int64_t block_tiles = MAX(blocks > 1 ? (tiles + blocks - 1) / blocks : tiles, 1);
     Gemm gemm = {matrix, staged, outputs, rows, tiles, block_tiles, blocks, steps * step_bytes};
@@ -32,10 +32,11 @@ static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, f
     // Only the first tile reads a panel from memory, so they share prefetching the next.
     gemm.tile.fetch_step = tiles > 1 ? (step_bytes + block_tiles - 1) / block_tiles : step_bytes;
     // Converting from float16 competes with the multiplies, so with many rows it is done only once.
-    if (matrix->storage == FLOAT16 && tiles > 2)
+    if (matrix->packed.storage == FLOAT16 && tiles > 2)
         gemm.tile.expanded = aligned_alloc(64, ROUND_UP(4 * steps * PANEL, 64));
 #ifdef WITH_AMX
-    gemm.uses_amx = matrix->storage == INT8 && rows >= AMX_FEWEST_ROWS && steps % AMX_STEPS == 0;
+    gemm.uses_amx =
+        matrix->packed.storage == INT8 && rows >= AMX_FEWEST_ROWS && steps % AMX_STEPS == 0;
     if (gemm.uses_amx) begin_amx();
 #endif
     return gemm;
@@ -50,10 +51,10 @@ static void end_gemm(Gemm *gemm) {
 
 static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
     Tile *tile = &gemm->tile;
-    Storage storage = tile->expanded ? FLOAT16_TO_EXPAND : gemm->matrix->storage;
-    tile->weights = gemm->matrix->packed + panel * gemm->panel_bytes;
-    tile->scales = gemm->matrix->scales + panel * PANEL;
-    tile->biases = gemm->matrix->biases + panel * PANEL;
+    Storage storage = tile->expanded ? FLOAT16_TO_EXPAND : gemm->matrix->packed.storage;
+    tile->weights = (char *)gemm->matrix->packed.data + panel * gemm->panel_bytes;
+    tile->scales = gemm->matrix->scales.data + panel * PANEL;
+    tile->biases = gemm->matrix->biases.data + panel * PANEL;
     int reads_panel_once = gemm->tiles <= (gemm->uses_amx ? 2 : 1);
     tile->fetch = tile->weights + (reads_panel_once ? PREFETCH_BYTES : gemm->panel_bytes);
     int64_t t = block * gemm->block_tiles, end = MIN(t + gemm->block_tiles, gemm->tiles);
@@ -84,7 +85,7 @@ static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *
     int64_t panels = panel_count(matrix);
     Tasks tasks = deal(own.blocks * panels, own.tiles * own.panel_bytes >= WORTH_STEALING);
     if (own.blocks == 1)
-        prefetch(matrix->packed + tasks.next * own.panel_bytes,
+        prefetch((char *)matrix->packed.data + tasks.next * own.panel_bytes,
                  MIN(own.panel_bytes, PREFETCH_BYTES));
     barrier();
     for (int64_t task; (task = next_task(&tasks)) >= 0;) {
@@ -120,13 +121,15 @@ static void linear_job(void *arguments) {
     project(job->matrix, job->from, job->staged, job->to);
 }
 
-// [rows, inputs] -> [rows, outputs rounded up to whole panels].
-EXPORT int64_t linear(const Matrix *matrix, float *inputs, int64_t rows, float *outputs,
-                      int64_t threads) {
+Outcome linear(const Matrix *matrix, FloatBuffer inputs, int64_t rows, FloatBuffer outputs,
+               int64_t threads) {
+    TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
+    REQUIRE(rows >= 0 && inputs.length >= rows * matrix->inputs);
+    REQUIRE(outputs.length >= rows * panel_count(matrix) * PANEL);
     Arena *arena = open_arena();
     Projection job = {matrix,
-                      {inputs, matrix->inputs, rows},
-                      {outputs, panel_count(matrix) * PANEL},
+                      {inputs.data, matrix->inputs, rows},
+                      {outputs.data, panel_count(matrix) * PANEL},
                       take_staged(arena, rows, matrix->inputs)};
     return run_on_team(arena, linear_job, &job, threads);
 }
@@ -142,7 +145,7 @@ static void packing_job(void *arguments) {
     Packing *job = arguments;
     const Matrix *matrix = job->matrix;
     const float *weights = job->weights, scale = job->scale;
-    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
+    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->packed.storage];
     FOR_SHARE(panel, panel_count(matrix)) {
         int64_t height = MIN(matrix->outputs - panel * PANEL, PANEL);
         for (int64_t first = 0; first < inputs && job->is_exact; first += LINE) {
@@ -151,8 +154,8 @@ static void packing_job(void *arguments) {
             for (int64_t row = 0; row < height; row++)
                 for (int64_t i = 0; i < count; i++)
                     steps[i][row] = weights[(panel * PANEL + row) * inputs + first + i];
-            char *packed = (char *)matrix->packed + (panel * inputs + first) * bytes;
-            if (matrix->storage == FLOAT32) {
+            char *packed = (char *)matrix->packed.data + (panel * inputs + first) * bytes;
+            if (matrix->packed.storage == FLOAT32) {
                 memcpy(packed, steps, count * bytes);
                 continue;
             }
@@ -167,17 +170,18 @@ static void packing_job(void *arguments) {
     }
 }
 
-// Pack [outputs, inputs] weights for a FLOAT32 or FLOAT16 matrix, after multiplying them by
-// `scale`. Returns whether the packed weights are exact. If they are not, they are incomplete too.
-EXPORT int64_t pack_floats(const Matrix *matrix, const float *weights, double scale,
-                           int64_t threads) {
-    Packing job = {matrix, weights, scale, 1};
+Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int64_t *is_exact,
+                    int64_t threads) {
+    TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
+    REQUIRE(matrix->packed.storage <= FLOAT16);
+    REQUIRE(weights.length >= matrix->outputs * matrix->inputs);
+    Packing job = {matrix, weights.data, scale, 1};
     run_on_threads(packing_job, &job, team_size(threads));
-    return job.is_exact;
+    *is_exact = job.is_exact;
+    return SUCCESS;
 }
 
-// The size of a matrix's weights in 4 bits.
-EXPORT int64_t int4_bytes(const Matrix *matrix) {
+int64_t int4_bytes(const Matrix *matrix) {
     return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
 }
 
@@ -189,22 +193,25 @@ typedef struct {
 static void rounding_job(void *arguments) {
     const Rounding *job = arguments;
     const Matrix *matrix = job->matrix;
-    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->storage];
+    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->packed.storage];
     FOR_SHARE(panel, panel_count(matrix)) {
         for (int64_t first = 0; first < inputs; first += INT4_BLOCK) {
-            const char *weights = matrix->packed + (panel * inputs + first) * bytes;
+            const char *weights = (char *)matrix->packed.data + (panel * inputs + first) * bytes;
             int count = MIN(inputs - first, INT4_BLOCK);
             Floats block[2 * INT4_BLOCK];
             for (int i = 0; i < 2 * count; i++, weights += bytes / 2)
-                block[i] = matrix->storage == FLOAT16 ? load_halves(weights) : *(Floats *)weights;
+                block[i] =
+                    matrix->packed.storage == FLOAT16 ? load_halves(weights) : *(Floats *)weights;
             Ints *own = job->rounded + panel * int4_steps(inputs) + int4_steps(first);
             round_int4_block((const float *)block, count, own);
         }
     }
 }
 
-// Round a FLOAT32 or FLOAT16 matrix's weights. Its scales and biases serve the result too.
-EXPORT int64_t round_to_int4(const Matrix *matrix, Ints *rounded, int64_t threads) {
-    run_on_threads(rounding_job, &(Rounding){matrix, rounded}, team_size(threads));
-    return 1;
+Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads) {
+    TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
+    TRY(check_matrix(rounded, matrix->inputs, matrix->outputs));
+    REQUIRE(matrix->packed.storage <= FLOAT16 && rounded->packed.storage == INT4);
+    run_on_threads(rounding_job, &(Rounding){matrix, rounded->packed.data}, team_size(threads));
+    return SUCCESS;
 }

@@ -2,49 +2,18 @@
 #pragma once
 #include "attention.h"
 
-// Self-attention, cross-attention or the feed-forward network, with its two projections.
-typedef struct {
-    Norm norm;
-    Matrix in, out;
-} Sublayer;
-
-typedef struct {
-    Sublayer self_attention, cross_attention, feed_forward;
-} Layer;
-
-typedef struct {
-    const Layer *layers;
-    int64_t depth, heads, head_width, pre_norm, activation;
-    double attention_scale;
-    // The relative position bias, [tables, heads, 2 * reach + 1], or NULL. There is one table for
-    // all layers, or one for each.
-    const float *bias;
-    int64_t tables, reach;
-    Norm final_norm;
-} Stack;
-
-// A KV cache: [layers, slots, 2, heads, capacity, head_width], as in model/cache.py.
-typedef struct {
-    char *data;
-    int64_t slots, capacity, storage;
-} Store;
-
-// The tokens of a pass are concatenated. This is one sequence's share, such as a request's block.
-typedef struct {
-    int64_t first, count, slot, cached, source_length;
-} Sequence;
-
+// One pass through a stack. `run_stack` in boundary.h describes `paths` and `positions`.
 typedef struct {
     const Sequence *sequences;
     int64_t sequence_count;
-    // The tree attention mask: [tokens + 1] offsets into this same array, then each token's path.
-    // NULL means bidirectional attention, in which nothing is cached and source keys are not
-    // packed.
     const int64_t *paths;
-    // Position embeddings, [tokens, width], to add before each layer after the first, or NULL.
     const float *positions;
     Store target, source;
 } Pass;
+
+INLINE int64_t width_of(const Stack *stack) { return stack->layers.data->feed_forward.in.inputs; }
+INLINE int reads_source(const Layer *layer) { return layer->cross_attention.in.inputs != 0; }
+INLINE int64_t value_bytes(Store store) { return store.keys_values.storage == FLOAT32 ? 4 : 2; }
 
 // The buffers for a stack's passes. `outputs` holds the latest GEMM's results, `stride` floats a
 // token, and `scratch` has `scratch_each` floats for each thread.
@@ -62,8 +31,8 @@ typedef struct {
 // For passes of at most this many tokens, none of which attends to more than `longest` keys.
 static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t longest,
                       int is_bidirectional, int64_t threads) {
-    const Layer *layer = stack->layers;
-    Work work = {stack, layer->feed_forward.in.inputs, .longest = longest};
+    const Layer *layer = stack->layers.data;
+    Work work = {stack, width_of(stack), .longest = longest};
     int64_t widest = MAX(layer->self_attention.in.outputs, layer->feed_forward.in.outputs);
     work.stride = ROUND_UP(MAX(widest, work.width), PANEL) + PANEL;
     work.scratch_each = attention_scratch(longest);
@@ -76,9 +45,10 @@ static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t 
 
 INLINE KeyValues stored_kv(Store store, const Stack *stack, int64_t layer, int64_t slot,
                            int64_t head, int64_t length) {
-    int64_t size = store.capacity * stack->head_width * (store.storage == FLOAT32 ? 4 : 2);
-    char *keys = store.data + ((layer * store.slots + slot) * 2 * stack->heads + head) * size;
-    return (KeyValues){keys, keys + stack->heads * size, length, store.storage};
+    int64_t size = store.capacity * stack->head_width * value_bytes(store);
+    char *keys = (char *)store.keys_values.data
+                 + ((layer * store.slots + slot) * 2 * stack->heads + head) * size;
+    return (KeyValues){keys, keys + stack->heads * size, length, store.keys_values.storage};
 }
 
 // Store cross-attention's keys and values for one layer, from [tokens, 2, heads, head_width].
@@ -125,7 +95,7 @@ static void attend(const Work *work, int64_t layer, int to_source) {
     const Pass *pass = work->pass;
     int64_t width = stack->head_width, gap = stack->heads * width;
     int64_t offsets = 2 * stack->reach + 1;
-    const float *bias = to_source ? NULL : stack->bias;
+    const float *bias = to_source ? NULL : stack->bias.data;
     if (bias && stack->tables > 1) bias += layer * stack->heads * offsets;
     // Each thread takes a run of neighbouring heads, and then skips the other threads' runs.
     int64_t run = MAX(stack->heads / team.threads, 1), tasks = pass->sequence_count * stack->heads;
@@ -168,7 +138,7 @@ static void begin_sublayer(const Work *work, const Sublayer *before, const Subla
         if (added) add_scaled(state, added + token * work->width, 1, work->width);
         if (next && pre_norm) normalize(&next->norm, state, output, work->width);
         if (next) stage(&next->in, pre_norm ? output : state, work->staged, token, work->tokens);
-        if (!next && final_norm->weight) normalize(final_norm, state, state, work->width);
+        if (!next && final_norm->weight.data) normalize(final_norm, state, state, work->width);
     }
     if (next) gemm_staged(work, &next->in);
 }
@@ -198,12 +168,12 @@ static void run_layers(Work own, const Pass *pass, float *states) {
     own.scratch += team.thread * own.scratch_each;
     const Work *work = &own;
     const Sublayer *last = NULL;
-    for (int64_t index = 0; index < work->stack->depth; index++) {
-        const Layer *layer = &work->stack->layers[index];
+    for (int64_t index = 0; index < work->stack->layers.length; index++) {
+        const Layer *layer = &work->stack->layers.data[index];
         begin_sublayer(work, last, &layer->self_attention, index ? work->pass->positions : NULL);
         attend(work, index, 0);
         end_sublayer(work, last = &layer->self_attention, 0);
-        if (layer->cross_attention.in.packed) {
+        if (reads_source(layer)) {
             begin_sublayer(work, last, &layer->cross_attention, NULL);
             attend(work, index, 1);
             end_sublayer(work, last = &layer->cross_attention, 0);
@@ -234,8 +204,109 @@ static void stack_job(void *arguments) {
     run_layers(job->work, job->pass, job->states);
 }
 
-EXPORT int64_t run_stack(const Stack *stack, const Pass *pass, float *states, int64_t threads) {
+// `hidden` is the width after the first projection, and `inner` is the width before the second.
+static Outcome check_sublayer(const Sublayer *sublayer, int64_t width, int64_t hidden,
+                              int64_t inner) {
+    TRY(check_norm(&sublayer->norm, width));
+    TRY(check_matrix(&sublayer->in, width, hidden));
+    return check_matrix(&sublayer->out, inner, width);
+}
+
+// All layers must have the shape of the first, as that sizes the buffers.
+static Outcome check_stack(const Stack *stack, int64_t width) {
+    REQUIRE(stack->layers.length > 0 && stack->heads > 0);
+    const Layer *first = stack->layers.data;
+    int64_t attended = stack->heads * stack->head_width;
+    int64_t hidden = first->feed_forward.in.outputs, inner = first->feed_forward.out.inputs;
+    REQUIRE(hidden == inner || hidden == 2 * inner);
+    for (const Layer *layer = first; layer < first + stack->layers.length; layer++) {
+        TRY(check_sublayer(&layer->self_attention, width, 3 * attended, attended));
+        REQUIRE(reads_source(layer) == reads_source(first));
+        if (reads_source(layer))
+            TRY(check_sublayer(&layer->cross_attention, width, attended, attended));
+        TRY(check_sublayer(&layer->feed_forward, width, hidden, inner));
+    }
+    if (stack->bias.data) {
+        REQUIRE(stack->reach >= 0 && (stack->tables == 1 || stack->tables == stack->layers.length));
+        REQUIRE(stack->bias.length >= stack->tables * stack->heads * (2 * stack->reach + 1));
+    }
+    return stack->final_norm.weight.data ? check_norm(&stack->final_norm, width) : SUCCESS;
+}
+
+// The matrices that project a source's states to each layer's keys and values.
+static Outcome check_key_values(const Stack *stack, MatrixList key_values) {
+    REQUIRE(key_values.length >= stack->layers.length);
+    int64_t outputs = 2 * stack->heads * stack->head_width;
+    for (int64_t layer = 0; layer < stack->layers.length; layer++)
+        TRY(check_matrix(&key_values.data[layer], width_of(stack), outputs));
+    return SUCCESS;
+}
+
+static Outcome check_store(const Stack *stack, Store store, int64_t slot, int64_t cells) {
+    int64_t each_cell = stack->layers.length * 2 * stack->heads * stack->head_width;
+    REQUIRE(store.keys_values.storage <= FLOAT16);
+    REQUIRE(store.keys_values.bytes
+            >= store.slots * store.capacity * each_cell * value_bytes(store));
+    REQUIRE(is_index(slot, store.slots));
+    REQUIRE(0 <= cells && cells <= store.capacity);
+    return SUCCESS;
+}
+
+// A slot of a decoder's cache must hold this many target tokens, and a packed source.
+static Outcome check_slot(const Stack *stack, const Cache *cache, int64_t slot, int64_t cells,
+                          int64_t source_length) {
+    REQUIRE(cache->target.keys_values.storage == FLOAT32 && source_length >= 0);
+    TRY(check_store(stack, cache->target, slot, cells));
+    return check_store(stack, cache->source, slot,
+                       source_capacity(source_length, stack->head_width));
+}
+
+// A source for bidirectional attention, which is not packed.
+static Outcome check_plain_source(const Stack *stack, Store source, int64_t slot, int64_t length) {
+    REQUIRE(source.keys_values.storage == FLOAT32);
+    return check_store(stack, source, slot, length);
+}
+
+// The sequences must lie end to end, and `states` must have a row for each of their tokens.
+static Outcome check_sequences(SequenceList sequences, FloatBuffer states, int64_t width) {
+    REQUIRE(sequences.length > 0);
+    int64_t tokens = 0;
+    for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++) {
+        REQUIRE(seq->first == tokens && seq->count >= 0);
+        tokens += seq->count;
+    }
+    REQUIRE(states.length >= tokens * width);
+    return SUCCESS;
+}
+
+// `room` is the number of cells in the sequence's slot, past the cached ones.
+static Outcome check_paths(IntBuffer paths, const Sequence *seq, int64_t room) {
+    REQUIRE(paths.length > seq->first + seq->count);
+    for (int64_t row = seq->first; row < seq->first + seq->count; row++) {
+        int64_t start = paths.data[row], end = paths.data[row + 1];
+        REQUIRE(is_index(start, end) && end <= paths.length);
+        REQUIRE(end - start <= room && are_indices(paths.data + start, end - start, room));
+    }
+    return SUCCESS;
+}
+
+Outcome run_stack(const Stack *stack, const Cache *cache, SequenceList sequences, IntBuffer paths,
+                  FloatBuffer positions, FloatBuffer states, int64_t threads) {
+    REQUIRE(stack->layers.length > 0);
+    TRY(check_stack(stack, width_of(stack)));
+    TRY(check_sequences(sequences, states, width_of(stack)));
+    Pass pass = {sequences.data, sequences.length, paths.data,
+                 positions.data, cache->target,    cache->source};
+    REQUIRE(ABSENT_OR_HOLDS(positions, token_count(&pass) * width_of(stack)));
+    for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++) {
+        if (paths.data) {
+            TRY(check_slot(stack, cache, seq->slot, seq->cached, seq->source_length));
+            TRY(check_paths(paths, seq, cache->target.capacity - seq->cached));
+        } else if (reads_source(stack->layers.data)) {
+            TRY(check_plain_source(stack, cache->source, seq->slot, seq->source_length));
+        }
+    }
     Arena *arena = open_arena();
-    StackJob job = {take_work_for(arena, stack, pass, threads), pass, states};
+    StackJob job = {take_work_for(arena, stack, &pass, threads), &pass, states.data};
     return run_on_team(arena, stack_job, &job, threads);
 }

@@ -7,8 +7,6 @@
 
 #include "gemm.h"
 
-#define CHUNK 256
-
 // [rows, chunks * CHUNK] logits, padded with -infinity, and [rows, chunks] maxima and sums.
 typedef struct {
     const Matrix *output;

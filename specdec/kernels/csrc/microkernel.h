@@ -5,18 +5,6 @@
 #include "rotation.h"
 #include "team.h"
 
-typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
-
-// A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
-// BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
-// in int8. int4.h describes the steps of 4-bit weights.
-typedef struct {
-    const char *packed;
-    // [outputs] each. An output is its sum times its scale, plus its bias.
-    const float *scales, *biases;
-    int64_t storage, inputs, outputs;
-} Matrix;
-
 static const int64_t panel_step_bytes[] = {
     [FLOAT32] = 4 * PANEL, [FLOAT16] = 2 * PANEL,           [INT8] = GROUP * PANEL,
     [INT4] = sizeof(Ints), [FLOAT16_TO_EXPAND] = 2 * PANEL,
@@ -174,11 +162,21 @@ static Microkernel *const microkernels[] = {float32_tile, float16_tile, int8_til
                                             expanding_tile};
 
 INLINE int64_t steps_of(const Matrix *matrix) {
-    if (matrix->storage == INT4) return int4_steps(matrix->inputs);
-    return matrix->storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP : matrix->inputs;
+    if (matrix->packed.storage == INT4) return int4_steps(matrix->inputs);
+    return matrix->packed.storage == INT8 ? ROUND_UP(matrix->inputs, GROUP) / GROUP
+                                          : matrix->inputs;
 }
 
 INLINE int64_t panel_count(const Matrix *matrix) { return (matrix->outputs + PANEL - 1) / PANEL; }
+
+static Outcome check_matrix(const Matrix *matrix, int64_t inputs, int64_t outputs) {
+    REQUIRE(inputs > 0 && matrix->inputs == inputs && outputs > 0 && matrix->outputs == outputs);
+    REQUIRE(matrix->packed.storage <= INT4);
+    int64_t panels = panel_count(matrix), step_bytes = panel_step_bytes[matrix->packed.storage];
+    REQUIRE(matrix->packed.bytes >= panels * steps_of(matrix) * step_bytes);
+    REQUIRE(matrix->scales.length >= panels * PANEL && matrix->biases.length >= panels * PANEL);
+    return SUCCESS;
+}
 
 // Rows are split evenly among the tiles, because a tile with few rows has too few independent sums
 // to hide the latency of a multiply-add. Tile t starts at row `rows * t / tiles`.
@@ -197,14 +195,14 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
     int64_t tile = ((row + 1) * tiles - 1) / rows;
     staged += tile * tile_words(steps), row -= rows * tile / tiles;
-    if (matrix->storage == INT4) {
+    if (matrix->packed.storage == INT4) {
         stage_for_int4(values, size, staged + row * steps);
         return;
     }
     const Word *words = (const Word *)values;
-    Word levels[matrix->storage == INT8 ? steps : 1];
+    Word levels[matrix->packed.storage == INT8 ? steps : 1];
     staged += row * LINE;
-    if (matrix->storage == INT8) {
+    if (matrix->packed.storage == INT8) {
         float room[size];
         values = rotated(values, size, room);
         float scale = largest_magnitude(values, size) / 127;

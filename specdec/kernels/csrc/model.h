@@ -3,47 +3,46 @@
 #include "layers.h"
 #include "rules.h"
 
-typedef struct {
-    // [vocabulary, width]: float32, or int8 with one of `row_scales` for each token.
-    const void *table;
-    const float *row_scales, *positions;
-    int64_t width, unpositioned_token;
-    double scale;
-    Norm norm;
-} Embedding;
+static Outcome check_embedding(const Embedding *embedding) {
+    int64_t width = embedding->width, values = embedding->vocabulary * width;
+    Stored table = embedding->table;
+    REQUIRE(width > 0 && (table.storage == FLOAT32 || table.storage == INT8));
+    REQUIRE(table.bytes >= values * (table.storage == FLOAT32 ? 4 : 1));
+    REQUIRE(table.storage == FLOAT32 || embedding->row_scales.length >= embedding->vocabulary);
+    REQUIRE(ABSENT_OR_HOLDS(embedding->positions, embedding->max_positions * width));
+    return embedding->norm.weight.data ? check_norm(&embedding->norm, width) : SUCCESS;
+}
 
-typedef struct {
-    Embedding embedding;
-    const Stack *stack;
-} Encoder;
+// Whether a sequence of this length can be embedded.
+static int has_positions(const Embedding *embedding, int64_t length) {
+    return !embedding->positions.data || length <= embedding->max_positions;
+}
 
-typedef struct {
-    Embedding embedding;
-    const Stack *stack;
-    // For each layer, the projection of the encoder's states to cross-attention's keys and values.
-    const Matrix *key_values;
-    Matrix output;
-    double output_scale;
-} Decoder;
+static Outcome check_decoder(const Decoder *decoder) {
+    const Embedding *embedding = &decoder->embedding;
+    TRY(check_embedding(embedding));
+    TRY(check_stack(decoder->stack, embedding->width));
+    return check_matrix(&decoder->output, embedding->width, embedding->vocabulary);
+}
 
 // A token's row of the table.
 static void look_up(const Embedding *embedding, int64_t token, float *restrict to) {
     int64_t width = embedding->width;
-    if (!embedding->row_scales) {
-        memcpy(to, (const float *)embedding->table + token * width, width * sizeof(float));
+    if (embedding->table.storage == FLOAT32) {
+        memcpy(to, (const float *)embedding->table.data + token * width, width * sizeof(float));
         return;
     }
-    const int8_t *restrict levels = (const int8_t *)embedding->table + token * width;
-    for (int64_t i = 0; i < width; i++) to[i] = levels[i] * embedding->row_scales[token];
+    const int8_t *restrict levels = (const int8_t *)embedding->table.data + token * width;
+    for (int64_t i = 0; i < width; i++) to[i] = levels[i] * embedding->row_scales.data[token];
 }
 
 static void embed(const Embedding *embedding, int64_t token, int64_t position, float *to) {
     int64_t width = embedding->width;
     look_up(embedding, token, to);
     for (int64_t i = 0; i < width; i++) to[i] *= (float)embedding->scale;
-    if (embedding->positions && token != embedding->unpositioned_token)
-        add_scaled(to, embedding->positions + position * width, 1, width);
-    if (embedding->norm.weight) normalize(&embedding->norm, to, to, width);
+    if (embedding->positions.data && token != embedding->unpositioned_token)
+        add_scaled(to, embedding->positions.data + position * width, 1, width);
+    if (embedding->norm.weight.data) normalize(&embedding->norm, to, to, width);
 }
 
 // A decoder pass, which one thread lays out a block at a time.
@@ -57,9 +56,9 @@ typedef struct {
 } Layout;
 
 // `cells` is the most that the lengths of all tokens' paths add up to.
-static Layout take_layout(Arena *arena, const Pass *stores, int64_t sequences, int64_t tokens,
+static Layout take_layout(Arena *arena, const Cache *cache, int64_t sequences, int64_t tokens,
                           int64_t cells) {
-    Layout layout = {*stores,
+    Layout layout = {{.target = cache->target, .source = cache->source},
                      TAKE(arena, Sequence, sequences),
                      TAKE(arena, int64_t, tokens),
                      TAKE(arena, int64_t, tokens),
@@ -113,7 +112,9 @@ static void decode(const Decoder *decoder, Work work, const Layout *layout, floa
 
 typedef struct {
     const Encoder *encoder;
-    const Decoder *decoder;
+    // The decoder's.
+    const Stack *stack;
+    const Matrix *key_values;
     const Pass *pass;
     const int64_t *tokens;
     StridedView states, keys_values;
@@ -136,21 +137,43 @@ static void encoder_job(void *arguments) {
         barrier();
         run_layers(job->work, pass, job->states.first);
     }
-    for (int64_t layer = 0; layer < job->decoder->stack->depth; layer++) {
-        project(&job->decoder->key_values[layer], job->states, job->staged, job->keys_values);
-        store_sources(job->decoder->stack, pass, layer, job->keys_values);
+    for (int64_t layer = 0; layer < job->stack->layers.length; layer++) {
+        project(&job->key_values[layer], job->states, job->staged, job->keys_values);
+        store_sources(job->stack, pass, layer, job->keys_values);
     }
 }
 
-// Encode the concatenated sources into [tokens, width] `states`, and store their keys and values in
-// `pass->source`. With no `encoder`, the states are given.
-EXPORT int64_t encode(const Encoder *encoder, const Decoder *decoder, const Pass *pass,
-                      const int64_t *tokens, float *states, int64_t threads) {
+static Outcome check_encoder(const Encoder *encoder, int64_t width, SequenceList sequences,
+                             Tokens tokens) {
+    const Embedding *embedding = &encoder->embedding;
+    TRY(check_embedding(embedding));
+    TRY(check_stack(encoder->stack, width));
+    REQUIRE(embedding->width == width && !reads_source(encoder->stack->layers.data));
+    for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++)
+        REQUIRE(seq->first + seq->count <= tokens.length && has_positions(embedding, seq->count));
+    REQUIRE(are_in_vocabulary(tokens, embedding->vocabulary));
+    return SUCCESS;
+}
+
+Outcome encode(const Encoder *encoder, const Stack *stack, MatrixList key_values,
+               const Cache *cache, SequenceList sequences, Tokens tokens, FloatBuffer states,
+               int64_t threads) {
+    REQUIRE(stack->layers.length > 0);
+    int64_t width = width_of(stack);
+    TRY(check_stack(stack, width));
+    TRY(check_key_values(stack, key_values));
+    TRY(check_sequences(sequences, states, width));
+    for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++)
+        TRY(check_slot(stack, cache, seq->slot, 0, seq->count));
+    if (encoder) TRY(check_encoder(encoder, width, sequences, tokens));
+
+    Pass pass = {sequences.data, sequences.length, .source = cache->source};
+    int64_t count = token_count(&pass), stride = (panel_count(key_values.data) + 1) * PANEL;
+    EncoderJob job = {encoder, stack,         key_values.data,
+                      &pass,   tokens.tokens, {states.data, width, count}};
     Arena *arena = open_arena();
-    int64_t count = token_count(pass), stride = (panel_count(decoder->key_values) + 1) * PANEL;
-    EncoderJob job = {encoder, decoder, pass, tokens, {states, decoder->embedding.width, count}};
-    if (encoder) job.work = take_work_for(arena, encoder->stack, pass, threads);
+    if (encoder) job.work = take_work_for(arena, encoder->stack, &pass, threads);
     job.keys_values = (StridedView){TAKE(arena, float, count * stride), stride, count};
-    job.staged = take_staged(arena, count, job.states.stride);
+    job.staged = take_staged(arena, count, width);
     return run_on_team(arena, encoder_job, &job, threads);
 }

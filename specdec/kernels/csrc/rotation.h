@@ -3,8 +3,6 @@
 #pragma once
 #include "vectors.h"
 
-enum { SHORTEST_ROTATION = 16, LONGEST_ROTATION = 128 };
-
 // Each pair of lanes that are `gap` apart becomes its sum and its difference.
 INLINE Floats lane_butterflies(Floats values, int gap) {
     Floats partners, signs;

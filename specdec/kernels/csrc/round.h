@@ -1,27 +1,7 @@
 // Verify, accept and commit in one call, and score beams in another. They mirror decoding/step.py,
-// decoding/acceptance.py and decoding/beam.py. decoding/native.py has the bindings.
+// decoding/acceptance.py and decoding/beam.py. decoding/native.py calls `verify`.
 #pragma once
 #include "model.h"
-
-// A request's block of this round, and its acceptance rule.
-typedef struct {
-    // [size] tokens, then [size] parents.
-    const int64_t *tokens;
-    int64_t size;
-    // A draft token must be among the top `beta`, and within `tau` nats of the best. So 1 is strict
-    // acceptance. With 0, Python accepts and commits.
-    int64_t beta;
-    double tau;
-} Block;
-
-// A request's results: one entry for each token of its accepted path, in each of the passes.
-typedef struct {
-    // The accepted token's row of the pass, and the token after it. NO_TOKEN follows an EOS.
-    int64_t *rows, *tokens;
-    float *log_probs;
-    // How many entries each request has, and has room for.
-    int64_t *counts, room;
-} Accepted;
 
 // What the verifier makes of one token of a block.
 typedef struct {
@@ -58,11 +38,11 @@ static void lay_out(Round *round, int64_t pass) {
     for (int64_t index = 0; index < round->count; index++) {
         const Request *request = &round->requests[index];
         const Block *block = &round->blocks[index];
-        const int64_t *added = round->accepted->tokens + index * round->accepted->room;
+        const int64_t *added = round->accepted->tokens.data + index * round->accepted->room;
         add_block(&round->layout, request, request->history.length - 1 + pass);
         if (pass) add_token(&round->layout, added[pass - 1], -1);
-        for (int64_t i = 0; !pass && i < block->size; i++)
-            add_token(&round->layout, block->tokens[i], block->tokens[block->size + i]);
+        for (int64_t i = 0; !pass && i < block->tokens.length; i++)
+            add_token(&round->layout, block->tokens.tokens[i], block->parents.data[i]);
     }
 }
 
@@ -73,7 +53,7 @@ static Tokens history_at(const Round *round, int64_t row, int64_t pass) {
     int64_t *tokens = round->histories + team.thread * round->longest;
     Tokens known = round->requests[index].history, path = path_of(layout, row);
     memcpy(tokens, known.tokens, known.length * sizeof(int64_t));
-    memcpy(tokens + known.length, round->accepted->tokens + index * round->accepted->room,
+    memcpy(tokens + known.length, round->accepted->tokens.data + index * round->accepted->room,
            8 * pass);
     int64_t length = known.length + pass;
     for (int64_t i = 1; i < path.length; i++)
@@ -91,9 +71,9 @@ static void judge(const Round *round, int64_t row, int64_t pass) {
                                     history_at(round, row, pass), 0, scratch);
     int64_t best = round->verdicts[row].next = best_token(&ruled.scores);
     round->verdicts[row].next_log_prob = log_prob_of(&ruled, best);
-    for (int64_t child = 1; child < block->size; child++) {
-        if (first + block->tokens[block->size + child] != row) continue;
-        int64_t token = block->tokens[child];
+    for (int64_t child = 1; child < block->tokens.length; child++) {
+        if (first + block->parents.data[child] != row) continue;
+        int64_t token = block->tokens.tokens[child];
         float score = ruled.scores.values[token], gap = ruled.scores.values[best] - score;
         Verdict *verdict = &round->verdicts[first + child];
         verdict->log_prob = log_prob_of(&ruled, token);
@@ -114,22 +94,22 @@ static int accept_path(const Round *round, int64_t index, int64_t pass) {
     Verdict *verdicts = round->verdicts + first;
     Tokens path = path_of(layout, first);
     verdicts[0].is_acceptable = 1;
-    for (int64_t i = 1; i < block->size; i++) {
-        verdicts[i].is_acceptable &= verdicts[block->tokens[block->size + i]].is_acceptable;
+    for (int64_t i = 1; i < block->tokens.length; i++) {
+        verdicts[i].is_acceptable &= verdicts[block->parents.data[i]].is_acceptable;
         if (verdicts[i].is_acceptable && path_of(layout, first + i).length > path.length)
             path = path_of(layout, first + i);
     }
     int64_t at = index * accepted->room + pass, last = last_of(path);
     for (int64_t step = 0; step + 1 < path.length; step++, at++) {
-        accepted->rows[at] = first + path.tokens[step];
-        accepted->tokens[at] = block->tokens[path.tokens[step + 1]];
-        accepted->log_probs[at] = verdicts[path.tokens[step + 1]].log_prob;
+        accepted->rows.data[at] = first + path.tokens[step];
+        accepted->tokens.data[at] = block->tokens.tokens[path.tokens[step + 1]];
+        accepted->log_probs.data[at] = verdicts[path.tokens[step + 1]].log_prob;
     }
-    int has_ended = last && is_among(block->tokens[last], rules->eos);
-    accepted->rows[at] = pass * layout->count + first + last;
-    accepted->tokens[at] = has_ended ? NO_TOKEN : verdicts[last].next;
-    accepted->log_probs[at] = verdicts[last].next_log_prob;
-    accepted->counts[index] = pass + path.length;
+    int has_ended = last && is_among(block->tokens.tokens[last], rules->eos);
+    accepted->rows.data[at] = pass * layout->count + first + last;
+    accepted->tokens.data[at] = has_ended ? NO_TOKEN : verdicts[last].next;
+    accepted->log_probs.data[at] = verdicts[last].next_log_prob;
+    accepted->counts.data[index] = pass + path.length;
     return is_among(verdicts[last].next, rules->eos) || isnan(verdicts[last].next_log_prob)
            || round->requests[index].history.length + pass >= rules->max_new_tokens;
 }
@@ -138,16 +118,16 @@ static int accept_path(const Round *round, int64_t index, int64_t pass) {
 static void commit(const Round *round, int64_t index) {
     const Stack *stack = round->decoder->stack;
     const Sequence *seq = &round->layout.sequences[index];
-    const int64_t *rows = round->accepted->rows + index * round->accepted->room;
-    int64_t length = round->accepted->counts[index], bytes = stack->head_width * sizeof(float);
+    const int64_t *rows = round->accepted->rows.data + index * round->accepted->room;
+    int64_t length = round->accepted->counts.data[index], bytes = stack->head_width * sizeof(float);
     if (!length || rows[length - 1] - seq->first == length - 1) return;
     int64_t width = round->work.width;
     for (int64_t step = 1; !team.thread && step < length; step++)
         memmove(round->states + (seq->first + step) * width, round->states + rows[step] * width,
                 width * sizeof(float));
-    FOR_SHARE(task, stack->heads * stack->depth) {
-        KeyValues cache = stored_kv(round->layout.pass.target, stack, task % stack->depth,
-                                    seq->slot, task / stack->depth, 0);
+    FOR_SHARE(task, stack->heads * stack->layers.length) {
+        KeyValues cache = stored_kv(round->layout.pass.target, stack, task % stack->layers.length,
+                                    seq->slot, task / stack->layers.length, 0);
         for (int64_t step = 1; step < length; step++) {
             int64_t from = seq->cached + rows[step] - seq->first, to = seq->cached + step;
             if (from == to) continue;
@@ -172,7 +152,7 @@ static void round_job(void *arguments) {
             int is_over = pass + 1 == round->most_passes;
             for (int64_t index = 0; index < round->count; index++) {
                 if (round->blocks[index].beta) is_over |= accept_path(round, index, pass);
-                else round->accepted->counts[index] = 0;
+                else round->accepted->counts.data[index] = 0;
             }
             round->is_over = is_over || nanoseconds(CLOCK_MONOTONIC) - began > LONGEST_CALL;
             if (!round->is_over) lay_out(round, pass + 1);
@@ -183,34 +163,66 @@ static void round_job(void *arguments) {
         commit(round, index);
 }
 
-// `most_passes` above 1 is for blocks with no draft: it goes on until an output ends. `states` is
-// [most_passes * tokens, width]. `logits` is NULL, or [tokens, vocabulary in whole chunks].
-EXPORT int64_t verify(const Decoder *decoder, const Pass *stores, const Request *requests,
-                      const Block *blocks, int64_t count, int64_t most_passes, float *states,
-                      float *logits, const Accepted *accepted, int64_t threads) {
-    Round round = {decoder, requests, blocks, count, most_passes, states, accepted};
+// `passes` is the most that the call runs.
+static Outcome check_block(const Decoder *decoder, const Cache *cache, const Request *request,
+                           const Block *block, int64_t passes) {
+    int64_t size = block->tokens.length, known = request->history.length, depth = 0;
+    const int64_t *parents = block->parents.data;
+    REQUIRE(size > 0 && are_in_vocabulary(block->tokens, decoder->embedding.vocabulary));
+    REQUIRE(block->parents.length >= size && parents[0] == -1);
+    for (int64_t i = 1; i < size; i++) {
+        REQUIRE(is_index(parents[i], i));
+        int64_t ancestors = 0;
+        for (int64_t node = i; node; node = parents[node]) ancestors++;
+        depth = MAX(depth, ancestors);
+    }
+    REQUIRE(passes == 1 || (size == 1 && block->beta));
+    REQUIRE(has_positions(&decoder->embedding, known + depth));
+    REQUIRE(has_positions(&decoder->embedding,
+                          MIN(known + passes - 1, request->rules->max_new_tokens)));
+    int64_t cells = known - 1 + MAX(size, passes);
+    return check_slot(decoder->stack, cache, request->slot, cells, request->source_length);
+}
+
+static Outcome check_accepted(const Accepted *accepted, int64_t count) {
+    REQUIRE(accepted->rows.length >= count * accepted->room);
+    REQUIRE(accepted->tokens.length >= count * accepted->room);
+    REQUIRE(accepted->log_probs.length >= count * accepted->room);
+    REQUIRE(accepted->counts.length >= count);
+    return SUCCESS;
+}
+
+Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
+               int64_t most_passes, FloatBuffer states, FloatBuffer logits,
+               const Accepted *accepted, int64_t threads) {
+    int64_t count = requests.length, vocabulary = decoder->embedding.vocabulary;
+    TRY(check_decoder(decoder));
+    TRY(check_requests(requests, vocabulary));
+    TRY(check_accepted(accepted, count));
+    REQUIRE(blocks.length >= count && most_passes > 0);
+    Round round = {decoder, requests.data, blocks.data, count, most_passes, states.data, accepted};
     int64_t tokens = 0, cells = 0;
     for (int64_t index = 0; index < count; index++) {
-        int64_t size = blocks[index].size,
-                keys = requests[index].history.length + size + most_passes;
+        const Request *request = &requests.data[index];
+        TRY(check_block(decoder, cache, request, &blocks.data[index], most_passes));
+        int64_t size = blocks.data[index].tokens.length;
+        REQUIRE(accepted->room >= MAX(size, most_passes));
+        int64_t keys = request->history.length + size + most_passes;
         tokens += size, cells += size * (size + 1) / 2;
-        round.longest = MAX(round.longest, MAX(keys, requests[index].source_length));
+        round.longest = MAX(round.longest, MAX(keys, request->source_length));
     }
+    REQUIRE(states.length >= most_passes * tokens * decoder->embedding.width);
+    REQUIRE(ABSENT_OR_HOLDS(logits, tokens * ROUND_UP(vocabulary, CHUNK)));
+
     Arena *arena = open_arena();
     round.work = take_work(arena, decoder->stack, tokens, round.longest, 0, threads);
-    round.logits = take_logits(arena, &decoder->output, tokens, logits);
-    round.layout = take_layout(arena, stores, count, tokens, cells);
+    round.logits = take_logits(arena, &decoder->output, tokens, logits.data);
+    round.layout = take_layout(arena, cache, count, tokens, cells);
     round.verdicts = TAKE(arena, Verdict, tokens);
     round.scratch = TAKE(arena, float, threads * rules_scratch(&round.logits));
     round.histories = TAKE(arena, int64_t, threads * round.longest);
     return run_on_team(arena, round_job, &round, threads);
 }
-
-// As in decoding/beam_search.py.
-typedef struct {
-    int64_t token;
-    float score, log_prob;
-} Candidate;
 
 typedef struct {
     const Decoder *decoder;
@@ -239,12 +251,16 @@ static void beam_job(void *arguments) {
     }
 }
 
-// Each node's `k` best next tokens, the best first, from the nodes' [count, width] states.
-EXPORT int64_t best_candidates(const Decoder *decoder, const Request *nodes, float *states,
-                               int64_t count, int64_t k, Candidate *candidates, int64_t threads) {
+Outcome best_candidates(const Decoder *decoder, RequestList nodes, FloatBuffer states, int64_t k,
+                        CandidateList candidates, int64_t threads) {
+    int64_t count = nodes.length, width = decoder->embedding.width;
+    TRY(check_decoder(decoder));
+    TRY(check_requests(nodes, decoder->embedding.vocabulary));
+    REQUIRE(states.length >= count * width);
+    REQUIRE(candidates.length >= count * k);
+    BeamJob job = {decoder, nodes.data, {states.data, width, count}, k, candidates.data};
     Arena *arena = open_arena();
-    BeamJob job = {decoder, nodes,      {states, decoder->embedding.width, count},
-                   k,       candidates, take_logits(arena, &decoder->output, count, NULL)};
+    job.logits = take_logits(arena, &decoder->output, count, NULL);
     job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
     return run_on_team(arena, beam_job, &job, threads);
 }

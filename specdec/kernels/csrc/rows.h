@@ -4,14 +4,6 @@
 
 #include "vectors.h"
 
-typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
-
-// A NULL weight means no normalisation. A NULL bias means RMSNorm rather than LayerNorm.
-typedef struct {
-    const float *weight, *bias;
-    double epsilon;
-} Norm;
-
 INLINE float dot(const float *a, const float *b, int64_t size) {
     Floats sums = {0};
     int64_t i = 0;
@@ -115,11 +107,16 @@ static float center(const float *from, float *to, int64_t size, int use_mean, fl
     return 1 / sqrtf(dot(to, to, size) / size + epsilon);
 }
 
+static Outcome check_norm(const Norm *norm, int64_t size) {
+    REQUIRE(norm->weight.length >= size && ABSENT_OR_HOLDS(norm->bias, size));
+    return SUCCESS;
+}
+
 // `to` may be the same array as `from`.
 static void normalize(const Norm *norm, const float *from, float *to, int64_t size) {
-    const float *weight = norm->weight;
-    float scale = center(from, to, size, norm->bias != NULL, norm->epsilon);
+    const float *weight = norm->weight.data;
+    float scale = center(from, to, size, norm->bias.data != NULL, norm->epsilon);
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) to[i] *= scale * weight[i];
-    if (norm->bias) add_scaled(to, norm->bias, 1, size);
+    if (norm->bias.data) add_scaled(to, norm->bias.data, 1, size);
 }

@@ -2,28 +2,34 @@
 #pragma once
 #include "logits.h"
 
-enum { NO_TOKEN = -1 };
+// The vocabulary of a drafter that only compares tokens, and indexes nothing by them.
+#define ANY_VOCABULARY INT64_MAX
 
-typedef struct {
-    const int64_t *tokens;
-    int64_t length;
-} Tokens;
+static Outcome check_rules(const Rules *rules, int64_t vocabulary) {
+    Tokens lists[] = {rules->eos, rules->suppress, rules->begin_suppress, rules->forced_prefix,
+                      rules->penalized};
+    for (size_t i = 0; i < sizeof(lists) / sizeof(Tokens); i++)
+        REQUIRE(are_in_vocabulary(lists[i], vocabulary));
+    REQUIRE(rules->forced_first == NO_TOKEN || is_index(rules->forced_first, vocabulary));
+    REQUIRE(rules->forced_last == NO_TOKEN || is_index(rules->forced_last, vocabulary));
+    REQUIRE(rules->penalties.length >= rules->penalized.length);
+    const int64_t *words = rules->bad_words.tokens;
+    for (int64_t at = 0; at < rules->bad_words.length; at += 1 + words[at]) {
+        REQUIRE(is_index(words[at], rules->bad_words.length - at));
+        REQUIRE(are_indices(words + at + 1, words[at], vocabulary));
+    }
+    return SUCCESS;
+}
 
-typedef struct {
-    int64_t max_new_tokens, min_new_tokens, forced_first, forced_last, no_repeat_ngram_size;
-    double repetition_penalty;
-    // Each of `bad_words` is its length, then its tokens.
-    Tokens eos, suppress, begin_suppress, forced_prefix, bad_words, penalized;
-    const double *penalties;
-} Rules;
-
-typedef struct {
-    const Rules *rules;
-    // The start token, then the output so far. The cache holds all but the last.
-    Tokens history;
-    int64_t slot, source_length, draft_limit;
-    double draft_threshold;
-} Request;
+static Outcome check_requests(RequestList requests, int64_t vocabulary) {
+    REQUIRE(requests.length > 0);
+    for (int64_t index = 0; index < requests.length; index++) {
+        const Request *request = &requests.data[index];
+        REQUIRE(request->history.length > 0 && are_in_vocabulary(request->history, vocabulary));
+        TRY(check_rules(request->rules, vocabulary));
+    }
+    return SUCCESS;
+}
 
 INLINE int64_t last_of(Tokens list) { return list.tokens[list.length - 1]; }
 
@@ -128,7 +134,7 @@ static RuledScores apply_rules(const Logits *logits, int64_t index, const Rules 
     }
     for (int64_t i = 0; i < rules->penalized.length; i++) {
         int64_t token = rules->penalized.tokens[i];
-        change_score(&row, token, values[token] - (float)rules->penalties[i]);
+        change_score(&row, token, values[token] - (float)rules->penalties.data[i]);
     }
     each_ban(rules, history, ban_token, &row);
     return row;

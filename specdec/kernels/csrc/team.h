@@ -1,7 +1,7 @@
 // The threads and the memory of one call from Python.
 //
-// An entry point opens an arena, takes its buffers from it, and calls `run_on_team`. Every thread
-// then runs the same function, and does its own share of each loop.
+// An entry point checks its arguments, opens an arena, takes its buffers from it, and calls
+// `run_on_team`. Every thread then runs the same function, and does its own share of each loop.
 #pragma once
 #include <stdlib.h>
 
@@ -127,15 +127,13 @@ static void note_core_time(int64_t wall, int64_t threads, int64_t got) {
     atomic_flag_clear(&cores.is_locked);
 }
 
-// How many of these threads a call would use now.
-EXPORT int64_t team_size(int64_t threads) {
+int64_t team_size(int64_t threads) {
     return nanoseconds(CLOCK_MONOTONIC) < cores.limited_until ? MIN(threads, cores.limit) : threads;
 }
 
-// Run `job(arguments)` on at most this many threads, and close the arena. Like every entry point
-// that takes threads, it returns 0 if there was not enough memory.
-static int64_t run_on_team(Arena *arena, void (*job)(void *), void *arguments, int64_t threads) {
-    if (!arena) return 0;
+// Run `job(arguments)` on at most this many threads, and close the arena.
+static Outcome run_on_team(Arena *arena, void (*job)(void *), void *arguments, int64_t threads) {
+    if (!arena) return (Outcome){OUT_OF_MEMORY};
     int64_t has_memory = !arena->has_failed;
     if (has_memory) {
         int64_t began = nanoseconds(CLOCK_MONOTONIC);
@@ -144,5 +142,5 @@ static int64_t run_on_team(Arena *arena, void (*job)(void *), void *arguments, i
             note_core_time(nanoseconds(CLOCK_MONOTONIC) - began, team.threads, got);
     }
     close_arena(arena);
-    return has_memory;
+    return (Outcome){has_memory ? DONE : OUT_OF_MEMORY};
 }

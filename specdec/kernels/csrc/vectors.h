@@ -12,11 +12,11 @@
 //   spin                      Tell the CPU that this thread is waiting in a loop.
 //   has_instructions          Whether this CPU runs the build.
 #pragma once
-#include <stdint.h>
 #include <string.h>
 
+#include "checks.h"
+
 #define INLINE static inline __attribute__((always_inline))
-#define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
@@ -58,6 +58,6 @@ INLINE void store_halves(const float *from, int64_t size, uint16_t *to) {
     for (; i < size; i++) to[i] = half_of(MAX(-65504, MIN(65504, from[i])));
 }
 
-EXPORT int64_t panel_width(void) { return PANEL; }
-EXPORT int64_t group_size(void) { return GROUP; }
-EXPORT int64_t runs_here(void) { return has_instructions(); }
+int64_t panel_width(void) { return PANEL; }
+int64_t group_size(void) { return GROUP; }
+int64_t runs_here(void) { return has_instructions(); }

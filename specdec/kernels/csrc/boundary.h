@@ -1,0 +1,347 @@
+// Everything that Python and the C code share. The compiler checks the C code against this file,
+// and cffi makes the bindings from it. cffi has no preprocessor, so use no macros here.
+#pragma once
+#include <stdint.h>
+#pragma GCC visibility push(default)
+
+typedef enum {
+    NO_TOKEN = -1,
+    // A row of logits is padded to a multiple of this.
+    CHUNK = 256,
+    // The most children of a node in a draft.
+    MOST_GUESSES = 6,
+    // The sizes of the blocks that are rotated before they are rounded to int8.
+    SHORTEST_ROTATION = 16,
+    LONGEST_ROTATION = 128,
+} Constant;
+
+typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
+
+// Only the GEMM itself uses FLOAT16_TO_EXPAND.
+typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
+
+// An entry point checks its arguments before it writes anything. If it refuses them,
+// `failed_check` is the text of the condition that does not hold.
+typedef enum { DONE, OUT_OF_MEMORY, REFUSED } Status;
+typedef struct {
+    Status status;
+    const char *failed_check;
+} Outcome;
+
+// ---- Buffers. Each is a pointer and a number of elements. An optional one is NULL when absent.
+
+// clang-format off
+typedef struct { const int64_t *tokens; int64_t length; } Tokens;
+typedef struct { int64_t *data; int64_t length; } IntBuffer;
+typedef struct { float *data; int64_t length; } FloatBuffer;
+typedef struct { double *data; int64_t length; } DoubleBuffer;
+// A buffer whose type is chosen at run time.
+typedef struct { void *data; int64_t bytes; Storage storage; } Stored;
+
+typedef struct { const struct Matrix *data; int64_t length; } MatrixList;
+typedef struct { const struct Layer *data; int64_t length; } LayerList;
+typedef struct { const struct Sequence *data; int64_t length; } SequenceList;
+typedef struct { const struct Request *data; int64_t length; } RequestList;
+typedef struct { const struct Block *data; int64_t length; } BlockList;
+typedef struct { struct Candidate *data; int64_t length; } CandidateList;
+typedef struct { struct Node *data; int64_t length; } NodeList;
+typedef struct { struct CopySource **data; int64_t length; } CopySourceList;
+typedef struct { const struct Anchors *data; int64_t length; } AnchorsList;
+// clang-format on
+
+// ---- The build: vectors.h and team.h.
+
+// Whether this CPU has the build's instructions.
+int64_t runs_here(void);
+// The outputs in a panel of weights, and the inputs in a step of int8 weights.
+int64_t panel_width(void);
+int64_t group_size(void);
+// How many of these threads a call would use now.
+int64_t team_size(int64_t threads);
+
+// ---- GEMM: gemm.h.
+
+// A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
+// BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
+// in int8. int4.h describes the steps of 4-bit weights.
+typedef struct Matrix {
+    Stored packed;
+    // [outputs in whole panels] each. An output is its sum times its scale, plus its bias.
+    FloatBuffer scales, biases;
+    int64_t inputs, outputs;
+} Matrix;
+
+// [rows, inputs] -> [rows, outputs in whole panels].
+Outcome linear(const Matrix *matrix, FloatBuffer inputs, int64_t rows, FloatBuffer outputs,
+               int64_t threads);
+// Fill a FLOAT32 or FLOAT16 matrix with [outputs, inputs] weights times `scale`. If the packed
+// weights are not exact, they are incomplete too.
+Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int64_t *is_exact,
+                    int64_t threads);
+// The size of a matrix's weights in 4 bits.
+int64_t int4_bytes(const Matrix *matrix);
+// Fill an INT4 matrix with the weights of a FLOAT32 or FLOAT16 matrix.
+Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads);
+
+// ---- A stack of layers: layers.h.
+
+// With no weight, there is no normalisation. With no bias, it is RMSNorm rather than LayerNorm.
+typedef struct {
+    FloatBuffer weight, bias;
+    double epsilon;
+} Norm;
+
+// Self-attention, cross-attention or the feed-forward network, with its two projections.
+typedef struct {
+    Norm norm;
+    Matrix in, out;
+} Sublayer;
+
+// In an encoder, `cross_attention` is all zeros.
+typedef struct Layer {
+    Sublayer self_attention, cross_attention, feed_forward;
+} Layer;
+
+typedef struct {
+    LayerList layers;
+    int64_t heads, head_width, pre_norm;
+    Activation activation;
+    double attention_scale;
+    // Optional: the relative position bias, [tables, heads, 2 * reach + 1]. There is one table for
+    // all layers, or one for each.
+    FloatBuffer bias;
+    int64_t tables, reach;
+    Norm final_norm;
+} Stack;
+
+// [layers, slots, 2, heads, capacity, head_width], as in model/cache.py.
+typedef struct {
+    Stored keys_values;
+    int64_t slots, capacity;
+} Store;
+
+typedef struct {
+    Store target, source;
+} Cache;
+
+// The tokens of a pass are concatenated. This is one sequence's share, such as a request's block.
+typedef struct Sequence {
+    int64_t first, count, slot, cached, source_length;
+} Sequence;
+
+// The capacity that a decoder's cache needs for a source of this length.
+int64_t source_capacity(int64_t length, int64_t head_width);
+
+// Run [tokens, width] states through all layers, in place.
+//
+// `paths` is the tree attention mask: [tokens + 1] offsets into this same array, then each token's
+// path. Without it, attention is bidirectional, nothing is cached, and source keys are not packed.
+// Optional [tokens, width] `positions` are added before each layer after the first.
+Outcome run_stack(const Stack *stack, const Cache *cache, SequenceList sequences, IntBuffer paths,
+                  FloatBuffer positions, FloatBuffer states, int64_t threads);
+
+// ---- The encoder-decoder: model.h.
+
+typedef struct {
+    // [vocabulary, width]: FLOAT32, or INT8 with [vocabulary] `row_scales`.
+    Stored table;
+    // `positions` is optional: [max_positions, width].
+    FloatBuffer row_scales, positions;
+    int64_t vocabulary, width, max_positions, unpositioned_token;
+    double scale;
+    Norm norm;
+} Embedding;
+
+typedef struct {
+    Embedding embedding;
+    const Stack *stack;
+} Encoder;
+
+typedef struct {
+    Embedding embedding;
+    const Stack *stack;
+    Matrix output;
+    double output_scale;
+} Decoder;
+
+// Encode the concatenated sources into [tokens, width] `states`. With no `encoder`, the states are
+// given. `key_values` has a matrix for each layer of the decoder's `stack`, which projects the
+// states to the keys and values that go into the cache.
+Outcome encode(const Encoder *encoder, const Stack *stack, MatrixList key_values,
+               const Cache *cache, SequenceList sequences, Tokens tokens, FloatBuffer states,
+               int64_t threads);
+
+// ---- Requests and their logit rules: rules.h.
+
+typedef struct {
+    int64_t max_new_tokens, min_new_tokens, forced_first, forced_last, no_repeat_ngram_size;
+    double repetition_penalty;
+    // Each of `bad_words` is its length, then its tokens.
+    Tokens eos, suppress, begin_suppress, forced_prefix, bad_words, penalized;
+    // In nats, for each of `penalized`.
+    DoubleBuffer penalties;
+} Rules;
+
+typedef struct Request {
+    const Rules *rules;
+    // The start token, then the output so far. The cache holds all but the last.
+    Tokens history;
+    int64_t slot, source_length, draft_limit;
+    double draft_threshold;
+} Request;
+
+// ---- Verifying: round.h.
+
+// A request's block of this round, and its acceptance rule.
+typedef struct Block {
+    Tokens tokens;
+    IntBuffer parents;
+    // A draft token must be among the top `beta`, and within `tau` nats of the best. So 1 is strict
+    // acceptance. With 0, Python accepts and commits.
+    int64_t beta;
+    double tau;
+} Block;
+
+// A request's results have an entry for each token of its accepted path, in each of the passes.
+typedef struct {
+    // [requests, room] each: the accepted token's row of the pass, the token after it, and that
+    // token's log-probability. NO_TOKEN follows an EOS.
+    IntBuffer rows, tokens;
+    FloatBuffer log_probs;
+    // [requests]: how many entries each request has.
+    IntBuffer counts;
+    int64_t room;
+} Accepted;
+
+// Verify, accept and commit. `most_passes` above 1 is for blocks with no draft: the call goes on
+// until an output ends. `states` is [most_passes * tokens, width]. `logits` is optional:
+// [tokens, vocabulary in whole chunks].
+Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
+               int64_t most_passes, FloatBuffer states, FloatBuffer logits,
+               const Accepted *accepted, int64_t threads);
+
+// A token that may follow a beam's node, with its score after the logit rules and before them.
+typedef struct Candidate {
+    int64_t token;
+    float score, log_prob;
+} Candidate;
+
+// Each node's `k` best next tokens, the best first, from the nodes' [nodes, width] states.
+Outcome best_candidates(const Decoder *decoder, RequestList nodes, FloatBuffer states, int64_t k,
+                        CandidateList candidates, int64_t threads);
+
+// ---- Drafts: drafters/trees.h. Every request that is given to a drafter has a draft limit above
+// 0.
+
+typedef struct Node {
+    int64_t token, parent;
+    double path_prob;
+    int64_t depth;
+    // Its number among the nodes that were expanded at its depth, and its parent's. Nodes move
+    // in the array, so a drafter indexes its own data by this number.
+    int64_t number, parent_number;
+} Node;
+
+typedef struct {
+    // [requests, room]. A request's first node is its root.
+    NodeList nodes;
+    // [requests]: how many nodes each request has.
+    IntBuffer sizes;
+    int64_t room;
+} Drafts;
+
+// ---- The copy drafter: drafters/copy.h. copy.py explains the terms.
+
+typedef struct {
+    double goes_on, stays_near, novelty;
+    int64_t most_children, remembered;
+    DoubleBuffer skips;
+} CopyModel;
+
+// Each draft updates `alignment` and `seen`.
+typedef struct CopySource {
+    Tokens tokens, distinct;
+    // [tokens] each. A token's kind is its index in `distinct`.
+    IntBuffer kinds;
+    DoubleBuffer jumps, alignment;
+    int64_t seen;
+} CopySource;
+
+Outcome draft_copies(const CopyModel *model, CopySourceList sources, RequestList requests,
+                     const Drafts *drafts, int64_t threads);
+
+// ---- The self drafter: drafters/self_drafter.h.
+
+// `decoder` is the rounded one, and `cache` is the verifier's. For each request, `worth_going_on`
+// is the path probability below which its chain stops.
+Outcome draft_self(const Decoder *decoder, const Cache *cache, DoubleBuffer worth_going_on,
+                   double rounding_noise, RequestList requests, const Drafts *drafts,
+                   int64_t threads);
+
+// ---- The independent drafter: drafters/independent/drafter.h.
+
+typedef struct {
+    Decoder decoder;
+    // Optional: [block_size, width], and the soft copy's queries, [max_positions, width].
+    FloatBuffer distances, copy_queries;
+    int64_t mask_token, block_size;
+} Independent;
+
+// `attended` has a slot for each request, and `copied` has the soft copy's keys and values:
+// [requests, 2, capacity, width]. `branches` says whether each draft is a tree or a chain. Each
+// request must have room for a mask.
+Outcome draft_independent(const Independent *model, const Store *attended, FloatBuffer copied,
+                          IntBuffer source_lengths, IntBuffer branches, RequestList requests,
+                          const Drafts *drafts, int64_t threads);
+
+// ---- The attached drafter: drafters/attached/source.h and drafter.h.
+
+// Standardises each of the verifier's features, and projects them.
+typedef struct {
+    FloatBuffer mean, deviation;
+    Matrix linear;
+} Standardizing;
+
+typedef struct {
+    // The verifier's.
+    Embedding embedding;
+    const Stack *stack;
+    MatrixList key_values;
+    // The frequent tokens' ids in ascending order, their biases, and the embeddings of the depths.
+    IntBuffer frequent;
+    FloatBuffer frequent_biases, places;
+    // [width / 2]: the rates of the position signal's sines and cosines.
+    FloatBuffer rates;
+    // Optional: [bigram_count, width].
+    FloatBuffer bigrams;
+    int64_t bigram_count, block_size, ranks, width;
+    Standardizing encoder_input, decoder_input, token_input, token_output;
+    Matrix shortlist, gloss_input, key, recent_input, query, coverage_weights, read, rank_weights,
+        vocabulary;
+    Norm source_norm, pointer_norm, final_norm;
+    Sublayer feed_forward;
+} Attached;
+
+// What the drafter has of a request. An anchor is an output token with the verifier's state that
+// chose it. The start token has no state.
+typedef struct Anchors {
+    // As `read_source` filled it for this request's source. Only its length is checked.
+    IntBuffer memory;
+    // How many anchors are in the cache, and the states of the rest: [new anchors, verifier width].
+    int64_t cached;
+    FloatBuffer states;
+    // How many tokens the coverage has taken in. With 0, it starts anew.
+    int64_t covered;
+} Anchors;
+
+// The length of the `memory` that a source of this length needs.
+int64_t memory_length(const Attached *model, int64_t length);
+// Store a source's keys and values in a slot of the drafter's cache, and its copy candidates in
+// `memory`. `encoded` has the verifier's encoder states, [tokens, verifier width].
+Outcome read_source(const Attached *model, const Cache *cache, int64_t slot, Tokens tokens,
+                    FloatBuffer encoded, IntBuffer memory, int64_t threads);
+// Each request's new anchors are added to its slot of the drafter's cache.
+Outcome draft_attached(const Attached *model, const Cache *cache, AnchorsList anchors,
+                       RequestList requests, const Drafts *drafts, int64_t threads);
+
+#pragma GCC visibility pop
