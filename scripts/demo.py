@@ -2,44 +2,34 @@
 
 import sys
 import textwrap
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 import specdec
-from specdec.timing import in_turns
+from specdec.evaluation.harness import run_experiment
+from specdec.evaluation.harness.ours import Ours
+from specdec.options import Options
 
 DATA = Path(__file__).parents[1] / "data"
-ROUNDS = 3
 
 
 def compare(model: str, texts: list[str], prefix: str = "") -> bool:
     """Whether the two agree."""
-    drafters = {"Plain greedy": "none", "Speculative": "auto"}
-    generators = {title: specdec.load(model, drafter=name) for title, name in drafters.items()}
-    systems = {
-        title: partial(generator.generate, prefix=prefix, batch_size=1)
-        for title, generator in generators.items()
-    }
-    rounds = list(in_turns(systems, [texts] * ROUNDS))
-    results = {title: timed.result for title, timed in rounds[-1].items()}
-    # The median leaves out the warm-up.
-    seconds = {title: median(timed[title].seconds for timed in rounds) for title in systems}
-
-    greedy, speculative = results.values()
-    print(f"\n{textwrap.fill(' '.join(result.text for result in speculative), 90)}\n")
-    for title, each in results.items():
-        tokens, passes = sum(len(r.token_ids) for r in each), sum(r.passes for r in each)
+    plain, options = specdec.load(model, drafter="none"), Options(prefix=prefix, batch_size=1)
+    generators = {"Plain greedy": plain, "Speculative": plain.with_drafter("auto")}
+    systems = {title: Ours(generator, options) for title, generator in generators.items()}
+    report = run_experiment(systems, [texts], warm_up=len(texts))
+    decode = plain.checkpoint.tokenizer.decode
+    greedy, speculative = (own.outputs for own in report.values())
+    print(f"\n{textwrap.fill(' '.join(map(decode, speculative)), 90)}\n")
+    for title, own in report.items():
         print(
-            f"{title + ':':13} {seconds[title]:.2f} s, {tokens} tokens in "
-            f"{passes} passes, {tokens / passes:.2f} tokens per pass"
+            f"{title + ':':13} {own.seconds:.2f} s, {own.tokens} tokens in "
+            f"{own.passes} passes, {own.tokens_per_pass:.2f} tokens per pass"
         )
-    differing = [
-        a.text for a, b in zip(greedy, speculative, strict=True) if a.token_ids != b.token_ids
-    ]
-    print(
-        f"They differ. Greedy gave: {differing[0]}" if differing else "Both agree, token for token."
-    )
+    if differing := [a for a, b in zip(greedy, speculative, strict=True) if a != b]:
+        print(f"They differ. Greedy gave: {decode(differing[0])}")
+    else:
+        print("Both agree, token for token.")
     return not differing
 
 

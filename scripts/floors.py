@@ -5,14 +5,15 @@ A pass cannot beat reading its weights, and an encoder cannot beat its arithmeti
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from specdec.evaluation.markdown import markdown, number
+from specdec.evaluation.markdown import Row, markdown, number
 from specdec.kernels.linear import NativeLinear, pack
 from specdec.loaders.opening import open_verifier
 from specdec.model.backend import Backend
@@ -64,8 +65,7 @@ def encoder_floor(config: ModelConfig, lengths: list[int], dtype: torch.dtype) -
     return 2 * sum(lengths) * config.width * outputs / peak(dtype) + attention / peak(torch.float32)
 
 
-def rows_of(path: str) -> list[dict[str, str]]:
-    report = json.loads(Path(path).read_bytes())
+def rows_of(name: str, report: dict[str, Any]) -> list[Row]:
     settings = report["settings"]
     torch.set_num_threads(settings["threads"])
     dtype = torch.int8 if settings["dtype"] == "int8" else torch.float32
@@ -75,26 +75,27 @@ def rows_of(path: str) -> list[dict[str, str]]:
         passes = system["tokens"] / system["tokens_per_pass"] / settings["options"]["batch_size"]
         times = {
             "encoder s": system["encoder_seconds"],
-            "its floor": encoder_floor(config, settings["source_lengths"], dtype),
+            "encoder's floor": encoder_floor(config, settings["source_lengths"], dtype),
             "decoder s": system["decoder_seconds"],
-            "and its": passes * weight_bytes / bandwidth(),
+            "decoder's floor": passes * weight_bytes / bandwidth(),
         }
-        name = f"{Path(path).stem}: {system['name']}"
-        rows.append({"system": name} | {title: number(value) for title, value in times.items()})
+        cells = {title: number(value) for title, value in times.items()}
+        rows.append({"system": f"{name}: {system['name']}"} | cells)
     return rows
 
 
 @torch.inference_mode()
-def main() -> None:
-    if not (rows := [row for path in sys.argv[1:] for row in rows_of(path)]):
-        sys.exit(f"usage: floors.py REPORT.json ...\n\n{__doc__}")
-    peaks = [
-        f"{peak(dtype) / 1e9:.0f} G{unit}/s"
-        for dtype, unit in ((torch.float32, "FLOP"), (torch.int8, "OP"))
-    ]
-    print(f"{bandwidth() / 1e9:.1f} GB/s, {peaks[0]} in float32, {peaks[1]} in int8\n")
-    print(markdown(rows))
+def floors(reports: Iterable[tuple[str, dict[str, Any]]]) -> str:
+    """The machine's rates and a table, from named reports."""
+    rows = [row for name, report in reports for row in rows_of(name, report)]
+    floats, integers = (peak(dtype) / 1e9 for dtype in (torch.float32, torch.int8))
+    return (
+        f"The machine reached {bandwidth() / 1e9:.1f} GB/s, {floats:.0f} GFLOP/s in float32 and "
+        f"{integers:.0f} GOP/s in int8.\n\n{markdown(rows)}"
+    )
 
 
 if __name__ == "__main__":
-    main()
+    if not (paths := list(map(Path, sys.argv[1:]))):
+        sys.exit(f"usage: floors.py REPORT.json ...\n\n{__doc__}")
+    print(floors((path.stem, json.loads(path.read_bytes())) for path in paths))

@@ -56,7 +56,7 @@ stage_bench() {
             --drafter $pair/drafter.pt --json "$out/multi30k.$dtype.json" |
             tee "$out/multi30k.$dtype.txt"
     done
-    python scripts/time_synthetic.py --device "$device" "${synthetic_flags[@]}" |
+    python scripts/synthetic.py --device "$device" "${synthetic_flags[@]}" |
         tee "$out/synthetic.txt"
 }
 

@@ -6,9 +6,8 @@ import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 import specdec
+from specdec.evaluation.plots import curves, svg
 
 PREFIX = "translate English to German: "
 BLOCK_SIZE = 11
@@ -20,19 +19,6 @@ def tokens_per_pass(model: str, drafter: str | Path, lines: list[str]) -> float:
     generator = specdec.load(model, drafter=drafter)
     results = generator.generate(lines, prefix=PREFIX, block_size=BLOCK_SIZE)
     return sum(len(each.token_ids) for each in results) / sum(each.passes for each in results)
-
-
-def plot(points: dict[int, float], path: Path) -> None:
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.subplots()
-    axes.semilogx(list(points), list(points.values()), "o-")
-    for point in points.items():
-        axes.annotate(f"{point[1]:.2f}", point, (0, 7), textcoords="offset points", ha="center")
-    axes.set_xticks(list(points), [f"{count:,}" for count in points])
-    axes.set(xlabel="sentences trained on, counting repeats", ylabel="tokens per pass")
-    axes.margins(0.08, 0.15)
-    axes.minorticks_off()
-    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
@@ -59,7 +45,8 @@ def main() -> None:
     lines = flags.text.read_text("utf-8").splitlines()
     points = {count: tokens_per_pass(flags.model, own, lines) for count, own in drafters.items()}
     print(points)
-    plot(points, flags.output)
+    labels = "sentences trained on, counting repeats", "tokens per pass"
+    flags.output.write_text(svg(curves({flags.model: points}, *labels, "log")), "utf-8")
 
 
 if __name__ == "__main__":

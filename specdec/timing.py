@@ -1,4 +1,4 @@
-"""Time several systems side by side."""
+"""Time several functions in turns."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,9 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 Key = TypeVar("Key")
 Work = TypeVar("Work")
-
-# A smaller speed-up could be timing noise.
-MIN_SPEED_UP = 1.05
 
 
 class Timed(NamedTuple):

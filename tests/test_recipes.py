@@ -17,6 +17,7 @@ from tiny import DATA
 
 from specdec import SpecDecError
 from specdec.evaluation.fairseq_log import LoggedOutput
+from specdec.evaluation.harness import Measurement
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 
 
@@ -149,7 +150,7 @@ def test_comet_is_a_column_where_it_works(works, monkeypatch, caplog):
     monkeypatch.setattr(quality, "is_installed", lambda: True)
     monkeypatch.setattr(quality, "score_examples", comet)
     systems = {
-        text: quality.Decoding([LoggedOutput(text, "ein Hund", source="a dog")], 1, {}, 0, 0, "")
+        text: Measurement([LoggedOutput(text, "ein Hund", source="a dog")])
         for text in ("ein Hund", "Hund")
     }
     rows = quality.Judge(["bleu"], None, None).table("test", systems, greedy="Hund")
@@ -191,9 +192,9 @@ def test_compare(tiny):
     )
     assert done.returncode == 0, done.stderr
     plain, strict, relaxed = table_rows(done.stdout)
-    assert (plain["= first"], plain["speed-up"], strict["= first"]) == ("2", "1.00", "2")
-    assert relaxed["system"] == "copy beta=50 tau=99 (lossy)"
-    assert int(relaxed["= first"]) < 2
+    assert (plain["= first"], plain["Speed-up"], strict["= first"]) == ("2/2", "1.00x", "2/2")
+    assert relaxed["System"] == "copy beta=50 tau=99 (lossy)"
+    assert relaxed["= first"] in ("0/2", "1/2")
     for more, message in ((["float7"], "float7"), (["int8", "--beam", "2"], "takes no --dtype")):
         refused = subprocess.run([*done.args, "--dtype", *more], capture_output=True, text=True)
         assert (refused.returncode, message in refused.stderr) == (2, True)
@@ -227,3 +228,15 @@ def test_mistakes(name, flags, message, tmp_path):
     done = recipe(name, *flags, "--work", tmp_path)
     assert done.returncode
     assert message in done.stderr.splitlines()[-1]
+
+
+def test_every_place_for_a_table_in_the_manual_gets_one(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    command, tables = import_module("benchmarks"), import_module("benchmark_tables").Tables
+    names = {name for name in vars(tables) if not name.startswith("_")} - {"plot"}
+    manual = "".join((ROOT / page).read_text("utf-8") for page in command.PAGES)
+    once = command.filled(manual, {name: f"the table of {name}" for name in names})
+    assert sorted(re.findall(r"^the table of (\w+)$", once, re.MULTILINE)) == sorted(names)
+    assert command.filled(once, dict.fromkeys(names, "")) == command.filled(
+        manual, dict.fromkeys(names, "")
+    )

@@ -2,52 +2,37 @@
 
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
-from scripted import before_each_pass
 from tiny import DATA, SENTENCES
 
 import specdec
-from specdec import timing
-from specdec.drafters.independent.drafter import IndependentDrafter, NativeIndependentDrafter
-from specdec.engine import engine
+from specdec.evaluation.harness import Measurement
+from specdec.evaluation.harness.ours import Ours
 from specdec.evaluation.metrics import score
-from specdec.evaluation.tuning import probe
-from specdec.evaluation.tuning.probe import Costs, Profile
+from specdec.evaluation.tuning.forecast import Forecast
 
 TEXT = ["-i", DATA / "captions.en"]
 
 
-class Clock:
-    """A pass takes 1 and `token` for each draft token; a Spec-Drafter's draft takes `draft`."""
-
-    now, token, draft = 0.0, 0.0, 0.0
-
-    def perf_counter(self):
-        return self.now
-
-
 @pytest.fixture
 def clock(monkeypatch):
-    clock = Clock()
+    """A pass takes 1 and `token` for each draft token; a Spec-Drafter's draft takes `draft`."""
 
-    def timed_pass(cache, blocks):
-        clock.now += 1 + clock.token * (max(len(block.tokens) for block in blocks) - 1)
+    def counted(system, inputs, decode=Ours.__call__):
+        own, name = decode(system, inputs), system.generator.drafter.name
+        size = 0 if name == "none" else system.options.block_size or 8
+        costs = {"draft": clock.draft * (name == str(DRAFTER)), "verify": 1 + clock.token * size}
+        own.parts = dict.fromkeys(own.parts, 0.0)
+        own.parts |= {part: cost * own.batch_passes for part, cost in costs.items()}
+        own.turn_seconds = [sum(own.parts.values())]
+        return own
 
-    def timed(draft):
-        def timed_draft(*arguments):
-            clock.now += clock.draft
-            return draft(*arguments)
-
-        return timed_draft
-
-    before_each_pass(monkeypatch, timed_pass)
-    for kind in (IndependentDrafter, NativeIndependentDrafter):
-        monkeypatch.setattr(kind, "draft", timed(kind.draft))
-    for module in (probe, timing, engine):
-        monkeypatch.setattr(module, "time", clock)
+    clock = SimpleNamespace(token=0.0, draft=0.0)
+    monkeypatch.setattr(Ours, "__call__", counted)
     return clock
 
 
@@ -65,17 +50,22 @@ def tune(command, model, *flags):
 
 
 def test_the_formulas():
-    costs = Costs(encoder=50, passes=100, one_pass={0: 2.0, 3: 3.0})
-    profile = Profile(alpha=0.5, start=10, draft={1: 0.2, 3: 0.75})
-    assert profile.expected_tokens(3) == (1 - 0.5**4) / (1 - 0.5)
-    assert profile.ideal_speed_up(3, costs) == pytest.approx(1.875 / (3 * 0.1 + 1))
-    assert profile.expected_speed_up(3, costs) == pytest.approx(250 / (60 + 100 / 1.875 * 3.75))
-    assert Profile(1.0, 0, {}).expected_tokens(3) == 4
+    def measured(start, draft, verify, lengths=()):
+        parts = {"encode": 50, "start": start, "draft": 100 * draft, "verify": 100 * verify}
+        return Measurement(batch_passes=100, parts=parts, accepted_lengths=lengths)
+
+    plain = measured(0, 0, 2.0)
+    forecast = Forecast(plain, measured(10, 0.2, 2.5, [[2, 1, 1], [1, 2], [1]]))
+    assert forecast.expected_tokens(3) == (1 - 0.5**4) / (1 - 0.5)
+    assert forecast.ideal_speed_up(3) == pytest.approx(1.875 / (3 * 0.1 + 1))
+    expected = forecast.expected_speed_up(3, measured(10, 0.75, 3.0))
+    assert expected == pytest.approx(250 / (60 + 100 / 1.875 * 3.75))
+    assert Forecast(plain, measured(0, 0, 1, [[2, 2]])).expected_tokens(3) == 4
 
 
 def test_it_measures_the_costs_and_ends_with_flags_that_work(clock, command):
     clock.token, clock.draft = 0.1, 0.25
-    report = tune(command, VERIFIER, *TEXT, "--drafter", "copy", DRAFTER, "--timed-lines", 4)
+    report = tune(command, VERIFIER, *TEXT, "--drafter", "copy", DRAFTER)
     _, relative = table(report, "0")
     assert [relative[size] for size in ("0", "1", "8")] == ["1.00", "1.10", "1.80"]
     copy, drafter = table(report, "alpha")
@@ -103,17 +93,21 @@ def test_it_says_when_speculation_will_not_pay(clock, command):
 
 
 @pytest.mark.parametrize("lenience", [1, 0.5])
-def test_alpha_is_the_overlap_along_the_verifiers_samples(lenience, command, tiny, reference):
-    options = {"sample": True, "seed": 3, "temperature": 2.0, "max_new_tokens": 9}
+def test_alpha_is_the_overlap_along_the_verifiers_samples(
+    lenience, command, tiny, reference, tmp_path
+):
+    """About 1,000 drafts are tried, so chance moves their acceptance rate by about 0.015."""
+    (tmp_path / "text").write_text("".join(f"{text}\n" for text in SENTENCES * 12))
     flags = ["--sample", "--seed", 3, "--temperature", 2, "--max-new-tokens", 9]
-    flags += ["--block-size", 2, "--timed-lines", 3, "--lenience", lenience]
-    flags += ["--drafter", tiny("bart", seed=1), "-i", DATA / "sentences.en"]
+    flags += ["--block-size", 1, "--batch-size", 32, "--lenience", lenience]
+    flags += ["--drafter", tiny("bart", seed=1), "-i", tmp_path / "text"]
     [row] = table(tune(command, tiny("bart"), *flags), "alpha")
 
     verifier, overlaps = reference("bart"), []
     drafter = type(verifier)(tiny("bart", seed=1))
-    results = specdec.load(tiny("bart"), drafter="none").generate(SENTENCES[:3], **options)
-    for text, result in zip(SENTENCES, results, strict=False):
+    options = {"sample": True, "seed": 3, "temperature": 2.0, "max_new_tokens": 9}
+    results = specdec.load(tiny("bart"), drafter="none").generate(SENTENCES, **options)
+    for text, result in zip(SENTENCES, results, strict=True):
         inputs = verifier.tokenizer(text, return_tensors="pt")
         labels = torch.tensor([result.token_ids[:8]])  # there is no room for a draft of the ninth
         p, q = (
@@ -121,7 +115,7 @@ def test_alpha_is_the_overlap_along_the_verifiers_samples(lenience, command, tin
             for each in (verifier, drafter)
         )
         overlaps += torch.minimum(p / lenience, q).sum(-1).tolist()
-    assert float(row["alpha"]) == pytest.approx(sum(overlaps) / len(overlaps), abs=0.0051)
+    assert float(row["alpha"]) == pytest.approx(sum(overlaps) / len(overlaps), abs=0.04)
 
 
 def test_a_quality_budget_picks_beta_and_tau(clock, command):

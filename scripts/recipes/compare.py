@@ -10,71 +10,22 @@ import argparse
 import json
 import shlex
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache, partial
-
-from tabulate import tabulate
+from functools import cache
 
 import specdec
+from specdec.evaluation.harness import System, comparison, in_groups, run_experiment
+from specdec.evaluation.harness.ours import Ours, setup_like
+from specdec.evaluation.markdown import Row, markdown, number
 from specdec.evaluation.metrics import score
 from specdec.io.reading import LineReader
-from specdec.loaders.opening import open_verifier
-from specdec.preprocess import trained_length
-from specdec.timing import in_turns
-
-# An output's text, with its numbers of tokens and passes. Both are 0 for transformers.
-Output = tuple[str, int, int]
+from specdec.options import Options
 
 
-@dataclass
-class System:
-    name: str
-    decode: Callable[[str], Output]
-    outputs: list[Output] = field(default_factory=list)
-    seconds: float = 0.0
+def beam_search(plain: specdec.Generator, model: str, options: Options) -> System:
+    from specdec.evaluation.harness.transformers_peer import Runner
 
-    def row(self, first: "System", references: list[str], metric: str) -> dict[str, object]:
-        texts, tokens, passes = zip(*self.outputs, strict=True)
-        scores = score(list(texts), [references], [metric]).values()
-        return {
-            "system": self.name + (" (lossy)" if "beta=" in self.name else ""),
-            **{each["name"]: each["score"] for each in scores},
-            "= first": sum(a[0] == b[0] for a, b in zip(self.outputs, first.outputs, strict=True)),
-            "tokens per pass": sum(tokens) / sum(passes) if any(passes) else None,
-            "seconds": self.seconds,
-            "speed-up": first.seconds / self.seconds,
-        }
-
-
-def ours(description: str, load: Callable[[str], specdec.Generator], source_limit: int) -> System:
-    drafter, *keywords = shlex.split(description)
-    options = {name: json.loads(value) for name, value in (k.split("=") for k in keywords)}
-    options.setdefault("max_source_tokens", source_limit)
-    generator = load(drafter)
-
-    def decode(text: str) -> Output:
-        [result] = generator.generate([text], **options)
-        return result.text, len(result.token_ids), result.passes
-
-    return System(description, decode)
-
-
-def beam_search(name: str, beams: int) -> System:
-    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(name),
-        AutoModelForSeq2SeqLM.from_pretrained(name),
-    )
-    longest = max(model.generation_config.max_length or 0, 256)  # T5 would stop at 20 tokens
-
-    def decode(text: str) -> Output:
-        inputs = tokenizer(text, return_tensors="pt", truncation=True)
-        [tokens] = model.generate(**inputs, num_beams=beams, max_length=longest)
-        return tokenizer.decode(tokens, skip_special_tokens=True), 0, 0
-
-    return System(f"transformers, beam {beams}", decode)
+    run = Runner(setup_like(plain, model, options))
+    return lambda texts: run([source.tokens for source in plain.tokenize(texts, options, True)])
 
 
 def lines(path: str, every: int) -> list[str]:
@@ -98,24 +49,28 @@ def main() -> None:
     if flags.beam and flags.dtype != "float32":
         raise specdec.SpecDecError("--beam runs transformers in float32, so it takes no --dtype")
 
-    sources = [flags.prefix + line for line in lines(flags.source, flags.every)]
-    references = lines(flags.reference, flags.every)
+    sources, references = lines(flags.source, flags.every), lines(flags.reference, flags.every)
     if not 0 < len(sources) == len(references):
         raise specdec.SpecDecError(f"{len(sources)} sources, and {len(references)} references")
-    load_on_cpu = partial(specdec.load, flags.model, device="cpu", dtype=flags.dtype)
-    load = cache(lambda drafter: load_on_cpu(drafter=drafter))
-    source_limit = trained_length(open_verifier(flags.model))
-    systems = [ours(description, load, source_limit) for description in flags.system]
-    systems += [beam_search(flags.model, flags.beam)] if flags.beam else []
+    plain = specdec.load(flags.model, drafter="none", device="cpu", dtype=flags.dtype)
+    with_drafter, systems = cache(plain.with_drafter), dict[str, System]()
+    for description in flags.system:
+        drafter, *words = shlex.split(description)
+        keywords = {name: json.loads(value) for name, value in (w.split("=") for w in words)}
+        options = Options.from_keywords({"prefix": flags.prefix} | keywords)
+        name = description + (" (lossy)" if options.lossy_rule else "")
+        systems[name] = Ours(with_drafter(drafter), options)
+    if flags.beam:
+        options = Options(prefix=flags.prefix, beam=flags.beam)
+        systems[f"transformers, beam {flags.beam}"] = beam_search(plain, flags.model, options)
+    report = run_experiment(systems, in_groups(sources, 1))
 
-    for system in systems:  # warm-up
-        system.decode(sources[0])
-    for timed in in_turns(dict(enumerate(system.decode for system in systems)), sources):
-        for system, (output, seconds) in zip(systems, timed.values(), strict=True):
-            system.outputs.append(output)
-            system.seconds += seconds
-    rows = [system.row(systems[0], references, flags.metric) for system in systems]
-    print(f"{len(sources)} lines\n\n{tabulate(rows, 'keys', 'pipe', floatfmt='.2f')}")
+    def quality(name: str) -> Row:
+        texts = list(map(plain.checkpoint.tokenizer.decode, report[name].outputs))
+        scores = score(texts, [references], [flags.metric]).values()
+        return {each["name"]: number(each["score"]) for each in scores}
+
+    print(f"{len(sources)} lines\n\n{markdown(comparison(report, columns=quality))}")
 
 
 if __name__ == "__main__":

@@ -22,11 +22,12 @@ from pathlib import Path
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import report
-from decodings import Decoding, Split, Systems, decode
+from decodings import Decodings, Split, Systems
 from quality import Judge
 from report import BEAM, GREEDY, OUR_BEAM, OUR_GREEDY
 
 from specdec.errors import SpecDecError, failing_as
+from specdec.evaluation.harness import Report
 from specdec.evaluation.metrics import METRICS
 from specdec.io.writing import LineWriter
 from specdec.options import flag
@@ -61,7 +62,7 @@ class Experiments:
             self.dev, self.test = (Split.open(name, generate_flags) for name in ("valid", "test"))
         self.sample = self.dev.sample(flags.sweep_lines, flags.work / "logs" / "sample-bin")
         self.judge = Judge(flags.metrics, flags.corpus, flags.target)
-        self.warnings: set[str] = set()
+        self.decodings = Decodings(flags.work / "logs")
 
     # The stages. Each also runs whatever it needs of those before it.
 
@@ -78,8 +79,8 @@ class Experiments:
     def _report(self, *sections: Callable[[], str]) -> None:
         self.tune()
         text = "\n\n".join(section() for section in sections)
-        if self.warnings:
-            text += "\n\n## Warnings\n" + "".join(f"\n- {each}" for each in sorted(self.warnings))
+        if warnings := sorted(self.decodings.warnings):
+            text += "\n\n## Warnings\n" + "".join(f"\n- {each}" for each in warnings)
         with LineWriter(str(self.flags.work / "results.md")) as writer:
             writer.write(text)
         print(text)
@@ -93,7 +94,9 @@ class Experiments:
         def fastest(system: Callable[[int], Systems]) -> int:
             if len(self.sizes) == 1:
                 return self.sizes[0]
-            return min(self.sizes, key=lambda k: self.sweep[next(iter(system(k)))].seconds)
+            return max(
+                self.sizes, key=lambda k: self.sweep[next(iter(system(k)))].tokens_per_second
+            )
 
         blockwise_size = fastest(self.blockwise) if self.heads else None
         return Choice(fastest(self.strict), *self.tolerance, fastest(self.relaxed), blockwise_size)
@@ -105,7 +108,7 @@ class Experiments:
         systems = {OUR_GREEDY: self._ours("none")}
         for pair in pairs[1:]:
             systems |= self.relaxed(self.sizes[-1], pair)
-        decoded = self._decode(self.dev, systems, LARGE_BATCH, rounds=1).values()
+        decoded = self.decodings.run(self.dev, systems, LARGE_BATCH, rounds=1).values()
         return {
             pair: (self.judge.quality(self.dev.name, own), own.tokens_per_pass or 1)
             for pair, own in zip(pairs, decoded, strict=True)
@@ -120,14 +123,14 @@ class Experiments:
         return max(relaxed, key=relaxed.__getitem__)
 
     @cached_property
-    def sweep(self) -> dict[str, Decoding]:
+    def sweep(self) -> Report:
         """Every drafter and block size on the dev sample, at batch size 1."""
         systems = self.baselines() | self.strict(None)
         for size in self.sizes:
             systems |= {**self.blockwise(size), **self.strict(size), **self.relaxed(size)}
         for drafter in self.other_drafters:
             systems |= self.strict(self.sizes[-1], drafter)
-        return self._decode(self.sample, systems, 1, SWEEP_ROUNDS)
+        return self.decodings.run(self.sample, systems, 1, SWEEP_ROUNDS)
 
     # The experiments.
 
@@ -137,8 +140,9 @@ class Experiments:
         systems |= self.blockwise(choice.blockwise_size)
         systems |= {**self.strict(choice.block_size), **self.strict(None)}
         systems |= self.relaxed(choice.relaxed_size)
-        decoded = self._decode(self.test, systems, 1, self.flags.rounds)
-        return report.main_table(decoded, self.judge.table(self.test.name, decoded, GREEDY))
+        decoded = self.decodings.run(self.test, systems, 1, self.flags.rounds)
+        scores = self.judge.table(self.test.name, decoded, GREEDY)
+        return report.main_table(decoded, scores, self.decodings.hardware)
 
     def drafters(self) -> str:
         largest, files = self.sizes[-1], dict.fromkeys(self.blockwise(self.sizes[-1]), self.heads)
@@ -168,7 +172,7 @@ class Experiments:
         systems = self.baselines() | self.strict(self.choice.block_size) | self.strict(None)
         systems |= self.relaxed(self.choice.relaxed_size)
         by_size = {
-            size: self._decode(self.sample, systems, size, SWEEP_ROUNDS)
+            size: self.decodings.run(self.sample, systems, size, SWEEP_ROUNDS)
             for size in sorted(set(self.flags.batch_sizes))
         }
         return report.batches(by_size, self.flags.work / "batch-size.svg")
@@ -197,15 +201,6 @@ class Experiments:
     def _ours(self, drafter: object, size: int | None = None) -> list[object]:
         flags = ["--user-dir", self.flags.plugins, "--task", "specdec", "--beam", 1, "--print-step"]
         return [*flags, "--drafter", drafter, *(["--block-size", size] if size else [])]
-
-    def _decode(
-        self, split: Split, systems: Systems, batch_size: int, rounds: int
-    ) -> dict[str, Decoding]:
-        decoded = decode(self.flags.work / "logs", split, systems, batch_size, rounds)
-        self.warnings |= {
-            f"{name}: {each}" for name, own in decoded.items() for each in own.warnings
-        }
-        return decoded
 
 
 def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:

@@ -1,17 +1,16 @@
 """Score the experiments' outputs against the references, and against greedy decoding."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from decodings import Decoding
 from sacremoses import MosesTokenizer
 from subwords import lines
 
 from specdec.errors import SpecDecError, unlogged
 from specdec.evaluation.comet.client import score_examples
 from specdec.evaluation.comet.environment import is_installed
+from specdec.evaluation.harness import Measurement, Report
 from specdec.evaluation.metrics import score
 
 logger = logging.getLogger(__name__)
@@ -29,26 +28,26 @@ class Judge:
         """The name of the score that `quality` gives."""
         return next(iter(self._scores(["a"], ["a"])))
 
-    def quality(self, split: str, decoding: Decoding) -> float:
-        return next(iter(self._scores(decoding.texts, self._references(split, decoding)).values()))
+    def quality(self, split: str, decoding: Measurement) -> float:
+        return next(
+            iter(self._scores(_texts(decoding), self._references(split, decoding)).values())
+        )
 
-    def table(
-        self, split: str, systems: Mapping[str, Decoding], greedy: str
-    ) -> dict[str, dict[str, float]]:
+    def table(self, split: str, systems: Report, greedy: str) -> dict[str, dict[str, float]]:
         """Each system's scores, by their headings."""
-        plain = systems[greedy].texts
+        plain = _texts(systems[greedy])
         references = self._references(split, systems[greedy])
-        rows = {name: self._scores(own.texts, references) for name, own in systems.items()}
+        rows = {name: self._scores(_texts(own), references) for name, own in systems.items()}
         for name, comet in self._comet(systems, references).items():
             rows[name]["COMET"] = comet
         for name, own in systems.items():
             with unlogged():  # the scores above have already warned about the text
-                closeness = score(own.texts, [plain], ["bleu"])["bleu"]["score"]
+                closeness = score(_texts(own), [plain], ["bleu"])["bleu"]["score"]
             rows[name]["BLEU against greedy"] = closeness
-            rows[name]["= greedy"] = sum(map(str.__eq__, own.texts, plain))
+            rows[name]["= greedy"] = sum(map(str.__eq__, _texts(own), plain))
         return rows
 
-    def _references(self, split: str, decoding: Decoding) -> list[str]:
+    def _references(self, split: str, decoding: Measurement) -> list[str]:
         if self.corpus:
             return list(lines(self.corpus, f"{split}.{self.language}"))
         if any(output.reference is None for output in decoding.outputs):
@@ -65,16 +64,20 @@ class Judge:
             scores |= {s["name"]: s["score"] for s in score(sides[0], sides[1:], [metric]).values()}
         return scores
 
-    def _comet(self, systems: Mapping[str, Decoding], references: list[str]) -> dict[str, float]:
+    def _comet(self, systems: Report, references: list[str]) -> dict[str, float]:
         """Empty for summaries, and where COMET is not installed."""
         if "rouge" in self.metrics or not is_installed():
             return {}
         sources = [output.source or "" for output in next(iter(systems.values())).outputs]
         try:
             scores, _ = score_examples(
-                [s.texts for s in systems.values()], sources, references, None
+                list(map(_texts, systems.values())), sources, references, None
             )
         except SpecDecError as error:  # on a node that is offline, its model may be missing
             logger.warning("the table has no COMET column: %s", error)
             return {}
         return {name: sum(own) / len(own) for name, own in zip(systems, scores, strict=True)}
+
+
+def _texts(decoding: Measurement) -> list[str]:
+    return [output.text for output in decoding.outputs]

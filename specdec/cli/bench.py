@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 
 from specdec.cli.console import progress_bar
@@ -14,6 +15,7 @@ from specdec.cli.flags import (
     checked_options,
     text_files,
 )
+from specdec.cli.loading import open_generator
 from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import ASSISTED, PEERS
@@ -23,7 +25,6 @@ from specdec.io.writing import LineWriter
 from specdec.options import Options, check_whole_number, flag
 
 _USUAL_SWEEP = (1, 4, 16)
-_TRACED_INPUTS = 3
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -60,31 +61,19 @@ def run(flags: Namespace) -> None:
             if path is not None
         }
 
-        from specdec.evaluation.bench.plan import plan_benchmark
         from specdec.evaluation.bench.report import format_table, make_report
-        from specdec.evaluation.bench.run import measure
+        from specdec.evaluation.bench.run import Benchmark
+        from specdec.evaluation.harness.ours import setup_like
         from specdec.model_files import check_outputs
 
-        plan = plan_benchmark(
-            flags.model,
-            inputs,
-            options,
-            drafters=flags.drafter or ["auto"],
-            peers=flags.peers,
-            device=flags.device,
-            dtype=flags.dtype,
-            threads=flags.threads,
-            text_files=text_files(flags),
-            relaxed=relaxed,
-            revision=flags.revision,
-        )
-        check_outputs(writers, plan.checkpoint, flags.drafter or [])
-        sweep = _sweep(flags, len(plan.sources), plan.batch_size)
-        total = len(plan.batches) * flags.repeats + sum(len(plan.batches_of(n)) for n in sweep)
-        with progress_bar(total, "batch") as bar:
-            traced = _TRACED_INPUTS if flags.report else 0
-            measurements = measure(plan, flags.repeats, bar.update, sweep, traced)
-        report = make_report(plan, measurements, reader.name, yardstick, bool(flags.report))
+        plain, drafters = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
+        options = replace(options.seeded(), batch_size=options.batch_size or 1)
+        setup = setup_like(plain, flags.model, options, flags.threads, text_files(flags))
+        benchmark = Benchmark(plain, setup, inputs, drafters, flags.peers, relaxed)
+        check_outputs(writers, plain.checkpoint, drafters)
+        sweep = _sweep(flags, len(benchmark.sources), benchmark.batch_size)
+        by_size = benchmark.measure(flags.repeats, sweep, progress_bar)
+        report = make_report(benchmark, by_size, reader.name, yardstick, bool(flags.report))
         if "-" not in (flags.json, flags.report):
             writers["-"].write(format_table(report))
         if flags.json is not None:

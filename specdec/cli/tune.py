@@ -63,17 +63,13 @@ def run(flags: Namespace) -> None:
         inputs = list(lines if flags.reference else timed)
     references = read_references(flags, reader.name, [given.text for given in inputs])
 
-    from specdec.evaluation.tuning.run import load_tuning
-    from specdec.evaluation.tuning.trials import Budget
+    from specdec.evaluation.tuning.run import Tuning
 
     plain, names = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
+    tuning = Tuning(plain, names, options, flags.block_sizes, inputs, timed_lines, progress_bar)
     yardstick = Yardstick(references, flags.metric or "bleu", flags.tokenize)
-    budget = Budget(yardstick, flags.max_drop) if references else None
-    tuning = load_tuning(
-        plain, names, options, flags.block_sizes, inputs, timed_lines, budget, progress_bar
-    )
     with LineWriter("-") as writer:
-        for index, paragraph in enumerate(tuning.run()):
+        for index, paragraph in enumerate(tuning.run(yardstick, flags.max_drop)):
             writer.write(f"\n{paragraph}" if index else paragraph)
 
 

@@ -1,116 +1,143 @@
-"""Time several systems on the same batches, in turns."""
+"""The systems and inputs of `specdec bench`, and their run."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
-from tempfile import TemporaryDirectory
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import NamedTuple
 
-from specdec.errors import SpecDecError
-from specdec.evaluation.bench import Outcome
-from specdec.evaluation.bench.plan import Plan
-from specdec.evaluation.bench.worker import Worker
-from specdec.options import flag
-from specdec.postprocess import Trace
-from specdec.timing import in_turns
+from tqdm import tqdm
+
+from specdec.api import Generator
+from specdec.errors import SpecDecError, install_command
+from specdec.evaluation import harness
+from specdec.evaluation.bench import ASSISTED, PEERS
+from specdec.evaluation.harness import Report, Setup, System, in_groups, run_experiment
+from specdec.evaluation.harness.worker import converted_for_ctranslate2, in_own_process
+from specdec.io.reading import Input
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.opening import AnyCheckpoint, warn_of_unapplied_settings
+from specdec.options import Options, flag
 
 logger = logging.getLogger(__name__)
 
-# Pause between systems: idle OpenMP threads spin for a moment, and would slow the next one.
-_SETTLING_SECONDS = 0.05
+# The system whose output all the others are compared with.
+PLAIN = "specdec none"
 
 
-@dataclass
-class Measurement:
-    name: str
-    lossy: bool
-    # One entry for each batch of each repeat.
-    outcomes: list[Outcome] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    peak_memory: int = 0
-    # One round at each other batch size.
-    sweep: dict[int, "Measurement"] = field(default_factory=dict)
-    # Traces of the first few inputs.
-    traces: list[Trace] = field(default_factory=list)
+class OwnSystem(NamedTuple):
+    drafter: str
+    options: Options
 
 
-def measure(
-    plan: Plan,
-    repeats: int,
-    on_batch: Callable[[], object],
-    sweep: Sequence[int] = (),
-    traced_inputs: int = 0,
-) -> list[Measurement]:
-    with ExitStack() as stack:
-        workers = _start_workers(plan, stack)
-        results = _take_turns(workers, plan.batches * repeats, on_batch)
-        for worker, result in zip(workers, results, strict=True):
-            result.peak_memory = worker.peak_memory()
-        for size in sweep:
-            batching = workers[: len(workers) - len(plan.assistants)]  # assistants cannot batch
-            batches = plan.batches_of(size)
-            for worker in batching:
-                worker.run(batches[0])  # warm-up
-            for result, other in zip(
-                results, _take_turns(batching, batches, on_batch), strict=False
-            ):
-                result.sweep[size] = other
-        for system, worker, result in zip(plan.own_systems, workers, results, strict=False):
-            result.lossy = system.lossy
-            if system.drafter != "none" and not system.options.has_beams:
-                result.traces = list(map(worker.trace, plan.sources[:traced_inputs]))
-    return results
+class Benchmark:
+    """Checks the systems and tokenizes the inputs, and loads no weights until `measure`."""
+
+    def __init__(
+        self,
+        plain: Generator,
+        setup: Setup,
+        inputs: Sequence[Input],
+        drafters: Sequence[str],
+        peers: Sequence[str] | None,
+        relaxed: Options | None = None,
+    ) -> None:
+        """`relaxed` holds the options of relaxed acceptance, to time it beside beam search."""
+        self.plain, self.setup, self.relaxed, options = plain, setup, relaxed, setup.options
+        self.batch_size = options.batch_size or 1
+        drafted = {name: plain.with_drafter(name) for name in drafters if name != "none"}
+        # Beside other drafters, `none` runs without the draft options. Alone, it refuses them.
+        for generator in drafted.values() or [plain]:
+            for each in filter(None, [options, relaxed]):
+                generator.drafter.check(each)
+        undrafted = options.without_drafts()
+        self.own = {PLAIN: OwnSystem("none", undrafted)}
+        self.own |= {f"specdec {name}": OwnSystem(name, options) for name in drafted}
+        if options.has_beams:
+            self.own[f"{PLAIN}, greedy"] = OwnSystem("none", undrafted.without_beams())
+        if relaxed:
+            self.own |= {f"specdec {name}, relaxed": OwnSystem(name, relaxed) for name in drafted}
+
+        self.peers, self._peers_were_named = _peers(plain.checkpoint, peers), peers is not None
+        self.assistants = _assistants(drafted, options) if ASSISTED in (peers or []) else []
+        self.sources = [s for s in plain.tokenize(inputs, undrafted, cuts=True) if s.tokens]
+        if not self.sources:
+            raise SpecDecError("the input has no text to time")
+        if self.batch_size > 1:
+            self.sources.sort(key=lambda source: -len(source.tokens))  # so that the peers pad less
+        warn_of_unapplied_settings(plain.checkpoint, options)
+
+    def measure(
+        self, repeats: int, sweep: Sequence[int], progress: Callable[[int, str], tqdm]
+    ) -> dict[int, Report]:
+        """A report for each batch size. Each size of the sweep gets one round of the inputs."""
+        ids = [source.tokens for source in self.sources]
+        main = in_groups(ids, self.batch_size) * repeats
+        swept = {size: in_groups(sorted(ids, key=len, reverse=True), size) for size in sweep}
+        turns = len(main) + sum(map(len, swept.values()))
+        with ExitStack() as stack, progress(turns, "batch") as bar:
+            systems = self._start(stack, ids[: self.batch_size])
+            first = run_experiment(systems, main, warm_up=0, on_turn=bar.update)
+            # Assisted generation comes last, and cannot batch.
+            batching = dict(list(systems.items())[: len(systems) - len(self.assistants)])
+            return {self.batch_size: first} | {
+                size: run_experiment(batching, batches, warm_up=size, on_turn=bar.update)
+                for size, batches in swept.items()
+            }
+
+    def _start(self, stack: ExitStack, warm_up: list[list[int]]) -> dict[str, System]:
+        setup, systems = self.setup, dict[str, System]()
+
+        def start(name: str, factory: str, *arguments: object) -> None:
+            with ExitStack() as on_failure:
+                process = in_own_process(name, f"{harness.__name__}.{factory}", *arguments)
+                (system := on_failure.enter_context(process))(warm_up)
+                stack.push(on_failure.pop_all())
+            systems[name] = system
+
+        for name, (drafter, options) in self.own.items():
+            start(name, "ours:load", replace(setup, options=options), drafter)
+        for peer in self.peers:
+            try:
+                if peer == "transformers":
+                    start(peer, "transformers_peer:Runner", setup)
+                else:
+                    folder = converted_for_ctranslate2(setup.model, setup.text_files, setup.commit)
+                    start(peer, "ctranslate2_peer:Runner", setup, stack.enter_context(folder))
+            except SpecDecError as error:
+                if self._peers_were_named:
+                    raise
+                logger.warning("going on without a peer, as %s", error.worded(flag))
+        for name in self.assistants:
+            start(f"transformers with {name}", "transformers_peer:Runner", setup, name)
+        return systems
 
 
-def _take_turns(
-    workers: list[Worker], batches: list[list[list[int]]], on_batch: Callable[[], object]
-) -> list[Measurement]:
-    results = {worker: Measurement(worker.name, lossy=False) for worker in workers}
-    for timed in in_turns({worker: partial(_settled_run, worker) for worker in workers}, batches):
-        # The worker's own time leaves out the pause, and the messages between the processes.
-        for worker, ((outcome, seconds), _) in timed.items():
-            results[worker].outcomes.append(outcome)
-            results[worker].seconds.append(seconds)
-        on_batch()
-    return list(results.values())
+def _peers(checkpoint: AnyCheckpoint, wanted: Sequence[str] | None) -> list[str]:
+    """The peers that were asked for, or by default the installed ones that run this model."""
+    if isinstance(checkpoint, FairseqCheckpoint):
+        if set(wanted := wanted or []) - {"ctranslate2"}:
+            raise SpecDecError("of --peers, only ctranslate2 runs fairseq checkpoints")
+    elif checkpoint.origin.adapter:
+        if wanted:
+            raise SpecDecError("--peers would run without the adapter: give a merged model")
+        return []
+    peers = [peer for peer in PEERS if wanted is None or peer in wanted]
+    if "ctranslate2" in peers and find_spec("ctranslate2") is None:
+        advice = f"install it with {install_command('ctranslate2')}"
+        if wanted is not None:
+            raise SpecDecError(f"CTranslate2 is missing: {advice}")
+        logger.warning("CTranslate2 is left out: %s", advice)
+        peers.remove("ctranslate2")
+    return peers
 
 
-def _settled_run(worker: Worker, batch: list[list[int]]) -> tuple[Outcome, float]:
-    time.sleep(_SETTLING_SECONDS)
-    return worker.run(batch)
-
-
-def _start_workers(plan: Plan, stack: ExitStack) -> list[Worker]:
-    def start(name: str, module: str, *arguments: object) -> Worker:
-        with ExitStack() as on_failure:
-            worker = on_failure.enter_context(Worker(name, module))
-            worker.load(*arguments)
-            worker.run(plan.batches[0])  # warm-up
-            stack.push(on_failure.pop_all())
-        return worker
-
-    def start_peer(name: str) -> Worker:
-        if name == "transformers":
-            return start(name, "transformers_peer", plan.setup)
-        folder = stack.enter_context(TemporaryDirectory(prefix="specdec-bench-"))
-        with Worker(name, "ctranslate2_peer") as converter:
-            setup = plan.setup
-            converter.call("convert", setup.model, folder, setup.text_files, setup.commit)
-        return start(name, "ctranslate2_peer", plan.setup, folder)
-
-    workers = [
-        start(own.name, "ours", replace(plan.setup, options=own.options), own.drafter)
-        for own in plan.own_systems
-    ]
-    for peer in plan.peers:
-        try:
-            workers.append(start_peer(peer))
-        except SpecDecError as error:
-            if plan.peers_were_named:
-                raise
-            logger.warning("going on without a peer, as %s", error.worded(flag))
-    for name in plan.assistants:
-        workers.append(start(f"transformers with {name}", "transformers_peer", plan.setup, name))
-    return workers
+def _assistants(drafted: dict[str, Generator], options: Options) -> list[str]:
+    if options.batch_size != 1 or options.has_beams:
+        raise SpecDecError(
+            "transformers' assisted generation takes --batch-size 1 only, and no --beam"
+        )
+    if names := [name for name, each in drafted.items() if each.drafter.is_hugging_face_model]:
+        return names
+    raise SpecDecError(f"--peers {ASSISTED} needs a --drafter that is a Hugging Face model")

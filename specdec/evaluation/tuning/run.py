@@ -1,239 +1,253 @@
-"""The stages of tuning, the choice that they lead to, and the report in Markdown tables."""
+"""Time candidate settings on a text, choose among them, and report in Markdown tables."""
 
+import logging
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from specdec.api import Generator
-from specdec.decoding.request import Request
-from specdec.drafters.choice import DrafterChoice, choose_drafter, names_in_auto
-from specdec.engine.engine import Engine
-from specdec.errors import SpecDecError
-from specdec.evaluation.markdown import markdown, number, settings_given
-from specdec.evaluation.tuning.probe import Costs, Profile, probe, require_timed
-from specdec.evaluation.tuning.trials import (
-    RELAXED_SETTINGS,
-    Budget,
-    Candidate,
-    Scored,
-    Trial,
-    run_trials,
-    score_relaxed,
-)
+from specdec.drafters.choice import names_in_auto
+from specdec.errors import SpecDecError, unlogged
+from specdec.evaluation.harness import MIN_SPEED_UP, Measurement, in_groups, run_experiment
+from specdec.evaluation.harness.ours import Ours
+from specdec.evaluation.markdown import Row, markdown, number, ratio, settings_given
+from specdec.evaluation.metrics import Yardstick
+from specdec.evaluation.tuning.forecast import Forecast, per_pass
 from specdec.hardware import cpu_name
 from specdec.io.reading import Input
-from specdec.loaders.opening import AnyCheckpoint
 from specdec.options import Options
-from specdec.preprocess import Preprocessor
-from specdec.timing import MIN_SPEED_UP
+
+logger = logging.getLogger(__name__)
 
 # None means the adaptive draft length. Blocks of 5 and 11 fill a CPU kernel's tiles exactly.
 _USUAL_BLOCK_SIZES = (1, 2, 3, 5, 8, 11, None)
+# The values of beta and tau to try, from the strictest to the most lenient.
+_RELAXED_SETTINGS = ((2, 0.25), (2, 0.5), (3, 1.0), (3, 2.0), (5, 3.0), (5, 5.0))
+# On fewer lines than this, noise alone moves BLEU by more than the usual budgets.
+_MIN_LINES = 300
+# A turn keeps its batch full for most of its time: a draining batch would overstate the speed-up.
+_BATCHES_A_TURN = 6
 
 
-@dataclass(frozen=True)
+class Setting(NamedTuple):
+    drafter: str
+    block_size: int | None = None
+    beta: int = 1
+    tau: float | None = None
+
+
+PLAIN = Setting("none")
+Times = Mapping[Setting, Measurement]
+
+
 class Tuning:
-    checkpoint: AnyCheckpoint
-    # This engine has no drafter.
-    engine: Engine
-    choices: Sequence[DrafterChoice]
-    options: Options
-    block_sizes: Sequence[int] | None
-    # One for each line.
-    requests: Sequence[Request]
-    timed_lines: int
-    budget: Budget | None
-    progress: Callable[[int, str], tqdm]
+    """Checks the drafters and the text, and then loads the verifier."""
 
-    def run(self) -> Iterator[str]:
+    def __init__(
+        self,
+        plain: Generator,
+        drafters: Sequence[str],
+        options: Options,
+        block_sizes: Sequence[int] | None,
+        inputs: Sequence[Input],
+        timed_lines: int,
+        progress: Callable[[int, str], tqdm],
+    ) -> None:
+        self.plain, self.options, self._progress = plain, options.seeded(), progress
+        self.batch_size = options.batch_size or 1
+        in_auto = names_in_auto(plain.checkpoint, plain.backend)
+        names = [name for each in drafters for name in (in_auto if each == "auto" else [each])]
+        self._drafted = {name: plain.with_drafter(name) for name in names if name != "none"}
+        # A block must leave room for the verifier's token.
+        with unlogged():  # tokenizing gives the same warnings
+            room = plain.logit_rules(options.without_drafts()).max_new_tokens - 1
+        self.candidates: list[Setting] = []
+        for name, generator in self._drafted.items():
+            for named in block_sizes or []:
+                generator.drafter.check(replace(options, block_size=named))
+            most = generator.drafter.max_block_size or sys.maxsize
+            usual = dict.fromkeys(size and min(size, most) for size in _USUAL_BLOCK_SIZES)
+            sizes = sorted(set(block_sizes)) if block_sizes else usual
+            self.candidates += [Setting(name, size) for size in sizes if (size or 0) <= room]
+        if (largest := max(block_sizes or [1])) > room:
+            raise _too_short(largest)
+        self._sources = plain.tokenize(inputs, options.without_drafts(), cuts=True)
+        self._timed = [source for source in self._sources if source.tokens][:timed_lines]
+        if not self._timed:
+            raise SpecDecError("the input has no text to time")
+        plain.load_weights()
+
+    def run(self, yardstick: Yardstick, max_drop: float | None) -> Iterator[str]:
         """Yield the report one paragraph at a time. The last one gives the flags to use."""
-        plain = Candidate(self.engine, self.options.without_drafts())
-        drafters = [self.engine.with_drafter(choice) for choice in self.choices]
-        candidates = [
-            Candidate(engine, replace(self.options, block_size=size))
-            for engine in drafters
-            for size in self._sizes_for(engine.drafter)
-        ]
-        sizes = [each.options.block_size for each in candidates if each.options.block_size]
-        batches, lenience = self._batches(), self.options.lenience or 1
-        with self.progress(len(batches), "batch") as bar:
-            costs, profiles = probe(plain, drafters, batches, sizes, lenience, bar.update)
-        require_timed(costs, self.block_sizes or [])
-        candidates = [c for c in candidates if (c.options.block_size or 0) in costs.one_pass]
-        by_name = dict(zip((choice.name for choice in self.choices), profiles, strict=True))
-        yield _signature(self.checkpoint.name, self.engine, self.options, sum(map(len, batches)))
-        yield _cost_table(costs)
-        yield _drafter_table(by_name, costs)
-
-        trials = self._time(plain, candidates)
-        yield _speed_table(trials, by_name, costs)
-        best = fastest(trials)
-        if self.budget:
-            own = [t for t in trials if t.candidate.engine is best.candidate.engine]
-            fixed = fastest([trial for trial in own if trial.candidate.options.block_size])
-            to_text = self.checkpoint.tokenizer.decode
-            with self.progress(len(RELAXED_SETTINGS) + 1, "setting") as bar:
-                scores = list(
-                    score_relaxed(
-                        plain, fixed.candidate, self.requests, self.budget, to_text, bar.update
-                    )
-                )
-            allowed = [scored.candidate for scored in scores[1:] if scored.within_budget]
+        times, forecasts = self.measure()
+        yield self._signature()
+        yield _cost_table(times)
+        yield markdown(
+            [
+                {"drafter": name, "alpha": number(own.alpha), "c": number(own.cost_ratio, 3)}
+                for name, own in forecasts.items()
+            ]
+        )
+        yield markdown([speed_row(c, times, forecasts[c.drafter]) for c in self.candidates])
+        best = _fastest(self.candidates, times)
+        if max_drop is not None:
+            fixed = [c for c in self.candidates if c.drafter == best.drafter and c.block_size]
+            metric, scores = self._score_relaxed(_fastest(fixed, times), yardstick, max_drop)
+            allowed = [s for s in scores if s != PLAIN and scores[PLAIN] - scores[s] <= max_drop]
             if allowed:
-                best, *trials = self._time(plain, [best.candidate, *allowed])
-            yield _quality_table(scores, trials if allowed else [], len(self.requests))
-            best = _relaxed_if_faster(best, trials) if allowed else best
-        yield advice(best, plain)
+                times = self._time([best, *allowed])
+                relaxed = _fastest(allowed, times)
+                best = relaxed if times[relaxed].speed_up(times[best]) >= MIN_SPEED_UP else best
+            yield _quality_table(metric, scores, times, len(self._sources))
+        yield self._advice(best, times[best].speed_up(times[PLAIN]))
 
-    def _sizes_for(self, choice: DrafterChoice) -> list[int | None]:
-        if self.block_sizes:
-            return [*sorted(set(self.block_sizes))]
-        most = choice.max_block_size or sys.maxsize
-        return list(dict.fromkeys(size and min(size, most) for size in _USUAL_BLOCK_SIZES))
+    def measure(self) -> tuple[Times, dict[str, Forecast]]:
+        """Time the candidates. A drafter's forecast comes from its blocks of one token."""
+        times = self._time([*(Setting(name, 1) for name in self._drafted), *self.candidates])
+        forecasts = {
+            name: Forecast(times[PLAIN], times[Setting(name, 1)]) for name in self._drafted
+        }
+        if any(own.one_token.tokens == len(self._timed) for own in forecasts.values()):
+            raise _too_short(1)
+        return times, forecasts
 
-    def _batches(self) -> list[list[Request]]:
-        timed = [request for request in self.requests if request.source][: self.timed_lines]
-        size = lines_per_turn(self.options.batch_size or 1)
-        return [timed[start : start + size] for start in range(0, len(timed), size)]
+    def _system(self, setting: Setting) -> Ours:
+        if setting == PLAIN:
+            return Ours(self.plain, self.options.without_drafts())
+        drafter, block_size, beta, tau = setting
+        options = replace(self.options, block_size=block_size, beta=beta, tau=tau)
+        return Ours(self._drafted[drafter], options)
 
-    def _time(self, plain: Candidate, candidates: Sequence[Candidate]) -> list[Trial]:
-        batches = self._batches()
-        with self.progress(len(batches), "batch") as bar:
-            return run_trials(plain, candidates, batches, bar.update)
+    def _time(self, settings: Sequence[Setting]) -> Times:
+        size = 1 if self.batch_size == 1 else _BATCHES_A_TURN * self.batch_size
+        systems = {setting: self._system(setting) for setting in [PLAIN, *settings]}
+        turns = in_groups(self._timed, size)
+        with self._progress(len(turns), "batch") as bar:
+            return run_experiment(systems, turns, warm_up=self.batch_size, on_turn=bar.update)
+
+    def _score_relaxed(
+        self, strict: Setting, yardstick: Yardstick, max_drop: float
+    ) -> tuple[str, dict[Setting, float]]:
+        """Score greedy decoding, then each relaxed setting until one exceeds the budget.
+
+        If a more lenient setting came back within the budget, that would be luck.
+        """
+
+        def score(setting: Setting) -> tuple[str, float]:
+            system = self._system(setting)
+            # Nothing is timed here, and the text does not depend on the batch.
+            size = None if self.batch_size == 1 else self.batch_size
+            options = replace(system.options, batch_size=size)
+            job = system.generator.submit(self._sources, options, cuts=True)
+            texts = [result.text for result in job]
+            bar.update()
+            return yardstick.of(texts)
+
+        if (lines := len(self._sources)) < _MIN_LINES:
+            logger.warning(
+                "scores on %d lines are mostly chance: give %d or more", lines, _MIN_LINES
+            )
+        with self._progress(len(_RELAXED_SETTINGS) + 1, "setting") as bar:
+            metric, greedy = score(PLAIN)
+            scores = {PLAIN: greedy}
+            for beta, tau in _RELAXED_SETTINGS:
+                setting = strict._replace(beta=beta, tau=tau)
+                with unlogged():  # the first score has already warned about the text
+                    _, scores[setting] = score(setting)
+                if greedy - scores[setting] > max_drop:
+                    break
+        return metric, scores
+
+    def _signature(self) -> str:
+        plain, device = self.plain, self.plain.backend.device
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+        settings = [hardware, plain.backend.precision_name, f"{plain.threads} threads"]
+        settings += settings_given(vars(self.options))
+        return f"{plain.checkpoint.name}, timed on {len(self._timed)} lines\n{', '.join(settings)}"
+
+    def _advice(self, best: Setting, speed_up: float) -> str:
+        gain = f"{ratio(speed_up)} the speed of plain decoding"
+        if speed_up < MIN_SPEED_UP:
+            finding = f"Speculation will not pay on this text and machine: at best, it has {gain}."
+            finding += " Leave out --lenience." if self.options.lenience else ""
+            best = PLAIN
+        else:
+            rule = self._system(best).options.lossy_rule
+            finding = f"The best setting has {gain}{f', with {rule} (lossy)' if rule else ''}."
+        if self.batch_size == 1:
+            finding += (
+                "\nThese flags turn batching off. For whole files, tune with --batch-size 32."
+            )
+        flags = ["--drafter", best.drafter]
+        if best.block_size:
+            flags += ["--block-size", str(best.block_size)]
+        if best.beta > 1:
+            flags += ["--beta", str(best.beta), "--tau", f"{best.tau:g}"]
+        flags += ["--batch-size", str(self.batch_size)]
+        return f"{finding}\nThe flags to use:\n\n{shlex.join(flags)}"
 
 
-def load_tuning(
-    plain: Generator,
-    drafters: Sequence[str],
-    options: Options,
-    block_sizes: Sequence[int] | None,
-    inputs: Sequence[Input],
-    timed_lines: int,
-    budget: Budget | None,
-    progress: Callable[[int, str], tqdm],
-) -> Tuning:
-    checkpoint, names = plain.checkpoint, list[str]()
-    for name in drafters:
-        names += names_in_auto(checkpoint, plain.backend) if name == "auto" else [name]
-    choices = [choose_drafter(name, checkpoint) for name in dict.fromkeys(names) if name != "none"]
-    for choice in choices:
-        for size in block_sizes or []:
-            choice.check(replace(options, block_size=size))
-    requests = list(map(Preprocessor(checkpoint, options, cuts=True).request, inputs))
-    if not any(request.source for request in requests):
-        raise SpecDecError("the input has no text to time")
-    engine = plain.load_weights()._engine
-    return Tuning(
-        checkpoint, engine, choices, options, block_sizes, requests, timed_lines, budget, progress
+def _too_short(block_size: int) -> SpecDecError:
+    return SpecDecError(
+        f"the outputs are too few or too short to time a block of {block_size}: give more "
+        "text, a higher --max-new-tokens or a smaller --block-size"
     )
 
 
-def lines_per_turn(batch_size: int) -> int:
-    """Keep the batch full for most of a turn: a draining batch would overstate the speed-up."""
-    return 1 if batch_size == 1 else 6 * batch_size
+def _fastest(settings: Iterable[Setting], times: Times) -> Setting:
+    return max(settings, key=lambda setting: times[setting].tokens_per_second)
 
 
-def fastest(trials: Sequence[Trial]) -> Trial:
-    return max(trials, key=lambda trial: trial.speed_up)
-
-
-def _relaxed_if_faster(strict: Trial, relaxed: Sequence[Trial]) -> Trial:
-    best = fastest(relaxed)
-    return best if best.speed_up >= strict.speed_up * MIN_SPEED_UP else strict
-
-
-def advice(best: Trial, plain: Candidate) -> str:
-    gain = f"{best.speed_up:.2f}x the speed of plain decoding"
-    if best.speed_up < MIN_SPEED_UP:
-        verdict = f"Speculation will not pay on this text and machine: at best, it has {gain}."
-        verdict += " Leave out --lenience." if best.candidate.options.lenience else ""
-        return _verdict(verdict, plain)
-    rule = best.candidate.options.lossy_rule
-    lossy = f", with {rule} (lossy)" if rule else ""
-    return _verdict(f"The best setting has {gain}{lossy}.", best.candidate)
-
-
-def _signature(model: str, engine: Engine, options: Options, lines: int) -> str:
-    device, dtype = engine.model.device, engine.model.backend.precision_name
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-    settings = [hardware, dtype, f"{engine.threads} threads"]
-    settings += settings_given(vars(options))
-    return f"{model}, timed on {lines} lines\n{', '.join(settings)}"
-
-
-def _cost_table(costs: Costs) -> str:
-    plain = costs.one_pass[0]
-    share = costs.encoder / (costs.encoder + costs.passes * plain)
+def _cost_table(times: Times) -> str:
+    plain = per_pass(times[PLAIN], "verify")
+    # A drafter such as `copy` does not fill its blocks, so the dearest pass is the fullest.
+    costs = {0: plain}
+    for setting, own in times.items():
+        if size := setting.block_size:
+            costs[size] = max(costs.get(size, 0), per_pass(own, "verify"))
     table = markdown(
         [
-            {"block size": title} | {str(k): show(s) for k, s in costs.one_pass.items()}
-            for title, show in (
-                ("a pass, in ms", lambda seconds: number(1000 * seconds, 1)),
-                ("over a plain one", lambda seconds: number(seconds / plain)),
-            )
+            {"block size": title} | {str(k): number(costs[k] / unit, digits) for k in sorted(costs)}
+            for title, unit, digits in (("a pass, in ms", 1e-3, 1), ("over a plain one", plain, 2))
         ]
     )
+    share = times[PLAIN].parts["encode"] / times[PLAIN].seconds
     return f"{table}\n\nThe encoder takes {share:.0%} of plain decoding, whatever the drafter."
 
 
-def _drafter_table(profiles: Mapping[str, Profile], costs: Costs) -> str:
-    return markdown(
-        [
-            {"drafter": name, "alpha": number(p.alpha), "c": number(p.cost_ratio(costs), 3)}
-            for name, p in profiles.items()
-        ]
-    )
+def speed_row(setting: Setting, times: Times, forecast: Forecast) -> Row:
+    own, size = times[setting], setting.block_size
+    return {
+        "drafter": setting.drafter,
+        "block size": str(size or "default"),
+        "expected per pass": number(size and forecast.expected_tokens(size)),
+        "per pass": number(own.tokens_per_pass),
+        "ideal speed-up": ratio(size and forecast.ideal_speed_up(size)),
+        "expected": ratio(size and forecast.expected_speed_up(size, own)),
+        "measured": ratio(own.speed_up(times[PLAIN])),
+    }
 
 
-def _speed_table(trials: Sequence[Trial], profiles: Mapping[str, Profile], costs: Costs) -> str:
-    def row(trial: Trial) -> dict[str, str]:
-        name, size = trial.candidate.engine.drafter.name, trial.candidate.options.block_size
-        profile = profiles[name]
-        return {
-            "drafter": name,
-            "block size": str(size or "default"),
-            "expected per pass": number(size and profile.expected_tokens(size)),
-            "per pass": number(trial.tokens_per_pass),
-            "ideal speed-up": _ratio(size and profile.ideal_speed_up(size, costs)),
-            "expected": _ratio(size and profile.expected_speed_up(size, costs)),
-            "measured": _ratio(trial.speed_up),
-        }
-
-    return markdown([row(trial) for trial in trials])
-
-
-def _quality_table(scores: Sequence[Scored], trials: Sequence[Trial], lines: int) -> str:
-    """`scores` starts with greedy decoding. `trials` times the settings within the budget."""
-    greedy, *relaxed = scores
+def _quality_table(metric: str, scores: Mapping[Setting, float], times: Times, lines: int) -> str:
+    """`scores` starts with greedy decoding. `times` has the relaxed settings within the budget."""
+    greedy, (_, *relaxed) = scores[PLAIN], scores
     rows = [
         {
-            "relaxed (lossy)": f"beta {scored.candidate.options.beta}, "
-            f"tau {scored.candidate.options.tau:g}",
-            scored.metric_name: number(scored.score),
-            "change": f"{scored.score - greedy.score:+.2f}",
-            "in budget": "yes" if scored.within_budget else "no",
-            "per pass": number(trial.tokens_per_pass if trial else None),
-            "measured": _ratio(trial.speed_up if trial else None),
+            "relaxed (lossy)": f"beta {setting.beta}, tau {setting.tau:g}",
+            metric: number(scores[setting]),
+            "change": f"{scores[setting] - greedy:+.2f}",
+            "in budget": "yes" if (own := times.get(setting)) else "no",
+            "per pass": number(own.tokens_per_pass if own else None),
+            "measured": ratio(own.speed_up(times[PLAIN]) if own else None),
         }
-        for scored, trial in zip(relaxed, [*trials, None], strict=False)
+        for setting in relaxed
     ]
-    drafted = relaxed[0].candidate
     return (
-        f"On {lines} lines, greedy decoding scores {greedy.score:.2f}. With "
-        f"{drafted.engine.drafter.name} and blocks of {drafted.options.block_size}:\n\n"
-        + markdown(rows)
+        f"On {lines} lines, greedy decoding scores {greedy:.2f}. With {relaxed[0].drafter} and "
+        f"blocks of {relaxed[0].block_size}:\n\n{markdown(rows)}"
     )
-
-
-def _verdict(finding: str, chosen: Candidate) -> str:
-    if chosen.options.batch_size == 1:
-        finding += "\nThese flags turn batching off. For whole files, tune with --batch-size 32."
-    return f"{finding}\nThe flags to use:\n\n{shlex.join(chosen.flags)}"
-
-
-def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"

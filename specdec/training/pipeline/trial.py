@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from statistics import fmean
 
 from specdec.api import Generator
-from specdec.job import Finished, Job
+from specdec.evaluation.harness import MIN_SPEED_UP, run_experiment
+from specdec.evaluation.harness.ours import Ours
 from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.options import Options
-from specdec.preprocess import Source
-from specdec.timing import MIN_SPEED_UP, in_turns
 
-_GRAPH_WARM_UP_LINES = 32
 # On fewer lines, the figures are mostly chance.
 _ENOUGH_LINES = 20
 # With this many tokens per pass, a drafter that does not pay is too slow, and not too often wrong.
@@ -39,25 +35,10 @@ def try_drafter(
     drafted: Generator, plain: Generator, sources: TokenFile, options: Options, seconds: float
 ) -> Trial:
     """Time both generators on as many lines as fit in `seconds`, and on at least one."""
-
-    def decode(job: Job, line: int) -> Finished:
-        [finished] = job.with_inputs([Source(sources[line])]).as_finished()
-        return finished
-
-    systems = {g: partial(decode, g.submit([], options, cuts=True)) for g in (drafted, plain)}
-    # The warm-up. On a GPU, lines of other lengths record other graphs.
-    warm_up = _GRAPH_WARM_UP_LINES if plain.backend.uses_graphs else 1
-    list(in_turns(systems, range(min(warm_up, len(sources)))))
-    requests: list[Finished] = []
-    drafted_seconds = plain_seconds = 0.0
-    for timed in in_turns(systems, range(len(sources))):
-        requests.append(timed[drafted].result)
-        drafted_seconds += timed[drafted].seconds
-        plain_seconds += timed[plain].seconds
-        if drafted_seconds + plain_seconds > seconds:
-            break
-    tokens_per_pass = fmean(count for each in requests for count in each.accepted_lengths)
-    return Trial(len(requests), tokens_per_pass, plain_seconds / drafted_seconds)
+    systems = {generator: Ours(generator, options) for generator in (drafted, plain)}
+    turns = [[sources[line]] for line in range(len(sources))]
+    new, baseline = run_experiment(systems, turns, time_limit=seconds).values()
+    return Trial(len(new.outputs), new.tokens / new.passes, new.speed_up(baseline))
 
 
 def advice(

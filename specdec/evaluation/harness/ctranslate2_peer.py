@@ -1,4 +1,4 @@
-"""CTranslate2 as a benchmark system: greedy, sampled or with beams."""
+"""CTranslate2 as a system of the harness: greedy, sampled or with beams."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +9,13 @@ from typing import Any
 import ctranslate2
 
 from specdec.errors import SpecDecError
-from specdec.evaluation.bench import Outcome, Setup
+from specdec.evaluation.harness import Measurement, Setup
 from specdec.options import TextFiles
 
 
 def convert(
     model: str, folder: str, text_files: TextFiles | None = None, commit: str | None = None
 ) -> None:
-    """Convert the model. Run this in its own process, as it loads torch and all the weights."""
     from transformers.utils.logging import disable_progress_bar
 
     if Path(model).expanduser().is_file():
@@ -77,7 +76,7 @@ class Runner:
         banned = [*rules.bad_words_ids, *((token,) for token in rules.suppress_tokens)]
         self.banned = [self._spell(word) for word in banned if max(word) < len(self.pieces)]
 
-    def run(self, sources: list[list[int]]) -> Outcome:
+    def __call__(self, sources: list[list[int]]) -> Measurement:
         rules, prefix = self.rules, self._spell([*self.start, *self.first])
         results = self.translator.translate_batch(
             [[self.source_pieces[token] for token in source] for source in sources],
@@ -92,15 +91,14 @@ class Runner:
             return_end_token=True,
             **self.search,
         )
-        return Outcome([self._output(result.hypotheses[0]) for result in results])
+        return Measurement.of([self._output(result.hypotheses[0]) for result in results])
 
     def _spell(self, tokens: list[int] | tuple[int, ...]) -> list[str]:
         return [self.pieces[token] for token in tokens]
 
     def _output(self, pieces: list[str]) -> list[int]:
         tokens = [self.ids[piece] for piece in pieces]
-        # CTranslate2 cannot force the last token. It ran that step as we did, so the timing is
-        # fair.
+        # CTranslate2 cannot force the last token. It still ran that pass, so the timing is fair.
         if len(tokens) == self.rules.max_new_tokens and self.rules.forced_last_token is not None:
             tokens[-1] = self.rules.forced_last_token
         return tokens

@@ -1,4 +1,4 @@
-"""transformers' `generate` as a benchmark system, alone or with an assistant model."""
+"""transformers' `generate` as a system of the harness, alone or with an assistant model."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -6,7 +6,7 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedMode
 from transformers.utils.logging import disable_progress_bar
 
 from specdec.errors import SpecDecError
-from specdec.evaluation.bench import Outcome, Setup
+from specdec.evaluation.harness import Measurement, Setup
 
 
 class Runner:
@@ -53,7 +53,7 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def run(self, sources: list[list[int]]) -> Outcome:
+    def __call__(self, sources: list[list[int]]) -> Measurement:
         rows = [torch.tensor(source, device=self.model.device) for source in sources]
         tokens = pad_sequence(rows, batch_first=True, padding_value=self.pad_token)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
@@ -63,7 +63,7 @@ class Runner:
             # which is slow and spoils its drafts.
             assisted = {"assistant_model": self.assistant, "decoder_attention_mask": mask[:, :1]}
         padded = self.model.generate(tokens, attention_mask=mask, **assisted)
-        return Outcome([self._unpadded(output) for output in padded[:, 1:].tolist()])
+        return Measurement.of([self._unpadded(output) for output in padded[:, 1:].tolist()])
 
     def _unpadded(self, output: list[int]) -> list[int]:
         ends = (index + 1 for index, token in enumerate(output) if token in self.eos_tokens)

@@ -1,0 +1,44 @@
+"""The speed-up that a drafter's acceptance rate and costs predict (Leviathan et al. 2023)."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from specdec.evaluation.harness import Measurement
+
+
+def per_pass(measurement: Measurement, *parts: str) -> float:
+    """The mean seconds that these parts of the work take in a pass."""
+    return sum(measurement.parts[part] for part in parts) / measurement.batch_passes
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plain: Measurement
+    # The drafter at a block size of 1.
+    one_token: Measurement
+
+    @property
+    def alpha(self) -> float:
+        """The acceptance rate. A pass adds two tokens if its draft was accepted."""
+        # A pass that adds only an output's last token says nothing: no bonus token can follow.
+        outputs = (own[:-1] if own[-1] == 1 else own for own in self.one_token.accepted_lengths)
+        return fmean(count - 1 for lengths in outputs for count in lengths)
+
+    @property
+    def cost_ratio(self) -> float:
+        return per_pass(self.one_token, "draft") / per_pass(self.plain, "verify")
+
+    def expected_tokens(self, block_size: int) -> float:
+        """(1 - alpha^(block size + 1)) / (1 - alpha), which this sum gives at alpha = 1 too."""
+        return sum(self.alpha**depth for depth in range(block_size + 1))
+
+    def ideal_speed_up(self, block_size: int) -> float:
+        """The paper's formula, which treats the encoder and a pass's extra tokens as free."""
+        return self.expected_tokens(block_size) / (block_size * self.cost_ratio + 1)
+
+    def expected_speed_up(self, block_size: int, measured: Measurement) -> float:
+        """The same model of acceptance, with the costs that were `measured` at this block size."""
+        passes = self.plain.batch_passes / self.expected_tokens(block_size)
+        before = self.plain.parts["encode"] + measured.parts["start"]
+        seconds = before + passes * per_pass(measured, "draft", "verify")
+        return sum(self.plain.parts.values()) / seconds
