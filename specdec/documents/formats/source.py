@@ -85,6 +85,9 @@ class Pieces:
     def keep(self, start: int, end: int) -> None:
         self.replace(start, end, self.text[start:end])
 
+    def miss(self, start: int, end: int) -> None:
+        self.replace(start, end, Missed(self.text[start:end], self.line_at(start)))
+
     def add_segment(
         self,
         start: int,

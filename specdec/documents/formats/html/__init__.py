@@ -18,14 +18,13 @@ from specdec.documents.segments import Markup, Missed, Part, Piece, plain_text, 
 
 _LETTER = re.compile(r"[^\W\d_]")
 _RUNNING_WORDS = re.compile(r"\s[^\W\d_]+\s+[^\W\d_]+[\s,.]")
-_NO_CONTEXT = Context()
 
 
 def parse(
-    text: str, elements: Elements | None = None, context: Context = _NO_CONTEXT
+    text: str, context: Context, elements: Elements | None = None, first_line: int = 1
 ) -> list[Piece]:
     """`elements` has what earlier fragments of the same page left open."""
-    pieces, elements = Pieces(text), elements or Elements("en")
+    pieces, elements = Pieces(text, first_line), elements or Elements("en")
     # Text that comes from no file may be saved in any encoding, whatever it declares.
     is_unsafe = not context.encoding and declared_in(text) not in (None, "utf-8")
     spell = (lambda text: as_ascii(escape(text))) if is_unsafe else escape
@@ -72,9 +71,7 @@ def _add_blocks(pieces: Pieces, run: Iterable[Token]) -> None:
         if token.tag and token.tag.inner:
             pieces.replace(token.start, token.end, *token.tag.inner)
         elif _hides_prose(token):
-            pieces.replace(
-                token.start, token.end, Missed(token.source, pieces.line_at(token.start))
-            )
+            pieces.miss(token.start, token.end)
 
 
 def _hides_prose(token: Token) -> bool:
@@ -135,9 +132,4 @@ def _with_gaps(parts: Sequence[Part]) -> Iterator[Part]:
         yield part
 
 
-FORMAT = Format(
-    lambda text, context: parse(text, context=context),
-    structure,
-    declared_encoding=declared_encoding,
-    encode=encode,
-)
+FORMAT = Format(parse, structure, declared_encoding=declared_encoding, encode=encode)

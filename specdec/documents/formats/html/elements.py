@@ -94,8 +94,6 @@ class Elements:
         self._stack = [Element(Tag("", "", False))]
         # For a name or a group of names: where such elements are on the stack.
         self._depths: defaultdict[str | frozenset[str], list[int]] = defaultdict(list)
-        # The element that the last tag opened or closed, or else the one that the tag was in.
-        self.met = self.innermost
 
     @property
     def innermost(self) -> Element:
@@ -114,22 +112,21 @@ class Elements:
         """SVG and MathML follow XML's rules."""
         return self._depth(_FOREIGN) > self._depth(_HOLDS_HTML)
 
-    def meet(self, tag: Tag, content: str = "", is_in_sentence: bool = True) -> Role:
-        """Open or close an element. Returns the role of the tag itself.
+    def meet(self, tag: Tag, content: str = "", is_in_sentence: bool = True) -> Element:
+        """Returns the element that the tag opens or closes, or else the element around the tag.
 
         `content` is the text after the tag, if that is all that the element holds.
         """
         if self.is_foreign and tag.name in _ENDS_FOREIGN and not tag.closes:
             self._close(self._depth(_FOREIGN))
         if tag.closes:
-            self.met = self._end(tag)
-        else:
-            for ended, scope in () if self.is_foreign else _implied_ends(tag.name):
-                self._close(self._depth(ended, scope))
-            self.met = self._element(tag, content, is_in_sentence)
-            if not tag.is_void:
-                self._open(self.met)
-        return self.met.role if self.met.is_inline else "block"
+            return self._end(tag)
+        for ended, scope in () if self.is_foreign else _implied_ends(tag.name):
+            self._close(self._depth(ended, scope))
+        element = self._element(tag, content, is_in_sentence)
+        if not tag.is_void:
+            self._open(element)
+        return element
 
     def _element(self, tag: Tag, content: str = "", is_in_sentence: bool = True) -> Element:
         parent, name = self.innermost, tag.name

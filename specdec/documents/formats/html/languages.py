@@ -4,6 +4,8 @@ import re
 
 from babel.core import get_global
 
+from specdec.loaders.tasks import iso_code
+
 _TAG = re.compile(r"\s*([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_][a-z\d]+)*\s*", re.IGNORECASE)
 _RIGHT_TO_LEFT = {"Adlm", "Arab", "Hebr", "Mand", "Nkoo", "Rohg", "Samr", "Syrc", "Thaa"}
 
@@ -12,7 +14,7 @@ def language_of(tag: str | None) -> str | None:
     """Without its script and region. None for what is no language, such as "python" or "und"."""
     if not (found := _TAG.fullmatch(tag or "")) or (code := found[1].lower()) in ("mul", "und"):
         return None
-    language = get_global("language_aliases").get(code, code).partition("_")[0]
+    language = iso_code(code).partition("_")[0]
     return "no" if language == "nb" else language
 
 

@@ -77,8 +77,9 @@ def tokens(text: str, elements: Elements, ignores_words: bool = False) -> Iterat
             tag = replace(tag, is_void=False)
         at = start + len(tag.source)
         content = None if ignores_words else _CONTENT.match(text, at)
-        role = elements.meet(tag, content[0] if content else "", is_in_sentence)
-        yield Token("tag", start, tag.source, role, elements.met, tag)
+        element = elements.meet(tag, content[0] if content else "", is_in_sentence)
+        role = element.role if element.is_inline else "block"
+        yield Token("tag", start, tag.source, role, element, tag)
         if tag.name in _RAW_TEXT and not (tag.closes or tag.is_void or elements.is_in_drawing):
             start, at = at, _end_of_raw_text(text, at, tag.name)
             yield from text_tokens(text, start, at, elements)

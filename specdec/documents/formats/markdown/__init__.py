@@ -55,7 +55,7 @@ def _pieces(page: Page, context: Context, first_line: int) -> list[Piece]:
             pieces.replace(start, end, _table(page, block, context, pieces.line_at(start)))
         elif block.shape.endswith("code_block") and _SENTENCE.match(text, start, end):
             # Indented text is code, but some dialect may show this as the body of something.
-            pieces.replace(start, end, Missed(text[start:end], pieces.line_at(start)))
+            pieces.miss(start, end)
         else:
             add_holes(pieces, start, end, page.titles(block), inner)
         at = end

@@ -1,7 +1,6 @@
 """The HTML in a Markdown file."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 from specdec.documents.formats import Context, html
@@ -11,7 +10,7 @@ from specdec.documents.formats.html.text import escape
 from specdec.documents.formats.markdown.templates import MASKS
 from specdec.documents.formats.source import LINE_END, TAG, Pieces
 from specdec.documents.formats.tag import Tag
-from specdec.documents.segments import Field, Markup, Part, Piece, Segment
+from specdec.documents.segments import Field, Markup
 
 _QUOTED_LINE = re.compile(r"(\r\n?|\n)((?:[ \t]*>)+)")
 _MASKED_LINE = re.compile(rf"(?<=[\r\n])[ \t]*[{MASKS}]+(?=[ \t]*[\r\n])")
@@ -55,9 +54,8 @@ class Fragments:
         def quote(text: str) -> str:
             return source if text == content else LINE_END.sub(rf"\g<0>{prefix}", text)
 
-        inner = html.parse(content, self._elements, self._context)
-        moved = _moved(inner, self._pieces.line_at(start) - 1)
-        self._pieces.replace(start, end, Field(moved, quote))
+        inner = html.parse(content, self._context, self._elements, self._pieces.line_at(start))
+        self._pieces.replace(start, end, Field(inner, quote))
 
 
 def structure(source: str) -> object:
@@ -68,21 +66,4 @@ def inline_tag(source: str, line: int) -> Tag | Markup:
     """With the text of its attributes."""
     if not isinstance(tag := Tag.of(source), Tag) or not tag.attributes:
         return tag
-    (elements := Elements()).meet(tag)
-    return replace(tag, inner=translatable(elements.met, line, (None, None), escape))
-
-
-def _moved(pieces: Iterable[Piece], lines: int) -> list[Piece]:
-    def moved_part(part: Part) -> Part:
-        if isinstance(part, Markup) and part.inner:
-            return replace(part, inner=_moved(part.inner, lines))
-        return part
-
-    def moved(piece: Piece) -> Piece:
-        if isinstance(piece, Field):
-            return replace(piece, pieces=_moved(piece.pieces, lines))
-        if isinstance(piece, Segment):
-            piece = replace(piece, parts=[*map(moved_part, piece.parts)])
-        return piece if isinstance(piece, str) else replace(piece, line=piece.line + lines)
-
-    return [*map(moved, pieces)]
+    return replace(tag, inner=translatable(Elements().meet(tag), line, (None, None), escape))

@@ -12,7 +12,7 @@ import yaml
 
 from specdec.documents.formats import Context
 from specdec.documents.formats.source import LINE_END, Pieces, paired, text_and_tags
-from specdec.documents.segments import Field, Missed
+from specdec.documents.segments import Field
 
 _TEXTS = ("title", "subtitle", "linktitle", "description", "summary", "abstract")
 _FRONT_MATTER = re.compile(
@@ -58,7 +58,7 @@ class FrontMatter(NamedTuple):
     def add_to(self, pieces: Pieces, context: Context) -> None:
         text, at = pieces.text, 0
         if self.values is None and not context.summarizes:
-            pieces.replace(0, self.end, Missed(text[: self.end], 1))
+            pieces.miss(0, self.end)
             return
         for value in () if context.summarizes else self.values or ():
             pieces.keep(at, value.start)

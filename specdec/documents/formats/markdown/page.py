@@ -1,7 +1,6 @@
 """A Markdown file, as its blocks and the stretches of running text in each."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from markdown_it.common.utils import normalizeReference
@@ -92,14 +91,13 @@ class Page:
         return texts_in_attributes(text, start, end)
 
     def headings(self) -> list[Heading]:
-        return list(self._headings())
-
-    def _headings(self) -> Iterator[Heading]:
+        found = []
         for block in self.blocks:
             if block.kind == "heading":
                 [(start, end)] = self.texts(block)
                 level = int(block.shape.split()[-2][1])
-                yield Heading(level, self.text[start:end], end, self.text[end : block.end])
+                found.append(Heading(level, self.text[start:end], end, self.text[end : block.end]))
+        return found
 
     def named_headings(self) -> set[str]:
         """Those that a link names by their text, as pandoc allows."""
