@@ -166,5 +166,14 @@ def cut(parts: Iterable[Part], ranges: Iterable[tuple[int, int]]) -> list[list[P
     return out
 
 
+def spliced(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """Each edit is a start, an end and the new text for that range. The edits are in order."""
+    pieces, at = [], 0
+    for start, end, new in edits:
+        pieces += [text[at:start], new]
+        at = end
+    return "".join([*pieces, text[at:]])
+
+
 def is_kind(part: Part, *kinds: Kind) -> bool:
     return isinstance(part, Markup) and part.kind in kinds

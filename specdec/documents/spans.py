@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import regex
 
 from specdec.documents.cancel import check_cancelled
-from specdec.documents.segments import OBJECT, Kind, Markup, Part
+from specdec.documents.segments import OBJECT, Kind, Markup, Part, spliced
 
 # Its start, its end, and what it is to the sentence.
 _Span = tuple[int, int, Kind]
@@ -124,11 +124,8 @@ def _spans(text: str) -> Iterator[_Span]:
 
 
 def _masked(text: str, spans: Iterable[_Span]) -> str:
-    pieces, at = [], 0
-    for start, end, kind in spans:
-        pieces += [text[at:start], (OBJECT if kind == "word" else " ") * (end - start)]
-        at = end
-    return "".join([*pieces, text[at:]])
+    masks = ((a, b, (OBJECT if kind == "word" else " ") * (b - a)) for a, b, kind in spans)
+    return spliced(text, masks)
 
 
 def _core(chunk: str) -> tuple[int, int]:

@@ -16,13 +16,8 @@ from typing import NamedTuple, TypeAlias
 from babel import Locale, UnknownLocaleError
 
 from specdec.documents.cancel import check_cancelled
-from specdec.documents.formats.placeholders import (
-    NAME_OF_A_COUNT,
-    SAMPLE_NUMBERS,
-    parts_of,
-    tokenized,
-)
-from specdec.documents.formats.source import Line
+from specdec.documents.formats.placeholders import NAME_OF_A_COUNT, SAMPLE_NUMBERS, parts_of
+from specdec.documents.formats.source import Line, tokenized
 from specdec.documents.segments import (
     Field,
     Markup,

@@ -5,25 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from specdec.documents.formats.source import Tag, paired, text_and_tags
+from specdec.documents.formats.source import paired, text_and_tags
+from specdec.documents.formats.tag import Tag
 from specdec.documents.segments import OBJECT, Markup, Part, is_kind, plain_text
 
 # Every plural form of every language holds one of these. Models spell the smallest out, or write
 # "no" for them, so those come late.
 SAMPLE_NUMBERS = (*range(4, 200), 3, 2, 1, 0, 1_000_000)
 NAME_OF_A_COUNT = re.compile(r"(?<!ac)count(?!r)|num|\bn\b|total", re.IGNORECASE)
-
-
-def tokenized(
-    text: str, pattern: re.Pattern[str], read: Callable[[re.Match[str]], Iterable[Part]]
-) -> Iterator[Part]:
-    """The text, with what `read` makes of each match."""
-    at = 0
-    for found in pattern.finditer(text):
-        yield text[at : found.start()]
-        yield from read(found)
-        at = found.end()
-    yield text[at:]
 
 
 def parts_of(message: Iterable[Part], escape: Callable[[str], str]) -> list[Part]:

@@ -4,7 +4,8 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats.tag import Tag
@@ -20,6 +21,8 @@ from specdec.documents.segments import (
     written,
 )
 from specdec.documents.spans import with_protected_words
+
+T = TypeVar("T")
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 _LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r\n|\r|\n|\Z)")
@@ -106,14 +109,25 @@ class Pieces:
         return self._pieces
 
 
-def text_and_tags(source: str, unescape: Callable[[str], str] = str) -> list[Part | Tag]:
-    """For formats in which tags are a convention, and not the grammar."""
-    found: list[Part | Tag] = []
+def tokenized(
+    text: str,
+    pattern: re.Pattern[str],
+    read: Callable[[re.Match[str]], Iterable[T]],
+    read_between: Callable[[str], Iterable[T | Part]] = lambda text: [text],
+) -> Iterator[T | Part]:
+    """What `read` makes of each match, and what `read_between` makes of the rest."""
     at = 0
-    for tag in TAG.finditer(source):
-        found += [*with_protected_words(source[at : tag.start()], unescape), Tag.of(tag[0])]
-        at = tag.end()
-    return [*found, *with_protected_words(source[at:], unescape)]
+    for found in pattern.finditer(text):
+        yield from read_between(text[at : found.start()])
+        yield from read(found)
+        at = found.end()
+    yield from read_between(text[at:])
+
+
+def text_and_tags(source: str, unescape: Callable[[str], str] = str) -> Iterator[Part | Tag]:
+    """For formats in which tags are a convention, and not the grammar."""
+    read_text = partial(with_protected_words, unescape=unescape)
+    return tokenized(source, TAG, lambda tag: [Tag.of(tag[0])], read_text)
 
 
 def paired(
@@ -189,10 +203,8 @@ def _with_seams(parts: list[Part]) -> Iterator[Part]:
     """A style sheet sets `<i>Price</i><i>In stock</i>` apart, so it gets a break with no text."""
     for index, part in enumerate(parts):
         if index > 1 and is_kind(part, "open") and is_kind(parts[index - 1], "close"):
-            before, after = (
-                plain_text(parts[max(index - 4, 0) : index]),
-                plain_text(parts[index : index + 4]),
-            )
+            before = plain_text(parts[max(index - 4, 0) : index])
+            after = plain_text(parts[index : index + 4])
             if before[-1:].strip() and after[:1].isupper():
                 yield Markup("break", "", is_hard=True)
         yield part

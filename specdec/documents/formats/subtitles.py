@@ -18,7 +18,8 @@ from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Format
 from specdec.documents.formats.bom import encode_with_bom
 from specdec.documents.formats.cues import Cue, cues_of
-from specdec.documents.formats.source import TAG, Pieces, Tag, paired, text_and_tags
+from specdec.documents.formats.source import TAG, Pieces, paired, text_and_tags, tokenized
+from specdec.documents.formats.tag import Tag
 from specdec.documents.segments import Markup, Part, Piece, written
 
 # A style such as {\an8}, or the time at which the next word is spoken. Automatic captions put each
@@ -30,7 +31,8 @@ _DASH = "[-\u2010\u2013\u2014](?!\\d)|>>|&gt;&gt;"
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?[ \t]([^<>]*)>")
 # Files that were converted from SubStation Alpha keep its line break, \N, and its space, \h.
 _CAPTION = re.compile(r"\\N|(.(?:(?!\\N|<v[ .]).)*+)")
-_SPACE = re.compile(r"((?:\\h)+)")
+_SPACE = re.compile(r"(?:\\h)+")
+_POINT_OR_SPACE = re.compile(f"(?P<point>{_POINT.pattern})|{_SPACE.pattern}")
 _MARKUP = re.compile(rf"{_POINT.pattern}|{TAG.pattern}|\\[Nh]|-->")
 _SPEAKER = regex.compile(r"\p{Lu}[\w.'-]*(?: [\p{Lu}\d][\w.'-]*){0,3}: ")
 _SENTENCE_END = re.compile("[.!?:\u2026\u3002\uff01\uff1f)\\]][\"'\u2019\u201d\u00bb]*\\Z")
@@ -83,6 +85,7 @@ class _Caption:
 def _parse(is_vtt: bool, text: str, context: Context) -> list[Piece]:
     escape = partial(html.escape, quote=False) if is_vtt else _escape_srt
     unescape, write = html.unescape if is_vtt else str, partial(written, escape=escape)
+    read_text = partial(text_and_tags, unescape=unescape)
     pieces, voice = Pieces(text), ""
     captions = _captions(cues_of(text, is_vtt))
     for run in _runs(_without_repeats(captions) if context.summarizes else captions):
@@ -94,14 +97,13 @@ def _parse(is_vtt: bool, text: str, context: Context) -> list[Piece]:
             if before:
                 between = text[before.end : caption.start]
                 items.append(Markup("break" if between.strip() else "wrap", between))
-            for index, piece in enumerate(_POINT.split(caption.text)):
-                if index % 2:
-                    items.append(Markup("point", piece))
-                    continue
-                for place, each in enumerate(_SPACE.split(piece)):
-                    items += [Markup("break", each)] if place % 2 else text_and_tags(each, unescape)
+            items += tokenized(caption.text, _POINT_OR_SPACE, _point_or_break, read_text)
         pieces.add_segment(run[0].start, run[-1].end, paired(items, escape), write)
     return pieces.finish()
+
+
+def _point_or_break(found: re.Match[str]) -> list[Part | Tag]:
+    return [Markup("point" if found["point"] else "break", found[0])]
 
 
 def _escape_srt(text: str) -> str:

@@ -15,6 +15,7 @@ from markdown_it.common.utils import normalizeReference, unescapeAll
 
 from specdec.documents.formats.markdown.inline import spans_of, without
 from specdec.documents.formats.markdown.page import Heading, Page
+from specdec.documents.segments import spliced
 
 _OWN_ID = re.compile(r"\{[^{}]*?(?:#|\bid=)[^\s{}]")
 _ID = re.compile(r"""\b(?:id|name)=["']([^"'\s]+)""")
@@ -33,7 +34,7 @@ def with_old_anchors(source: str, output: str) -> str:
     taken = set(_ID.findall(source))
     # Hugo drops HTML, and has attributes instead.
     is_hugo = old.front_matter.is_toml or bool(_HUGO_TAG.search(source))
-    pieces, at = [], 0
+    edits = []
     for heading, new, had, has in zip(
         before, after, _anchors(old, before), _anchors(old, after), strict=True
     ):
@@ -47,9 +48,9 @@ def with_old_anchors(source: str, output: str) -> str:
             continue
         taken.update(ids)
         attribute = f" {{#{ids.pop(0)}}}" if is_hugo and not heading.attributes else ""
-        pieces += [output[at : new.end], *(f'<span id="{own}"></span>' for own in ids), attribute]
-        at = new.end
-    return "".join([*pieces, output[at:]])
+        spans = "".join(f'<span id="{anchor}"></span>' for anchor in ids)
+        edits.append((new.end, new.end, spans + attribute))
+    return spliced(output, edits)
 
 
 def _is_linkable(page: Page) -> bool:

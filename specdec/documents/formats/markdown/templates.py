@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats.tag import Tag
-from specdec.documents.segments import Markup
+from specdec.documents.segments import Markup, spliced
 
 # The masks: for what prints something, and for a statement, such as either tag of a pair.
 OUTPUT, STATEMENT = "\ue000", "\ue001"
@@ -40,11 +40,7 @@ _FENCE_AND_TAG = re.compile(f"(?:(?<=```)|(?<=~~~)){STATEMENT}+")
 
 
 def masked(text: str) -> str:
-    pieces, at = [], 0
-    for start, end, mask in sorted(_masks(text)):
-        pieces += [text[at:start], mask * (end - start)]
-        at = end
-    text = "".join([*pieces, text[at:]])
+    text = spliced(text, ((a, b, mask * (b - a)) for a, b, mask in sorted(_masks(text))))
     if STATEMENT not in text:
         return text
     return _FENCE_AND_TAG.sub(lambda tag: " " * len(tag[0]), _TAG_AND_FENCE.sub(r"\2\1", text))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from specdec.documents.formats import icu
-from specdec.documents.formats.placeholders import tokenized
+from specdec.documents.formats.source import tokenized
 from specdec.documents.segments import Markup, Part
 
 # "50% of" holds a directive, which is kept with its word. Any other `%` is one too, if a bad one.

@@ -7,12 +7,13 @@ from functools import partial
 
 from specdec.documents.formats import icu
 from specdec.documents.formats import text as plain
-from specdec.documents.formats.placeholders import parts_of, tokenized
+from specdec.documents.formats.placeholders import parts_of
 from specdec.documents.formats.po import sphinx
 from specdec.documents.formats.po.accelerators import Accelerator
 from specdec.documents.formats.po.directives import FormatString, format_string
 from specdec.documents.formats.po.entries import Entry
 from specdec.documents.formats.po.plurals import Count
+from specdec.documents.formats.source import tokenized
 from specdec.documents.segments import Markup, Part, Piece, Segment, plain_text
 
 _ENTITY = re.compile(r"&#?\w{1,32};")

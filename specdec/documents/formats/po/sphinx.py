@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 
-from specdec.documents.formats.placeholders import tokenized
+from specdec.documents.formats.source import tokenized
 from specdec.documents.segments import Markup, Part, is_kind, written
 
 # Braces are MyST's way to name a role.
@@ -35,10 +35,8 @@ _BLOCK_MARK = re.compile(
     r"(?:[-+\u2022]|\.\.|>>>|\(?(?:\d+|[A-Za-z#]|[IVXivx]+)[.)]|:[^:]+:)(?:\s|\Z)"
 )
 # Markup is seen only beside white space and some punctuation.
-_BEFORE, _AFTER = (
-    "-:/'\"<([{\u201c\u201e\u00ab\u2018\u2019",
-    "-.,:;!?/'\")]}>\u201c\u201d\u00bb\u2019",
-)
+_BEFORE = "-:/'\"<([{\u201c\u201e\u00ab\u2018\u2019"
+_AFTER = "-.,:;!?/'\")]}>\u201c\u201d\u00bb\u2019"
 
 
 def is_used_in(message: str) -> bool:
@@ -62,20 +60,16 @@ def escape(text: str) -> str:
 def spaced(parts: Sequence[Part]) -> list[Part]:
     """With an escaped space, which shows as nothing, wherever the text would be misread."""
     out: list[Part] = [Markup("point", "\\ ")] if _BLOCK_MARK.match(written(parts)) else []
-    if len(parts) > 1 and _spelled(parts[-1]) == "::" and isinstance(parts[-2], str):
+    if len(parts) > 1 and written(parts[-1:]) == "::" and isinstance(parts[-2], str):
         parts = [*parts[:-2], parts[-2].rstrip(":. "), parts[-1]]
     for before, after in pairwise(chain([""], filter(None, parts))):
-        last, first = _spelled(before)[-1:].strip(), _spelled(after)[:1].strip()
+        last, first = written([before])[-1:].strip(), written([after])[:1].strip()
         starts = _is_inline(after, "open") and not is_kind(before, "open") and last not in _BEFORE
         ends = _is_inline(before, "close") and not is_kind(after, "close") and first not in _AFTER
-        out += [Markup("point", "\\ ")] * bool((starts or ends) and last and first != "\\") + [
-            after
-        ]
+        if (starts or ends) and last and first != "\\":
+            out.append(Markup("point", "\\ "))
+        out.append(after)
     return out
-
-
-def _spelled(part: Part) -> str:
-    return part if isinstance(part, str) else part.source
 
 
 def _is_inline(part: Part, tag: str) -> bool:
@@ -96,9 +90,8 @@ def _parts(found: re.Match[str]) -> list[Part]:
         is_name = found["stars"] == "*" and " " not in found["stressed"]
         name = "stressed" if found["stars"] and not is_name else None
     if not name:
-        return [
-            Markup("point" if found[0] in ("::", "\\ ") or found[0][0] == "[" else "word", found[0])
-        ]
+        is_point = found[0] in ("::", "\\ ") or found[0][0] == "["
+        return [Markup("point" if is_point else "word", found[0])]
     start, end = found.span(name)
     opening, closing = found.string[found.start() : start], found.string[end : found.end()]
     return [
