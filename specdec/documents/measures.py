@@ -27,7 +27,8 @@ _SYMBOLS = {"USD": "$", "EUR": "\u20ac", "GBP": "\u00a3", "INR": "\u20b9", "CHF"
 # Between them, these take each plural form of most languages.
 _COUNTS = (5, 1, 2, 100)
 _NUMBER = r"\d++(?:[.,\u00a0\u202f ]\d++)*+"
-_AMOUNT = regex.compile(rf"\p{{Sc}} ?{_NUMBER}\p{{L}}*|(?<![\d.,]){_NUMBER} ?\p{{Sc}}")
+# A number with its currency sign.
+AMOUNT = regex.compile(rf"\p{{Sc}} ?{_NUMBER}\p{{L}}*|(?<![\d.,]){_NUMBER} ?\p{{Sc}}")
 _NUMBER_BEFORE = regex.compile(r"(?r)(?<!\d)(\d[\d.,]*)[ \u00a0-]?\Z")
 _NUMBER_AFTER = regex.compile(r" ?(\d[\d.,]*)")
 
@@ -69,11 +70,6 @@ def with_source_units(
             missing = [each for each in missing if unit not in each.units]
             output = output[: own.range[0]] + _name(unit, own, target_lang) + output[own.range[1] :]
     return output, any(each.spelling in _SYMBOLS.values() for each in missing)
-
-
-def amounts(text: str) -> Iterator[tuple[Range, str]]:
-    """Each number that has a currency sign, with that sign."""
-    return ((found.span(), found[0]) for found in _AMOUNT.finditer(text))
 
 
 def _mentions(text: str, language: str) -> Iterator[_Mention]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -12,17 +11,11 @@ import regex
 from specdec.documents.capitals import in_usual_case
 from specdec.documents.glossary import Glossary
 from specdec.documents.lexicon import Lexicon
-from specdec.documents.measures import amounts
+from specdec.documents.measures import AMOUNT
 from specdec.documents.rounds import Ban, Job, Prompt, together
 from specdec.documents.segments import OBJECT, Markup, Part, cut, is_kind, plain_text, written
 from specdec.documents.sentences import Range, halves
-from specdec.documents.stand_ins import (
-    StandIns,
-    numbers,
-    punctuation_table,
-    unreadable_words,
-    with_terms,
-)
+from specdec.documents.stand_ins import StandIns, punctuation_table, unreadable_words, with_terms
 from specdec.documents.tags import SURE, Placement, Span, Unplaced
 
 # A sentence with more markup than this is halved first.
@@ -34,6 +27,7 @@ _QUOTES = '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d'
 _QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]")
 # From the first word to the last character that is no space.
 _CORE = re.compile(r"(\w(?:.*\S)?)", re.DOTALL)
+_NUMBER = re.compile(r"\d+(?:[.,:'\u00a0\u202f]\d+)*")
 _ADDED_FULL_STOP = re.compile(r"(?<=[^\W\d])\.\Z")
 _SPACE_BEFORE_STOP = re.compile(r"(?<=\d) (?=[.,](?!\S))")
 # Symbols, or an emoji's name.
@@ -65,10 +59,10 @@ class SentenceTranslator:
         if self.lexicon.is_in_other_language(text):
             return Translated(source, frozenset({"other_language"}))
         terms = list(self.glossary.find(text))
-        before, parts, after = _between_ornaments(with_terms(source, lambda _: terms))
+        before, parts, after = _between_ornaments(with_terms(source, terms))
         parts, with_capitals = in_usual_case(parts, self.lexicon)
         parts = [p.translate(self._punctuation) if isinstance(p, str) else p for p in parts]
-        parts = with_terms(parts, partial(unreadable_words, can_read=self.can_read))
+        parts = with_terms(parts, unreadable_words(plain_text(parts), self.can_read))
         if cautious and not all(isinstance(part, str) for part in parts):
             output, warnings = yield from self._between_markup(parts)
         else:
@@ -112,8 +106,9 @@ class SentenceTranslator:
         text = plain_text(parts)
         yield _RUNAWAY, self._whole(parts, ban="repeats")
         yield {"unknown_in_output"}, self._whole(parts, ban="unknown")
-        yield {"changed_units"}, self._whole(with_terms(parts, amounts))
-        yield {"changed_numbers"}, self._whole(with_terms(parts, numbers))
+        for fault, pattern in (("changed_units", AMOUNT), ("changed_numbers", _NUMBER)):
+            terms = ((found.span(), found[0]) for found in pattern.finditer(text))
+            yield {fault}, self._whole(with_terms(parts, terms))
         # Models take a label for a name or a numbered heading, unless it looks like a sentence.
         for reword in (_as_sentence, self._in_sentence_case):
             yield {"untranslated", "changed_numbers"}, self._whole(parts, reword=reword)
@@ -188,14 +183,14 @@ class SentenceTranslator:
 
     def _between_markup(self, parts: list[Part]) -> Job[Translated]:
         """The way that cannot lose markup: only the text between is translated."""
+        if all(isinstance(part, str) for part in parts):
+            return Translated(parts, frozenset({"untranslated"}))
         pieces: list[Part] = []
         unwrapped = (" " if is_kind(part, "wrap") else part for part in parts)
         for is_text, run in groupby(unwrapped, key=lambda part: isinstance(part, str)):
             own = list(run)
             pieces += _CORE.split(plain_text(own), 1) if is_text else own
         texts = [i for i, piece in enumerate(pieces) if isinstance(piece, str) and piece.strip()]
-        if all(isinstance(part, str) for part in parts):
-            return Translated(parts, frozenset({"untranslated"}))
         done = yield from together(self._with_retries([pieces[index]]) for index in texts)
         for index, each in zip(texts, done, strict=True):
             pieces[index] = written(each.parts)
@@ -228,9 +223,9 @@ def _between_ornaments(parts: list[Part]) -> list[list[Part]]:
     end = len(plain_text(parts[: words[-1] + 1]).rstrip())
     if text[start : start + 1].islower():  # as in: * is a wildcard
         start = 0
-    return (
-        [[], parts, []] if start >= end or end - start == len(text) else cut(parts, [(start, end)])
-    )
+    if start >= end or end - start == len(text):
+        return [[], parts, []]
+    return cut(parts, [(start, end)])
 
 
 def _as_sentence(text: str) -> str:

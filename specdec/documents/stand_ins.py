@@ -21,7 +21,6 @@ _WORD = re.compile(f"[{DENSE_SCRIPTS}]|[^\\s{OBJECT}{DENSE_SCRIPTS}]+")
 _EDGE_PUNCTUATION = ".,;:!?\"'()\u2018\u2019\u201c\u201d"
 # A tokenizer may read these as something else: `</s>` as the end, and "m²" as "m2".
 _MISREAD = re.compile("<\\S+>|[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f\u2122\u2150-\u215e]")
-_NUMBER = re.compile(r"\d+(?:[.,:'\u00a0\u202f]\d+)*")
 # For a vocabulary that lacks the typographic ones.
 _PLAIN_PUNCTUATION = {
     "\u2018\u2019": "'",
@@ -64,15 +63,9 @@ def _is_positional(word: Markup) -> bool:
     return word.kind == "word" and not is_code_or_url and bool(_POSITIONAL.search(word.source))
 
 
-def numbers(text: str) -> Iterator[tuple[Range, str]]:
-    return ((found.span(), found[0]) for found in _NUMBER.finditer(text))
-
-
-def with_terms(
-    parts: Sequence[Part], find: Callable[[str], Iterable[tuple[Range, str]]]
-) -> list[Part]:
-    """`find` gives ranges of the plain text, and what the translation is to have for each."""
-    found = dict(find(plain_text(parts)))
+def with_terms(parts: Sequence[Part], terms: Iterable[tuple[Range, str]]) -> list[Part]:
+    """Each term is a range of the plain text, and what the translation is to have for that range."""
+    found = dict(terms)
     pieces = cut(parts, found)
     for index, spelling in zip(range(1, len(pieces), 2), found.values(), strict=True):
         markup = [p for p in pieces[index] if is_kind(p, "open", "close", "point", "break")]

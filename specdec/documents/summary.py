@@ -84,10 +84,9 @@ class Summarizer:
 
     def _summaries(self, parts: list[_Text], decode: Decode, flagged: list[Passage]) -> list[_Text]:
         summaries = {part: part.text for part in parts}
-        long = [part for part in summaries if part.tokens >= _ROOM_FOR_THE_MINIMUM * self._least]
-        short = [
-            p for p in summaries if self._least < p.tokens < _ROOM_FOR_THE_MINIMUM * self._least
-        ]
+        roomy = _ROOM_FOR_THE_MINIMUM * self._least
+        long = [part for part in summaries if part.tokens >= roomy]
+        short = [part for part in summaries if self._least < part.tokens < roomy]
         for preprocessor, own in ((self._usual, long), (self._unpadded, short)):
             results = decode(preprocessor, [Input(f"line {part.line}", part.text) for part in own])
             for part, result in zip(own, results, strict=True):
@@ -128,9 +127,8 @@ class Summarizer:
             own.append(sentence)
             size, left = size + sentence.tokens, left - sentence.tokens
             following = sentences[index + 1 : index + 2]
-            is_enough = size + left > self._room and size >= due * (
-                _NEARLY if sentence.ends_paragraph else 1
-            )
+            share = _NEARLY if sentence.ends_paragraph else 1
+            is_enough = size + left > self._room and size >= due * share
             if not following or is_enough or size + following[0].tokens > self._room:
                 parts.append(_Text(" ".join(each.text for each in own), own[0].line, size))
                 own = []

@@ -153,10 +153,8 @@ class Placement:
                 if held_words == words and (span.closing or stop == end):
                     spelling = self._spelling(start, stop).lower()
                     likeness = max(ratio(spelling, hint) for hint in hints) / 100
-                    size = end - first
-                    away = abs((start - first) / size - share[0]) + abs(
-                        (stop - first) / size - share[1]
-                    )
+                    left, right = ((edge - first) / (end - first) for edge in (start, stop))
+                    away = abs(left - share[0]) + abs(right - share[1])
                     # Without a likeness to go by, the place in the sentence decides.
                     score = max(likeness, 0.5) - _DISTANCE_COST * away / 2
                     ranked.append((score, likeness, (start, stop)))

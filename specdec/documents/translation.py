@@ -176,7 +176,7 @@ class Translator:
         sources = pieces[1::2]
         done = yield from together(self._sentences.translate(each, cautious) for each in sources)
         flagged = tuple(
-            _passage(segment, source, own.parts, own.warnings)
+            _passage(segment.line, written(source), written(own.parts), own.warnings)
             for source, own in zip(sources, done, strict=True)
             if own.warnings
         )
@@ -191,9 +191,8 @@ class Translator:
         if outputs == sources and not filled:
             return _Done(segment.source, flagged)
         for index in range(2, len(pieces) - 1, 2):  # Chinese has no space between sentences
-            if not plain_text(pieces[index]) and not _ENDS_DENSE.search(
-                plain_text(pieces[index - 1])
-            ):
+            sentence, gap = map(plain_text, pieces[index - 1 : index + 1])
+            if not gap and not _ENDS_DENSE.search(sentence):
                 pieces[index].append(" ")
         parts = [filled.get(part, part) for part in chain.from_iterable(pieces)]
         if (text := segment.write(parts)) is not None:
@@ -209,9 +208,8 @@ class Translator:
         )
         at = 0
         for line in _ENDING_BREAK.split(lined):
-            yield from (
-                (at + start, at + end) for start, end in sentence_ranges(line, self._language)
-            )
+            for start, end in sentence_ranges(line, self._language):
+                yield at + start, at + end
             at += len(line) + 1
 
     def _answer(self, decode: Decode, prompts: list[Prompt]) -> dict[Prompt, Reply]:
@@ -271,19 +269,8 @@ def _flagged(pieces: Iterable[Piece], done: Mapping[Segment, _Done]) -> tuple[Pa
 
 def _kept(leaf: Segment | Missed) -> _Done:
     text = leaf.source.strip()
-    passage = Passage(line=leaf.line, source=text, output=text, warnings=("untranslated",))
-    return _Done(None, (passage,))
+    return _Done(None, (_passage(leaf.line, text, text, {"untranslated"}),))
 
 
-def _passage(
-    segment: Segment,
-    source: Sequence[Part],
-    output: Sequence[Part],
-    warnings: Set[str],
-) -> Passage:
-    return Passage(
-        line=segment.line,
-        source=written(source),
-        output=written(output),
-        warnings=in_order(warnings),
-    )
+def _passage(line: int, source: str, output: str, warnings: Set[str]) -> Passage:
+    return Passage(line=line, source=source, output=output, warnings=in_order(warnings))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
@@ -20,13 +21,6 @@ _MOST_TITLE_ROWS = 20
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 Row = list[re.Match[str]]
-
-
-class _Header(NamedTuple):
-    delimiter: str
-    row: Row
-    # Of the columns to translate, from the left.
-    indices: list[int]
 
 
 class _Quoting(NamedTuple):
@@ -102,8 +96,8 @@ def _encode(source: str, output: str, encoding: str) -> bytes:
     return encode_with_bom(source, output, encoding, "utf-16-le" if has_hint else "utf-8")
 
 
-def _header(pieces: Pieces, columns: Sequence[str]) -> _Header:
-    """The first row that names all the columns."""
+def _header(pieces: Pieces, columns: Sequence[str]) -> tuple[str, Row, list[int]]:
+    """The delimiter, the first row that names all the columns, and their indices from the left."""
     for column in columns:
         if not isinstance(column, str):
             raise SpecDecError(f"{option('column')} must be a name, not {column!r}")
@@ -119,18 +113,16 @@ def _header(pieces: Pieces, columns: Sequence[str]) -> _Header:
         widest = max((row for rows in tops.values() for row in rows[:3]), key=len, default=[])
         listed = ", ".join(repr(_value(field).strip()[:40]) for field in widest[:20])
         lacking = [column for column in columns if _key(column) not in _names(widest)] or columns
-        problem = (
-            f"there is no column {lacking[0]!r}"
-            if columns
-            else f"name the column with {option('column')}"
-        )
+        problem = f"name the column with {option('column')}"
+        if columns:
+            problem = f"there is no column {lacking[0]!r}"
         raise SpecDecError(f"{problem}; the header has {listed}")
     # In a file of one column every delimiter finds it, and the first is the least likely in text.
     delimiter, row, names = min(found, key=lambda each: (each[1][0].start(), -len(each[1])))
     for column in columns:
         if names.count(_key(column)) > 1:
             raise SpecDecError(f"there are two columns named {column!r}")
-    return _Header(delimiter, row, sorted({names.index(_key(column)) for column in columns}))
+    return delimiter, row, sorted({names.index(_key(column)) for column in columns})
 
 
 def _key(name: str) -> str:
@@ -147,11 +139,9 @@ def _width(row: Row) -> int:
 
 def _top_rows(pieces: Pieces, delimiter: str) -> list[Row]:
     rows = []
-    try:
+    with suppress(SpecDecError):  # with the right delimiter, `_parse` meets the error again
         for row in islice(_rows(pieces, delimiter), _MOST_TITLE_ROWS + 1):
             rows += [row] if not _names(row)[0].startswith("sep=") else []
-    except SpecDecError:  # with the right delimiter, `_parse` meets it again
-        pass
     return rows
 
 
