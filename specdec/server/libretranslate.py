@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from specdec.server.http import documented, fields, service_of
 from specdec.server.languages import Detection, Language, detect
@@ -13,9 +13,7 @@ from specdec.server.service import MAX_BEAMS, Call, Service, check_count
 router = APIRouter(tags=["LibreTranslate"])
 
 
-class Translate(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Translate(BaseModel, extra="forbid"):
     q: str | list[str]
     source: str = Field(description="an ISO code, or auto", examples=["en"])
     target: str = Field(examples=["de"])

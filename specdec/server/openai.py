@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
 from specdec.errors import SpecDecError
@@ -47,25 +47,19 @@ _NEUTRAL = {
 }
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class TextPart(_Strict):
+class TextPart(BaseModel, extra="forbid"):
     type: Literal["text"]
     text: str
 
 
-class Content(_Strict):
+class Content(BaseModel, extra="forbid"):
     content: str | list[TextPart]
 
     @property
     def text(self) -> str:
-        return (
-            self.content
-            if isinstance(self.content, str)
-            else "".join(part.text for part in self.content)
-        )
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
 
 
 class Message(Content):
@@ -77,13 +71,11 @@ class Prediction(Content):
     type: Literal["content"]
 
 
-class StreamOptions(_Strict):
+class StreamOptions(BaseModel, extra="forbid"):
     include_usage: bool = False
 
 
-class Generation(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class Generation(BaseModel, extra="allow"):
     model: str
     max_tokens: int | None = Field(None, ge=1, le=MAX_OUTPUT_TOKENS)
     temperature: float | None = Field(None, description="without it or top_p, decoding is greedy")
@@ -211,14 +203,10 @@ class _Answer:
         return choice | {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _body(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        kind = (
-            "chat.completion" + ".chunk" * self._asked.stream
-            if self._is_chat
-            else "text_completion"
-        )
+        chat_kind = "chat.completion.chunk" if self._asked.stream else "chat.completion"
         return {
             "id": self._id,
-            "object": kind,
+            "object": chat_kind if self._is_chat else "text_completion",
             "created": self._created,
             "model": self._asked.model,
             "choices": choices,
