@@ -64,7 +64,7 @@ def _is_positional(word: Markup) -> bool:
 
 
 def with_terms(parts: Sequence[Part], terms: Iterable[tuple[Range, str]]) -> list[Part]:
-    """Each term is a range of the plain text, and what the translation is to have for that range."""
+    """Each term is a range of the plain text, and its spelling in the translation."""
     found = dict(terms)
     pieces = cut(parts, found)
     for index, spelling in zip(range(1, len(pieces), 2), found.values(), strict=True):

@@ -14,7 +14,7 @@ from specdec.documents.formats.html.text import as_ascii, escape, parts_of, unes
 from specdec.documents.formats.html.tokens import WORD_BREAK, Token, tokens
 from specdec.documents.formats.source import Pieces, joined, paired
 from specdec.documents.formats.tag import Tag
-from specdec.documents.segments import Markup, Missed, Part, Piece, plain_text, written
+from specdec.documents.segments import Markup, Part, Piece, plain_text, written
 
 _LETTER = re.compile(r"[^\W\d_]")
 _RUNNING_WORDS = re.compile(r"\s[^\W\d_]+\s+[^\W\d_]+[\s,.]")
