@@ -43,7 +43,7 @@ _MOST_COMPRESSION = 2.4
 
 
 class _Source:
-    """What the checks compare an output with. An input's samples share it, as it may be long."""
+    """What the checks compare an output with. An input's samples share this work."""
 
     def __init__(self, text: str) -> None:
         self.text = text

@@ -9,7 +9,7 @@ _check: ContextVar[Callable[[], object]] = ContextVar("check", default=lambda: N
 
 @contextmanager
 def cancellable(check: Callable[[], object]) -> Iterator[None]:
-    """Within the block, parsing and translating call `check` often. It stops them by raising."""
+    """Within the block, parsing and translating call `check` often. `check` raises to stop them."""
     token = _check.set(check)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Models have seen little text in capitals, so they get it in the usual case."""
+"""Models have seen little text in capitals, so such text is put in the usual case."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ _FUNCTION_WORD = 2e-4
 def in_usual_case(
     parts: list[Part], lexicon: Lexicon
 ) -> tuple[list[Part], Callable[[list[Part]], list[Part]]]:
-    """A sentence without its capitals, and the function that gives them to its translation."""
+    """A sentence without its capitals, and a function that restores them in the translation."""
 
     def count(text: str) -> int:
         return sum(len(word) > 2 and lexicon.needs_translating(word) for word in WORD.findall(text))

@@ -53,7 +53,7 @@ class Speller:
         return word
 
     def _likeliest(self, letters: list[str], before: str, after: str) -> str:
-        """By the words that have the most of its neighbours."""
+        """The letter for a gap, judged by the words that share the most context with the gap."""
         before, after = before[-_MOST_CONTEXT:], after[:_MOST_CONTEXT]
         whole = len(before) + len(after)
         for size in range(whole, min(whole, _LEAST_CONTEXT) - 1, -1):

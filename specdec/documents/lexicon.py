@@ -23,13 +23,13 @@ _TOO_MANY_TO_COPY = 4
 # A text is in another language only if it has this many words, under this share of them are
 # common in the source language, and they are this many times as frequent in the other.
 _FEWEST_JUDGED, _COMMON, _COMMON_SHARE, _OTHER_LEAD = 3, 1e-5, 0.7, 8
-# Their lists hold words that spaces do not set apart.
+# These languages' lists hold words that spaces do not set apart.
 _UNSPACED = ("ja", "ko", "zh")
 
 
 @cache
 def frequencies(language: str | None) -> Mapping[str, float]:
-    """By word, in lower case. It is empty for a language that has no list."""
+    """Frequencies by word, in lower case. Empty for a language that has no list."""
     return get_frequency_dict(language, "small") if language in available_languages("small") else {}
 
 
@@ -43,7 +43,7 @@ def language_identifier() -> Any:
 
 class Lexicon:
     def __init__(self, source_lang: str | None, target_lang: str | None) -> None:
-        """Each is an ISO code, or None if it is not known."""
+        """Each language is an ISO code, or None if it is not known."""
         self._source_lang = source_lang
         self._source = frequencies(None if source_lang in _UNSPACED else source_lang)
         self._target = frequencies(target_lang)
@@ -53,7 +53,7 @@ class Lexicon:
         return self._source.get(word.casefold(), _RARE)
 
     def _needs_translating(self, word: str) -> bool:
-        """Names, acronyms and loanwords do not, as both languages have them."""
+        """False for names, acronyms and loanwords, as both languages have them."""
         if not (self._source and self._target):
             return len(word) >= 3
         lead = _LEAD if word.islower() else _LEAD_IF_CAPITALIZED

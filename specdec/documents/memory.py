@@ -27,7 +27,7 @@ class TooManyNew(Exception):
 
 
 class Memory:
-    """Decodes only the sentences that it has no entry for. A key stands for all of an input."""
+    """Decodes only the sentences that it has no entry for. A key hashes an input and options."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Memory:
         return self._checkpoint.tokenizer.decode(entry.tokens)
 
     def _hints(self, preprocessor: Preprocessor, keys: list[str], count: int) -> list[str]:
-        """A text's first round has its sentences. The new ones replace those that are gone."""
+        """A text's first round has its sentences. A gone sentence is a new sentence's hint."""
         if not (self._is_first and keys):
             return []
         self._is_first, wanted = False, set(keys)

@@ -21,7 +21,7 @@ from specdec.documents.tags import SURE, Placement, Span, Unplaced
 # A sentence with more markup than this is halved first.
 _MOST_MARKUP = 40
 _RUNAWAY = frozenset({"repetition", "length_limit"})
-# An output with one of these is known to be wrong, so the source is better. Others are doubts.
+# With these warnings an output is known to be wrong, so the source is kept. The rest are doubts.
 _WRONG = frozenset({"untranslated", "unknown_in_output", "changed_numbers", "changed_units"})
 _QUOTES = '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d'
 _QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]")
@@ -134,7 +134,7 @@ class SentenceTranslator:
     def _whole(
         self, parts: list[Part], ban: Ban = None, reword: Callable[[str], str] = str
     ) -> Job[Translated | None]:
-        """None if some markup did not come through."""
+        """Translate the sentence as one prompt. None if some markup did not come through."""
         for stand_ins in StandIns.choices(parts):
             source = stand_ins.spelled(parts)
             if not (self.can_read(prompt := reword(source)) and self.fits(prompt)):
@@ -259,5 +259,5 @@ def _quoting(parts: Sequence[Part], span: Span) -> list[Part]:
 
 
 def _reading(parts: Iterable[Part]) -> list[str]:
-    """Its words, where a word of markup is told from the others by what it is."""
+    """The sentence's words. A word of markup counts by its source, and not as `OBJECT`."""
     return written(p if is_kind(p, "word", "term") else plain_text([p]) for p in parts).split()

@@ -12,7 +12,7 @@ from specdec.documents.cancel import check_cancelled
 
 T = TypeVar("T")
 
-# In prompts. It fills many batches, and bounds the memory that waiting jobs take.
+# This many prompts fill many batches, and bound the memory that waiting jobs take.
 _ROUND_SIZE = 4096
 
 
@@ -59,7 +59,7 @@ def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
 
 
 def run(job: Job[T], answer: Callable[[list[Prompt]], dict[Prompt, Reply]]) -> T:
-    """No prompt is answered twice."""
+    """Run a job to its end. `answer` gets each distinct prompt only once."""
     known: dict[Prompt, Reply] = {}
     try:
         prompts = next(job)

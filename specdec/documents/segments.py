@@ -64,7 +64,7 @@ def written(parts: Iterable[Part], escape: Callable[[str], str] = str) -> str:
 class Segment:
     """Running text with inline markup: a paragraph, a heading, a cell, some subtitles."""
 
-    # As the file has it, which is what it keeps if the translation is no different.
+    # The file's own spelling, which stays if the translation is no different.
     source: str
     parts: Sequence[Part]
     line: int
@@ -130,7 +130,7 @@ def assemble(pieces: Iterable[Piece], texts: Mapping[Segment, str]) -> str:
 def cut(parts: Iterable[Part], ranges: Iterable[tuple[int, int]]) -> list[list[Part]]:
     """Split at ranges of the plain text, into what is before the first, in it, after it, and so on.
 
-    At a range's edges, tags that face it go with it.
+    An opening tag at a range's start, and a closing tag at its end, go inside the range.
     """
     edges = [edge for each in ranges for edge in each][::-1]
     out: list[list[Part]] = [[]]

@@ -12,7 +12,7 @@ import regex
 from specdec.documents.cancel import check_cancelled
 from specdec.documents.segments import OBJECT, Kind, Markup, Part, spliced
 
-# Its start, its end, and what it is to the sentence.
+# A start, an end, and the kind of markup between them.
 _Span = tuple[int, int, Kind]
 
 # Only what may hold a space, or may touch a word, needs a pattern. The lengths are bounded, so that
@@ -69,7 +69,7 @@ _PROSE = regex.compile(
 _SMILEY = re.compile(r"\(\)|\[\]|[:;]-?[()]|::")
 # Most text has no chunk that needs a closer look.
 _SURELY_PROSE = re.compile(r"(?:[A-Z]?[a-z]++(?:[.,;:!?]?(?:\s++|\Z))|\s++)*+")
-# They only say where a line may break, or which way it runs.
+# These characters only say where a line may break, or which way it runs.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
@@ -129,7 +129,7 @@ def _masked(text: str, spans: Iterable[_Span]) -> str:
 
 
 def _core(chunk: str) -> tuple[int, int]:
-    """It keeps the brackets and quotation marks whose partners are inside it."""
+    """The core's range. The core keeps the brackets and quotation marks that pair inside it."""
     if smiley := _SMILEY.match(chunk):
         return 0, max(smiley.end(), len(chunk.rstrip(_CLOSERS)))
     start = len(chunk) - len(chunk.lstrip(_OPENERS))

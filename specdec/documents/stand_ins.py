@@ -40,7 +40,7 @@ def punctuation_table(can_read: Callable[[str], bool]) -> dict[int, str]:
 
 
 def unreadable_words(text: str, can_read: Callable[[str], bool]) -> Iterator[tuple[Range, str]]:
-    """Each one's range and spelling. Neighbours count as one."""
+    """The range and spelling of each run of words that the model cannot read."""
     if can_read(text.replace(OBJECT, " ")) and not _MISREAD.search(text):
         return
     ranges: list[list[int]] = []

@@ -48,7 +48,7 @@ class Summarizer:
         self._usual = Preprocessor(checkpoint, options, translates=False, cuts=True)
         unpadded = replace(options, min_new_tokens=options.min_new_tokens or 0)
         self._unpadded = Preprocessor(checkpoint, unpadded, translates=False, cuts=True)
-        # A text that is no longer than the least summary is its own.
+        # A text that is no longer than the shortest summary is kept as its summary.
         self._least = checkpoint.rules.min_new_tokens or tasks.summarization.get("min_length", 0)
         self._language = iso_code(options.source_lang or "en")
         self._overhead = self._usual.count_tokens("")
@@ -115,7 +115,7 @@ class Summarizer:
         return " ".join(dict.fromkeys(own))
 
     def _parts(self, paragraphs: list[_Text]) -> list[_Text]:
-        """As few as fit, and of about one size, so that the last is no scrap."""
+        """As few parts as fit the model, of about one size, so that the last part is no scrap."""
         sentences = [each for paragraph in paragraphs for each in self._sentences(paragraph)]
         left = sum(sentence.tokens for sentence in sentences)
         parts: list[_Text] = []

@@ -31,7 +31,7 @@ class Span:
     first: int = 0
     end: int = 0
     children: list["Span"] = field(default_factory=list)
-    # The indices of its own points and breaks.
+    # The indices of the points and breaks that are in no child.
     marks: list[int] = field(default_factory=list)
     # What its words may be in the translation, with `OBJECT` for a word of markup.
     hints: list[str] = field(default_factory=list)
@@ -168,7 +168,7 @@ class Placement:
         end: int,
         windows: dict[Span, tuple[int, int]],
     ) -> dict[int, list[Markup]]:
-        """By the gap that they go to. They keep their order."""
+        """The span's points and breaks, by the gap that they go to. They keep their order."""
         starts = [start for start, _ in self._tokens] + [len(self._text)]
         spaces = [gap for gap in gaps if first < gap < end and self._can_break_before(gap)]
         marks: dict[int, list[Markup]] = {}

@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 # Translation models learn from single sentences, and drop parts of sources much longer than this.
 _LONGEST_SENTENCE = 160
-# It cuts a runaway output short, and no sound one reaches it.
+# This limit cuts a runaway output short. No sound output reaches it.
 _LONGEST_OUTPUT = 3 * _LONGEST_SENTENCE
 _BANNED_NGRAM = 3
 # In characters. The tokenizer holds up other threads, and takes 200 bytes for each.

@@ -78,6 +78,6 @@ def new_server(service: Service, listener: socket.socket) -> uvicorn.Server:
 
 
 def serve(service: Service, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the accepted requests have finished."""
+    """Serve until SIGTERM or Ctrl-C, and then until the accepted requests have finished."""
     with service.running():
         new_server(service, listener).run([listener])

@@ -53,7 +53,7 @@ def documented(model: type[BaseModel]) -> dict[str, Any]:
 
 
 async def fields(request: Request, model: type[Fields]) -> Fields:
-    """From JSON, or for LibreTranslate's clients from a form or the query. It checks the key."""
+    """Check the key, and read the fields from JSON or, outside /v1, from a form or the query."""
     body = await _body(request)
     kind = request.headers.get("content-type", "").lower()
     # curl calls any body a form, unless it is told otherwise.
@@ -86,7 +86,7 @@ async def fields(request: Request, model: type[Fields]) -> Fields:
 
 
 async def streamed(lines: AsyncIterator[str], media_type: str) -> Response:
-    """The first line is empty. An error that comes before it has a status of its own."""
+    """`lines` starts with an empty line. An error before that line still sets the HTTP status."""
     await anext(lines)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines, media_type=media_type, headers=headers)

@@ -37,7 +37,7 @@ class Languages:
         self._tasks = tasks
         language_identifier()  # or the first requests would each load a copy, side by side
         own = list(dict.fromkeys([*tasks.sources, *tasks.targets]))
-        # Two scripts of one language have the same ISO code, so they keep the model's own.
+        # Two scripts of one language have the same ISO code, so they keep the model's codes.
         shared = Counter(map(iso_code, own))
         self._codes = {code: code if shared[iso_code(code)] > 1 else iso_code(code) for code in own}
         # The pair that the command's flags name, as far as they do.
@@ -48,7 +48,7 @@ class Languages:
         self.default_source, self.default_target = (self._codes.get(own or "") for own in pair)
 
     def listed(self) -> list[Language]:
-        """A model that is not told its source has `auto` as that."""
+        """The model's languages. A model that is not told its source also lists `auto`."""
         listed = [
             Language(code=code, name=_name(code), targets=self._targets(own))
             for own, code in self._codes.items()

@@ -228,7 +228,7 @@ def _options(service: Service, asked: Generation, prefix: str | None) -> dict[st
         if name not in _NEUTRAL or value != _NEUTRAL[name] or is_zero_for_false:
             raise SpecDecError(f"{name}: not supported")
     sampling = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-    if asked.temperature == 0:  # a search is as sure as greedy decoding, so the command's stays
+    if asked.temperature == 0:  # a search is as sure as greedy decoding, so a default beam stays
         sampling = {"sample": False} if service.config.defaults.get("sample") else {}
     elif sampling not in ({}, {"top_p": 1}):
         sampling |= {"sample": True, "seed": asked.seed}

@@ -107,13 +107,13 @@ class Service:
             yield call
         finally:
             call.abort()
-            if call.work:  # it keeps its place until its worker has noticed
+            if call.work:  # the call keeps its place until its worker has stopped
                 call.work.add_done_callback(lambda _: self._calls.discard(call))
             else:
                 self._calls.discard(call)
 
     def options(self, **given: Any) -> dict[str, Any]:
-        """The command's, with a client's over them. A client's way to decode ends the others."""
+        """The command's options, overridden by a client's. A way to decode cancels the others."""
         given = {name: value for name, value in given.items() if value is not None}
         options = dict(self.config.defaults)
         if chosen := given.keys() & _WAYS:
@@ -122,7 +122,7 @@ class Service:
             ended += _WAYS["sample"] * (given.get("sample") is False)
             options = {name: value for name, value in options.items() if name not in ended}
         if "target_lang" in given and self.checkpoint.tasks.prefixes:
-            options.pop("prefix", None)  # the languages choose T5's
+            options.pop("prefix", None)  # the languages choose T5's prefix
         return options | given
 
     def translator(self, source: str | None, target: str | None, **more: Any) -> Translator:

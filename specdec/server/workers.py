@@ -21,7 +21,7 @@ class Workers:
 
     def __init__(self, most_calls: int) -> None:
         self._most_calls = most_calls
-        # By the longest text that each takes.
+        # By the longest text that each pool takes.
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def submit(self, work: Callable[[], T], characters: int) -> Future[T]:

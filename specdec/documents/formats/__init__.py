@@ -18,7 +18,7 @@ FORMATS = {
     "po": ("po.FORMAT", ".po .pot"),
     "csv": ("table.format_for", ".csv .tsv .tab"),
 }
-# Those that hold one running text, which can be summarized.
+# The formats that hold one running text, which can be summarized.
 PROSE = ("text", "markdown", "html", "srt", "vtt")
 
 
@@ -42,7 +42,7 @@ class Format:
     parse: Callable[[str, Context], list[Piece]]
     # All that the format's readers make of a text, apart from its words. No translation changes it.
     structure: Callable[[str], object] | None = None
-    # From the source and the proved output: the output, with what depends on all of it mended.
+    # Takes the source and the proved output, and mends what depends on the whole document.
     finish: Callable[[str, str], str] = lambda source, output: output
     # The encoding that a file's bytes name, if they name one.
     declared_encoding: Callable[[bytes], str | None] = lambda data: None
@@ -54,7 +54,7 @@ class Format:
 @dataclass(frozen=True)
 class Document:
     format: Format
-    # The text and the pieces are without it.
+    # The byte order mark, which the text and the pieces leave out.
     bom: str
     text: str
     pieces: Sequence[Piece]

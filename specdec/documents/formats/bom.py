@@ -6,7 +6,7 @@ logger = logging.getLogger(__name__)
 
 
 def encode_with_bom(source: str, output: str, encoding: str, unicode: str = "utf-8") -> bytes:
-    """The output keeps the source's encoding if it can, and otherwise is `unicode` with a BOM."""
+    """The output keeps the source's encoding if possible, or else is `unicode` with a BOM."""
     # Only a source with other characters than ASCII shows that its readers expect UTF-8.
     if encoding != "utf-8" or not source.isascii() or output.isascii():
         try:

@@ -29,7 +29,7 @@ from specdec.documents.segments import (
     written,
 )
 
-# After a backtick it is an example, and not a message.
+# After a backtick, a choice is an example and not a message.
 CHOICE = re.compile(
     r"(?<!`)\{\s*+(?P<name>[\w.-]++)\s*+,\s*+(?P<kind>plural|selectordinal|select)\s*+,"
     r"(?:\s*+offset:\s*+(?P<offset>\d{1,9}))?"
@@ -84,7 +84,7 @@ class _Unusable(Exception):
 
 
 def joined(lines: Iterable[Line], text: str) -> Iterator[Line]:
-    """The lines of the text, where a message over several lines is one."""
+    """The lines of the text, with each message's lines joined into one."""
     end = tried = 0
     for line in lines:
         if line.start < end:
@@ -178,7 +178,7 @@ class _Builder:
     line: int
     language: str | None
     escape: Callable[[str], str]
-    # In characters.
+    # How many more characters the message may grow by.
     room: int
 
     def pieces(
@@ -288,7 +288,7 @@ def _names(choice: _Choice, key: str) -> set[str]:
 
 @cache
 def _categories(language: str | None, kind: str) -> dict[str, tuple[int, ...]]:
-    """The sample numbers in each of a language's categories. One for fractions has none."""
+    """The sample numbers in each of a language's categories. A category for fractions has none."""
     try:
         locale = Locale.parse(language, sep="-")
     except (TypeError, ValueError, UnknownLocaleError):

@@ -9,8 +9,8 @@ from specdec.documents.formats.source import paired, text_and_tags
 from specdec.documents.formats.tag import Tag
 from specdec.documents.segments import OBJECT, Markup, Part, is_kind, plain_text
 
-# Every plural form of every language holds one of these. Models spell the smallest out, or write
-# "no" for them, so those come late.
+# Every plural form of every language holds one of these. Models spell small numbers out, or write
+# "no" for them, so the small numbers come late.
 SAMPLE_NUMBERS = (*range(4, 200), 3, 2, 1, 0, 1_000_000)
 NAME_OF_A_COUNT = re.compile(r"(?<!ac)count(?!r)|num|\bn\b|total", re.IGNORECASE)
 

@@ -61,8 +61,8 @@ def line_end_of(text: str) -> str:
 class Pieces:
     """Collects a file's pieces in order.
 
-    What is passed over stays as it is. With `accounts`, that must be said by `keep` wherever it
-    has words: they are otherwise `Missed`.
+    Skipped text stays as it is. With `accounts`, skipped text that has words is `Missed`, so
+    text that is meant to stay must go through `keep`.
     """
 
     def __init__(self, text: str, first_line: int = 1, accounts: bool = False) -> None:

@@ -50,7 +50,7 @@ _FULLWIDTH = 0xFEE0
 
 @dataclass(slots=True)
 class _Showing:
-    """The indices of the first and the last cue that show a caption. Its repeats share this."""
+    """The indices of the first and last cue that show a caption. Repeats share this object."""
 
     first: int
     last: int

@@ -1,4 +1,4 @@
-"""Columns of a CSV or TSV file. The `csv` module cannot say where a field is, so this does."""
+"""Columns of a CSV or TSV file. The `csv` module is not used, as it gives no field's offset."""
 
 import re
 from collections.abc import Iterator, Sequence

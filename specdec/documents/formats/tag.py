@@ -100,7 +100,7 @@ class Tag:
 
     @classmethod
     def at(cls, text: str, start: int) -> "Tag | None":
-        """The tag that starts there. None if the text ends first."""
+        """The tag at this offset. None if the text ends first."""
         found = _NAME.match(text, start)
         name, at, attributes = found[1].lower(), found.end(), []
         while not (end := _END.match(text, at)):

@@ -9,7 +9,7 @@ from specdec.documents.formats.source import Pieces, lines_of, paired, text_and_
 from specdec.documents.formats.wrapping import GAP, Row, paragraphs, wrapped
 from specdec.documents.segments import Part, Piece, written
 
-# In lines. Past it, a block ends wherever no paragraph can go on, which bounds the memory.
+# Past this many lines, a block ends wherever no paragraph can go on, which bounds the memory.
 _LONG_BLOCK = 100
 
 

@@ -94,7 +94,7 @@ def _add_sentences(pieces: Pieces, run: Sequence[Token], spell: Callable[[str], 
 
 
 def _menu_items(run: Sequence[Token]) -> list[Sequence[Token]]:
-    """Links with no words between them are no sentence, so each is a run of its own."""
+    """Links with no words between them are no sentence, so each link is a separate run."""
     items: list[list[Token]] = [[]]
     is_in_link = False
     for token in run:

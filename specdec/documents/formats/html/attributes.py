@@ -57,7 +57,7 @@ def translatable(
     languages: tuple[str | None, str | None],
     escape: Callable[[str], str],
 ) -> list[Piece]:
-    """The element's start tag in pieces, or none if it stays. `languages` are source and target."""
+    """The element's start tag in pieces, or [] if unchanged. `languages` are source and target."""
     tag, (source, target) = element.tag, languages
     if not ((tag.attributes or tag.name == "html") and element.is_wanted):
         return []

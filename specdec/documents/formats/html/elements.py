@@ -63,14 +63,14 @@ _IMPLIED_ENDS = [
     ({"body"}, names("head"), _SCOPE),
 ]
 _GROUPS = {group for _, *groups in _IMPLIED_ENDS for group in groups} | {_FOREIGN, _HOLDS_HTML}
-# A browser too gives up on misnested elements at some number. It keeps the time linear.
+# A browser too gives up on misnested elements at some number. The limit keeps the time linear.
 _MOST_REOPENED = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Element:
     tag: Tag
-    # Of its content.
+    # The role of the element's content.
     role: Role = "prose"
     is_inline: bool = False
     translates: bool = True
@@ -81,7 +81,7 @@ class Element:
 
     @property
     def is_wanted(self) -> bool:
-        """Neither the author nor a language keeps it from translation."""
+        """Whether the author allows a translation, and no other language is marked."""
         return self.translates and not self.is_in_other_language
 
 
@@ -89,7 +89,7 @@ class Elements:
     """The elements that are open, which decide whether text is prose."""
 
     def __init__(self, language: str | None = None) -> None:
-        """Elements that are marked as another `language` stay. The page may name its own."""
+        """Elements marked as another language are kept. The page may override `language`."""
         self.language = language
         self._stack = [Element(Tag("", "", False))]
         # For a name or a group of names: where such elements are on the stack.
@@ -169,7 +169,7 @@ class Elements:
         return element
 
     def _depth(self, key: str | frozenset[str], scope: frozenset[str] | None = None) -> int:
-        """Of the innermost such element. 0 if none is open, or if one of `scope` hides it."""
+        """The innermost such element's depth. 0 if none is open within the innermost `scope`."""
         depth = depths[-1] if (depths := self._depths.get(key)) else 0
         return 0 if depth and scope and self._depth(scope) > depth else depth
 

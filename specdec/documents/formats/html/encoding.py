@@ -23,7 +23,7 @@ def declared_encoding(data: bytes) -> str | None:
 
 
 def declared_in(text: str) -> str | None:
-    """Python's name for it. By the standard's labels, Latin-1 and ASCII mean Windows-1252."""
+    """The declared encoding's Python name. In HTML, Latin-1 and ASCII mean Windows-1252."""
     is_in_head = True
     for token in tokens(text, Elements()):
         if not is_in_head and token.start >= _PRESCAN:

@@ -11,7 +11,7 @@ _RIGHT_TO_LEFT = {"Adlm", "Arab", "Hebr", "Mand", "Nkoo", "Rohg", "Samr", "Syrc"
 
 
 def language_of(tag: str | None) -> str | None:
-    """Without its script and region. None for what is no language, such as "python" or "und"."""
+    """The tag without script and region. None for a non-language, such as "python" or "und"."""
     if not (found := _TAG.fullmatch(tag or "")) or (code := found[1].lower()) in ("mul", "und"):
         return None
     language = iso_code(code).partition("_")[0]

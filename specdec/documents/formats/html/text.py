@@ -41,7 +41,7 @@ def unescape_value(source: str) -> str:
 
 
 def parts_of(token: Token, unescape: Callable[[str], str] = unescape) -> Iterator[Part]:
-    """For a token that is no tag."""
+    """The parts of any token other than a tag."""
     if token.kind != "text":
         yield Markup("word" if token.kind == "value" else "point", token.source)
         return

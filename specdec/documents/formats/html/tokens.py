@@ -35,7 +35,7 @@ _RAW_TEXT = names("iframe noembed noframes plaintext script style textarea title
 _IN_SCRIPT = re.compile(rf"<!(?=--)|-->|</?script(?=[{SPACE}/>])", re.IGNORECASE)
 _TEMPLATE = regex.compile(f"(?P<template>{TEMPLATE})")
 _CONTENT = re.compile(r"[^<]{1,200}(?=</)")
-# It matches backwards, from the end of a text.
+# This pattern matches backwards, from the end of a text.
 _OPEN_SENTENCE = regex.compile(r"(?r)[\w,]\s+")
 
 
@@ -54,7 +54,7 @@ class Token(NamedTuple):
 
 
 def tokens(text: str, elements: Elements, ignores_words: bool = False) -> Iterator[Token]:
-    """Their sources join to the text. With `ignores_words`, the wording decides no token's role."""
+    """The tokens' sources join to the text. With `ignores_words`, no role depends on wording."""
     is_xml, at = bool(_XHTML.search(text, 0, 2000)), 0
     if front_matter := _FRONT_MATTER.match(text):
         at = front_matter.end()
@@ -87,7 +87,7 @@ def tokens(text: str, elements: Elements, ignores_words: bool = False) -> Iterat
 
 
 def text_tokens(text: str, at: int, end: int, elements: Elements) -> Iterator[Token]:
-    """For a range in which only a template's tags are markup."""
+    """The tokens of a range in which only a template's tags are markup."""
     while elements.role == "prose" and (found := _TEMPLATE.search(text, at, end)):
         if at < found.start():
             yield _token("text", text, at, found.start(), elements)

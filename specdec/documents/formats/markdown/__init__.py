@@ -17,7 +17,7 @@ from specdec.documents.formats.source import Pieces
 from specdec.documents.segments import Field, Missed, Piece
 
 _SENTENCE = re.compile(r"[\s>*_-]*[A-Z][\w*]*(?:[,:]? [a-z]+){4}")
-# No document holds it.
+# No document holds a NUL.
 _BETWEEN_CELLS = "\0"
 
 
@@ -38,7 +38,7 @@ def _pieces(page: Page, context: Context, first_line: int) -> list[Piece]:
     at = page.front_matter.end
     for block in page.blocks:
         start, end = block.start, block.end
-        if "footnote_reference_open" in block.shape:  # its label
+        if "footnote_reference_open" in block.shape:  # the footnote's label
             pieces.keep(at, start)
         if block.kind == "html":
             html.add(start, end)

@@ -54,7 +54,7 @@ def with_old_anchors(source: str, output: str) -> str:
 
 
 def _is_linkable(page: Page) -> bool:
-    """Whether it is a page of a site. A message gets no anchors, as its reader may show HTML."""
+    """Whether the text is a page of a site. A message's reader may show an anchor's HTML."""
     has_markers = any(block.kind == "marker" for block in page.blocks)
     has_links = _RELATIVE_LINK.search(page.text) or 'href="#' in page.text
     return bool(page.front_matter.end or has_markers or has_links)

@@ -1,4 +1,4 @@
-"""Find the blocks of a Markdown text. markdown-it does that, with rules for the dialects' own."""
+"""Find the blocks of a Markdown text. markdown-it does that, with added rules for the dialects."""
 
 import re
 from array import array
@@ -19,7 +19,7 @@ from specdec.documents.formats.markdown.templates import CODE_NAME, MASKS, OUTPU
 from specdec.documents.formats.source import LINE_END
 from specdec.errors import SpecDecError
 
-# Of lists, quotes and the like. The parser recurses for each.
+# How deep lists, quotes and the like may nest. The parser recurses for each level.
 MAX_DEPTH = 50
 
 # marker: a dialect's own line, which may have a title. kept: code, math and the like.
@@ -169,7 +169,7 @@ def _parser() -> MarkdownIt:
 
 
 def _progress(state: StateBlock, line: int, _end: int, silent: bool) -> bool:
-    """It matches nothing, and so runs before every block."""
+    """A rule that matches nothing, and so runs before every block."""
     check_cancelled()
     if not silent:
         blocks = state.env["blocks"]
@@ -191,7 +191,7 @@ def _box(state: StateBlock, line: int, end: int, silent: bool) -> bool:
 
 
 def _directive(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    """MyST's. The fences of one that holds prose are markers, and its options go with the first."""
+    """A MyST directive. Around prose its fences are markers, and the first has its options."""
     start = _start(state, line)
     colons = _COLON_FENCE.match(state.src, start)
     if state.is_code_block(line) or not (fence := colons or _PROSE_FENCE.match(state.src, start)):

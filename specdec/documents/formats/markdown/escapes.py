@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from markdown_it.common.utils import unescapeAll
 
-# From the mildest set of marks to the harshest. The first has those that some dialect would read as
+# From the mildest set of marks to the harshest. The first has the marks that some dialect reads as
 # markup, though the rules here might not. In the source, such marks are protected words.
 MARKS = [
     re.compile(marks)
@@ -61,12 +61,14 @@ def for_stray_brackets(text: str, translation: str) -> dict[str, str]:
     return {} if new == old or not new.replace("[]", "") else {"[": "\\[", "]": "\\]"}
 
 
-def spelled(text: str, marks: re.Pattern[str], own: dict[str, str], reserved: Iterable[str]) -> str:
-    """`own` has the spellings that are settled, and `reserved` what would end the text's place."""
+def spelled(
+    text: str, marks: re.Pattern[str], settled: dict[str, str], reserved: Iterable[str]
+) -> str:
+    """`settled` has fixed spellings. `reserved` has the marks that would end the text early."""
     places = {found.start() for found in marks.finditer(text)}
-    if not places and not any(mark in text for mark in [*own, *reserved]):
+    if not places and not any(mark in text for mark in [*settled, *reserved]):
         return text
     return "".join(
-        own.get(mark) or (escaped(mark) if at in places or mark in reserved else mark)
+        settled.get(mark) or (escaped(mark) if at in places or mark in reserved else mark)
         for at, mark in enumerate(text)
     )

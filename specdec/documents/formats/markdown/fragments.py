@@ -63,7 +63,7 @@ def structure(source: str) -> object:
 
 
 def inline_tag(source: str, line: int) -> Tag | Markup:
-    """With the text of its attributes."""
+    """The tag, with the text of its attributes to translate."""
     if not isinstance(tag := Tag.of(source), Tag) or not tag.attributes:
         return tag
     return replace(tag, inner=translatable(Elements().meet(tag), line, (None, None), escape))

@@ -40,7 +40,7 @@ class Value(NamedTuple):
 class FrontMatter(NamedTuple):
     end: int = 0
     is_toml: bool = False
-    # None if it is malformed.
+    # None if the front matter is malformed.
     values: tuple[Value, ...] | None = ()
 
     @classmethod
@@ -74,7 +74,7 @@ class FrontMatter(NamedTuple):
         pieces.keep(at, self.end)
 
     def _quoted(self, source: str, old: str, new: str) -> str:
-        """In the source's style, if that can spell the new text."""
+        """The new value, quoted in the source's style if that style can spell it."""
         if new == old:
             return source
         if block := _BLOCK_SCALAR.match(source):

@@ -39,7 +39,7 @@ class Grid:
         return cls([rows[index] for index in edges], cells, newline[0])
 
     def drawn(self, texts: Sequence[str]) -> str:
-        """With these as its cells. A column only grows."""
+        """The table with these texts as its cells. No column gets narrower."""
         size, cells = len(self.borders[0]), [text.split("\n") for text in texts]
         widths = [
             max(len(stretch), *(_width(line) + 2 for cell in cells[column::size] for line in cell))
@@ -73,7 +73,7 @@ def _cell(lines: Sequence[str]) -> str:
 
 
 def _grown(stretch: str, width: int) -> str:
-    """Its colons, which align the column, stay at its ends."""
+    """A longer stretch of border. The colons, which align the column, stay at the ends."""
     return stretch[:1] + ("=" if "=" in stretch else "-") * (width - len(stretch)) + stretch[1:]
 
 

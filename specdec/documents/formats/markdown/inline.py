@@ -1,4 +1,4 @@
-"""Running text as a segment's parts, and a translation of those as Markdown again.
+"""Running text as a segment's parts, and translated parts as Markdown again.
 
 A translation is parsed before it is used, as its words decide whether `*` or `[` is markup.
 """
@@ -42,7 +42,7 @@ class Place:
     summarizes: bool = False
     # Whether a block could begin where the text does.
     starts_line: bool = False
-    # What the text may not gain.
+    # The marks that a translation may not add.
     reserved: str = ""
 
 
@@ -103,15 +103,15 @@ class _Inline:
         text = "".join(part for part in before if isinstance(part, str))
         markup = " ".join(part.source for part in before if isinstance(part, Markup))
         translation = "".join(part for part in parts if isinstance(part, str))
-        own = escapes.spellings(source, markup, text, translation)
-        own |= escapes.for_stray_brackets(text, translation)
+        settled = escapes.spellings(source, markup, text, translation)
+        settled |= escapes.for_stray_brackets(text, translation)
         wanted = markup_of(source, env)
         unwrapped = [" " if is_kind(part, "wrap") else part for part in parts]
         tagged = list(_with_tags(unwrapped))
         mild, firm, harsh = escapes.MARKS
         for each, marks in ((parts, mild), (unwrapped, firm), (tagged, mild), (tagged, harsh)):
             reserved = [mark for mark in self.place.reserved if marks is firm or mark not in text]
-            escape = partial(escapes.spelled, marks=marks, own=own, reserved=reserved)
+            escape = partial(escapes.spelled, marks=marks, settled=settled, reserved=reserved)
             output = self._lines(each, escape)
             if markup_of(output, env) == wanted and self._shapes(output) == self._shapes(source):
                 return output
@@ -175,7 +175,7 @@ class _Inline:
 
 
 def _joined(items: Iterable[Part | Tag]) -> Iterator[Part | Tag]:
-    """Markup that must not come apart is made one, as a link is with its attributes."""
+    """Join markup that must not come apart, such as a link and its attributes."""
     run: list[Markup] = []
     kind: Kind = "word"
     for item in chain(items, [""]):

@@ -74,7 +74,7 @@ class Page:
         return list(zip(edges[::2], [*edges[1::2], end], strict=True))
 
     def titles(self, block: Block, names: bool = False) -> list[Range]:
-        """The text in a marker or a reference's definition. With `names`, also what only may be."""
+        """The text in a marker or a reference's definition. `names` adds possible names."""
         text, start, end = self.masked, block.start, block.end
         if block.kind == "definition":
             label, _, rest = text[start:end].partition("]:")
@@ -100,7 +100,7 @@ class Page:
         return found
 
     def named_headings(self) -> set[str]:
-        """Those that a link names by their text, as pandoc allows."""
+        """The headings that a link names by their text, as pandoc allows."""
         sources = (self.text[b.start : b.end] for b in self.blocks if b.kind in RUNNING)
         found = (span for each in sources if "[" in each for span in spans_of(each, self.env))
         return {span.target for span in found if span.type == "heading_name"}

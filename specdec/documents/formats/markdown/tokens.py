@@ -107,7 +107,7 @@ def _parser() -> MarkdownIt:
         rules.before("escape", own.__name__, own)
     rules.after("link", "_bracketed", _bracketed)
     for name, rule in zip(rules.get_active_rules(), rules.getRules(""), strict=True):
-        if name not in ("text", "entity") and not name.startswith("_"):  # ours record themselves
+        if name not in ("text", "entity") and not name.startswith("_"):  # added rules record ranges
             rules.at(name, partial(_recording, name, rule))
     return parser
 

@@ -82,7 +82,7 @@ def _fill(
 
 
 def _fuzzy_mark(entry: Entry, newline: str) -> tuple[int, str]:
-    """Where it goes, and what it is."""
+    """The offset at which to mark the entry as fuzzy, and the text to insert there."""
     if "fuzzy" in entry.flags:
         return entry.start, ""
     if flags := entry.comments_of("#,"):

@@ -20,7 +20,7 @@ _LEEWAY, _MORE_LEEWAY = 0.8, 3.5
 @dataclass(frozen=True)
 class Accelerator:
     marker: str
-    # With the marker.
+    # The marked word, with the marker in it.
     word: str
 
     @classmethod
@@ -40,10 +40,10 @@ class Accelerator:
         return text.replace(self.marker, 2 * self.marker)
 
     def placed(self, parts: Sequence[Part]) -> list[Part]:
-        """On the same key if the translation has that letter, and else on one that can be typed."""
+        """Mark the source's key if the translation has that letter, or else a typable letter."""
         key, mark = self.word.partition(self.marker)[2][0], Markup("point", self.marker)
         for letter in (rf"\b{key}", key, r"\b[a-z]", "[a-z]", "[\u00c0-\u024f\u0370-\u06ff]"):
-            # After a doubled marker it would be misread.
+            # A marker would be misread after a doubled marker.
             pattern = re.compile(f"(?<!{self.marker})(?=\\w){letter}", re.IGNORECASE)
             for index, part in enumerate(parts):
                 if isinstance(part, str) and (found := pattern.search(part)):
@@ -57,7 +57,7 @@ class Accelerator:
 
 
 def _is_marked(found: re.Match[str]) -> bool:
-    """`R&D`, `snake_case` and `_exit` are not."""
+    """Whether the word has an accelerator. `R&D`, `snake_case` and `_exit` have none."""
     before, after, message = found["before"], found["after"], found.string
     if not before and found["marker"] == "&":
         return True

@@ -59,7 +59,7 @@ class FormatString:
     _names: frozenset[str]
 
     def read(self, source: str) -> Iterator[Part]:
-        """Its text without escapes, and its directives as words."""
+        """The string's text without escapes, and its directives as words."""
         return tokenized(source, self._token, self._part)
 
     def escape(self, text: str) -> str:
@@ -68,7 +68,7 @@ class FormatString:
         return icu.quoted(text) if "java" in self._names else text
 
     def directives(self, source: str) -> list[str]:
-        """In an order that no sound translation changes."""
+        """The directives, in an order that no sound translation changes."""
         found = [part.source for part in self.read(source) if isinstance(part, Markup)]
         return sorted(found, key=lambda each: each if _NAMED.match(each) else "")
 

@@ -1,4 +1,4 @@
-"""A catalog's syntax. Libraries wrap and order a file anew when they write it, so this locates."""
+"""A catalog's syntax. Libraries rewrap and reorder a file, so this module locates its entries."""
 
 import re
 from collections.abc import Iterator

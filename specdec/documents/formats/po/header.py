@@ -24,7 +24,7 @@ _CHARSET = re.compile(
 
 
 def fields_of(header: str) -> dict[str, str]:
-    """By their names in lower case."""
+    """The header's values, by their names in lower case."""
     fields = (line.partition(":") for line in header.split("\n"))
     return {name.strip().lower(): value.strip() for name, _, value in fields}
 
@@ -78,7 +78,7 @@ def declared_encoding(data: bytes) -> str | None:
 
 
 def encode(source: str, output: str, encoding: str) -> bytes:
-    """In the charset that the header declares, which becomes UTF-8 if it lacks a letter."""
+    """Encode in the header's charset, or change to UTF-8 if that charset lacks a letter."""
     if output == source or not (found := _CHARSET.search(output)):
         return output.encode(encoding if output == source else "utf-8")
     with suppress(UnicodeEncodeError):
@@ -88,7 +88,7 @@ def encode(source: str, output: str, encoding: str) -> bytes:
 
 
 def _codec(charset: str) -> str | None:
-    """None unless a catalog can be written in it: as ASCII is, and with more letters."""
+    """The charset if it extends ASCII, as a catalog's must. None for any other, and for ASCII."""
     with suppress(LookupError, UnicodeError):
         if 'msgid "\\'.encode(charset) == b'msgid "\\' and "ascii" not in charset.lower():
             return charset
@@ -96,7 +96,7 @@ def _codec(charset: str) -> str | None:
 
 
 def _is(language: str, tag: str) -> bool:
-    """Catalogs say `pt_BR`, `sr@latin` or, rarely, `French`."""
+    """Whether a catalog's language, such as `pt_BR`, `sr@latin` or `French`, is the tag's."""
     code, wanted = iso_code(re.sub("[@. ].*", "", language)), iso_code(tag)
     name = Locale("en").languages.get(wanted, wanted)
     return code in (wanted, name.lower()) or {code, wanted} == {"no", "nb"}

@@ -18,7 +18,7 @@ class Count(NamedTuple):
     """The directive that shows the number, and the number to read for it."""
 
     directive: str
-    # The word after it, if the message has the same directive twice.
+    # The word after the directive, if the message has the same directive twice.
     following: str
     number: int
 
@@ -33,7 +33,7 @@ class Count(NamedTuple):
 def source_of(
     singular: str, plural: str, numbers: Sequence[int], format: FormatString
 ) -> tuple[str, Count | None]:
-    """For the form that these numbers select."""
+    """The source text and its count, for the plural form that these numbers select."""
     wanted, own = format.directives(plural), format.directives(singular)
     text, number = plural, next((n for n in numbers if n != 1), 1)
     # A language with one form has no singular.
