@@ -37,7 +37,7 @@ from specdec.evaluation.metrics import Yardstick
 from specdec.evaluation.plots import svg
 from specdec.evaluation.tuning.run import Tuning, speed_row
 from specdec.hardware import cpu_name
-from specdec.io.reading import Input
+from specdec.io.reading import Input, parse_line
 from specdec.options import Options
 from specdec.version import VERSION
 
@@ -152,7 +152,7 @@ class Tables:
             counted, bigrams = self.work / "bigrams.txt", str(self.work / "bigram")
             counted.write_bytes(gzip.decompress((self.corpora / text).read_bytes()))
             _specdec("ngram", T5_BASE, "-i", counted, "-o", bigrams)
-            inputs = [Input("", line, number=n) for n, line in enumerate(self._lines(name, count))]
+            inputs = [parse_line(n, s, "text") for n, s in enumerate(self._lines(name, count), 1)]
             greedy = Options(prefix=prefix, max_new_tokens=8 if self.quick else longest)
             for temperature, options in enumerate([greedy, replace(greedy, sample=True, seed=1)]):
                 drafters = [T5_SMALL, bigrams, "copy"]

@@ -14,8 +14,9 @@ def per_pass(measurement: Measurement, *parts: str) -> float:
 @dataclass(frozen=True)
 class Forecast:
     plain: Measurement
-    # The drafter at a block size of 1.
+    # The drafter at a block size of 1: on whole outputs, and on their first two tokens only.
     one_token: Measurement
+    openings: Measurement
 
     @property
     def alpha(self) -> float:
@@ -26,7 +27,10 @@ class Forecast:
 
     @property
     def cost_ratio(self) -> float:
-        return per_pass(self.one_token, "draft") / per_pass(self.plain, "verify")
+        """It leaves out the first drafts, in which a drafter may read the source."""
+        seconds = self.one_token.parts["draft"] - self.openings.parts["draft"]
+        drafts = self.one_token.batch_passes - self.openings.batch_passes
+        return max(seconds, 0) / max(drafts, 1) / per_pass(self.plain, "verify")
 
     def expected_tokens(self, block_size: int) -> float:
         """(1 - alpha^(block size + 1)) / (1 - alpha), which this sum gives at alpha = 1 too."""

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class Setting(NamedTuple):
     block_size: int | None = None
     beta: int = 1
     tau: float | None = None
+    only_openings: bool = False
 
 
 PLAIN = Setting("none")
@@ -77,7 +79,8 @@ class Tuning:
         if (largest := max(block_sizes or [1])) > room:
             raise _too_short(largest)
         self._sources = plain.tokenize(inputs, options.without_drafts(), cuts=True)
-        self._timed = [source for source in self._sources if source.tokens][:timed_lines]
+        # As text, since a tokenized source would keep its logit rules under every setting.
+        self._timed = [source.given for source in self._sources if source.tokens][:timed_lines]
         if not self._timed:
             raise SpecDecError("the input has no text to time")
         plain.load_weights()
@@ -107,11 +110,10 @@ class Tuning:
         yield self._advice(best, times[best].speed_up(times[PLAIN]))
 
     def measure(self) -> tuple[Times, dict[str, Forecast]]:
-        """Time the candidates. A drafter's forecast comes from its blocks of one token."""
-        times = self._time([*(Setting(name, 1) for name in self._drafted), *self.candidates])
-        forecasts = {
-            name: Forecast(times[PLAIN], times[Setting(name, 1)]) for name in self._drafted
-        }
+        """Time the candidates, and the two settings that each drafter's forecast needs."""
+        needed = {n: (Setting(n, 1), Setting(n, 1, only_openings=True)) for n in self._drafted}
+        times = self._time([*chain(*needed.values()), *self.candidates])
+        forecasts = {n: Forecast(times[PLAIN], times[a], times[b]) for n, (a, b) in needed.items()}
         if any(own.one_token.tokens == len(self._timed) for own in forecasts.values()):
             raise _too_short(1)
         return times, forecasts
@@ -119,8 +121,10 @@ class Tuning:
     def _system(self, setting: Setting) -> Ours:
         if setting == PLAIN:
             return Ours(self.plain, self.options.without_drafts())
-        drafter, block_size, beta, tau = setting
+        drafter, block_size, beta, tau, only_openings = setting
         options = replace(self.options, block_size=block_size, beta=beta, tau=tau)
+        if only_openings:
+            options = replace(options, max_new_tokens=2, min_new_tokens=0, target_prefix=None)
         return Ours(self._drafted[drafter], options)
 
     def _time(self, settings: Sequence[Setting]) -> Times:
@@ -208,7 +212,7 @@ def _cost_table(times: Times) -> str:
     # A drafter such as `copy` does not fill its blocks, so the dearest pass is the fullest.
     costs = {0: plain}
     for setting, own in times.items():
-        if size := setting.block_size:
+        if (size := setting.block_size) and not setting.only_openings:
             costs[size] = max(costs.get(size, 0), per_pass(own, "verify"))
     table = markdown(
         [
