@@ -9,6 +9,7 @@ from fairseq.models import register_model_architecture
 
 from fairseq_plugins.model import (
     SIZES,
+    fill_defaults,
     keep_the_most_tokens_per_pass,
     restored_checkpoint,
 )
@@ -71,23 +72,17 @@ _HEAD_WIDTH = 64
 
 def _fill_in(architecture: str, args: Namespace) -> None:
     """A flag that was not given gets the first value that any of these sources has for it."""
-
-    def default(values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if getattr(args, name, None) is None:
-                setattr(args, name, value)
-
     # fairseq calls this for a checkpoint's flags too, which have a `_name`. The files that those
     # flags name may be gone, so they must not be read.
     if not hasattr(args, "_name"):
-        default(_of_restored_drafter(architecture, args))
+        fill_defaults(args, _of_restored_drafter(architecture, args))
     if verifier := getattr(args, "init_encoder_from", None):
         if any(getattr(args, f"encoder_{size}", None) is None for size in SIZES):
-            default(_of_verifier(Path(verifier)))
+            fill_defaults(args, _of_verifier(Path(verifier)))
     else:
-        default(_authors_sizes(architecture, args))
-    default(ARCHITECTURES[architecture])
-    default({f"decoder_{size}": getattr(args, f"encoder_{size}") for size in SIZES})
+        fill_defaults(args, _authors_sizes(architecture, args))
+    fill_defaults(args, ARCHITECTURES[architecture])
+    fill_defaults(args, {f"decoder_{size}": getattr(args, f"encoder_{size}") for size in SIZES})
     keep_the_most_tokens_per_pass(args)
 
 

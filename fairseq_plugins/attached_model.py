@@ -3,14 +3,18 @@
 import json
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from fairseq.models import BaseFairseqModel, register_model, register_model_architecture
+from fairseq.models import register_model, register_model_architecture
 from torch import Tensor, nn
 
-from fairseq_plugins.model import keep_the_most_tokens_per_pass, restored_checkpoint
+from fairseq_plugins.model import (
+    DrafterModel,
+    fill_defaults,
+    keep_the_most_tokens_per_pass,
+    restored_checkpoint,
+)
 from specdec.drafters.attached.checkpoint import describe
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.teacher import (
@@ -55,17 +59,16 @@ _COUNTED_EXAMPLES = 100_000
 _SAMPLED_TOKENS = 8000
 
 
-class FrozenVerifierDrafter(BaseFairseqModel):
+class FrozenVerifierDrafter(DrafterModel):
     """A drafter that reads the verifier's states. The task holds that verifier, as its teacher."""
 
     def __init__(self, drafter: Any, teacher: Teacher) -> None:
-        super().__init__()
-        self.drafter, self._verifier_config = drafter, teacher.checkpoint.config
+        super().__init__(drafter)
+        self._verifier_config = teacher.checkpoint.config
 
-    @staticmethod
-    def checked_teacher(args: Namespace, task: Any) -> Teacher:
-        if not hasattr(task, "has_a_drafter"):
-            raise SpecDecError("a Spec-Drafter needs --task specdec")
+    @classmethod
+    def checked_teacher(cls, args: Namespace, task: Any) -> Teacher:
+        cls.check_task(task)
         if any(vars(args).get(name) for name in ("fp16", "bf16", "memory_efficient_fp16")):
             raise SpecDecError("this drafter's weights stay float32: pass --amp or --cpu-bf16")
         return task.teacher
@@ -108,10 +111,6 @@ class FairseqAttachedDrafter(FrozenVerifierDrafter):
             # A drafter folder lacks this layer, and a random one would undo what was learned.
             nn.init.zeros_(model.state_guess.weight)
         return model
-
-    def forward(self, run: Callable[[AttachedModel, nn.Module], Any]) -> Any:
-        """Run the criterion's whole step, as DistributedDataParallel must see it as one call."""
-        return run(self.drafter, self.state_guess)
 
 
 def _evenly(data: Any, count: int) -> list[int]:
@@ -184,7 +183,5 @@ def _default_bigrams(args: Namespace, vocabulary_size: int) -> int:
 @register_model_architecture("attached_spec_drafter", ARCHITECTURE)
 def _defaults(args: Namespace) -> None:
     defaults = {"dropout": _DEFAULTS["dropout"]} if vars(args).get("start_from") else _DEFAULTS
-    for name, value in defaults.items():
-        if getattr(args, name, None) is None:
-            setattr(args, name, value)
+    fill_defaults(args, defaults)
     keep_the_most_tokens_per_pass(args)

@@ -1,13 +1,12 @@
 """The heads of Blockwise Decoding as a fairseq model."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from typing import Any
 
 from fairseq.models import register_model, register_model_architecture
 
 from fairseq_plugins.attached_model import FrozenVerifierDrafter
-from fairseq_plugins.model import keep_the_most_tokens_per_pass
+from fairseq_plugins.model import fill_defaults, keep_the_most_tokens_per_pass
 from specdec.drafters.blockwise import BlockwiseConfig, BlockwiseHeads, BlockwiseRecord
 from specdec.errors import failing_as
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING
@@ -37,13 +36,8 @@ class FairseqBlockwise(FrozenVerifierDrafter):
             setattr(args, BLOCKWISE_SETTING, BlockwiseRecord(config, teacher.identity).to_json())
         return cls(BlockwiseHeads(config), teacher)
 
-    def forward(self, run: Callable[[BlockwiseHeads], Any]) -> Any:
-        """Run the criterion's whole step, as DistributedDataParallel must see it as one call."""
-        return run(self.drafter)
-
 
 @register_model_architecture("blockwise_heads", ARCHITECTURE)
 def _defaults(args: Namespace) -> None:
-    if getattr(args, "block_size", None) is None:
-        args.block_size = _DEFAULT_BLOCK_SIZE
+    fill_defaults(args, {"block_size": _DEFAULT_BLOCK_SIZE})
     keep_the_most_tokens_per_pass(args)

@@ -29,6 +29,9 @@ from specdec.options import check_whole_number
 # The authors' schedule, for a run that sets no --max-update.
 _DEFAULT_UPDATES = 300_000
 
+# A batch's summed loss, the number of its terms, and the figures to log.
+Step = tuple[Tensor, int, dict[str, Any]]
+
 
 @dataclass
 class DrafterLossConfig(FairseqDataclass):
@@ -36,11 +39,16 @@ class DrafterLossConfig(FairseqDataclass):
 
 
 class DrafterCriterion(FairseqCriterion):
-    """A subclass logs `loss` and `sample_size`, and in validation `passes` too."""
+    """A subclass has `step(sample, model) -> Step`, which logs `passes` in validation."""
 
     def __init__(self, cfg: DrafterLossConfig, task: Any) -> None:
         super().__init__(task)
         self.cpu_bf16 = cfg.cpu_bf16
+
+    def forward(self, model: Any, sample: dict[str, Any]) -> Step:
+        loss, size, log = model(partial(self.step, sample))
+        counts = {name: sample[name] for name in ("ntokens", "nsentences")}
+        return loss, size, counts | {"loss": loss.data, "sample_size": size} | log
 
     def precision(self, device: torch.device) -> torch.autocast:
         if self.cpu_bf16 and device.type != "cpu":
@@ -93,27 +101,22 @@ class GlancingCriterion(DrafterCriterion):
         self.schedule = GlancingSchedule(cfg.glancing_ratio, cfg.glancing_drop, updates)
         self.label_smoothing, self.prefixes = cfg.label_smoothing, cfg.prefixes
 
-    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
-        return model(lambda drafter: self._run(drafter, model.updates, sample))
-
-    def _run(
-        self, drafter: Any, update: int, sample: dict[str, Any]
-    ) -> tuple[Tensor, int, dict[str, Any]]:
+    def step(self, sample: dict[str, Any], model: Any) -> Step:
+        drafter, log = model.drafter, {}
         targets, lengths = sample["target"], sample["target_lengths"]
-        log = {"ntokens": sample["ntokens"], "nsentences": len(targets)}
         with self.precision(targets.device):
             sources = drafter.encode(sample["source"], sample["source_lengths"])
             examples = list(range(len(targets))) * self.prefixes
             starts = random_prefix_lengths(lengths[examples])
             size, positions = drafter.config.block_size, drafter.max_positions
             blocks = mask_blocks(targets[examples], lengths[examples], starts, size, positions)
-            ratio = self.schedule.ratio(update) if drafter.training else 0.0
+            ratio = self.schedule.ratio(model.updates) if drafter.training else 0.0
             loss = glancing_loss(
                 drafter, sources.select(examples), blocks, ratio, self.label_smoothing
             )
             if not drafter.training:
                 log["passes"] = count_passes(drafter, sources, targets, lengths)
-        return loss.total, loss.tokens, log | {"loss": loss.total.data, "sample_size": loss.tokens}
+        return loss.total, loss.tokens, log
 
 
 @register_criterion("glat_loss", dataclass=GlancingConfig)
@@ -143,46 +146,34 @@ class AnchoredCriterion(DrafterCriterion):
         self.depth_decay, self.state_loss = cfg.place_decay, cfg.state_loss
         self.shortlists = ShortlistCache()
 
-    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
-        return model(partial(self._run, sample))
-
-    def _run(
-        self, sample: dict[str, Any], drafter: Any, state_predictor: Any
-    ) -> tuple[Tensor, int, dict[str, Any]]:
+    def step(self, sample: dict[str, Any], model: Any) -> Step:
+        drafter, log = model.drafter, {}
         batch = self.task.teacher.batch(sample["sources"], sample["targets"], sample["states"])
         embedding = self.task.teacher.embedding
         shortlist = self.shortlists.shortlist(drafter, embedding, sample["sources"], batch)
-        log = {"ntokens": sample["ntokens"], "nsentences": sample["nsentences"]}
         with self.precision(embedding.device):
             decay = self.depth_decay if drafter.training else 1.0
             prediction = attached.predict(drafter, embedding, batch, shortlist, decay)
             tokens = attached.token_loss(drafter, embedding, prediction)
-            states = attached.state_loss(drafter, state_predictor, batch, prediction)
+            states = attached.state_loss(drafter, model.state_guess, batch, prediction)
             if not drafter.training:
                 lengths = batch.target_lengths
                 log["passes"] = attached.count_passes(drafter, embedding, prediction, lengths)
-        size = len(prediction.targets)
-        return (
-            tokens + self.state_loss * states,
-            size,
-            log | {"loss": tokens.data, "sample_size": size},
-        )
+        loss = tokens + self.state_loss * states
+        return loss, len(prediction.targets), log | {"loss": tokens.data}
 
 
 @register_criterion("blockwise", dataclass=DrafterLossConfig)
 class BlockwiseCriterion(DrafterCriterion):
     """The cross-entropy of the heads of Blockwise Decoding."""
 
-    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
-        return model(partial(self._run, sample))
-
-    def _run(self, sample: dict[str, Any], heads: Any) -> tuple[Tensor, int, dict[str, Any]]:
+    def step(self, sample: dict[str, Any], model: Any) -> Step:
+        heads, log = model.drafter, {}
         teacher, targets = self.task.teacher, sample["targets"]
         states = teacher.batch(sample["sources"], targets, sample["states"]).decoder_states
         answers = blockwise.tokens_ahead(targets, heads.config.block_size)
-        log = {"ntokens": sample["ntokens"], "nsentences": sample["nsentences"]}
         with self.precision(states.device):
             loss, size = blockwise.heads_loss(heads, teacher.logits, states, answers)
             if not heads.training:
                 log["passes"] = blockwise.count_passes(heads, teacher.logits, states, answers)
-        return loss, size, log | {"loss": loss.data, "sample_size": size}
+        return loss, size, log

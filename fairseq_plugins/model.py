@@ -1,7 +1,7 @@
-"""The independent Spec-Drafter as a fairseq model."""
+"""The independent Spec-Drafter as a fairseq model, and what all drafter models share."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,27 @@ SHAPELESS_SETTINGS = (
 )
 
 
-@register_model("spec_drafter")
-class FairseqSpecDrafter(BaseFairseqModel):
-    def __init__(self, drafter: SpecDrafter) -> None:
+class DrafterModel(BaseFairseqModel):
+    """Any drafter, as fairseq trains it."""
+
+    def __init__(self, drafter: Any) -> None:
         super().__init__()
         self.drafter = drafter
+
+    @staticmethod
+    def check_task(task: Any) -> None:
+        if not hasattr(task, "has_a_drafter"):
+            raise SpecDecError("a Spec-Drafter needs --task specdec")
+
+    def forward(self, step: Callable[[Any], Any]) -> Any:
+        """Run the criterion's whole step, as DistributedDataParallel must see one call."""
+        return step(self)
+
+
+@register_model("spec_drafter")
+class FairseqSpecDrafter(DrafterModel):
+    def __init__(self, drafter: SpecDrafter) -> None:
+        super().__init__(drafter)
         self.updates = 0
         # Training may start from a verifier's checkpoint, and then takes only its encoder.
         self._restores_a_drafter = True
@@ -70,8 +86,7 @@ class FairseqSpecDrafter(BaseFairseqModel):
     @classmethod
     def build_model(cls, args: Namespace, task: Any) -> "FairseqSpecDrafter":
         source, target = task_dictionaries(task)
-        if not hasattr(task, "has_a_drafter"):
-            raise SpecDecError("a Spec-Drafter needs --task specdec")
+        cls.check_task(task)
         if args.decoder_embed_dim != args.encoder_embed_dim:
             raise SpecDecError("--encoder-embed-dim and --decoder-embed-dim must be equal")
         if getattr(args, "share_all_embeddings", False) and source.symbols != target.symbols:
@@ -90,10 +105,6 @@ class FairseqSpecDrafter(BaseFairseqModel):
         setattr(args, VERSION_SETTING, FORMAT_VERSION)
         setattr(args, DIGEST_SETTING, own_digest)
         return cls(drafter)
-
-    def forward(self, run: Callable[[SpecDrafter], Any]) -> Any:
-        """A step takes several passes, and DistributedDataParallel must see them as one call."""
-        return run(self.drafter)
 
     def check_restored(self, restored: StoredModel | None, args: Namespace) -> None:
         """Refuse a drafter whose weights would load, and then give other logits."""
@@ -153,7 +164,7 @@ def restored_checkpoint(args: Namespace) -> StoredModel | None:
 
 
 def check_restored_shapes(model: BaseFairseqModel, restored: StoredModel | None) -> None:
-    """If it is one of our drafters. fairseq itself would give a traceback, with every tensor."""
+    """Refuse a restored drafter of other sizes. fairseq would list every tensor in a traceback."""
     if not (restored and any(key.startswith(PREFIX) for key in restored.weights)):
         return
     own, stored = (
@@ -166,6 +177,13 @@ def check_restored_shapes(model: BaseFairseqModel, restored: StoredModel | None)
             f"and theirs {own.get(key, 'absent')}. Give the --arch, sizes, --block-size, "
             "--max-source-positions and --max-target-positions that it was trained with"
         )
+
+
+def fill_defaults(args: Namespace, defaults: Mapping[str, Any]) -> None:
+    """Set the flags that have no value yet."""
+    for name, value in defaults.items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
 
 
 def keep_the_most_tokens_per_pass(args: Namespace) -> None:

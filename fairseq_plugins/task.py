@@ -16,7 +16,6 @@ from omegaconf import II
 
 from fairseq_plugins.architectures import ARCHITECTURES
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
-from fairseq_plugins.attached_model import FrozenVerifierDrafter
 from fairseq_plugins.blockwise_model import ARCHITECTURE as BLOCKWISE
 from fairseq_plugins.criterion import AnchoredCriterion, BlockwiseCriterion, GlancingCriterion
 from fairseq_plugins.datasets import NumberedLines, PairsWithLengths, PairsWithStates
@@ -34,6 +33,7 @@ from fairseq_plugins.generator import (
     SpeculativeGenerator,
 )
 from fairseq_plugins.model import (
+    DrafterModel,
     FairseqSpecDrafter,
     check_restored_shapes,
     restored_checkpoint,
@@ -53,7 +53,6 @@ logger = logging.getLogger(__name__)
 # The task's flags that act only where a verifier checks drafts.
 _FOR_VERIFYING = ("drafter", "beta", "tau", "lenience")
 _NOT_FOR_TRAINING = (*_FOR_VERIFYING, "eval_bleu", "load_alignments", "num_batch_buckets")
-_DRAFTERS = (FairseqSpecDrafter, FrozenVerifierDrafter)
 # The architectures that are trained on a frozen verifier's states, and the criterion of each.
 _WITH_TEACHER = {
     ATTACHED: ("anchored", AnchoredCriterion),
@@ -113,7 +112,7 @@ class SpecDecTask(TranslationTask):
             with failing_as(f"the checkpoint does not fit {self.cfg.data}", ValueError):
                 model = super().build_model(cfg, from_checkpoint)
             check_sizes_on_loading(model, task_dictionaries(self))
-            self.has_a_drafter = isinstance(model, _DRAFTERS)
+            self.has_a_drafter = isinstance(model, DrafterModel)
             return model
         if cfg.arch not in (architectures := [*ARCHITECTURES, *_WITH_TEACHER]):
             raise SpecDecError(
@@ -154,7 +153,7 @@ class SpecDecTask(TranslationTask):
     def load_dataset(
         self, split: str, epoch: int | None = None, combine: bool = False, **rest: Any
     ) -> None:
-        # Only fairseq-generate calls it so. It needs fairseq's own batches, even for a drafter.
+        # This call is fairseq-generate's, which needs fairseq's batches even for a drafter.
         if epoch is None and "task_cfg" in rest:
             return super().load_dataset(split, combine=combine, **rest)
         stored, epoch = split, epoch or 1
@@ -202,7 +201,7 @@ class SpecDecTask(TranslationTask):
             return self._reference_scorer(models, flags)
         if len(models) != 1:
             raise unsupported("an ensemble")
-        if isinstance(models[0], _DRAFTERS):
+        if isinstance(models[0], DrafterModel):
             return self._drafter_generator(models[0], flags)
         if flags.sampling:
             options = with_sampling(self.options, flags, self.cfg.lenience, self.cfg.seed)
@@ -217,7 +216,7 @@ class SpecDecTask(TranslationTask):
     def _reference_scorer(self, models: list[Any], flags: GenerationConfig) -> ReferenceScorer:
         reason = "has no use with --score-reference, which reads each reference in one pass"
         self._refuse([*_FOR_VERIFYING, "block_size"], reason)
-        if any(isinstance(model, _DRAFTERS) for model in models):
+        if any(isinstance(model, DrafterModel) for model in models):
             raise SpecDecError("--score-reference needs a verifier, and --path names a drafter")
         if any(model in self._loaded for model in models):
             raise SpecDecError("an earlier generator has taken the model's weights: load it again")
