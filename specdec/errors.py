@@ -58,6 +58,15 @@ def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
         raise SpecDecError(f"{message}: {first_line(error)}") from error
 
 
+@contextmanager
+def prefixing_errors(prefix: str) -> Iterator[None]:
+    """Say where a SpecDecError arose, as "prefix: its message"."""
+    try:
+        yield
+    except SpecDecError as error:
+        raise SpecDecError(f"{prefix}: {error.message}") from error.__cause__
+
+
 def is_out_of_memory(error: Exception) -> bool:
     # PyTorch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError.
     return isinstance(error, MemoryError) or bool(

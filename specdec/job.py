@@ -1,18 +1,19 @@
 """A job: inputs on their way through the engine, with results, progress and cancel."""
 
+import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import count, islice
 
+from specdec.checks import in_order
 from specdec.decoding.request import Request
 from specdec.drafters.choice import DrafterChoice
 from specdec.engine.engine import Engine
 from specdec.errors import SpecDecError, option, out_of_memory_advice
 from specdec.io.reading import Input
-from specdec.postprocess import Result, Scored, Trace, results, settled_text, spelled_trace
+from specdec.postprocess import Result, Scored, Trace, settled_text, spelled_trace
 from specdec.preprocess import Preprocessor, Source
 
 # Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
@@ -39,8 +40,21 @@ class Finished:
         self._request, self._call = request, call
 
     def results(self) -> list[Result]:
-        call = self._call
-        return results(self._request, call.tokenizer, partial(call.warnings, self.source.given))
+        request, tokenizer = self._request, self._call.tokenizer
+        return [
+            Result(
+                text=(text := tokenizer.decode(output.tokens)),
+                token_ids=list(output.tokens),
+                log_probs=list(output.log_probs),
+                passes=request.passes,
+                finish_reason=output.finish_reason,
+                source_truncated=request.source_truncated,
+                warnings=in_order(self._call.warnings(self.source.given, request, output, text)),
+                tokens=tokenizer.pieces(output.tokens),
+                score=math.fsum(output.log_probs) if output.score is None else output.score,
+            )
+            for output in request.outputs
+        ]
 
     def trace(self) -> Trace:
         """Empty unless the job was submitted with `traces`."""
@@ -125,8 +139,8 @@ class Job:
         return self._engine().budget.batch_tokens(self._call.settings)
 
     def __iter__(self) -> Iterator[Result]:
-        with closing(self.in_order()) as in_order:
-            for finished in in_order:
+        with closing(self.in_order()) as ordered:
+            for finished in ordered:
                 yield from finished.results()
 
     def in_order(self) -> Generator[Finished, None, None]:
@@ -154,7 +168,7 @@ class Job:
                 for request in ended:
                     self.progress.check()
                     index, source = window.pop(request)
-                    finished = Finished(index, source, self._sound(request, failed), call)
+                    finished = Finished(index, source, self._checked(request, failed), call)
                     yield self.progress._count(finished)
 
     def pieces(self) -> Generator[str, None, Result]:
@@ -191,7 +205,7 @@ class Job:
                 self.progress.done += 1
                 yield Scored(token_ids=pair.target[1:], log_probs=log_probs, source_truncated=cut)
 
-    def _sound(self, request: Request, failed: set[int]) -> Request:
+    def _checked(self, request: Request, failed: set[int]) -> Request:
         """Raise the request's error, or with `on_error` report it and give empty outputs."""
         try:
             with out_of_memory_advice(_MEMORY_ADVICE):

@@ -1,15 +1,11 @@
 """From a request's tokens to text: results, streamed pieces and traces."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from specdec.checks import in_order
-from specdec.decoding.request import FinishReason, Output, Request, shared_length
-from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
-from specdec.loaders.tokenizer import Tokenizer
+from specdec.decoding.request import FinishReason, Request, shared_length
 
 # Detokenizers close up spaces and replace escapes, as in "do n ' t" and "it &apos;s". None
 # reaches back further than two words, or than this many characters.
@@ -48,27 +44,6 @@ class Scored:
     token_ids: list[int]
     log_probs: list[float]
     source_truncated: bool
-
-
-def results(
-    request: Request,
-    tokenizer: Tokenizer | FairseqTokenizer,
-    check: Callable[[Request, Output, str], set[str]],
-) -> list[Result]:
-    return [
-        Result(
-            text=(text := tokenizer.decode(output.tokens)),
-            token_ids=list(output.tokens),
-            log_probs=list(output.log_probs),
-            passes=request.passes,
-            finish_reason=output.finish_reason,
-            source_truncated=request.source_truncated,
-            warnings=in_order(check(request, output, text)),
-            tokens=tokenizer.pieces(output.tokens),
-            score=math.fsum(output.log_probs) if output.score is None else output.score,
-        )
-        for output in request.outputs
-    ]
 
 
 def settled_text(text: str) -> str:

@@ -12,9 +12,8 @@ from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings
 from specdec.decoding.rescoring import Pair
 from specdec.decoding.sampler import SamplingSettings
-from specdec.errors import SpecDecError, option
+from specdec.errors import SpecDecError, option, prefixing_errors
 from specdec.io.reading import Input
-from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
 from specdec.loaders.generation import GENEROUS_LIMIT, overridden_rules
 from specdec.loaders.opening import AnyCheckpoint
@@ -80,14 +79,14 @@ class Preprocessor:
         self._target_prefix = self._prefix_tokens(options.target_prefix)
         self._warnings_given: set[str] = set()
         self._truncated = 0
-        if options.is_random and not isinstance(checkpoint, FairseqCheckpoint):
+        if options.is_random:
             stated = checkpoint.sampling_settings.items()
             if left := [f"{k}={v}" for k, v in stated if getattr(options, k, None) is None]:
                 logger.warning("sampling goes without the checkpoint's %s", ", ".join(left))
 
     def check(self, given: Input) -> Direction:
         """Refuse an input whose own languages or target prefix the model cannot take."""
-        try:
+        with prefixing_errors(given.label):
             self._prefix_tokens(given.target_prefix)
             if given.source_lang is None and given.target_lang is None:
                 return self.direction
@@ -95,8 +94,6 @@ class Preprocessor:
                 self.options.source_lang if given.source_lang is None else given.source_lang,
                 self.options.target_lang if given.target_lang is None else given.target_lang,
             )
-        except SpecDecError as error:
-            raise SpecDecError(f"{given.label}: {error.message}") from None
 
     def check_length(self, given: Input) -> None:
         """Like `check`, and refuse a source that is too long now, not when its turn comes."""
@@ -319,21 +316,13 @@ def _output_tokens(tokenizer: Tokenizer | FairseqTokenizer, text: str) -> list[i
     return tokenizer.encode_outputs([text])[0] if text else []
 
 
-def trained_length(checkpoint: AnyCheckpoint) -> int:
-    """The longest source that the model was trained on, in tokens."""
-    return checkpoint.config.encoder.max_positions or _TRAINED_LENGTH
-
-
 def _source_limit(checkpoint: AnyCheckpoint, options: Options, cuts: bool) -> int:
-    limit = options.max_source_tokens
-    if limit is None and cuts:
-        return trained_length(checkpoint)
+    limit, positions = options.max_source_tokens, checkpoint.config.encoder.max_positions
     if limit is None:
-        return checkpoint.max_source_tokens
-    if limit > (checkpoint.config.encoder.max_positions or limit):
+        return (positions or _TRAINED_LENGTH) if cuts else checkpoint.max_source_tokens
+    if positions and limit > positions:
         raise SpecDecError(
-            f"{option('max_source_tokens')} {limit} is past the model's last position, "
-            f"{checkpoint.config.encoder.max_positions}"
+            f"{option('max_source_tokens')} {limit} is past the model's last position, {positions}"
         )
     if limit <= checkpoint.tokenizer.count_tokens(""):
         raise SpecDecError(

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from specdec.cli.console import WarningTally, acceptance_notes, progress_bar, speed_figures
-from specdec.cli.flags import add_model_name, add_one_output_flags, checked_options
+from specdec.cli.flags import add_generation_flags, add_model_name, checked_options
 from specdec.documents.formats import Document, format_named
 from specdec.documents.formats.names import format_of
-from specdec.errors import SpecDecError
+from specdec.errors import prefixing_errors
 from specdec.io.reading import LineReader
 from specdec.io.writing import LineWriter, is_regular_output
 
@@ -33,7 +33,7 @@ def add_document_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--report", metavar="FILE", help="list the passages to look at, as JSON")
     add("--encoding", metavar="NAME", help="of the input (default: what it declares, or UTF-8)")
-    add_one_output_flags(parser)
+    add_generation_flags(parser)
 
 
 class DocumentRun:
@@ -52,10 +52,8 @@ class DocumentRun:
         self._figures: list[str] = []
 
     def parsed(self, parse: Callable[[str], Document]) -> Document:
-        try:
+        with prefixing_errors(self.name):
             return parse(self.text)
-        except SpecDecError as error:
-            raise SpecDecError(f"{self.name}: {error.message}") from None
 
     def run(
         self, generator: "Generator", work: Callable[["Decode"], "DocumentResult"], unit: str

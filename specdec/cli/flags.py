@@ -46,16 +46,12 @@ def add_fairseq_flags(parser: ArgumentParser) -> None:
     add("--tokenizer", choices=TOKENIZERS, help="default: moses with subword-nmt")
 
 
-def add_drafter_flag(parser: ArgumentParser) -> None:
+def add_generation_flags(parser: ArgumentParser, nbest: bool = False) -> None:
+    """The drafter, and every option on how a source is read and decoded."""
     choices = "auto (default), copy, self, none, a drafter or a model"
     parser.add_argument("--drafter", metavar="NAME", help=choices)
-
-
-def add_one_output_flags(parser: ArgumentParser) -> None:
-    """All of `generate`'s options that give one output for a text."""
-    add_drafter_flag(parser)
     add_source_flags(parser)
-    add_beam_flags(parser, nbest=False)
+    add_beam_flags(parser, nbest)
     add_sampling_flags(parser)
     add_decoding_flags(parser)
 

@@ -4,14 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from specdec.cli.flags import (
-    add_beam_flags,
-    add_decoding_flags,
-    add_drafter_flag,
-    add_input_flags,
-    add_sampling_flags,
-    checked_options,
-)
+from specdec.cli.flags import add_file_flags, add_generation_flags, checked_options
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
 from specdec.io.writing import is_regular_output
@@ -22,7 +15,6 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
     add("--format", choices=formats, default="text", help="jsonl has tokens and scores too")
     add("--input-format", choices=formats, default="text", help="jsonl: a row may have options")
-    add_drafter_flag(parser)
     add("--target-prefix", metavar="TEXT", help="each output starts with this")
     add("--num-samples", type=int, metavar="N", help="with --sample: N outputs for each line")
     add("--trace", action="store_true", help="show what each pass drafted, accepted and rejected")
@@ -33,10 +25,8 @@ def add_flags(parser: ArgumentParser) -> None:
         default="stop",
         help="empty: report a bad line, give it an empty output and continue",
     )
-    add_input_flags(parser)
-    add_beam_flags(parser)
-    add_sampling_flags(parser)
-    add_decoding_flags(parser)
+    add_file_flags(parser)
+    add_generation_flags(parser, nbest=True)
 
 
 def run(flags: Namespace) -> None:

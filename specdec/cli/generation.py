@@ -193,9 +193,8 @@ class Generation:
         self._summary.drafters = self._generator.drafters_used()
 
     def _note_warnings(self, finished: Finished, warnings: set[str]) -> None:
-        self._tally.add(
-            finished.source.number + 1, warnings - {"source_truncated"}
-        )  # named already
+        # The preprocessor has warned of truncated sources already.
+        self._tally.add(finished.source.number + 1, warnings - {"source_truncated"})
         if "unknown_in_source" in warnings and (given := finished.source.given):
             self._unreadable |= {c: None for c in given.text if not self._can_read(c)}
 

@@ -8,23 +8,9 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
-from specdec.cli import (
-    average,
-    bench,
-    distill,
-    generate,
-    ngram,
-    rescore,
-    score,
-    serve,
-    setup,
-    summarize,
-    train,
-    translate,
-    tune,
-)
 from specdec.cli.console import log_to_stderr
 from specdec.cli.files import checked_inputs
 from specdec.errors import SpecDecError
@@ -32,6 +18,11 @@ from specdec.io.privacy import made_from
 from specdec.options import flag
 from specdec.version import VERSION
 
+# The modules of this package that have `add_flags` and `run`, in the order of --help.
+_COMMANDS = (
+    *("translate", "summarize", "generate", "serve", "rescore"),
+    *("tune", "train", "distill", "ngram", "average", "score", "setup", "bench"),
+)
 _USER_ERROR = 2
 # A shell reports a process that a signal killed as 128 plus the signal's number.
 _SIGNALLED = 128
@@ -58,9 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    decoding = (translate, summarize, generate, serve, rescore)
-    for command in (*decoding, tune, train, distill, ngram, average, score, setup, bench):
-        name, about = command.__name__.rpartition(".")[2], command.__doc__
+    for name in _COMMANDS:
+        command = import_module(f"specdec.cli.{name}")
+        about = command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.add_flags(subparser)
         subparser.set_defaults(run=command.run)

@@ -12,7 +12,7 @@ from specdec.cli.references import (
     read_lines,
     read_references,
 )
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, prefixing_errors
 from specdec.evaluation.comet.client import DEFAULT_MODEL
 from specdec.evaluation.fairseq_log import read_log
 from specdec.evaluation.metrics import ALL_METRICS, check_comet, check_metrics, score
@@ -121,14 +121,12 @@ def _read_outputs(path: str, flags: Namespace) -> tuple[str, list[str], list[str
 
 def _parse(name: str, lines: list[str], input_format: str) -> tuple[list[str], list[str] | None]:
     """The hypotheses, and the references if the input holds them all."""
-    try:
+    with prefixing_errors(f"{name}, read with --input-format {input_format}"):
         if input_format == "jsonl":
             lines = [json_row(f"line {n}", line)["text"] for n, line in enumerate(lines, 1)]
         if input_format != "fairseq":
             return [parse_line(n, line, "text").text for n, line in enumerate(lines, 1)], None
         outputs = read_log(lines)
-    except SpecDecError as error:
-        raise SpecDecError(f"{name}, read with --input-format {input_format}: {error}") from None
     references = [output.reference for output in outputs if output.reference is not None]
     complete = len(references) == len(outputs)
     return [output.text for output in outputs], references if complete else None

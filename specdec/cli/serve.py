@@ -8,7 +8,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
-from specdec.cli.flags import add_model_name, add_one_output_flags, checked_options, given_options
+from specdec.cli.flags import add_generation_flags, add_model_name, checked_options, given_options
 from specdec.cli.loading import open_generator
 from specdec.errors import SpecDecError, failing_as, install_command
 from specdec.options import Options, check_whole_number
@@ -27,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=f"clients must send it (default: ${KEY_VARIABLE})")
     add("--max-body", type=int, default=2**20, metavar="BYTES", help="default: 1 MB")
     add("--max-queue", type=int, default=256, metavar="N", help="requests at once (default: 256)")
-    add_one_output_flags(parser)
+    add_generation_flags(parser)
 
 
 def run(flags: Namespace) -> None:

@@ -37,7 +37,9 @@ def sampled_digest(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, missing_ok: bool = False) -> dict[str, Any]:
+    if missing_ok and not path.exists():
+        return {}
     with failing_as(f"cannot read {path}", OSError, ValueError):
         content = json.loads(path.read_bytes())
     if not isinstance(content, dict):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from specdec.errors import SpecDecError, failing_as
+from specdec.errors import SpecDecError, failing_as, prefixing_errors
 from specdec.io.records import read_json
 from specdec.loaders.hub import ADAPTER_CONFIG, Snapshot
 from specdec.loaders.tensors import WeightFiles
@@ -40,12 +40,8 @@ class Adapter:
         if not isinstance(name := self._config.get("base_model_name_or_path"), str) or not name:
             raise SpecDecError(f"the adapter {self.name} does not name its base model")
         revision = None if Path(name).is_dir() else self._config.get("revision")
-        try:
+        with prefixing_errors(f"{self.name} is an adapter, and for its base"):
             return Snapshot(name, patterns, revision)
-        except SpecDecError as error:
-            raise SpecDecError(
-                f"{self.name} is an adapter, and for its base: {error.message}"
-            ) from error
 
     def files(self) -> list[Path]:
         folder = self._snapshot.folder

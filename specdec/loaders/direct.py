@@ -95,14 +95,14 @@ class DirectTokenizer:
 
     @classmethod
     def find(cls, folder: Path) -> "DirectTokenizer | None":
-        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        config = read_json(folder / "config.json", missing_ok=True)
         kind, file = config.get("model_type"), folder / "tokenizer.json"
         is_extended = (folder / "added_tokens.json").exists() or config.get("tokenizer_class")
         if kind not in _USUAL_SETTINGS or not file.exists() or is_extended:
             return None
         settings: dict[str, Any] = {}
         for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-            settings |= (own := read_json(path) if path.exists() else {})
+            settings |= (own := read_json(path, missing_ok=True))
             usual = _USUAL_SETTINGS[kind] | {k: [v] for k, v in _SPECIAL_TOKENS[kind].items()}
             if any(own[key] not in usual.get(key, ()) for key in own.keys() - _WITHOUT_EFFECT):
                 return None

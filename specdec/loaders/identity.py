@@ -62,11 +62,8 @@ class VerifierIdentity:
     def is_related_to(self, verifier: AnyCheckpoint) -> bool:
         """Whether it is this one or a fine-tuned copy. For most others, this reads nothing."""
         config = verifier.config
-        same_size = self.width == config.width and self.layers == [
-            config.encoder.layers,
-            config.decoder.layers,
-        ]
-        return same_size and not self._difference(self.of(verifier))
+        size = config.width, [config.encoder.layers, config.decoder.layers]
+        return size == (self.width, self.layers) and not self._difference(self.of(verifier))
 
     def check(self, verifier: AnyCheckpoint, drafter: str) -> None:
         """Refuse a verifier that is not this one, and warn of a fine-tuned copy."""

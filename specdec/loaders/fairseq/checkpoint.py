@@ -54,6 +54,7 @@ class FairseqCheckpoint:
         self.max_source_tokens = self.config.encoder.max_positions
         self.rules = default_rules(self.config.decoder.max_positions)
         self.unapplied_settings: list[str] = []
+        self.sampling_settings: dict[str, Any] = {}
         # fairseq also stops as soon as it has as many finished outputs as beams.
         self.beam_defaults = BeamSettings(early_stopping=True)
         self.languages = _languages(stored.settings, dictionaries)

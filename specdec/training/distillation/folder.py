@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
@@ -101,18 +101,19 @@ class DistillationFolder(PartsFolder):
         return self._parts_folder / f"{part.split}.{part.examples.start}.npz"
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    """Read `distill.json`. The record is empty if `specdec distill` did not make the folder."""
-    return read_json(folder / RECORD) if (folder / RECORD).exists() else {}
+@contextmanager
+def _reading_record(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield `distill.json`, or {} if there is none. A bad field becomes a SpecDecError."""
+    with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
+        yield read_json(folder / RECORD, missing_ok=True)
 
 
 class FinishedFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        record = read_record(path)
-        if not record.get("finished"):
-            raise SpecDecError(f"{path} is not a finished folder of `specdec distill`")
-        with failing_as(f"{path / RECORD} is damaged", KeyError, TypeError, ValueError):
+        with _reading_record(path) as record:
+            if not record.get("finished"):
+                raise SpecDecError(f"{path} is not a finished folder of `specdec distill`")
             self.run = record["run"]
             source, target = self.languages = self.run["direction"]
             splits = self.run["input"]
@@ -152,7 +153,8 @@ def open_teacher(
     revision: str | None = None,
 ) -> Teacher:
     checkpoint = open_for_data(name, folder, dictionaries, revision)
-    return Teacher(checkpoint, read_record(folder).get("start_token", checkpoint.rules.start_token))
+    record = read_json(folder / RECORD, missing_ok=True)
+    return Teacher(checkpoint, record.get("start_token", checkpoint.rules.start_token))
 
 
 def warn_of_another_teacher(folder: Path, verifier: AnyCheckpoint) -> None:
@@ -166,8 +168,7 @@ def warn_of_another_teacher(folder: Path, verifier: AnyCheckpoint) -> None:
 
 def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> StoredStates | None:
     """The stored states, or None unless this verifier made them for exactly these examples."""
-    record = read_record(folder)
-    with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
+    with _reading_record(folder) as record:
         if (
             (folder / STATES_FOLDER).is_dir()
             and record["run"]["input"].get(split, [None])[0] == examples
@@ -180,6 +181,6 @@ def stored_states(folder: Path, split: str, examples: int, teacher: Teacher) -> 
 
 
 def _distilled_by(folder: Path) -> VerifierIdentity | None:
-    with failing_as(f"{folder / RECORD} is damaged", KeyError, TypeError, ValueError):
-        stored = read_record(folder).get("verifier")
+    with _reading_record(folder) as record:
+        stored = record.get("verifier")
         return VerifierIdentity.from_json(stored) if stored else None

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -137,7 +136,8 @@ class Training:
         trial = try_drafter(
             drafted, plain, data.held_out_sources, data.options, self._trial_seconds
         )
-        name, updates = portable_name(str(self.work.output)), _updates(last)
+        name = portable_name(str(self.work.output))
+        updates = read_checkpoint(last)["optimizer_history"][-1]["num_updates"]
         figures = f"{trial}; {_hardware(self.generator)}"
         card = model_card(name, stored, data, provenance, updates, figures)
         stored.write_folder(self.work.output, card)
@@ -146,10 +146,6 @@ class Training:
     @property
     def _trial_seconds(self) -> float:
         return min(_TRIAL_SHARE * self.seconds, _LONGEST_TRIAL)
-
-
-def _updates(checkpoint: Path) -> int:
-    return read_checkpoint(checkpoint)["optimizer_history"][-1]["num_updates"]
 
 
 def _hardware(generator: Generator) -> str:

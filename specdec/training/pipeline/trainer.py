@@ -20,9 +20,6 @@ from specdec.resuming.parts import Shard
 from specdec.training.distillation.folder import FinishedFolder
 from specdec.training.distillation.states import STATES_FOLDER
 
-# The drafter is measured with plain greedy decoding, so these options are dropped.
-_NOT_GREEDY = ("beta", "tau", "block_size", "beam", "nbest", "length_penalty", "early_stopping")
-
 _SETTINGS = """--task specdec --arch attached_drafter --criterion anchored
     --optimizer muon --weight-decay 0.2 --clip-norm 1
     --lr-scheduler timed --warmup-updates 20
@@ -53,8 +50,8 @@ class Distilled(FinishedFolder):
     @property
     def options(self) -> Options:
         """The options that the data was distilled with, reduced to plain greedy decoding."""
-        names = (field.name for field in fields(Options) if field.name not in _NOT_GREEDY)
-        return Options.from_keywords({name: self.run.get(flag(name)) for name in names})
+        stored = {field.name: self.run.get(flag(field.name)) for field in fields(Options)}
+        return Options.from_keywords(stored).without_drafts().without_beams()
 
     @property
     def lines(self) -> int:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from specdec.drafters.attached.checkpoint import CARD, CONFIG, WEIGHTS, WORK
 from specdec.errors import SpecDecError, failing_as
@@ -23,6 +23,7 @@ class Workspace:
         self.distilled, self.checkpoints = self.path / "distilled", self.path / "checkpoints"
         self.train_text, self.valid_text = self.path / "train.txt", self.path / "valid.txt"
         self._record = self.path / "train.json"
+        self._record_lock = FileLock(self.path / "record.lock")
         with failing_as(f"cannot write to {output}", OSError):
             names = {path.name for path in output.iterdir()} if output.exists() else set()
         if CONFIG in names:
@@ -47,7 +48,7 @@ class Workspace:
 
     def _begin_or_check(self, run: Mapping[str, Any]) -> None:
         with self._record_lock:
-            stored = self._read_record()
+            stored = read_json(self._record, missing_ok=True)
             if stored and stored.get("format_version") != _FORMAT_VERSION:
                 raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
             # If the earlier run saved nothing, allow new flags, so the user can act on its error.
@@ -56,17 +57,10 @@ class Workspace:
             elif stored.get("run") != json.loads(json.dumps(run)):
                 write_json(self._record, {"format_version": _FORMAT_VERSION, "run": run})
 
-    @property
-    def _record_lock(self) -> BaseFileLock:
-        return FileLock(self.path / "record.lock")
-
-    def _read_record(self) -> dict[str, Any]:
-        return read_json(self._record) if self._record.exists() else {}
-
     def decide_once(self, name: str, decide: Callable[[], Any]) -> Any:
         """Call `decide` once and store its JSON value. Other processes and later runs reuse it."""
         with self._record_lock:
-            record = self._read_record()
+            record = read_json(self._record, missing_ok=True)
             if name not in record:
                 record[name] = json.loads(json.dumps(decide()))
                 write_json(self._record, record)
