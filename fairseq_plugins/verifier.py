@@ -14,7 +14,7 @@ from specdec.loaders.fairseq.stored import StoredModel, current_weights
 from specdec.options import Options
 
 _NAME = "the model in --path"
-# Exactly these: a subclass may compute anything.
+# Subclasses are refused, as they may compute something else.
 _VERIFIERS = (TransformerModel, TransformerModelBase, BARTModel)
 _SHARED_SETTINGS = (
     "activation_fn",
@@ -29,7 +29,7 @@ _SHARED_SETTINGS = (
 def take_over(
     model: Any, dictionaries: tuple[Dictionary, Dictionary], drafter: str, options: Options
 ) -> Generator:
-    """Move the weights into our model. fairseq's is left with none, so they are held once."""
+    """Move the weights into our model, and empty fairseq's, so that memory holds one copy."""
     stored, weight = _as_stored(model), next(model.parameters())
     checkpoint = FairseqCheckpoint(stored, dictionaries)
     generator = Generator.open(checkpoint, drafter, weight.device, str(weight.dtype))
@@ -41,7 +41,7 @@ def take_over(
 
 
 def _as_stored(model: Any) -> StoredModel:
-    """From the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
+    """Read the live model, so that `--model-overrides`, `--fp16` and `--cpu` all count."""
     if type(model) not in _VERIFIERS:
         raise SpecDecError(
             f"{_NAME} is a {type(model).__name__}; of fairseq's models, the supported ones are "
@@ -57,7 +57,7 @@ def _as_stored(model: Any) -> StoredModel:
 
 
 def check_sizes_on_loading(model: Any, dictionaries: tuple[Dictionary, Dictionary]) -> None:
-    """With the wrong dictionaries, fairseq itself lists every tensor of the wrong size."""
+    """Refuse the wrong dictionaries in one line. fairseq would list every mismatched tensor."""
 
     def check(module: Any, weights: dict[str, Tensor], *rest: Any) -> None:
         check_dictionary_sizes(StoredModel(_NAME, {}, weights), dictionaries)

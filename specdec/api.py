@@ -32,14 +32,14 @@ from specdec.options import Name, Options, TextFiles
 from specdec.postprocess import Result, Scored
 from specdec.preprocess import Preprocessor, Source
 
-if TYPE_CHECKING:  # `generate` does not wait for their libraries
+if TYPE_CHECKING:  # imported late, so that `generate` does not wait for their libraries
     from specdec.documents.glossary import Glossary
     from specdec.documents.summary import Summarizer
     from specdec.documents.translation import Translator
 
 _PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
 
-# One for all texts, or one for each.
+# A single value for all texts, or a value for each text.
 ForEach = str | Iterable[str | None] | None
 AnyDrafter = Name | Drafter[Any] | DrafterChoice
 # Options, or the keywords of `generate` that make them.
@@ -89,7 +89,7 @@ def load(
 
 
 class Generator:
-    """A verifier and its drafter, from `specdec.load`. Threads share it, and its passes."""
+    """A verifier and its drafter, from `specdec.load`. Calls from several threads share passes."""
 
     def __init__(
         self, checkpoint: AnyCheckpoint, drafter: AnyDrafter, backend: Backend, threads: int | None
@@ -130,11 +130,11 @@ class Generator:
     def _engine(self) -> Engine:
         if self._loaded is None:
             self._loaded = self._new_engine(self.drafter)
-            self._new_engine = self._loaded.with_drafter  # lets go of any other Generator
+            self._new_engine = self._loaded.with_drafter  # drop the reference to a parent Generator
         return self._loaded
 
     def with_drafter(self, drafter: AnyDrafter) -> "Generator":
-        """Another Generator on the same weights. It is loaded if this one is."""
+        """Another Generator on the same weights. Its drafter loads now if the weights have."""
         other = Generator(self.checkpoint, drafter, self.backend, None)
         other._new_engine = lambda choice: self._engine.with_drafter(choice)
         if self._loaded:
@@ -176,7 +176,7 @@ class Generator:
         return Job(lambda: self._engine, self.drafter, call, inputs, progress, on_error)
 
     def check(self, options: AnyOptions, inputs: Iterable[Input] = (), cuts: bool = False) -> None:
-        """Refuse bad options, languages and long sources as a job would, and keep no input."""
+        """Refuse bad options, languages and long sources as a job would, without decoding."""
         call = self._call(options, cuts=cuts)
         for given in inputs:
             call.check_length(given)
@@ -233,7 +233,7 @@ class Generator:
         return Summarizer(self.checkpoint, self._checked(options))
 
     def decoder(self, progress: Progress | None = None) -> Callable[..., Job]:
-        """What a translator or a summarizer decodes with: each of its rounds is a job."""
+        """The function with which a translator or a summarizer submits each round as a job."""
         return partial(Job, lambda: self._engine, self.drafter, progress=progress)
 
     def generate(
@@ -319,7 +319,7 @@ class Generator:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Within the block, one thread runs all passes, so callers need no compute threads each."""
+        """Within the block, one thread runs all passes, so callers share its compute threads."""
         stop = threading.Event()
         stepper = threading.Thread(target=self._engine.serve, args=[stop], name="specdec-engine")
         stepper.start()
@@ -340,7 +340,7 @@ class Generator:
 
     @property
     def graphs_recorded(self) -> int:
-        """How many CUDA graphs so far. A timing during which this grew includes a recording."""
+        """The number of CUDA graphs recorded. If it grows, a timing includes a recording."""
         return self._engine.graphs.recordings
 
     @property
@@ -375,7 +375,7 @@ def _inputs(
     hint: ForEach,
     keywords: Mapping[str, Any],
 ) -> tuple[Iterator[Input], dict[str, Any]]:
-    """The inputs, each with its value of the keywords that are lists, and the other keywords."""
+    """Split the keywords: a list gives each input a value, and the others are shared."""
     _check_is_list("generate", texts)
     shared = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
     columns = {k: iter(shared.pop(k)) for k in ROW_OPTIONS if _is_list_like(shared.get(k))}

@@ -16,7 +16,7 @@ from specdec.io.reading import Input
 from specdec.postprocess import Result, Scored, Trace, settled_text, spelled_trace
 from specdec.preprocess import Preprocessor, Source
 
-# Inputs are read, and sorted by length, in windows of this many batches, and no more requests.
+# Inputs are read and sorted by length in windows of this many batches, up to this many requests.
 _BATCHES_A_WINDOW, _LARGEST_WINDOW = 32, 16384
 _RESCORED_WINDOW = 1024
 _LOWER_SOURCE, _SMALLER_DTYPE = option("max_source_tokens"), f"or use a smaller {option('dtype')}"
@@ -62,11 +62,11 @@ class Finished:
 
 
 class Progress:
-    """Counts the work as it goes, and can cancel it. Jobs may share one, as a document's do."""
+    """Counts the work as it goes, and can cancel it. Several jobs may share a Progress."""
 
     def __init__(self, on_finish: Callable[[Finished], object] = lambda _: None) -> None:
         """`on_finish` is called on the thread that reads the job's results."""
-        # In outputs. `total` grows as inputs are read.
+        # Numbers of outputs. `total` grows as inputs are read.
         self.done = self.total = 0
         self.source_tokens = self.output_tokens = self.passes = 0
         self._on_finish, self._is_cancelled = on_finish, False
@@ -123,7 +123,7 @@ class Job:
         self._sources = iter(list(sources)) if isinstance(inputs, Sequence) else sources
 
     def with_inputs(self, inputs: Inputs) -> "Job":
-        """A job that goes on with this one's call: its seed, its progress and its batch size."""
+        """A job for more inputs, with the same options, seed, progress and batch size."""
         return Job(self._engine, self._drafter, self._call, inputs, self.progress, self._on_error)
 
     def cancel(self) -> None:

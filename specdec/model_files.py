@@ -10,7 +10,7 @@ from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.hub import cached_folder
 from specdec.loaders.opening import AnyCheckpoint
 
-# What a model's or a drafter's folder needs. Users may keep their outputs beside these.
+# The files that a model's or a drafter's folder needs. Users may keep outputs in such a folder.
 _OWN_FILES = (
     *("*config.json", "*.index.json", "*.safetensors", "*_model*.bin", "*.model", "*.spm"),
     *("tokenizer.json", "*vocab.json", "merges.txt", "added_tokens.json", "*tokens_map.json"),

@@ -34,7 +34,7 @@ _FOR_SAMPLING = ("temperature", "top_k", "top_p", "lenience", "seed")
 _MAX_SAMPLES = 2**20
 _FOR_BEAMS = ("nbest", "length_penalty", "early_stopping")
 _MAX_BEAMS = 1024
-# Beyond this, a long output's length to that power overflows.
+# With a larger penalty, a long output's length raised to that power overflows.
 _MAX_LENGTH_PENALTY = 20
 # Beyond this, a logit times the repetition penalty may overflow float32.
 _MAX_PENALTY = 1e30
@@ -150,7 +150,7 @@ class Options:
                 raise SpecDecError(f"{call} takes no {name}: that is for generate")
 
     def seeded(self) -> "Options":
-        """These options with a new random seed, if they sample and have no seed yet."""
+        """Add a random seed, if the options sample and have none."""
         needs_one = self.is_random and self.seed is None
         return replace(self, seed=secrets.randbits(32)) if needs_one else self
 

@@ -19,21 +19,21 @@ class Result:
     """The output for one input, or one of its samples or n-best outputs."""
 
     text: str
-    # No start token. A forced first token and an emitted EOS are in.
+    # Without the start token, but with a forced first token and an emitted EOS.
     token_ids: list[int]
-    # The verifier's, one a token: natural logarithms, before the logit rules and the temperature.
+    # The verifier's log-probability of each token, in nats, before logit rules and temperature.
     log_probs: list[float]
     # Verifier passes. The adaptive draft length depends on timing, so `==` leaves this out.
     passes: int = field(compare=False)
     # "length" also where the limit forced the EOS.
     finish_reason: FinishReason
     source_truncated: bool
-    # Codes for what may be wrong with it, such as "changed_numbers". `==` leaves this out, so a
+    # Codes for possible faults, such as "changed_numbers". `==` leaves this out, so a
     # result equals one that was stored without it.
     warnings: tuple[str, ...] = field(default=(), compare=False)
     # `token_ids` as the vocabulary spells them.
     tokens: list[str] = field(default_factory=list, compare=False)
-    # What beam search ranked it by, with the length penalty. Otherwise the sum of `log_probs`.
+    # Beam search's score, with the length penalty. Without beams, the sum of `log_probs`.
     score: float = field(default=0.0, compare=False)
 
 
@@ -70,7 +70,7 @@ Trace = list[SpelledPass]
 
 def spelled_trace(request: Request, decode: Callable[[list[int]], str]) -> Trace:
     def after(before: list[int], tokens: list[int]) -> str:
-        """Tokens decode differently by themselves: spaces go, and characters are cut."""
+        """The text that `tokens` add. Decoded alone, they would lose spaces or cut characters."""
         whole = decode(before + tokens)
         text = whole[shared_length([decode(before), whole]) :]
         return text + _END if tokens and tokens[-1] in request.rules.eos_tokens else text

@@ -25,9 +25,9 @@ from specdec.options import BATCHING, BeamSettings, Options
 logger = logging.getLogger(__name__)
 
 _DEFAULT_TAU = 1.0
-# Only this many truncated inputs get a message of their own.
+# Only the first few truncated inputs get a warning each.
 _MOST_NAMED = 5
-# In tokens. A draft takes time in proportion.
+# In tokens. Drafting time grows with the hint's length.
 _LONGEST_HINT = 4096
 # T5 has no last position, but it was trained on sources of this many tokens.
 _TRAINED_LENGTH = 512
@@ -46,7 +46,7 @@ class Source:
     label: str = "a source"
     hint: list[int] = field(default_factory=list)
     truncated: bool = False
-    # The text that was tokenized. Without it, the outputs get no warnings.
+    # The input that was tokenized. If it is None, the outputs get no warnings.
     given: Input | None = None
 
 
@@ -252,7 +252,7 @@ class Preprocessor:
         return replace(rules, forced_prefix=(*first, *tokens))
 
     def _prefix_tokens(self, target_prefix: str | None) -> list[int]:
-        # A closing space belongs to the next token.
+        # A trailing space belongs to the next token.
         if not (text := (target_prefix or "").rstrip()):
             return []
         rules, tokens = self.rules, self._output_tokens(text)
@@ -285,7 +285,7 @@ class Preprocessor:
 
 
 def decoding_settings(options: Options, beam_defaults: BeamSettings, **extras: Any) -> Settings:
-    """`extras` are the fields of `Settings` that are no options, such as `traces`."""
+    """`extras` are the fields of `Settings` that are not options, such as `traces`."""
     way: dict[str, Any] = {"acceptance": Strict()}
     if options.has_beams:
         given: dict[str, Any] = {

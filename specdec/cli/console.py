@@ -52,7 +52,7 @@ def log_to_stderr() -> Iterator[None]:
 
 
 class WarningTally:
-    """Collects the lines that have each warning, to name them in one message for each."""
+    """Collects line numbers by warning code, so that each code gets a single message."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -64,7 +64,7 @@ class WarningTally:
             self._first_lines[code] = sorted({*self._first_lines.get(code, ()), line})[:_MOST_LINES]
 
     def show(self, **details: str) -> None:
-        """`details` has text to add to the message for a code."""
+        """`details` maps a code to text that is added to its message."""
         for code in in_order(set(self._counts)):
             lines, count = self._first_lines[code], self._counts[code]
             where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"

@@ -63,13 +63,13 @@ def _distill(flags: Namespace, options: Options, readers: list[LineReader]) -> N
     if flags.data_bin:
         languages = flags.source_lang, flags.target_lang
         checkpoint, corpus = open_data_bin(flags.data_bin, flags.model, *languages, flags.revision)
-        options = replace(options, source_lang=None, target_lang=None)  # they chose the direction
+        options = replace(options, source_lang=None, target_lang=None)  # used for the direction
     else:
         checkpoint = open_checkpoint(flags)
         corpus = text_corpus(checkpoint, *readers)
     shard = Shard.from_environment()
     generator = open_generator(flags, checkpoint, gpu=shard.local_rank)
-    # Check the options first: once the folder is open, it accepts no others.
+    # Check the options first: a folder that has been opened accepts no other options.
     distillation = Distillation(generator, corpus, options)
     settings = {name: vars(flags)[name] or None for name in ("dtype", "tokenizer", "keep_states")}
     with claimed(flags.output, shard, flags.output):

@@ -37,7 +37,7 @@ def add_document_flags(parser: ArgumentParser) -> None:
 
 
 class DocumentRun:
-    """Reads the document at once. Raises SpecDecError if a result could not be written."""
+    """Reads the document when it is made. Raises SpecDecError if an output is not writable."""
 
     def __init__(self, flags: Namespace) -> None:
         self._flags, self.options = flags, checked_options(flags)
@@ -86,7 +86,7 @@ class DocumentRun:
         for passage in result.flagged:
             tally.add(passage.line, passage.warnings)
         tally.show()
-        # The report comes last, so that a failure to write it costs nothing else.
+        # The report comes last, so that the document is saved even if the report fails.
         if flags.report is not None:
             report = {"format_version": REPORT_VERSION, "flagged": [*map(asdict, result.flagged)]}
             with LineWriter(flags.report) as writer:

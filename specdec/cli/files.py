@@ -17,11 +17,11 @@ _STDIN, _STDOUT = 0, 1
 
 
 def checked_inputs(flags: Namespace) -> list[os.stat_result]:
-    """The files and folders that the command reads. Raises if it would write over one."""
+    """The files and folders that the command reads. Raises if an output would replace an input."""
     found = (_stat(path, _STDIN) for _, path in _paths(flags, _INPUTS))
     inputs = [s for s in found if s and (stat.S_ISREG(s.st_mode) or stat.S_ISDIR(s.st_mode))]
     outputs = {flag(name): path for name, path in _paths(flags, _OUTPUTS)}
-    if "output" not in flags and "-" not in outputs.values():  # it prints its result
+    if "output" not in flags and "-" not in outputs.values():  # the command prints to stdout
         outputs["standard output"] = "-"
 
     taken: dict[Hashable, str] = {}
@@ -47,7 +47,7 @@ def _paths(flags: Namespace, names: tuple[str, ...]) -> Iterator[tuple[str, str]
 
 
 def _stat(path: str, stream: int) -> os.stat_result | None:
-    """The shell may have tied the stream that "-" names to any file."""
+    """For "-", the status of `stream`, which the shell may have redirected to any file."""
     try:
         return os.stat(stream if path == "-" else path)
     except (OSError, ValueError):  # the command reports a path that it cannot use

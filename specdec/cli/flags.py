@@ -116,7 +116,7 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
 
 
 def add_hardware_flags(parser: ArgumentParser) -> Callable[..., Action]:
-    """Returns what adds a flag to their group."""
+    """Returns the group's `add_argument`, for adding more flags."""
     add = parser.add_argument_group("hardware").add_argument
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--dtype", choices=DTYPES, default="float32", help="default: float32")

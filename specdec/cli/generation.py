@@ -50,7 +50,7 @@ class Summary:
     # Inputs whose output an earlier run had written.
     resumed: int = 0
     waits: bool = False
-    # Under `--drafter auto`, what that has used.
+    # The drafters that `--drafter auto` has used.
     drafters: str | None = None
 
     def add(self, result: Result) -> None:
@@ -79,7 +79,7 @@ class Summary:
 
 
 class Generation:
-    """A run of the command. All that needs no weights is checked before they load."""
+    """A run of the command. Every check that needs no weights runs before the weights load."""
 
     def __init__(self, flags: Namespace, options: Options, reader: LineReader) -> None:
         self._flags, self._reader, self._summary = flags, reader, Summary(options)
@@ -108,7 +108,7 @@ class Generation:
                 "under torchrun, the processes share one job, which needs a regular file for both "
                 "-i and -o; to give each its own, unset TORCHELASTIC_RUN_ID"
             )
-        if shard.rank >= max(self._output.inputs, 1):  # the others may be done and gone already
+        if shard.rank >= max(self._output.inputs, 1):  # this process has no share of the inputs
             return self._summary
         if not writes_a_file:
             self._run_as_stream()
@@ -129,7 +129,7 @@ class Generation:
     def _run_as_stream(self) -> None:
         reader = self._reader
         self._generator.load_weights(self._summary.options)
-        # A pipe's lines are answered as they come; a file's fill whole windows.
+        # Lines from a pipe are answered as they arrive. Lines from a file fill whole batches.
         groups = [reader] if reader.is_regular else reader.arrivals()
         with (
             LineWriter(self._flags.output) as writer,
@@ -141,7 +141,7 @@ class Generation:
 
     def _run_in_parts(self) -> None:
         summary, checkpoint = self._summary, self._generator.checkpoint
-        # A seed that was not given is the first run's.
+        # Without --seed, a resumed run takes the first run's seed.
         given = {name: vars(self._flags)[name] for name in ("dtype", "tokenizer", "format", "seed")}
         if not (folder := self._output.open(checkpoint, summary.options, self._drafter, **given)):
             summary.resumed = self._output.inputs
@@ -169,7 +169,7 @@ class Generation:
         return progress_bar(inputs * self._summary.options.outputs_each or None, "line", hidden)
 
     def _job(self, bar: tqdm) -> Job:
-        """The run is one call, though its lines come in groups."""
+        """An empty job that each group of lines continues, with the same seed and batch size."""
         return self._generator.submit(
             [],
             self._summary.options,

@@ -24,7 +24,7 @@ def open_generator(
     drafter: str | None = None,
     gpu: int | None = None,
 ) -> Generator:
-    """No weights are loaded yet. `gpu` is the one to use if --device gives no index."""
+    """No weights are loaded yet. `gpu` is the GPU's index if --device gives none."""
     from specdec.api import Generator
     from specdec.model_files import check_outputs
 

@@ -36,8 +36,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # the process is this command's own
-        # Importing torch makes a million objects that last. Looking for garbage among them, then
+    if arguments is None:  # the command has the process to itself
+        # Importing torch makes a million long-lived objects. Scanning them for garbage, on import
         # and at exit, would take a fifth of a short run.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

@@ -92,7 +92,7 @@ def detect_format(lines: list[str]) -> str:
 
 
 def _count(texts: list[str], name: str) -> str:
-    # A blank line can be an empty output, so those before the end are only pointed out.
+    # A blank line can be an empty output, so blank lines are counted and pointed out.
     blank = [number for number, text in enumerate(texts, 1) if not text.strip()]
     note = f" ({len(blank)} blank, first number {blank[0]})" if blank else ""
     return f"{len(texts)} in {name}{note}"

@@ -54,7 +54,7 @@ def _serve(flags: Namespace, options: Options, key: str | None, listener: socket
     generator = open_generator(flags)
     generator.check(options)
     generator.load_weights(options)
-    # These warnings are about single requests, whose clients are told instead.
+    # The preprocessor's warnings are about single requests, so they go to the clients instead.
     logging.getLogger("specdec.preprocess").setLevel(logging.ERROR)
     config = Config(given_options(flags), key, flags.max_body, flags.max_queue)
 

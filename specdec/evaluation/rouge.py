@@ -1,4 +1,4 @@
-"""ROUGE by `rouge-score`, with a tokenizer for languages whose letters that would drop."""
+"""ROUGE by `rouge-score`, with a Unicode tokenizer, as the default drops letters outside a-z."""
 
 from collections.abc import Callable
 from functools import cache

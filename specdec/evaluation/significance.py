@@ -45,7 +45,7 @@ def compare(
     systems = {"hypotheses": hypotheses, "baseline's outputs": baseline}
     new, old = measure(systems, references, metrics, tokenize, sources, comet_model)
     with out_of_memory_advice("lower --resamples"):
-        # Draw them as PairedTest does, so that every metric and figure uses the same resamples.
+        # Draw as sacreBLEU's PairedTest does, so that all figures use the same resamples.
         draws = np.random.default_rng(seed).choice(len(baseline), size=(resamples, len(baseline)))
         return {
             key: new[key].result | {"comparison": _comparison(new[key], old[key], draws, seed)}

@@ -19,7 +19,7 @@ from specdec.options import Options, check_text, flag
 
 MAX_LINE_BYTES = 2**20
 MAX_DOCUMENT_CHARACTERS = 10_000_000
-# Each input may have its own value of these. The other options are for a whole call.
+# The options that each input may set. The others are for a whole call.
 ROW_OPTIONS = ("source_lang", "target_lang", "hint", "target_prefix")
 _CALL_OPTIONS = [each.name for each in fields(Options) if each.name not in ROW_OPTIONS]
 _CHUNK_BYTES = 2**20
@@ -32,17 +32,17 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-# Documents that are no text, though an encoding such as Latin-1 can decode any bytes.
+# File types that are not text, though an encoding such as Latin-1 can decode any bytes.
 _SIGNATURES = {
     b"%PDF-": "a PDF file",
     b"{\\rtf": "an RTF file",
     b"PK\x03\x04": "a ZIP archive, as .docx, .xlsx, .odt and .epub files are",
     b"\xd0\xcf\x11\xe0": "an Office file, such as .doc or .xls",
 }
-# Saving comes first, as some files, such as a glossary, have no flag for their encoding.
+# Re-saving is advised first, as some files, such as a glossary, have no flag for their encoding.
 _ADVICE = "save the file as UTF-8, or name an input's encoding with --encoding"
 
-# Bad bytes are decoded to this, so that an error can name their line. No valid text holds it.
+# Bad bytes decode to this lone surrogate, so that an error can name their line.
 _BAD_BYTES = "\ud800"
 codecs.register_error("specdec.mark", lambda error: (_BAD_BYTES, error.end))
 
@@ -52,7 +52,7 @@ class BadLine(str):
 
 
 class _Peeked(io.RawIOBase):
-    """A stream whose first bytes are known. Unlike a buffered one, it never waits to fill up."""
+    """A stream whose first bytes are in `head`. A read never waits for a buffer to fill."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self.head, more = b"", b"?"
@@ -72,7 +72,7 @@ class LineReader:
     """The lines of a path, or of standard input for "-"."""
 
     def __init__(self, path: str, encoding: str | None = None, lenient: bool = False) -> None:
-        """If `lenient`, a line that cannot be read is a `BadLine`, and no error."""
+        """If `lenient`, a line that cannot be read becomes a `BadLine` instead of an error."""
         self.name = "standard input" if path == "-" else path
         self._encoding, self._is_lenient = encoding, lenient
         try:
@@ -97,7 +97,7 @@ class LineReader:
         return chain.from_iterable(self.arrivals())
 
     def in_ranges(self, wanted: Iterable[range]) -> Iterator[Iterator[tuple[int, str]]]:
-        """The numbered lines of each range of indices, which ascend. Read each to its end."""
+        """The numbered lines of each range. Ranges must ascend, and each must be read fully."""
         lines, read = iter(self), 0
         for indices in wanted:
             yield islice(lines, indices.start - read, indices.stop - read)
@@ -164,7 +164,7 @@ class LineReader:
         return _Peeked(unzipped.read if self.is_regular else unzipped.read1)
 
     def _known_encoding(self, head: bytes | bytearray) -> str | None:
-        """The one that a BOM names, or else the user."""
+        """The encoding that a BOM names, or else the user's choice."""
         marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
         given = self._encoding
         if (
@@ -203,7 +203,7 @@ class LineReader:
 
 
 def bare_line(line: str) -> str:
-    """Without its end or a BOM, which files joined with `cat` have past the first line too."""
+    """Strip the line end and any BOM. Files joined with `cat` have BOMs on later lines too."""
     return line.rstrip("\r\n").lstrip("\ufeff")
 
 
@@ -237,7 +237,7 @@ class Input:
     problem: str | None = None
     # A guess at the output.
     hint: str | None = None
-    # It takes the place of the call's.
+    # Overrides the call's target prefix.
     target_prefix: str | None = None
 
     def __post_init__(self) -> None:
@@ -252,7 +252,7 @@ class Input:
 
 
 def parse_line(number: int, line: str, input_format: str, lenient: bool = False) -> Input:
-    """`input_format` is "text" or "jsonl". A JSON row's fields that are no options are ignored."""
+    """`input_format` is "text" or "jsonl". In a JSON row, fields other than options are ignored."""
     label = f"line {number}"
     try:
         given = _parse(label, line, input_format)

@@ -24,7 +24,7 @@ def file_digest(paths: Iterable[Path]) -> str:
 def sampled_digest(paths: Iterable[Path]) -> str:
     """Hash each file's size and evenly spaced pieces of it, which is fast even for gigabytes.
 
-    Small files are read whole. It is meant to tell models apart, not to find damage.
+    Small files are read whole. The hash tells models apart, but may miss damage.
     """
     digest = hashlib.sha256()
     for path in paths:

@@ -1,4 +1,4 @@
-"""A LoRA adapter as peft saves it, which is merged into each weight as that is read."""
+"""A LoRA adapter as peft saves it. Each weight is merged with the adapter when it is read."""
 
 import re
 from pathlib import Path
@@ -36,7 +36,7 @@ class Adapter:
             raise self.cannot_merge(f"it was started by {start}")
 
     def base(self, patterns: list[str]) -> Snapshot:
-        """The model that it was trained on."""
+        """The model that the adapter was trained on."""
         if not isinstance(name := self._config.get("base_model_name_or_path"), str) or not name:
             raise SpecDecError(f"the adapter {self.name} does not name its base model")
         revision = None if Path(name).is_dir() else self._config.get("revision")

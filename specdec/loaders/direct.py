@@ -59,7 +59,7 @@ def direct_config(stored: Mapping[str, Any]) -> Any | None:
     if not all(type(stored.get(key)) is int for key in wanted):
         return None
     config = SimpleNamespace(**stored)
-    # transformers lets these names outrank the family's own.
+    # In transformers, `num_hidden_layers` and the aliases override the family's names.
     layers = config.num_layers if kind == "t5" else config.encoder_layers
     if stored.get("num_hidden_layers", layers) != layers or _ALIASES & stored.keys():
         return None
@@ -141,7 +141,7 @@ def _t5(stored: dict[str, Any]) -> tokenizers.Tokenizer | None:
     usual = ["<pad>", "</s>", "<unk>", *reversed(_SENTINELS)]
     if first.get("type") != "Precompiled" or [each["content"] for each in added] != usual:
         return None
-    # Python reads the scores exactly, where the library's last bit could break a tie differently.
+    # Python parses the scores exactly. The library's rounding could break a tie differently.
     inner = tokenizers.Tokenizer(models.Unigram(list(map(tuple, stored["model"]["vocab"])), 2))
     empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "normalizer": first}
     inner.normalizer = tokenizers.Tokenizer.from_str(json.dumps(empty)).normalizer

@@ -42,10 +42,10 @@ class _DownloadBar(tqdm):
 
 
 class Snapshot:
-    """A model's files. Those from the hub are all from one commit, whenever they are fetched."""
+    """A model's files. Files from the hub all come from one commit, even if fetched later."""
 
     def __init__(self, name: str, patterns: list[str], revision: str | None = None) -> None:
-        """It has the files that match. `revision` is a branch, a tag or a commit."""
+        """Fetch the files that match `patterns`. `revision` is a branch, a tag or a commit."""
         self.name, self.folder = name, Path(name).expanduser()
         self.commit: str | None = None
         if name and self.folder.is_dir():
@@ -75,7 +75,7 @@ class Snapshot:
             self.folder = Path(folder)
 
     def file(self, name: str) -> Path:
-        """Its path, which does not exist if the model has no such file."""
+        """The file's path, which does not exist if the model has no such file."""
         if not (self.folder / name).exists():
             self.fetch([name])
         return self.folder / name
@@ -124,18 +124,18 @@ def cached_folder(name: str, revision: str | None = None) -> Path | None:
 
 
 def _newest_commit(name: str, revision: str | None) -> str | None:
-    """None if the hub does not say so soon."""
+    """The revision's commit, or None if the hub does not answer in time."""
     try:
         url = hf_hub_url(name, "config.json", revision=revision)
         return get_hf_file_metadata(url, timeout=_HUB_SECONDS).commit_hash
-    except HfHubHTTPError as error:  # it names the commit even if that lacks the file
+    except HfHubHTTPError as error:  # the reply names the commit even if the file is missing
         return error.response.headers.get("x-repo-commit")
     except Exception:
         return None
 
 
 def _download_config(name: str, revision: str | None) -> str:
-    """Returns the commit. transformers finds it in this way too, so the two share one snapshot."""
+    """Returns the commit. transformers resolves it the same way, so both use one snapshot."""
     try:
         config = hf_hub_download(name, "config.json", revision=revision, tqdm_class=_DownloadBar)
     except RemoteEntryNotFoundError as error:

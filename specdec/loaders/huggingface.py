@@ -53,7 +53,7 @@ _UNUSED = re.compile(
     r"(model\.)?("
     # fairseq's bookkeeping, and a cache of the sinusoids.
     r"(en|de)coder\.(version|embed_positions\.(_float_tensor|weights))"
-    # The stacks' own tables outrank this one.
+    # The encoder's and the decoder's tables override the shared table.
     r"|shared\.weight"
     # The first T5 files have this bias, which the model never had.
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
@@ -176,7 +176,7 @@ class CheckpointWeights:
         refuse_unread(self.name, (key for key in unread if not _UNUSED.fullmatch(key)))
 
     def has_two_tables(self) -> bool:
-        """Whether it stores an output layer that differs from the decoder's embeddings."""
+        """Whether the stored output layer differs from the decoder's embeddings."""
         output = self._find(self.family.output)
         table = self._find("decoder.embed_tokens.weight", "shared.weight")
         return bool(output and table and not self._read(output).equal(self._read(table)))

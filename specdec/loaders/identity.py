@@ -60,13 +60,13 @@ class VerifierIdentity:
         )
 
     def is_related_to(self, verifier: AnyCheckpoint) -> bool:
-        """Whether it is this one or a fine-tuned copy. For most others, this reads nothing."""
+        """Whether `verifier` is this model or a fine-tuned copy. Compares sizes before weights."""
         config = verifier.config
         size = config.width, [config.encoder.layers, config.decoder.layers]
         return size == (self.width, self.layers) and not self._difference(self.of(verifier))
 
     def check(self, verifier: AnyCheckpoint, drafter: str) -> None:
-        """Refuse a verifier that is not this one, and warn of a fine-tuned copy."""
+        """Refuse an unrelated verifier, and warn of a fine-tuned copy."""
         given = self.of(verifier)
         if difference := self._difference(given):
             raise SpecDecError(

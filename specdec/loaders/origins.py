@@ -33,7 +33,7 @@ class InFiles:
         self.folders = {own.folder, self.base.folder}
 
     def config(self) -> Any:
-        """As transformers has it, with its defaults."""
+        """The config as transformers reads it, with defaults filled in."""
         if config := direct_config(self.stored_config):
             return config
         from transformers import AutoConfig  # it takes seconds to import
@@ -58,7 +58,7 @@ class InFiles:
 
 
 class InMemory:
-    """It only reads the model and the tokenizer."""
+    """A transformers model and its tokenizer. Neither is changed."""
 
     adapter = commit = None
 

@@ -12,7 +12,7 @@ _BLANK = re.compile(r"[\s\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff]*")
 
 
 def can_read(checkpoint: AnyCheckpoint, text: str) -> bool:
-    """Whether the vocabulary has all of the text."""
+    """Whether the text tokenizes with no unknown token."""
     tokenizer = checkpoint.tokenizer
     return tokenizer.unknown_tokens[0] not in tokenizer.encode(text, sys.maxsize)[0]
 
@@ -22,6 +22,6 @@ def is_blank(checkpoint: AnyCheckpoint, text: str) -> bool:
         return False
     if _BLANK.fullmatch(text):
         return True
-    # A start that has tokens settles the question.
+    # If the start of the text has tokens, the rest need not be tokenized.
     count, start = checkpoint.tokenizer.count_tokens, text[:READ_AT_FIRST]
     return all(count(part) == count("") for part in dict.fromkeys([start, text]))

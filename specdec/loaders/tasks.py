@@ -40,7 +40,7 @@ class Tasks:
     # The model's own codes.
     sources: Sequence[str] = ()
     targets: Sequence[str] = ()
-    # For T5, the prefix of each pair that it knows.
+    # T5's task prefix for each language pair.
     prefixes: Mapping[tuple[str, str], str] = field(default_factory=dict)
     # The settings of transformers' summarization pipeline, if the checkpoint has any.
     summarization: Mapping[str, Any] = field(default_factory=dict)
@@ -111,7 +111,7 @@ class Tasks:
         known = tuple(prefix.strip().lower() for prefix in self.known_prefixes)
         if not (self.reads_prefix and known) or self.takes_instructions:
             return False
-        # It has more tasks than it lists, such as "cola sentence:".
+        # T5 knows more tasks than its config lists, such as "cola sentence:".
         is_doubtful = self.is_translation(source) or not _ANY_PREFIX.match(source)
         return is_doubtful and not source[:100].lower().startswith(known)
 
@@ -162,7 +162,7 @@ def _is_group(code: str) -> bool:
 
 
 def _is_language(code: str) -> bool:
-    """Whether it may be a language's code. Those of three letters are too many to list."""
+    """Whether `code` may name a language. Any three letters pass, as such codes are so many."""
     from babel import Locale
 
     iso = iso_code(code).partition("_")[0]
@@ -171,7 +171,7 @@ def _is_language(code: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _fitting(language: str, codes: tuple[str, ...]) -> tuple[str, ...]:
-    """The codes for this language. Its script or region, stated or usual, picks among several."""
+    """The codes that match `language`. A stated or usual script or region picks among several."""
     from babel.core import get_global
 
     language = _standard(language)
@@ -199,7 +199,7 @@ def _standard(code: str) -> str:
 
 
 def _details(code: str) -> set[str]:
-    """Its script and its region."""
+    """The code's script and region."""
     return set(_standard(code).lower().split("_")[1:])
 
 

@@ -16,7 +16,7 @@ from specdec.io.records import is_whole_zip
 
 
 def load_tensors(path: Path) -> Any:
-    """`torch.load`, which runs no code from the file, and does not notice damage by itself."""
+    """`torch.load` that runs no code from the file. It verifies the checksums; torch does not."""
     is_zip, status = zipfile.is_zipfile(path), path.stat()
     if is_zip and not _is_whole(path.resolve(), status.st_size, status.st_mtime_ns):
         raise SpecDecError(f"{path} is damaged: it does not match its checksums")

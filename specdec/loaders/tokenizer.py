@@ -59,7 +59,7 @@ class Tokenizer:
         return self._inner.get_vocab(), self._target_vocabulary
 
     def languages(self) -> tuple[list[str], list[str]]:
-        """Its codes for sources and for targets."""
+        """The language codes for sources, and those for targets."""
         if self.language_place in ("start", "first"):
             return sorted(self._languages), sorted(self._languages)
         if self._reversed is not None:
@@ -91,7 +91,7 @@ class Tokenizer:
 
     def encode_outputs(self, texts: list[str]) -> list[list[int]]:
         """Tokenize texts as the model's outputs, with no special tokens."""
-        # Only Marian's `text_target` is another tokenizer. For the others, it needs a language.
+        # Only Marian has a separate target tokenizer. Elsewhere `text_target` needs a language.
         inner = self._inner if self._reversed is None else self._reversed
         side = "text_target" if hasattr(self._inner, "spm_target") else "text"
         with _LOCK:
@@ -122,7 +122,7 @@ class Tokenizer:
         return {token: piece for piece, token in (target or source | self._languages).items()}
 
     def decode_faithfully(self, tokens: list[int]) -> str:
-        """Unlike `decode`, it keeps every space, and has U+FFFD for the unknown token."""
+        """Like `decode`, but keep every space, and write U+FFFD for the unknown token."""
         hidden = self._special_tokens
         with _LOCK:
             text = self._inner.decode(
@@ -145,7 +145,7 @@ def open_tokenizer(name: str, folder: Path) -> Any:
 
 
 def _reversed_fsmt(tokenizer: Any) -> Any:
-    """FSMT's tokenizer encodes only sources. This copy of it takes targets for sources."""
+    """FSMT's tokenizer encodes only sources. This copy encodes targets instead."""
     turned = copy(tokenizer)
     turned.src_lang = tokenizer.tgt_lang
     turned.encoder = {piece: token for token, piece in tokenizer.decoder.items()}

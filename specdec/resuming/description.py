@@ -1,4 +1,4 @@
-"""What must match for a run to go on from an earlier one."""
+"""The settings that must match for a run to resume."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path

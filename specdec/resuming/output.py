@@ -30,7 +30,7 @@ _MARK = "user.specdec.v1"
 
 
 class ResumableOutput:
-    """Decides whether a run goes on from an earlier one, and opens its folder."""
+    """Decides whether a run resumes an earlier run, and opens the folder of parts."""
 
     def __init__(self, output: str, shard: Shard, resume: bool) -> None:
         self._output, self._shard, self._resume = output, shard, resume
@@ -38,7 +38,7 @@ class ResumableOutput:
         self.folder = target.with_name(os.fsdecode(os.fsencode(target.name)[:240]) + ".partial")
         self._record_file = self.folder / OutputFolder.RECORD
         self.inputs, self._input_digest = 0, hashlib.sha256()
-        # A run must end as it began. Long sources were once cut, and `copy` was once the default.
+        # A resumed run keeps its release's defaults: old ones cut long sources and used `copy`.
         earlier = self._earlier_run()
         self.cuts = earlier.get("format_version") in (1, 2)
         is_copy = earlier.get("run", {}).get("--drafter") == "copy"
@@ -48,14 +48,14 @@ class ResumableOutput:
         """Add every input before `open`: a run resumes only with the same inputs."""
         self.inputs += 1
         fields = [given.text, given.source_lang, given.target_lang]
-        # Left out if there is none, so that runs from before rows had one still resume.
+        # An absent target prefix is not hashed, so that runs from older releases still resume.
         fields += [] if given.target_prefix is None else [given.target_prefix]
         self._input_digest.update(ascii(fields).encode())
 
     def open(
         self, checkpoint: AnyCheckpoint, options: Options, drafter: str, **settings: Any
     ) -> "OutputFolder | None":
-        """None if an earlier run has finished the output. Claim the folder first.
+        """Returns None if an earlier run finished the output. Call this with the folder claimed.
 
         `settings` are the other flags that decide the output.
         """
@@ -79,11 +79,11 @@ class ResumableOutput:
         return OutputFolder(self.folder, self._output, self.inputs, options, run, self._shard)
 
     def _resumes(self) -> bool:
-        # Processes cannot tell an earlier run's lines from each other's, so they always resume.
+        # Under torchrun, an earlier run's lines look like another process's, so always resume.
         return self._shard.world_size > 1 or (self._resume and _has_lines(self.folder))
 
     def _earlier_run(self) -> dict[str, Any]:
-        """The record of the run that this one goes on from, or {}.
+        """The record of the run that is being resumed, or {}.
 
         A finished output names its run only if its file system keeps extended attributes.
         """
@@ -152,7 +152,7 @@ class OutputFolder(PartsFolder):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """If the block fails, say how to go on, or leave no folder if no line was saved."""
+        """If the block fails, say how to resume, or delete the folder if it holds no lines."""
         try:
             yield
         except BaseException:

@@ -58,7 +58,7 @@ class FairseqCheckpoint:
         # fairseq also stops as soon as it has as many finished outputs as beams.
         self.beam_defaults = BeamSettings(early_stopping=True)
         self.languages = _languages(stored.settings, dictionaries)
-        # A summarizer's "languages" are such as source and target.
+        # A summarizer's "languages" are names such as source and target, which are not codes.
         pair = [[code] for code in self.languages or () if _LANGUAGE_CODE.fullmatch(code)]
         self.tasks = Tasks(self.name, pair[0], pair[1]) if len(pair) == 2 else Tasks(self.name)
         self.tokenizer = FairseqTokenizer(dictionaries, Spaces())
@@ -106,7 +106,7 @@ class FairseqCheckpoint:
 
 
 def default_rules(positions: int) -> LogitRules:
-    """Those of `fairseq-generate`, for a decoder with this many positions."""
+    """The logit rules of `fairseq-generate`, for a decoder with this many positions."""
     return LogitRules(
         start_token=EOS,
         eos_tokens=(EOS,),

@@ -23,9 +23,9 @@ from specdec.loaders.tensors import load_tensors
 
 # Settings that fairseq-train stores for our independent drafter.
 VERSION_SETTING, DIGEST_SETTING = "spec_drafter_format", "dictionary_digest"
-# An attached drafter stores this one instead: its config.json, as a string.
+# An attached drafter stores its config.json as a string, in this setting.
 ATTACHED_SETTING = "attached_drafter"
-# So do the heads of Blockwise Decoding, with this one.
+# The heads of Blockwise Decoding store their config in this setting.
 BLOCKWISE_SETTING = "blockwise_drafter"
 # The names of any drafter's tensors start with this.
 PREFIX = "drafter."

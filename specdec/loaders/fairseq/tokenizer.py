@@ -178,7 +178,7 @@ class FairseqTokenizer:
         return [self._target.symbols[token] for token in tokens]
 
     def decode_faithfully(self, tokens: list[int]) -> str:
-        """With U+FFFD for the unknown token."""
+        """Like `decode`, with U+FFFD for the unknown token."""
         return self.decode(tokens).replace("<unk>", "\ufffd")
 
     def is_language_token(self, token: int | None) -> bool:

@@ -66,7 +66,7 @@ class Distillation:
             folder.states_writer(part) as write_states,
             out_of_memory_advice(f"lower {option('max_source_tokens')}"),
         ):
-            # States are written at once: those of a whole part may not fit in memory.
+            # Write each example's states as it finishes: a whole part's may not fit in memory.
             for finished in job.as_finished():
                 source, outputs = finished.source.tokens, finished.outputs
                 if write_states and outputs[0].states is not None:
@@ -76,7 +76,7 @@ class Distillation:
         folder.save(part, [pair for index in sorted(pairs) for pair in pairs[index]])
 
     def _expected_tokens(self) -> int:
-        """In all sources and outputs, if each output is as long as its source."""
+        """Estimate the tokens in all sources and outputs, taking outputs as long as sources."""
         splits = self._corpus.splits
         [inputs] = splits["train"].inputs([range(min(len(splits["train"]), _SAMPLED_LINES))])
         with unlogged():  # these lines give their warnings when they are decoded

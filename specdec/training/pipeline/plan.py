@@ -38,7 +38,7 @@ class Plan:
 
 
 class Text:
-    """The lines of a file that are not blank. Only one is in memory at a time."""
+    """The lines of a file that are not blank. Lines are read on demand, and not kept."""
 
     def __init__(self, reader: LineReader, checkpoint: AnyCheckpoint) -> None:
         self._reader, self._checkpoint = reader, checkpoint
@@ -91,7 +91,7 @@ def make_plan(
 
 
 def write_sample(text: Text, dev: Text | None, count: int, train: Path, valid: Path) -> None:
-    """Write `count` lines of the text. The held-out lines come from `dev`, or else from those."""
+    """Write `count` lines of the text. The held-out lines come from `dev`, or from among them."""
     held_out = _MAX_HELD_OUT if dev else held_out_count(text.name, count, _MAX_HELD_OUT)
     with LineWriter(str(train)) as train_writer, LineWriter(str(valid)) as valid_writer:
         for index, line in enumerate(text.evenly(count)):

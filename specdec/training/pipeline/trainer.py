@@ -32,7 +32,7 @@ _MAX_BATCH_TOKENS = 4096
 _SAVE_INTERVAL, _SAVE_INTERVAL_WITHOUT_STATES = 300, 50
 # After this many epochs the drafter has learned what the data can teach, so the run ends early.
 _MAX_EPOCHS, _MAX_EPOCHS_IF_TRAINED = 15, 5
-# A trained drafter has much to forget, and new data may be little.
+# A trained drafter gets a lower rate, so that a little new data does not undo its training.
 _RATE, _RATE_IF_TRAINED = 0.005, 0.0015
 # Stop glibc from returning each large tensor to the system, which makes the next one page-fault.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
