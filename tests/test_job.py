@@ -126,6 +126,9 @@ def test_each_front_end_spells_an_errors_options(bart, tiny, command):
     assert error.worded(flag) == as_flags
     flags = "--min-new-tokens", 9, "--max-new-tokens", 5
     assert command("generate", tiny("bart"), *flags)[2] == f"specdec: error: {as_flags}\n"
+
+
+def test_the_server_spells_an_errors_options(bart):
     with serving(bart, min_new_tokens=9) as url:
         body = {"model": bart.checkpoint.name, "prompt": "a", "max_tokens": 5}
         answer = requests.post(f"{url}/v1/completions", json=body).json()
