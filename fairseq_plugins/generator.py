@@ -24,6 +24,7 @@ from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.job import Finished
 from specdec.loaders.fairseq.checkpoint import default_rules
 from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK
+from specdec.model.recording import Graphs
 from specdec.options import Options
 from specdec.preprocess import Source
 
@@ -146,7 +147,7 @@ class DrafterGenerator(BatchGenerator):
 
     def __init__(self, model: SpecDrafter, options: Options, flags: GenerationConfig) -> None:
         super().__init__(model.max_positions, options, flags)
-        self._drafter, trained = IndependentDrafter(model), model.config.block_size
+        self._model, trained = model, model.config.block_size
         self._block_size = options.block_size or trained
         if self._block_size > trained:
             raise SpecDecError(
@@ -161,7 +162,8 @@ class DrafterGenerator(BatchGenerator):
         requests = [
             Request(each.tokens, cast(LogitRules, each.rules), settings) for each in sources
         ]
-        self._drafter.decode_alone(requests, self._block_size)
+        drafter = IndependentDrafter(self._model, Graphs(self._model.device, records=False))
+        drafter.decode_alone(requests, self._block_size)
         return requests
 
 

@@ -12,8 +12,8 @@ from specdec.decoding.acceptance import Relaxed, Sampling, Strict
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.rescoring import Pair
 from specdec.decoding.sampler import SamplingSettings
-from specdec.drafters.choice import NO_DRAFTER, DrafterChoice, choose_drafter
-from specdec.drafters.copy import hint_drafter
+from specdec.drafters.choice import DrafterChoice, choose_drafter
+from specdec.drafters.copy import HINT_DRAFTER
 from specdec.engine.engine import Engine
 from specdec.kernels import bindings
 from specdec.loaders.opening import open_verifier
@@ -21,7 +21,7 @@ from specdec.model import backend
 from specdec.options import BeamSettings
 
 # `auto` reads a hint only where that pays, so the hint drafter also runs by itself.
-HINT = DrafterChoice("hint", hint_drafter, samples=False)
+HINT = DrafterChoice.alone(replace(HINT_DRAFTER, needs_hint=False))
 # Around the sizes of vectors, tiles, panels and the first cache.
 EDGES = [size + step for size in (4, 6, 8, 12, 16, 32, 64, 128) for step in (-1, 0, 1)]
 LONGEST_SOURCE, LONGEST_OUTPUT, LONGEST_HINT, LARGEST_BLOCK, LARGEST_BATCH = 300, 80, 5000, 40, 14
@@ -111,7 +111,9 @@ def main(path, seed, rounds, models):
     backend.find_library = lambda: library
     for verifier, dtype, drafters, ways in json.loads(models):
         checkpoint = open_verifier(verifier)
-        plain = Engine.load(checkpoint, NO_DRAFTER, backend.Backend.choose("cpu", dtype))
+        plain = Engine.load(
+            checkpoint, DrafterChoice("none", []), backend.Backend.choose("cpu", dtype)
+        )
         for index, name in enumerate(drafters):
             engine = plain.with_drafter(
                 HINT if name == "hint" else choose_drafter(name, checkpoint)

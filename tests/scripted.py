@@ -1,12 +1,16 @@
 """Drafters that follow a script, and a way to watch the passes."""
 
+from dataclasses import replace
+
 from tiny import SENTENCES
 
 import specdec
 from specdec.decoding.acceptance import Strict
+from specdec.decoding.drafting import Row
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.decoding.torch_step import TorchStep
 from specdec.io.reading import Input
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import Options
@@ -43,27 +47,31 @@ def other_than(token):
     return 11 if token == 10 else 10
 
 
-def running_request(source, tokens, limit, threshold=0.0, rules=None, slot=0):
+def running_row(source, tokens, limit, threshold=0.0, rules=None, slot=0):
     """As a built-in drafter meets it."""
     request = Request(source, rules or LogitRules(tokens[0], (), 100), Settings(Strict()))
     request.slot, request.tokens = slot, tokens
-    request.draft_limit, request.draft_threshold = limit, threshold
-    return request
+    return replace(Row.of(request), limit=limit, threshold=threshold)
 
 
 def before_each_pass(monkeypatch, watch):
     """Call `watch(cache, blocks)` before each pass of a step, in PyTorch or in C."""
-    decode, verify = EncoderDecoder.decode, NativeStep.verify
+    decode, inputs, verify = EncoderDecoder.decode, TorchStep._inputs, NativeStep.verify
 
     def watched_decode(model, cache, blocks):
         watch(cache, blocks)
         return decode(model, cache, blocks)
 
-    def watched_verify(step, requests, blocks, most_passes=1):
+    def watched_inputs(step, rows, blocks):
         watch(step.cache, blocks)
-        return verify(step, requests, blocks)
+        return inputs(step, rows, blocks)
+
+    def watched_verify(step, rows, blocks, most_passes=1):
+        watch(step.cache, blocks)
+        return verify(step, rows, blocks)
 
     monkeypatch.setattr(EncoderDecoder, "decode", watched_decode)
+    monkeypatch.setattr(TorchStep, "_inputs", watched_inputs)
     monkeypatch.setattr(NativeStep, "verify", watched_verify)
 
 

@@ -11,20 +11,25 @@ from attached_tools import Untrained
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_greedy
-from scripted import running_request
+from scripted import running_row
 from tiny import SENTENCES
 
 import specdec
+from specdec.decoding.drafting import RowTensors, Workspace
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.tensor_rules import tensor_rules
 from specdec.drafters.attached import loss
 from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
 from specdec.drafters.attached.loss import Queries
 from specdec.drafters.attached.pointer_generator import ExtendedVocabulary
 from specdec.drafters.attached.teacher import ShortlistCache
-from specdec.drafters.trees import Tree
+from specdec.drafters.tensor_tree import TensorTree
 from specdec.model.backend import Backend
 from specdec.model.blocks import Ragged
+from specdec.model.recording import Graphs
 from specdec.training.muon import Muon
+
+UNPADDED = Graphs(torch.device("cpu"), records=False)
 
 
 @pytest.fixture(scope="module")
@@ -76,34 +81,35 @@ def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
     expected = dict(zip(keys, right.tolist(), strict=True))
 
     table = torch.nn.Embedding.from_pretrained(each.teacher.embedding)
-    drafter = AttachedDrafter(AttachedWeights(each.model, table, Backend.choose("cpu")))
+    weights = AttachedWeights(each.model, table, Backend.choose("cpu"))
+    drafter = AttachedDrafter(weights, Workspace(None, UNPADDED))
     encoded = batch.encoder_states.split(batch.source_lengths)
     decoded = batch.decoder_states.split(batch.target_lengths)
     firsts = [0, *itertools.accumulate(batch.target_lengths)]
 
-    def request_at(slot, end, limit):
+    def row_at(slot, end):
         tokens = [0, *each.targets[slot][:end].tolist()]
-        request = running_request(each.sources[slot].tolist(), tokens, limit, slot=slot)
-        request.encoder_states, request.decoder_states = encoded[slot], [decoded[slot][:end]]
-        return request
+        row = running_row(each.sources[slot].tolist(), tokens, 300, slot=slot)
+        row.request.encoder_states, row.decoder_states = encoded[slot], [decoded[slot][:end]]
+        return row
 
     slots, depths = range(3), set()
-    drafter.start([request_at(slot, 0, 0) for slot in slots])
+    drafter.start([row_at(slot, 0) for slot in slots])
     for step in range(5):
-        requests = [
-            request_at(slot, end, limit=0 if (step, slot) == (1, 0) else 300)
+        rows = [
+            row_at(slot, end)
             for slot in slots
-            if (end := step * (slot + 1)) < len(decoded[slot])
+            if (end := step * (slot + 1)) < len(decoded[slot]) and (step, slot) != (1, 1)
         ]
-        for request, block in zip(requests, drafter.draft(requests), strict=True):
+        for row, block in zip(rows, drafter.draft(rows).blocks(rows), strict=True):
             nodes = list(zip(block.parents, block.tokens, strict=True))
-            parent, written = 0, len(request.tokens) - 1
-            assert len(nodes) - 1 == request.draft_limit
-            for depth, token in enumerate(each.targets[request.slot][written:].tolist()):
+            parent, written = 0, len(row.tokens) - 1
+            assert len(nodes) - 1 == row.limit
+            for depth, token in enumerate(each.targets[row.slot][written:].tolist()):
                 if (parent, token) not in nodes:
                     break
                 before, parent = block.path_probs[parent], nodes.index((parent, token))
-                trained = expected[firsts[request.slot] + written, depth]
+                trained = expected[firsts[row.slot] + written, depth]
                 assert block.path_probs[parent] / before == pytest.approx(trained, rel=0.02)
                 depths.add(depth)
     assert depths >= {0, 1}
@@ -139,7 +145,7 @@ def test_the_loss_and_top_k_sum_over_each_tokens_copy_candidates(untrained):
         prediction.states @ table.T + model.vocabulary_bias,
         prediction.queries.layout.rows,
     )
-    extended = ExtendedVocabulary(model.vocabulary, prediction.candidates)
+    extended = ExtendedVocabulary.of(model.vocabulary, prediction.candidates)
     top_probs, tokens = extended.top_k(logits, prediction.copy_logits, rows, 10)
     torch.testing.assert_close(top_probs, expected.topk(10).values)
     torch.testing.assert_close(top_probs, expected.gather(1, tokens))
@@ -175,14 +181,21 @@ def test_the_lexical_shortlist_of_t5_holds_translations():
     assert haus in shortlist[each.sources[0].tolist().index(house)]
 
 
-def tree_request(limit, threshold=0.0, **rules):
-    return running_request([5], [9], limit, threshold, LogitRules(9, (0,), 100, **rules))
+def tree_row(limit, threshold=0.0, **rules):
+    return running_row([5], [9], limit, threshold, LogitRules(9, (0,), 100, **rules))
 
 
-def grown(tree, guess, depth):
-    for _ in range(depth):
-        tree.grow([guess(node.history[1:]) for node in tree.frontier])
-    block = tree.block()
+def grown(row, guess, depth):
+    rules = tensor_rules(row.request.rules, UNPADDED.device)
+    tree = TensorTree(RowTensors.of([row], depth, UNPADDED), rules, row.limit, UNPADDED)
+    paths = [()]
+    while True:
+        guesses = [guess(path) for path in paths]
+        probabilities = torch.tensor([[*each.values()] for each in guesses], dtype=torch.float64)
+        if not (new := tree.grow(probabilities, torch.tensor([[*each] for each in guesses]))):
+            break
+        paths = [(*paths[parent], token) for parent, token in torch.stack(new, dim=1).tolist()]
+    [block] = tree.draft().blocks([row])
     return {tuple(block.draft_to(index)) for index in range(1, len(block.tokens))}
 
 
@@ -201,13 +214,13 @@ def test_a_tree_holds_the_likeliest_continuations(limit, threshold, draw):
         if 0 not in path[:-1]  # nothing follows EOS
     }
     best = sorted(path_probs, key=path_probs.get, reverse=True)[:limit]
-    tree = grown(Tree(tree_request(limit, threshold)), lambda path: guess(tuple(path)), depth=3)
+    tree = grown(tree_row(limit, threshold), guess, depth=3)
     assert tree == {path for path in best if path_probs[path] >= threshold}
 
 
 def test_a_tree_follows_the_logit_rules():
-    tree = Tree(tree_request(3, forced_first_token=7, suppress_tokens=(1,)))
-    assert grown(tree, lambda _: {1: 0.8, 2: 0.18, 3: 0.02}, depth=3) == {(7,), (7, 2), (7, 2, 2)}
+    row = tree_row(3, forced_first_token=7, suppress_tokens=(1,))
+    assert grown(row, lambda _: {1: 0.8, 2: 0.18, 3: 0.02}, depth=3) == {(7,), (7, 2), (7, 2, 2)}
 
 
 def test_the_optimizer_is_pytorchs_muon_and_adam():

@@ -2,7 +2,7 @@ import math
 
 import pytest
 from reference import assert_greedy
-from scripted import running_request
+from scripted import running_row
 from tiny import ARTICLE, SENTENCES
 
 import specdec
@@ -15,10 +15,10 @@ FILLER = list(range(100, 300))
 
 def copied(source, output, limit=3, min_confidence=0.0, **rules):
     rules = LogitRules(START, (EOS,), 100, **rules)
-    request = running_request(source, [START, *output], limit, min_confidence, rules, slot=3)
+    row = running_row(source, [START, *output], limit, min_confidence, rules, slot=3)
     drafter = CopyDrafter()
-    drafter.start([request])
-    [block] = drafter.draft([request])
+    drafter.start([row])
+    [block] = drafter.draft([row])
     end = 0
     for index, parent in enumerate(block.parents):  # the likeliest come first
         if parent == end:

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+import transformers as hf
 from attached_tools import Untrained
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from hypothesis import given
@@ -21,9 +22,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import specdec
 from specdec.decoding import acceptance
-from specdec.decoding.graph import GraphStep
-from specdec.decoding.graph_pass import DeviceRules, forced_after, shared_part
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.tensor_rules import ruled_scores
+from specdec.decoding.torch_step import RecordedStep
 from specdec.model import backend, recording
 
 # A CUDA graph can hold none of these: they copy from the host, or wait for the device.
@@ -91,11 +92,11 @@ def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
             texts, generator.generate(texts, batch_size=batch_size, **cut, **rules), strict=True
         ):
             assert_greedy(result, reference(name).greedy(text, **rules))
-    assert isinstance(spare_step(generator), GraphStep)
+    assert isinstance(spare_step(generator), RecordedStep)
 
 
 @pytest.mark.parametrize(("drafter", "size"), [("none", None), ("copy", 2), (DRAFTER, 3)])
-def test_a_forced_prefix_takes_one_pass_as_in_the_eager_step(drafter, size, load):
+def test_a_forced_prefix_takes_one_pass_as_without_graphs(drafter, size, load):
     # Requests join at different times, so some are in their prefix while others draft.
     options = {"target_prefix": "Auf dem Bild ist zu sehen:", "block_size": size, "batch_size": 3}
     static, general = (load(VERIFIER, drafter, on).generate(CAPTIONS, **options) for on in (1, 0))
@@ -108,7 +109,7 @@ def test_a_wide_batchs_caches_take_no_long_source(load, tiny):
     generator.generate(SENTENCES, **options)
     generator.generate([ARTICLE], max_source_tokens=512, **options)
     step = spare_step(generator)
-    assert step.cache.source.shape[1] == step.proposer.cache.source.shape[1] == 1
+    assert step.cache.source.shape[1] == step.drafter.proposers[0].cache.source.shape[1] == 1
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ class Wild(Scripted):
 
 
 @pytest.mark.parametrize("size", [{}, {"block_size": 6}])
-def test_relaxed_acceptance_of_any_tree_is_the_eager_steps(size, load, tiny):
+def test_relaxed_acceptance_of_any_tree_is_as_without_graphs(size, load, tiny):
     options = {"beta": 300, "tau": 6, "max_new_tokens": 20, "batch_size": 3, **size}
     static, general = (
         load(tiny("bart"), Wild(), on).generate(SENTENCES[:7], **options) for on in (1, 0)
@@ -173,7 +174,7 @@ def test_relaxed_acceptance_of_any_tree_is_the_eager_steps(size, load, tiny):
     ],
     ids=["independent", "attached"],
 )
-def test_trained_drafters_draft_as_well_as_in_the_eager_step(model, drafter, texts, load):
+def test_trained_drafters_draft_as_well_as_without_graphs(model, drafter, texts, load):
     static, general = (
         load(model, drafter, on).generate(texts, block_size=7, batch_size=3) for on in (1, 0)
     )
@@ -195,18 +196,20 @@ def test_draft_and_verify_are_one_graph_each_and_one_read(
     generator.generate(CAPTIONS[:2], **options)
     assert len({each.__name__ for each in traced}) == 1 + (kind != "copy")
 
-    reads, recorded, advance, tolist = [], len(traced), GraphStep.run, torch.Tensor.tolist
+    reads, recorded, advance, tolist = [], len(traced), RecordedStep.run, torch.Tensor.tolist
 
     def counting(*arguments):
         with monkeypatch.context() as during:
-            during.setattr(torch.Tensor, "tolist", lambda t: reads.append(1) or tolist(t))
+            during.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t))
             for name in ("item", "cpu", "numpy", "__bool__", "__int__", "__index__"):
                 during.setattr(torch.Tensor, name, None)
             return advance(*arguments)
 
-    monkeypatch.setattr(GraphStep, "run", counting)
+    monkeypatch.setattr(RecordedStep, "run", counting)
     results = generator.generate(CAPTIONS[:2], **options)
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
+    # The copy drafter's bans are integers, and never on the device.
+    reads = [each for each in reads if each.is_floating_point() or kind != "copy"]
     assert len(reads) == sum(each.passes for each in results)
     assert len(traced) == recorded
 
@@ -282,11 +285,11 @@ def test_engines_share_no_stream_of_pytorchs_pool(monkeypatch):
 
 
 def test_tune_times_the_step_that_decodes(load, command, monkeypatch):
-    def with_known_times(*arguments, run=GraphStep.run):
+    def with_known_times(*arguments, run=RecordedStep.run):
         return run(*arguments)._replace(draft_seconds=1.0, verify_seconds=4.0)
 
     monkeypatch.setenv("SPECDEC_STATIC", "1")
-    monkeypatch.setattr(GraphStep, "run", with_known_times)
+    monkeypatch.setattr(RecordedStep, "run", with_known_times)
     flags = ["--drafter", DRAFTER, "--block-size", 2, "--timed-lines", 2, "--device", "cpu"]
     code, out, err = command("tune", VERIFIER, "-i", DATA / "captions.en", *flags)
     assert code == 0, err
@@ -355,14 +358,32 @@ TOKENS = st.integers(0, 5)
         penalties=st.just(((3, 0.5),)),
     ),
 )
-def test_the_rules_on_the_device_are_those_on_the_host(histories, rules):
+def test_the_rules_are_those_of_transformers(histories, rules):
     logits = torch.randn(len(histories), 6, generator=torch.Generator().manual_seed(0))
     rows = [replace(rules, forced_prefix=(4,) * index) for index in range(len(histories))]
-    padded = torch.tensor([history + [1] * (8 - len(history)) for history in histories])
-    lengths = list(map(len, histories))
-    forced = torch.tensor(list(map(forced_after, rows, lengths)))
-    on_device = DeviceRules(shared_part(rules), 6, torch.device("cpu"))
-    scores = on_device.scores(logits, padded, torch.tensor(lengths), forced)
-    for own, row, history in zip(rows, logits, histories, strict=True):
-        own.apply(row, history)
-    torch.testing.assert_close(scores, logits)
+    scores = ruled_scores(logits, zip(rows, histories, strict=True))
+    for own, row, history, found in zip(rows, logits, histories, scores, strict=True):
+        given, expected = torch.tensor([history]), row[None].clone()
+        expected = hf.RepetitionPenaltyLogitsProcessor(own.repetition_penalty)(given, expected)
+        expected[0, 3] -= 0.5
+        first_free = 1 + (own.forced_first_token is not None)
+        for is_used, processor, *settings in [
+            (own.no_repeat_ngram_size, hf.NoRepeatNGramLogitsProcessor, own.no_repeat_ngram_size),
+            (own.min_new_tokens, hf.MinNewTokensLengthLogitsProcessor, 1, own.min_new_tokens, 2),
+            (own.suppress_tokens, hf.SuppressTokensLogitsProcessor, own.suppress_tokens),
+            (
+                own.begin_suppress_tokens,
+                hf.SuppressTokensAtBeginLogitsProcessor,
+                own.begin_suppress_tokens,
+                first_free,
+            ),
+        ]:
+            expected = processor(*settings)(given, expected) if is_used else expected
+        for *stem, last in own.bad_words_ids:
+            if history[len(history) - len(stem) :] == stem:
+                expected[0, last] = -torch.inf
+        if (forced := own.forced(history)) is None:
+            assert set(own.banned(history)) == {t for t in range(6) if expected[0, t].isinf()}
+        else:
+            expected = torch.where(torch.arange(6) == forced, 0.0, -torch.inf)[None]
+        torch.testing.assert_close(found, expected[0])

@@ -18,12 +18,15 @@ from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.decoding import step
+from specdec.decoding.drafting import Row, Workspace
+from specdec.decoding.members import BatchDrafter
 from specdec.io.reading import Input
 from specdec.kernels import bindings
 from specdec.kernels import linear as kernels
 from specdec.kernels.linear import Int8Linear
 from specdec.model import backend
 from specdec.model.blocks import Block
+from specdec.model.recording import Graphs
 from specdec.model.runners import NativeRunner
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
@@ -260,11 +263,13 @@ def test_both_backends_grow_the_same_independent_trees(both_backends):
         preprocessor = Preprocessor(generator.checkpoint, Options(**rules))
         requests = [preprocessor.request(Input("", text)) for text in CAPTIONS]
         outputs = generator.generate(CAPTIONS, **rules)
-        for index, (request, output) in enumerate(zip(requests, outputs, strict=True)):
-            request.tokens += output.token_ids[:-1][:index]
-            request.draft_limit, request.draft_threshold = 15 - index, 0.003 * index
+        rows = [
+            Row(r, slot, r.tokens + out.token_ids[:-1][:slot], [], 0, 15 - slot, 0.003 * slot)
+            for slot, (r, out) in enumerate(zip(requests, outputs, strict=True))
+        ]
+        workspace = Workspace(None, Graphs(torch.device("cpu"), records=False))
         with torch.inference_mode():
-            drafts.append(generator._engine.loaded_drafter.new_proposer().draft(requests))
+            drafts.append(BatchDrafter(generator._engine._members, workspace).draft(rows))
     for native, plain in zip(*drafts, strict=True):
         assert (native.tokens, native.parents) == (plain.tokens, plain.parents)
         assert native.path_probs == pytest.approx(plain.path_probs, abs=1e-3)

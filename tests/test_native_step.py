@@ -1,4 +1,4 @@
-"""The round in C against the eager step, and the drafters in C against those in Python."""
+"""The round in C against the PyTorch step, and the drafters in C against those in Python."""
 
 import math
 import os
@@ -8,21 +8,24 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import running_request
+from scripted import running_row
 from tiny import POSITIONS
 
 import specdec
 from specdec.decoding.acceptance import Relaxed, Strict
-from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.drafting import Description, Proposer, Row
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
-from specdec.decoding.step import EagerStep
+from specdec.decoding.step import Plan
+from specdec.decoding.torch_step import TorchStep
 from specdec.drafters.copy import CopyDrafter, NativeCopyDrafter
-from specdec.engine.policy import Plan
 from specdec.kernels.bindings import find_library
+from specdec.model.recording import Graphs
 from specdec.options import BeamSettings
 
 pytestmark = pytest.mark.skipif(not find_library(), reason="needs the C code")
@@ -56,35 +59,41 @@ class Trees(Proposer):
     def __init__(self, guesses):
         self.guesses = guesses
 
-    def draft(self, requests):
-        blocks = [request.empty_block() for request in requests]
-        for request, block in zip(requests, blocks, strict=True):
-            for token, parent in self.guesses[len(request.tokens) % 3 :]:
+    def draft(self, rows):
+        blocks = [row.empty_block() for row in rows]
+        for row, block in zip(rows, blocks, strict=True):
+            for token, parent in self.guesses[len(row.tokens) % 3 :]:
                 block.add(token, parent % len(block.tokens), 1.0)
         return blocks
 
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return cache(
-        lambda name: (
-            specdec.load(tiny(name, vocab_size=400), drafter="none", device="cpu")._engine.model
-        )
-    )
+    @cache
+    def loaded(name, in_c):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SPECDEC_NATIVE", str(int(in_c)))
+            return specdec.load(
+                tiny(name, vocab_size=400), drafter="none", device="cpu"
+            )._engine.model
+
+    return loaded
 
 
+@torch.inference_mode()
 def decoded(step_type, model, requests, guesses):
-    step = step_type(model, LoadedDrafter(lambda: Trees(guesses)))
+    members = Members(model, [Description("trees", lambda _: lambda _: Trees(guesses))])
+    step = step_type(members, Graphs(model.device, records=False))
     requests = [replace(request) for request in requests]
     for slot, request in enumerate(requests):
         request.slot = slot
     encoded = model.start(step.cache, range(len(requests)), [r.source for r in requests])
     for request, states in zip(requests, encoded, strict=True):
         request.encoder_states = states
-    while running := [request for request in requests if not request.is_finished]:
-        for request in running:
-            request.draft_limit = request.rules.max_new_tokens - len(request.tokens)
-        step.run(running, Plan(plain_passes=5))
+    while running := [Row.of(request) for request in requests if not request.is_finished]:
+        for row in running:
+            row.limit = row.request.rules.max_new_tokens - len(row.tokens)
+        step.run(Plan(running, plain_passes=1 if guesses else 5))
     return requests
 
 
@@ -98,16 +107,17 @@ def decoded(step_type, model, requests, guesses):
     ),
     guesses=st.lists(st.tuples(tokens, st.integers(-1, 9)), max_size=14),
 )
-def test_it_agrees_with_the_eager_step(name, model, each, guesses):
+def test_it_agrees_with_the_pytorch_step(name, model, each, guesses):
     requests = [
         Request([5 + index, 6, 7, 2][index:], rules, Settings(rule, keeps_states=True))
         for index, (rules, rule) in enumerate(each)
     ]
-    results = (decoded(kind, model(name), requests, guesses) for kind in (NativeStep, EagerStep))
-    for native, eager in zip(*results, strict=True):
-        [ours], [expected] = native.outputs, eager.outputs
+    together = decoded(NativeStep, model(name, True), requests, guesses)
+    for native, request in zip(together, requests, strict=True):
+        [in_pytorch] = decoded(TorchStep, model(name, False), [request], guesses)
+        [ours], [expected] = native.outputs, in_pytorch.outputs
         assert (ours.tokens, ours.finish_reason) == (expected.tokens, expected.finish_reason)
-        assert native.accepted_lengths == eager.accepted_lengths
+        assert native.accepted_lengths == in_pytorch.accepted_lengths
         assert ours.log_probs == pytest.approx(expected.log_probs, abs=1e-3)
         assert ours.states.allclose(expected.states, atol=1e-3)
 
@@ -116,14 +126,16 @@ def test_it_agrees_with_the_eager_step(name, model, each, guesses):
     source=st.lists(tokens, min_size=1, max_size=40),
     output=st.lists(tokens, max_size=25),
     rules=any_rules,
-    limit=st.integers(0, 12),
+    limit=st.integers(1, 12),
     threshold=st.sampled_from([1e-4, 0.05]),
 )
 def test_both_copy_drafters_make_the_same_drafts(source, output, rules, limit, threshold):
     drafters = CopyDrafter(), NativeCopyDrafter(find_library(), None)
     for length in sorted({0, len(output) // 4, len(output)}):
-        request = running_request(source, [0, *output[:length]], limit, threshold, rules)
-        [expected], [native] = (drafter.draft([request]) for drafter in drafters)
+        row = running_row(source, [0, *output[:length]], limit, threshold, rules)
+        for drafter in () if length else drafters:
+            drafter.start([row])
+        [expected], [native] = (drafter.draft([row]) for drafter in drafters)
         assert (native.tokens, native.parents) == (expected.tokens, expected.parents)
         assert all(map(math.isclose, native.path_probs, expected.path_probs))
 

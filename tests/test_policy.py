@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import takewhile
 
 import pytest
-from scripted import Scripted, running_request
+from scripted import Scripted, running_row
 from tiny import ARTICLE, SENTENCES
 
 import specdec
@@ -91,7 +91,7 @@ def test_a_drafter_that_cannot_beat_the_leader_is_never_asked():
 
 def test_a_drafter_whose_own_work_grows_with_the_batch_is_not_tried_in_a_large_one():
     flat = PassCosts((1, 64), (1.0, 2.0), seconds=0.01)
-    selections = [Selection({0: AdaptiveLength(flat, request_seconds=0.005)}, n) for n in (1, 16)]
+    selections = [Selection({0: AdaptiveLength(flat, row_seconds=0.005)}, n) for n in (1, 16)]
     assert [selection.choose() for selection in selections] == [0, None]
 
 
@@ -121,16 +121,15 @@ def test_an_idle_drafter_does_not_shrink_a_batch_of_beams():
 
 def test_wins_on_one_request_do_not_end_the_pause_of_a_batch(scripted):
     policy = scripted(lambda *_: [])._engine._policy
-    batch = [running_request([5], [0], 0, slot=slot) for slot in range(4)]
+    batch = [running_row([5], [0], 0, slot=slot).request for slot in range(4)]
     for _ in range(3):
         plan = policy.plan(batch, object)
-        policy.record(plan, batch, report([0.9] * batch[0].draft_limit, 0, 0, requests=4))
+        policy.record(plan, report([0.9] * plan.rows[0].limit, 0, 0, requests=4))
     for _ in range(100):
         plan = policy.plan(batch[:1], object)
-        assert batch[0].draft_limit
-        policy.record(plan, batch[:1], report([0.9] * 3, 3, draft_seconds=0.1))
-    policy.plan(batch, object)
-    assert not batch[0].draft_limit
+        assert plan.rows[0].limit
+        policy.record(plan, report([0.9] * 3, 3, draft_seconds=0.1))
+    assert not policy.plan(batch, object).rows[0].limit
 
 
 def test_what_is_learned_outlives_the_call(scripted):

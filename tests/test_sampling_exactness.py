@@ -11,13 +11,14 @@ from scripted import Scripted
 
 import specdec
 from specdec.decoding import acceptance
-from specdec.decoding.drafting import LoadedDrafter
+from specdec.decoding.drafting import Description
 from specdec.drafters.choice import DrafterChoice
 from specdec.drafters.independent.drafter import IndependentDrafter
 from specdec.drafters.independent.model import SpecDrafter, SpecDrafterConfig
 from specdec.drafters.ngram import NgramDrafter, Ngrams
 from specdec.kernels.bindings import find_library
 from specdec.loaders.opening import open_verifier
+from specdec.model.recording import Graphs
 
 TEXT = "to a of the to"
 SAMPLES = 600
@@ -77,8 +78,8 @@ class World:
         if not isinstance(drafter, partial):
             return specdec.load(self.tiny("bart"), drafter=drafter, device="cpu")
         plain = self.generator("none")
-        choice = DrafterChoice("built in", lambda _: LoadedDrafter(drafter))
-        return plain.with_drafter(choice)
+        described = Description("built in", lambda _: lambda _: drafter(), samples=True)
+        return plain.with_drafter(DrafterChoice.alone(described))
 
     def sample(self, drafter, count=SAMPLES, **options):
         options = self.rules | {"sample": True, "seed": 1, "batch_size": 150} | options
@@ -105,7 +106,7 @@ class World:
         torch.manual_seed(0)
         model = SpecDrafter(SpecDrafterConfig(self.config, block_size=3, copies_source=True))
         model.output.weight.data[self.rules["suppress_tokens"]] = 0
-        return partial(IndependentDrafter, model.eval())
+        return partial(IndependentDrafter, model.eval(), Graphs(model.device, records=False))
 
     def liar(self):
         """It draws from the top two tokens, cold, and states all five, in bfloat16."""

@@ -101,7 +101,7 @@ def tokens(generator, **options):
     return [result.token_ids for result in generator.generate(TEXTS, **SHORT | options)]
 
 
-@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "unpadded"])
 @pytest.mark.parametrize("kind", DRAFTERS)
 def test_every_drafter_and_way_of_decoding(kind, graphs, tiny, tmp_path, monkeypatch, caplog):
     verifier = VERIFIER if kind == "independent" else tiny("t5", num_layers=1, num_decoder_layers=1)
@@ -182,7 +182,9 @@ def test_the_independent_drafter_decodes_without_a_verifier():
         model = SpecDrafterCheckpoint(StoredModel.read(DRAFTER)).load_model(Backend.choose())
         rules = replace(open_verifier(VERIFIER).rules, max_new_tokens=7)
         request = Request([10, 11, 12, 2], rules, Settings(Strict()))
-        IndependentDrafter(model).decode_alone([request], block_size=3)
+        IndependentDrafter(model, Graphs(model.device, records=False)).decode_alone(
+            [request], block_size=3
+        )
         return request.outputs[0].tokens
 
     expected = output()

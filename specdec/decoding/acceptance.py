@@ -1,141 +1,18 @@
-"""Where a draft is accepted: the three acceptance rules, and `accept`, which applies them."""
+"""The three acceptance rules: strict, relaxed and sampling."""
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.logit_rules import LogitRules, apply_rules
-from specdec.decoding.request import Request, TracedPass
+from specdec.decoding.request import Request
 from specdec.decoding.sampler import Sampler, draw
-from specdec.errors import SpecDecError
 from specdec.model.blocks import Block
-from specdec.model.graphs import to_device
 
 Drafts = Sequence[tuple[Request, Block]]
-
-
-class Accepted(NamedTuple):
-    """What a pass adds to one request."""
-
-    # The longest path of the block whose draft tokens are all acceptable.
-    path: list[int]
-    # Those draft tokens, then the verifier's correction or bonus token, unless they end in EOS.
-    tokens: list[int]
-    log_probs: list[float]
-    # For each of `tokens`, the row of the pass's states and logits that chose it.
-    rows: list[int]
-
-    def traced(self, block: Block) -> TracedPass:
-        branch = self.path[-1]
-        for index, parent in enumerate(block.parents):  # a drafter lists likelier tokens first
-            if parent == branch:
-                branch = index
-        count = len(self.path) - 1
-        rejected = block.draft_to(branch)[count:]
-        return TracedPass(self.tokens[:count], rejected, self.tokens[count:], len(block.tokens) - 1)
-
-
-def accept(logits: Tensor, drafts: Drafts, first_row: int = 0) -> list[Accepted]:
-    """Decide each request's new tokens, from the [tokens, vocabulary] logits of their blocks.
-
-    `first_row` is the row of the pass at which these blocks start.
-    """
-    accepted: list[Accepted] = []
-    first = 0
-    # Neighbours with the same rule are judged together.
-    for _, neighbours in groupby(drafts, key=_rule_and_temperatures):
-        group = list(neighbours)
-        end = first + sum(len(block.tokens) for _, block in group)
-        own = logits if len(group) == len(drafts) else logits[first:end]
-        accepted += _accept_group(own, group, first_row + first)
-        first = end
-    return accepted
-
-
-def _rule_and_temperatures(draft: tuple[Request, Block]) -> tuple:
-    settings = draft[0].settings
-    return settings.acceptance, settings.sampling, settings.log_prob_temperature
-
-
-def _accept_group(logits: Tensor, drafts: Drafts, first_row: int) -> list[Accepted]:
-    settings = drafts[0][0].settings
-    roots, drafted, parents = [], [], []
-    contexts: list[tuple[LogitRules, list[int]]] = []
-    for request, block in drafts:
-        roots.append(root := len(contexts))
-        drafted += block.tokens[1:]
-        parents += [root + parent for parent in block.parents[1:]]
-        histories = (request.tokens + block.draft_to(i) for i in range(len(block.tokens)))
-        contexts += [(request.rules, history) for history in histories]
-    scores = logits.clone()
-    apply_rules(scores, contexts)
-    if drafted:
-        edges = to_device(drafted, scores.device), to_device(parents, scores.device)
-    else:
-        edges = _no_edges(scores.device)
-    verdicts, next_tokens = (t.tolist() for t in settings.acceptance.judge(scores, *edges, drafts))
-
-    paths, additions, rows = [], [], []
-    for number, ((request, block), root) in enumerate(zip(drafts, roots, strict=True)):
-        first = root - number  # roots have no verdict
-        path = _longest_path(block, verdicts[first : first + len(block.tokens) - 1])
-        tokens = block.draft_to(path[-1])
-        if not tokens or tokens[-1] not in request.rules.eos_tokens:
-            tokens.append(next_tokens[root + path[-1]])
-        paths.append(path)
-        additions.append(tokens)
-        rows.append([root + index for index in path[: len(tokens)]])
-    log_probs = iter(_log_probs(logits, rows, additions, settings.log_prob_temperature))
-    return [
-        Accepted(path, tokens, [next(log_probs) for _ in tokens], [first_row + r for r in own_rows])
-        for path, tokens, own_rows in zip(paths, additions, rows, strict=True)
-    ]
-
-
-@cache
-def _no_edges(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Kept, as making even empty tensors takes a hundredth of a small model's pass."""
-    empty = torch.zeros(0, dtype=torch.long, device=device)
-    return empty, empty
-
-
-def _longest_path(block: Block, acceptable: list[bool]) -> list[int]:
-    """`acceptable` has a verdict for each token after the root."""
-    paths = (path for path in block.paths if all(acceptable[index - 1] for index in path[1:]))
-    return max(paths, key=len)
-
-
-def _log_probs(
-    logits: Tensor, rows: list[list[int]], tokens: list[list[int]], temperature: float
-) -> list[float]:
-    logits = select_rows(logits, [row for own in rows for row in own])
-    table = (logits if temperature == 1 else logits / temperature).log_softmax(dim=-1)
-    columns = [token for own in tokens for token in own]
-    return (table.numpy() if table.is_cpu else table)[range(len(columns)), columns].tolist()
-
-
-def select_rows(tensor: Tensor, rising: list[int]) -> Tensor:
-    """Rows that are evenly spaced are not copied."""
-    if len(rising) == tensor.shape[0]:
-        return tensor
-    first, end, step = rising[0], rising[-1] + 1, rising[1] - rising[0] if rising[1:] else 1
-    return tensor[first:end:step] if rising == [*range(first, end, step)] else tensor[rising]
-
-
-def overflow_error(log_probs: Sequence[float]) -> SpecDecError | None:
-    if not any(map(math.isnan, log_probs)):
-        return None
-    return SpecDecError(
-        "the model's scores are not numbers: it overflows in float16 (try bfloat16 or "
-        "float32), or its weights are damaged"
-    )
 
 
 class AcceptanceRule(Hashable, Protocol):
@@ -149,7 +26,7 @@ class AcceptanceRule(Hashable, Protocol):
         """Judge every draft token of a pass as if those before it were accepted.
 
         scores: [tokens, vocabulary], for what follows each token, after the logit rules.
-        drafted: [draft tokens], their ids.
+        drafted: [draft tokens], their ids. The verdict on a block's root is not read.
         parents: [draft tokens], the row of `scores` that each one is judged by.
         drafts: where they came from. Their blocks, end to end, are the rows of `scores`.
 

@@ -1,26 +1,26 @@
 """The step for beam search. Its drafts save passes and change no result.
 
 A pass scores the beams and, speculatively, some nodes that the search may need in later steps. The
-search then takes as many steps as it has scores for. A request's `draft_limit` is how many steps
-ahead of its beams to look.
+search then takes as many steps as it has scores for. A row's `limit` is how many steps ahead of its
+beams to look.
 """
 
 import time
 from collections.abc import Container, Hashable, Iterable, Sequence
-from copy import copy
 from itertools import islice
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from specdec.decoding.acceptance import overflow_error
 from specdec.decoding.beam_search import Candidate, Node, Search
-from specdec.decoding.drafting import LoadedDrafter, trimmed
-from specdec.decoding.logit_rules import apply_rules
+from specdec.decoding.drafting import Row, Workspace
+from specdec.decoding.members import BatchDrafter, Members
 from specdec.decoding.packing import check_rules, request_list
 from specdec.decoding.request import Request
-from specdec.decoding.step import PassReport, Plan
+from specdec.decoding.step import PassReport, Plan, overflow_error
+from specdec.decoding.tensor_rules import ruled_scores
 from specdec.kernels.bindings import buffer, call, zeros
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 # The logits of at most this many nodes are in memory at once.
@@ -43,10 +43,13 @@ class Guess(NamedTuple):
 
 
 class BeamStep:
+    """For either backend."""
+
     is_reusable: ClassVar[bool] = False
 
-    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
-        self.model, self.cache, self.proposer = model, model.new_cache(), drafter.new_proposer()
+    def __init__(self, members: Members, graphs: Graphs) -> None:
+        self.model, self.cache = members.model, members.model.new_cache()
+        self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
         self._searches: dict[int, Search] = {}
         # By the drafter's slot: the search that used it last, which of `auto`'s drafters that
         # asked, and the tokens that it was shown.
@@ -61,17 +64,17 @@ class BeamStep:
             check_rules(request.rules, self.model.config.decoder)
         self._searches |= {request.slot: Search(request) for request in requests}
 
-    def run(self, requests: Sequence[Request], plan: Plan) -> PassReport:
+    def run(self, plan: Plan) -> PassReport:
         began = time.perf_counter()
-        searches = [self._searches[request.slot] for request in requests]
+        searches = [self._searches[row.slot] for row in plan.rows]
         if plan.plain_passes > 1:
             return self._run_plainly(searches, plan.plain_passes)
         nodes = [search.unscored() for search in searches]
-        guesses = self._guess(searches)
-        plan.prune(requests, [[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
+        guesses = self._guess(dict(zip(searches, plan.rows, strict=True)))
+        plan.prune([[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
         path_probs = []
-        for request, own_nodes, own_guesses in zip(requests, nodes, guesses, strict=True):
-            likely = [guess for guess in own_guesses if guess.path_prob >= request.draft_threshold]
+        for row, own_nodes, own_guesses in zip(plan.rows, nodes, guesses, strict=True):
+            likely = [guess for guess in own_guesses if guess.path_prob >= row.threshold]
             own_nodes += [guess.node for guess in likely]
             path_probs.append([guess.path_prob for guess in likely])
         drafted = time.perf_counter()
@@ -104,7 +107,8 @@ class BeamStep:
         pairs = list(zip(searches, nodes, strict=True))
         states = self.model.decode(self.cache, [search.block(own) for search, own in pairs])
         flat = [(search, node) for search, own in pairs for node in own]
-        if self.proposer.reads_states or any(s.request.settings.keeps_states for s in searches):
+        keeps_states = any(search.request.settings.keeps_states for search in searches)
+        if keeps_states or self.drafter.members.reads_states:
             for row, (_, node) in enumerate(flat):
                 node.pass_states, node.row = states, row
         needed = max(search.candidates_needed for search in searches)
@@ -119,19 +123,20 @@ class BeamStep:
                 if error := overflow_error([candidates[0].log_prob]):
                     search.request.error = error
 
-    def _guess(self, searches: list[Search]) -> list[list[Guess]]:
+    def _guess(self, searches: dict[Search, Row]) -> list[list[Guess]]:
         """Each search's guesses, the likeliest first, which puts each after its parent."""
         frontier = [
             guess
-            for search in searches
-            if search.request.draft_limit
-            for guess in _predicted(search)
-            if guess.path_prob >= search.request.draft_threshold
+            for search, row in searches.items()
+            if row.limit
+            for guess in _predicted(search, row.limit)
+            if guess.path_prob >= row.threshold
         ]
         if not frontier:
             return [[] for _ in searches]
         # The beams themselves are scored anyway.
-        guesses = [guess for guess in frontier if guess.path_prob < 1] + self._drafted(frontier)
+        guesses = [guess for guess in frontier if guess.path_prob < 1]
+        guesses += self._drafted(frontier, searches)
         # A drafter may name a token twice.
         distinct = {guess.node: guess for guess in sorted(guesses, key=lambda g: g.path_prob)}
         by_search: dict[Search, list[Guess]] = {search: [] for search in searches}
@@ -139,63 +144,54 @@ class BeamStep:
             by_search[guess.search].append(guess)
         return list(by_search.values())
 
-    def _drafted(self, frontier: list[Guess]) -> list[Guess]:
+    def _drafted(self, frontier: list[Guess], planned: dict[Search, Row]) -> list[Guess]:
         """Ask the drafter to go on from each of these nodes."""
-        asked: dict[int, tuple[Guess, Request]] = {}
-        starting = []
+        asked: dict[int, tuple[Guess, Row]] = {}
         for guess in frontier:
-            if lent := self._lend_slot(guess, taken=asked.keys()):
-                branch, is_new = lent
+            if branch := self._branch(guess, planned[guess.search], taken=asked.keys()):
                 asked[branch.slot] = guess, branch
-                starting += [branch] if is_new else []
-        if starting:
-            self.proposer.start(starting)
         ordered = [asked[slot] for slot in sorted(asked)]
-        blocks = self.proposer.draft([branch for _, branch in ordered]) if ordered else []
+        blocks = self.drafter.draft([branch for _, branch in ordered]) if ordered else []
+        assert isinstance(blocks, list)
 
         guesses = []
-        for (guess, branch), raw in zip(ordered, blocks, strict=True):
-            block, nodes = trimmed(raw, branch, self.model.config.decoder.vocab_size), [guess.node]
+        for (guess, _), block in zip(ordered, blocks, strict=True):
+            nodes = [guess.node]
             for index in range(1, len(block.tokens)):
                 nodes.append(nodes[block.parents[index]].child(block.tokens[index]))
-                if block.tokens[index] not in branch.rules.eos_tokens:
+                if block.tokens[index] not in guess.search.rules.eos_tokens:
                     discount = guess.path_prob * _STEP_PROBABILITY ** (len(block.paths[index]) - 1)
                     guesses.append(
                         Guess(block.path_probs[index] * discount, guess.search, nodes[-1])
                     )
         return guesses
 
-    def _lend_slot(self, guess: Guess, taken: Container[int]) -> tuple[Request, bool] | None:
-        """Present a node to the drafter as a request, and say whether its slot starts anew.
+    def _branch(self, guess: Guess, row: Row, taken: Container[int]) -> Row | None:
+        """Present a node to the drafter as a row.
 
         A node that continues the tokens of one of the drafter's slots takes that slot.
         """
-        search, tokens, request = guess.search, guess.node.tokens, guess.search.request
-        reach = len(search.beams[0].node.tokens) + request.draft_limit
+        search, tokens = guess.search, guess.node.tokens
+        reach = len(search.beams[0].node.tokens) + row.limit
         limit = min(reach, search.rules.max_new_tokens) - len(tokens)
         count = DRAFTER_SLOTS_A_BEAM * search.settings.size
-        free = [
-            s for s in range(request.slot * count, (request.slot + 1) * count) if s not in taken
-        ]
+        free = [s for s in range(row.slot * count, (row.slot + 1) * count) if s not in taken]
         if limit <= 0 or not free:
             return None
-        slot = max(free, key=lambda slot: self._tokens_seen(slot, search, tokens))
-        seen = self._tokens_seen(slot, search, tokens)
-        self._shown[slot] = search, request.drafter, tokens
 
-        branch = copy(request)
-        branch.slot, branch.tokens, branch.draft_limit = slot, tokens, limit
-        branch.draft_threshold = request.draft_threshold / guess.path_prob
-        if self.proposer.reads_states:
-            branch.decoder_states = guess.node.states(max(seen - 1, 0))
-        return branch, not seen
+        def tokens_seen(slot: int) -> int:
+            """How many of the node's tokens the slot has seen, or 0 if it has seen any others."""
+            owner, drafter, seen = self._shown.get(slot, (None, 0, []))
+            is_own = owner is search and drafter == row.drafter and len(seen) < len(tokens)
+            return len(seen) if is_own and tokens[: len(seen)] == seen else 0
 
-    def _tokens_seen(self, slot: int, search: Search, tokens: list[int]) -> int:
-        """How many of these tokens the slot has seen, or 0 if it has seen any others."""
-        owner, drafter, seen = self._shown.get(slot, (None, 0, []))
-        is_own = owner is search and drafter == search.request.drafter
-        continues = is_own and len(seen) < len(tokens) and tokens[: len(seen)] == seen
-        return len(seen) if continues else 0
+        slot = max(free, key=tokens_seen)
+        if not (seen := tokens_seen(slot)):
+            self.drafter.forget([slot])
+        self._shown[slot] = search, row.drafter, tokens
+        states = guess.node.states(max(seen - 1, 0)) if self.drafter.members.reads_states else []
+        threshold = row.threshold / guess.path_prob
+        return Row(row.request, slot, tokens, states, row.drafter, limit, threshold)
 
 
 def _best_candidates(
@@ -206,8 +202,7 @@ def _best_candidates(
     As in transformers' beam search, the logit rules act on log-probabilities.
     """
     log_probs = model.logits(states).log_softmax(dim=-1)
-    scores = log_probs.clone()
-    apply_rules(scores, ((search.rules, node.tokens) for search, node in nodes))
+    scores = ruled_scores(log_probs, ((search.rules, node.tokens) for search, node in nodes))
     if rows := [row for row, (search, _) in enumerate(nodes) if search.rules.renormalizes]:
         # A row whose tokens are all banned stays so.
         scores[rows] -= scores[rows].logsumexp(-1, keepdim=True).nan_to_num(neginf=0)
@@ -222,18 +217,18 @@ def _native_candidates(
     """The same in one call to the C code."""
     native = model.native
     assert native
-    requests = request_list((s.request for s, _ in nodes), (node.tokens for _, node in nodes))
+    requests = request_list(Row(s.request, s.request.slot, node.tokens, []) for s, node in nodes)
     found = zeros("Candidate", len(nodes) * count)
     call(native.library.best_candidates, native.decoder, requests, buffer(states), count, found)
     candidates = (Candidate(each.token, each.score, each.log_prob) for each in found.data)
     return (list(islice(candidates, count)) for _ in nodes)
 
 
-def _predicted(search: Search) -> list[Guess]:
+def _predicted(search: Search, steps: int) -> list[Guess]:
     """Run the search ahead on the scores that are known, and list the unscored nodes it meets."""
     beams: list[tuple[float, Node | None]] = [(beam.score, beam.node) for beam in search.beams]
     met = []
-    for step in range(search.request.draft_limit + 1):
+    for step in range(steps + 1):
         ranked: list[tuple[float, Node | None, int]] = []
         for score, node in beams:
             if node and node.candidates is not None:

@@ -1,15 +1,12 @@
-"""What may come next in one output: forced, banned and penalised tokens, and the length limits."""
+"""What may come next in one output: forced, banned and penalised tokens, and the length limits.
 
-from __future__ import annotations
+Each backend applies the bans and penalties in one place: tensor_rules.py, and rules.h for C.
+"""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:  # the benchmark sends these rules to a process that must not load torch
-    from numpy import ndarray
-    from torch import Tensor
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -57,56 +54,18 @@ class LogitRules:
 
     def banned(self, history: Sequence[int]) -> list[int]:
         """The tokens that must not come next."""
-        banned = [*self.suppress_tokens, *self._ngram_completions(history)]
-        if len(history) <= self.min_new_tokens:
-            banned += self.eos_tokens
-        if len(history) == self.first_free_position:
-            banned += self.begin_suppress_tokens
-        for word in self.bad_words_ids:
-            if len(word) == 1 or tuple(history[1 - len(word) :]) == word[:-1]:
-                banned.append(word[-1])
-        return banned
+        # Imported here, as the benchmark sends these rules to a process that must not load torch.
+        from specdec.decoding.tensor_rules import banned_tokens
 
-    def apply(self, logits: Tensor | ndarray, history: Sequence[int]) -> None:
-        """Turn the [vocabulary] logits of the next token into its scores, in place."""
-        if banned := self.apply_all_but_bans(logits, history):
-            logits[banned] = -math.inf
+        return banned_tokens(self, [history])[0]
 
-    def apply_all_but_bans(self, logits: Tensor | ndarray, history: Sequence[int]) -> list[int]:
-        """Returns the tokens that are left to ban."""
-        if (forced := self.forced(history)) is not None:
-            logits[:] = -math.inf
-            logits[forced] = 0
-            return []
-        if self.repetition_penalty != 1:
-            seen = list(set(history))
-            before: Any = logits[seen]
-            penalty = self.repetition_penalty
-            logits[seen] = before.clip(max=0) * penalty + before.clip(min=0) / penalty
-        for token, nats in self.penalties:
-            logits[token] -= nats
-        return self.banned(history)
-
-    def _ngram_completions(self, history: Sequence[int]) -> Sequence[int]:
-        """The tokens that would complete an n-gram which the history already holds."""
-        size = self.no_repeat_ngram_size
-        if size <= 1:
-            return history if size else ()
-        last, stem = history[-1], history[1 - size :]
-        return [
-            history[end]
-            for end in range(size - 1, len(history))
-            if history[end - 1] == last and history[end + 1 - size : end] == stem
-        ]
+    def shared_part(self) -> "LogitRules":
+        """Without what may differ within a batch: the first tokens, and the length limit."""
+        return _shared_part(self)
 
 
-def apply_rules(logits: Tensor, contexts: Iterable[tuple[LogitRules, Sequence[int]]]) -> None:
-    """Turn [tokens, vocabulary] logits into scores, in place, by each one's rules and history."""
-    table = logits.numpy() if logits.is_cpu else logits  # NumPy indexes ten times as fast
-    rows: list[int] = []
-    tokens: list[int] = []
-    for index, (rules, history) in enumerate(contexts):
-        tokens += (banned := rules.apply_all_but_bans(table[index], history))
-        rows += [index] * len(banned)
-    if tokens:  # all at once, as each assignment waits for a GPU
-        table[rows, tokens] = -math.inf
+@lru_cache(maxsize=256)
+def _shared_part(rules: LogitRules) -> LogitRules:
+    return replace(
+        rules, start_token=0, max_new_tokens=0, forced_first_token=None, forced_prefix=()
+    )

@@ -4,28 +4,26 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 
+from specdec.decoding.drafting import Row
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request
 from specdec.kernels.bindings import Buffer, C, Pointer, array_of, integers, struct
 from specdec.model.config import StackConfig
 from specdec.model.native import check_input
 
 
-def request_list(requests: Iterable[Request], histories: Iterable[list[int]] = ()) -> Buffer:
-    """`histories`, if given, take the place of the requests' tokens."""
-    histories = iter(histories)
-    rows = [
+def request_list(rows: Iterable[Row]) -> Buffer:
+    fields = [
         {
-            "rules": _rules_struct(request.rules),
-            "history": integers(next(histories, request.tokens)),
-            "slot": request.slot,
-            "source_length": len(request.source),
-            "draft_limit": request.draft_limit,
-            "draft_threshold": request.draft_threshold,
+            "rules": _rules_struct(row.request.rules),
+            "history": integers(row.tokens),
+            "slot": row.slot,
+            "source_length": len(row.request.source),
+            "draft_limit": row.limit,
+            "draft_threshold": row.threshold,
         }
-        for request in requests
+        for row in rows
     ]
-    return array_of("Request", rows)
+    return array_of("Request", fields)
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.sampler import Sampler, SamplingSettings
-from specdec.model.blocks import Block
 from specdec.options import BeamSettings
 
 if TYPE_CHECKING:
@@ -112,13 +111,6 @@ class Request:
         # [tokens, width] for each pass: the states that chose the tokens, if anything reads them.
         self.decoder_states: list[Tensor] = []
 
-        # The draft policy sets these before each pass: which of `auto`'s drafters to ask, the most
-        # tokens to draft, and the least path probability that a draft token needs.
-        self.drafter, self.draft_limit, self.draft_threshold = 0, 0, 0.0
-        # How many drafts in a row were rejected whole, how many passes to go without one, and how
-        # often such misses have made it try another drafter.
-        self.draft_misses = self.draft_pause = self.drafter_switches = 0
-
     @property
     def passes(self) -> int:
         return len(self.accepted_lengths)
@@ -140,22 +132,6 @@ class Request:
     def source_as(self, target_ids: Sequence[int] | None) -> list[int]:
         """The source in the output's ids. `target_ids` gives each token's, where the two differ."""
         return self.source if target_ids is None else [target_ids[token] for token in self.source]
-
-    def empty_block(self) -> Block:
-        """The next pass's block, for a drafter to add to."""
-        return Block.root(self.slot, self.tokens[-1])
-
-    def last_states(self, count: int) -> Tensor:
-        """[count, width]: the decoder states that chose the last `count` tokens."""
-        parts: list[Tensor] = []
-        for states in reversed(self.decoder_states):
-            if count <= 0:
-                break
-            if states.shape[0] == count and not parts:  # the usual case needs no copy
-                return states
-            parts.append(states[-count:])
-            count -= states.shape[0]
-        return torch.cat(parts[::-1]) if parts else self.encoder_states[:0]
 
     def extend(
         self, tokens: list[int], log_probs: list[float], states: Tensor | None, passes: int = 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from specdec.decoding.acceptance import overflow_error
+from specdec.decoding.step import overflow_error
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
-from specdec.decoding.request import Request, shared_length
-from specdec.drafters.trees import Chain
-from specdec.model.blocks import Block
-from specdec.model.graphs import (
-    Extent,
-    StaticCache,
-    StaticPass,
-    bucket,
-    every_slot,
-    to_device,
+from specdec.decoding.drafting import (
+    Description,
+    NewProposer,
+    PaddedDraft,
+    Proposer,
+    Row,
+    RowTensors,
+    rows_by_slot,
 )
+from specdec.decoding.request import shared_length
+from specdec.decoding.tensor_rules import TensorRules, tensor_rules
+from specdec.drafters.trees import Chain
+from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
+from specdec.loaders.opening import AnyCheckpoint
+from specdec.model.blocks import Block, to_device
+from specdec.model.cache import Extent
+from specdec.model.passes import Pass
 from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
@@ -28,116 +32,126 @@ from specdec.model.transformer import EncoderDecoder
 _GRAPH_CHAIN_LENGTH = 3
 
 
-def autoregressive_drafter(model: EncoderDecoder, verifier_vocab_size: int) -> LoadedDrafter:
-    return LoadedDrafter(
-        partial(AutoregressiveDrafter, model, verifier_vocab_size),
-        partial(AutoregressiveGraphDrafter, model),
-        model.token_bytes,
+def smaller_model(checkpoint: AnyCheckpoint) -> Description:
+    def load(verifier: EncoderDecoder) -> NewProposer:
+        model, size = checkpoint.load_model(verifier.backend), verifier.config.decoder.vocab_size
+        return lambda workspace: (
+            RecordedChains(model, size, workspace.graphs)
+            if workspace.graphs.records
+            else AutoregressiveDrafter(model, size)
+        )
+
+    return Description(
+        checkpoint.name,
+        load,
+        samples=True,
+        is_hugging_face_model=not isinstance(checkpoint, FairseqCheckpoint),
+        token_bytes=lambda model: checkpoint.config.decoder.cached_values * model.dtype.itemsize,
     )
 
 
 class AutoregressiveDrafter(Proposer):
+    """The host reads each token, so it can draw it, or stop at a doubtful one."""
+
     def __init__(self, model: EncoderDecoder, verifier_vocab_size: int) -> None:
         self._model, self._verifier_vocab_size = model, verifier_vocab_size
         self._cache = model.new_cache()
-        # By slot: the tokens that are in the cache. A slot is missing until its source is encoded.
+        # By slot: the tokens that are in the cache.
         self._cached: dict[int, list[int]] = {}
 
-    def start(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._cached.pop(request.slot, None)
+    def start(self, rows: Sequence[Row]) -> None:
+        self._model.start(self._cache, [row.slot for row in rows], _sources(self._model, rows))
+        self._cached |= {row.slot: [] for row in rows}
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        asked = [request for request in requests if request.draft_limit]
-        if new := [request for request in asked if request.slot not in self._cached]:
-            self._model.start(self._cache, [r.slot for r in new], _sources(self._model, new))
-        for request in asked:
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        for row in rows:
             # Rejected tokens are forgotten. The newest is always fed again, for its logits.
-            length = shared_length([self._cached.get(request.slot, []), request.tokens[:-1]])
-            self._cached[request.slot] = request.tokens[:length]
-            self._cache.lengths[request.slot] = length
-        chains = [Chain(request) for request in requests]
+            length = shared_length([self._cached[row.slot], row.tokens[:-1]])
+            self._cached[row.slot], self._cache.lengths[row.slot] = row.tokens[:length], length
+        chains = [Chain(row) for row in rows]
         while growing := [chain for chain in chains if self._can_grow(chain)]:
-            Chain.grow(growing, self._next_scores(growing))
+            Chain.grow(growing, Chain.scores(growing, self._next_logits(growing)))
         return [chain.block for chain in chains]
 
     def _can_grow(self, chain: Chain) -> bool:
         positions = self._model.config.decoder.max_positions
         # Another token costs a pass of this model too, so the threshold is higher.
-        is_likely = chain.can_grow(math.sqrt(chain.request.draft_threshold))
+        is_likely = chain.can_grow(math.sqrt(chain.row.threshold))
         return is_likely and (positions is None or len(chain.history) <= positions)
 
-    def _next_scores(self, chains: list[Chain]) -> Tensor:
+    def _next_logits(self, chains: list[Chain]) -> Tensor:
         """One pass of the small model: [chains, the verifier's vocabulary]."""
         vocab_size = self._model.config.decoder.vocab_size
         blocks = []
         for chain in chains:
-            unseen = chain.history[len(self._cached[chain.request.slot]) :]
-            blocks.append(Block.chain(chain.request.slot, _within(unseen, vocab_size)))
+            unseen = chain.history[len(self._cached[chain.row.slot]) :]
+            blocks.append(Block.chain(chain.row.slot, _within(unseen, vocab_size)))
         ends = [end - 1 for end in accumulate(len(block.tokens) for block in blocks)]
         logits = self._model.logits(self._model.decode(self._cache, blocks)[ends])
-        scores = F.pad(logits, (0, self._verifier_vocab_size - vocab_size), value=-math.inf)
-        for chain, block, own_scores in zip(chains, blocks, scores, strict=True):
+        for chain, block in zip(chains, blocks, strict=True):
             self._cache.keep(block.slot, block.paths[-1])
             self._cached[block.slot] = list(chain.history)
-            chain.request.rules.apply(own_scores, chain.history)
-        return scores
+        return _resized(logits, self._verifier_vocab_size)
 
 
-class AutoregressiveGraphDrafter:
-    """A greedy chain in one graph. It ignores the logit rules, which the verifier applies."""
+class RecordedChains(Proposer):
+    """A greedy chain in one graph."""
 
-    reads_states = False
+    def __init__(self, model: EncoderDecoder, verifier_vocab_size: int, graphs: Graphs) -> None:
+        self._model, self._verifier_vocab_size, self._graphs = model, verifier_vocab_size, graphs
+        self.cache = graphs.new_cache(model.config.decoder, model.dtype)
 
-    def __init__(self, model: EncoderDecoder, graphs: Graphs) -> None:
-        self._model, self._graphs = model, graphs
-        self.cache = StaticCache(model.config.decoder, model.dtype, model.device)
+    def start(self, rows: Sequence[Row]) -> None:
+        self._model.start(self.cache, [row.slot for row in rows], _sources(self._model, rows))
 
-    def start(self, requests: Sequence[Request]) -> None:
-        self._model.start(self.cache, [r.slot for r in requests], _sources(self._model, requests))
-
-    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
-        count = max(request.draft_limit for request in requests)
-        if requests[0].settings.block_size is None:
+    def draft(self, rows: Sequence[Row]) -> PaddedDraft:
+        count, cache, device = max(row.limit for row in rows), self.cache, self._model.device
+        if rows[0].request.settings.block_size is None:
             count = min(count, _GRAPH_CHAIN_LENGTH)
-        if not count:
-            return None
         # The host never sees the drafts, so the accepted tokens are read again.
-        cache, device, slots = self.cache, self._model.device, [r.slot for r in requests]
-        unread = {r.slot: r.tokens[cache.lengths[r.slot] :] for r in requests}
-        window = bucket(max(map(len, unread.values())))
-        extent = cache.extent(slots, window + count)
+        unread = {row.slot: row.tokens[cache.lengths[row.slot] :] for row in rows}
+        extent = cache.extent({slot: len(tokens) for slot, tokens in unread.items()}, spare=count)
         described = {
-            slot: [cache.lengths[slot], cache.source_lengths[slot], len(tokens), *tokens]
-            + [0] * (window - len(tokens))
-            for slot, tokens in unread.items()
+            slot: [cache.source_lengths[slot], len(own), *own, *[0] * (extent.sizes[0] - len(own))]
+            for slot, own in unread.items()
         }
-        inputs = [to_device(every_slot(described), device)]
-        tokens, confidence = self._graphs.run(self._chains, (extent, count), inputs, cache.stores)
-        cache.lengths |= {request.slot: len(request.tokens) for request in requests}
-        wanted = to_device(slots, device)
-        return PaddedDraft.chains(tokens[wanted], confidence[wanted])
+        inputs = [to_device(extent.rows(described), device)]
+        inputs += RowTensors.of(rows_by_slot(extent, rows), count, self._graphs)
+        settings = tensor_rules(rows[0].request.rules, device), extent
+        draft = PaddedDraft(*self._graphs.run(self._chains, settings, inputs, cache.stores))
+        cache.lengths |= {row.slot: len(row.tokens) for row in rows}
+        return draft.select([row.slot for row in rows])
 
-    def _chains(self, extent: Extent, count: int, described: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens and confidence, [slots, count] each."""
-        model, cache = self._model, self.cache
-        starts, source_lengths, unread = described[:, :3].unbind(1)
-        tokens = described[:, 3:].clamp(max=model.config.decoder.vocab_size - 1)
-        slots = torch.arange(len(tokens), device=tokens.device)
-        drafted, confidence = [], []
-        for _ in range(count):
-            step = StaticPass.chain(extent, starts, source_lengths, tokens.shape[1])
-            states = step.decode(model, cache, tokens)[slots, unread - 1]
-            probability, token = model.logits(states).softmax(dim=1).max(dim=1)
-            drafted.append(token)
-            confidence.append(probability)
-            tokens, starts, unread = token[:, None], starts + unread, torch.ones_like(unread)
-        return torch.stack(drafted, dim=1), torch.stack(confidence, dim=1)
+    def _chains(
+        self, rules: TensorRules, extent: Extent, described: Tensor, *tensors: Tensor
+    ) -> PaddedDraft:
+        """A row of `described` is the source's length, a number of unread tokens, and those."""
+        model, rows, tokens = self._model, RowTensors(*tensors), described[:, 2:]
+        (source_lengths, unread), lengths = described[:, :2].unbind(1), rows.sizes[:, 0]
+        slots, histories = torch.arange(len(tokens), device=tokens.device), rows.histories
+        steps = []
+        for forced in rows.forced.unbind(1):
+            inputs = Pass.chains(extent, lengths - unread, source_lengths)
+            known = tokens.clamp(max=model.config.decoder.vocab_size - 1)
+            states = inputs.layout.pad(model.run_pass(self.cache, inputs, known))[slots, unread - 1]
+            logits = _resized(model.logits(states), self._verifier_vocab_size)
+            steps.append(rules.scores(logits, histories, lengths, forced).softmax(1).max(dim=1))
+            tokens = steps[-1].indices[:, None]
+            if rules.reads_history:
+                histories = histories.scatter(1, lengths[:, None], tokens)
+            lengths, unread = lengths + 1, torch.ones_like(unread)
+            extent = extent._replace(sizes=(1,) * len(tokens))
+        confidence, drafted = (torch.stack(each, dim=1) for each in zip(*steps, strict=True))
+        return PaddedDraft.chains(drafted, confidence)
 
 
-def _sources(model: EncoderDecoder, requests: Sequence[Request]) -> list[list[int]]:
+def _sources(model: EncoderDecoder, rows: Sequence[Row]) -> list[list[int]]:
     encoder = model.config.encoder
-    return [_within(r.source[: encoder.max_positions], encoder.vocab_size) for r in requests]
+    return [_within(r.request.source[: encoder.max_positions], encoder.vocab_size) for r in rows]
+
+
+def _resized(logits: Tensor, vocab_size: int) -> Tensor:
+    return F.pad(logits, (0, vocab_size - logits.shape[1]), value=-math.inf)
 
 
 def _within(tokens: list[int], vocab_size: int) -> list[int]:

@@ -15,15 +15,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.decoding.drafting import LoadedDrafter, PaddedDraft, Proposer
-from specdec.decoding.request import Request
+from specdec.decoding.drafting import (
+    Description,
+    NewProposer,
+    PaddedDraft,
+    Proposer,
+    Row,
+    Workspace,
+    padded_rows,
+)
 from specdec.errors import check_format, failing_as
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
 from specdec.loaders.identity import VerifierIdentity
-from specdec.model.blocks import Block
+from specdec.model.blocks import Block, to_device
 from specdec.model.build import build_small_model
-from specdec.model.graphs import bucket, to_device
-from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 FORMAT_VERSION = 1
@@ -58,60 +63,32 @@ class BlockwiseHeads(nn.Module):
 
 
 class BlockwiseDrafter(Proposer):
-    reads_states = True
+    """For either backend. As in the paper, its guesses ignore the logit rules."""
 
-    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder) -> None:
-        self._heads, self._verifier = heads, verifier
+    def __init__(
+        self, heads: BlockwiseHeads, verifier: EncoderDecoder, workspace: Workspace
+    ) -> None:
+        self._heads, self._verifier, self._graphs = heads, verifier, workspace.graphs
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        blocks = {request: request.empty_block() for request in requests}
-        # Before its first pass, a request has no state to draft from.
-        if drafting := [r for r in requests if r.draft_limit and len(r.tokens) > 1]:
-            depth = max(request.draft_limit for request in drafting)
-            last = torch.cat([request.last_states(1) for request in drafting])
-            draft = _chains(self._heads, self._verifier, depth, last)
-            chains = zip(drafting, draft.tokens.tolist(), draft.path_probs.tolist(), strict=True)
-            for request, tokens, path_probs in chains:
-                for parent, token in enumerate(tokens):
-                    blocks[request].add(token, parent, path_probs[parent])
-        return list(blocks.values())
+    def draft(self, rows: Sequence[Row]) -> list[Block] | PaddedDraft:
+        # Before its first pass, a row has no state. It borrows one, and its guesses are discarded.
+        if not (ready := next((row for row in rows if len(row.tokens) > 1), None)):
+            return [row.empty_block() for row in rows]
+        graphs, padded = self._graphs, padded_rows(rows, self._graphs)
+        last = torch.cat([(r if len(r.tokens) > 1 else ready).last_states(1) for r in padded])
+        is_new = to_device([len(row.tokens) == 1 for row in padded], graphs.device, bool)
+        depth = graphs.size(max(row.limit for row in rows))
+        return PaddedDraft(*graphs.run(self._chains, (depth,), [last, is_new])).select(
+            range(len(rows))
+        )
 
-
-class BlockwiseGraphDrafter:
-    """The same drafts in a CUDA graph."""
-
-    reads_states = True
-
-    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder, graphs: Graphs) -> None:
-        self._heads, self._verifier, self._graphs = heads, verifier, graphs
-
-    def start(self, requests: Sequence[Request]) -> None:
-        pass
-
-    def draft(self, requests: Sequence[Request]) -> PaddedDraft | None:
-        drafting = {i: r for i, r in enumerate(requests) if r.draft_limit and len(r.tokens) > 1}
-        if not drafting:
-            return None
-        rows = range(bucket(len(requests)))
-        # The other rows repeat one that drafts, and their guesses are discarded.
-        last = [drafting.get(row, drafting[min(drafting)]).last_states(1) for row in rows]
-        is_idle = to_device([row not in drafting for row in rows], self._verifier.device, bool)
-        draft = self._graphs.run(self._blocks, (), [torch.cat(last), is_idle])
-        return PaddedDraft(*(part[: len(requests)] for part in draft))
-
-    def _blocks(self, last: Tensor, is_idle: Tensor) -> tuple[Tensor, ...]:
-        draft = _chains(self._heads, self._verifier, self._heads.config.block_size, last)
-        return draft.tokens, draft.parents, draft.path_probs.masked_fill(is_idle[:, None], -1)
-
-
-def _chains(
-    heads: BlockwiseHeads, verifier: EncoderDecoder, depth: int, last: Tensor
-) -> PaddedDraft:
-    """From each request's last decoder state, [requests, width]."""
-    states = heads(last.float())[:, :depth].to(verifier.dtype)
-    logits = verifier.logits(states.flatten(0, 1).contiguous())
-    confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
-    return PaddedDraft.chains(guesses, confidence)
+    def _chains(self, depth: int, last: Tensor, is_new: Tensor) -> PaddedDraft:
+        """From each row's last decoder state, [rows, width]."""
+        states = self._heads(last.float())[:, :depth].to(self._verifier.dtype)
+        logits = self._verifier.logits(states.flatten(0, 1).contiguous())
+        confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
+        draft = PaddedDraft.chains(guesses, confidence)
+        return draft._replace(path_probs=draft.path_probs.masked_fill(is_new[:, None], -1))
 
 
 def heads_loss(
@@ -176,12 +153,15 @@ class StoredBlockwise:
         self._stored = stored
         self.record = BlockwiseRecord.from_json(stored.settings[BLOCKWISE_SETTING], stored.name)
 
-    def load(self, verifier: EncoderDecoder) -> LoadedDrafter:
+    def describe(self) -> Description:
+        size = self.record.config.block_size
+        return Description(self._stored.name, self._load, max_block_size=size, reads_states=True)
+
+    def _load(self, verifier: EncoderDecoder) -> NewProposer:
         stored, make = self._stored, partial(BlockwiseHeads, self.record.config)
         tensors = {
             key.removeprefix(PREFIX): stored.detached(t) for key, t in stored.weights.items()
         }
         with failing_as(f"the weights of {stored.name} do not fit its settings", RuntimeError):
             heads = build_small_model(make, tensors, verifier.backend)
-        in_graph = partial(BlockwiseGraphDrafter, heads, verifier)
-        return LoadedDrafter(partial(BlockwiseDrafter, heads, verifier), in_graph)
+        return partial(BlockwiseDrafter, heads, verifier)

@@ -1,27 +1,26 @@
 """From what the user gives as a drafter to one that is known to fit the verifier."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from specdec.decoding.drafting import LoadedDrafter, Member, NoDrafter
+from specdec.decoding.drafting import Description
 from specdec.drafters.attached.checkpoint import (
     StoredDrafter,
     shipped_drafters,
     shipped_drafters_for,
 )
-from specdec.drafters.auto import auto_drafter
-from specdec.drafters.autoregressive import autoregressive_drafter
+from specdec.drafters.autoregressive import smaller_model
 from specdec.drafters.blockwise import StoredBlockwise
-from specdec.drafters.copy import copy_drafter, hint_drafter
+from specdec.drafters.copy import HINT_DRAFTER, copy_drafter
 from specdec.drafters.custom import Drafter, custom_drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
-from specdec.drafters.ngram import NgramDrafter, StoredNgrams
-from specdec.drafters.self_drafter import can_draft_for_itself, rounded_token_cost, self_drafter
+from specdec.drafters.ngram import StoredNgrams
+from specdec.drafters.self_drafter import SELF_DRAFTER
 from specdec.errors import SpecDecError, option
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
@@ -40,7 +39,6 @@ from specdec.loaders.opening import (
 )
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
-from specdec.model.transformer import EncoderDecoder
 from specdec.options import Options
 
 if TYPE_CHECKING:
@@ -49,22 +47,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DrafterChoice:
-    """A drafter whose weights, if it has any, are still to be loaded."""
+    """What `drafter` names: `auto`'s members, the likeliest to pay first; or one; or none."""
 
     name: str
-    # From the loaded verifier.
-    load: Callable[[EncoderDecoder], LoadedDrafter]
-    # The longest block that it can draft, if there is a limit.
-    max_block_size: int | None = None
-    # Whether it may draw its tokens at random, under sampling. Then a draft can change a seeded
-    # sample, so its length must not depend on timing.
-    samples: bool = True
-    serves_beams: bool = True
-    is_hugging_face_model: bool = False
-    reads_hints: bool = False
+    members: Sequence[Description]
+
+    @classmethod
+    def alone(cls, description: Description) -> "DrafterChoice":
+        return cls(description.name, [description])
+
+    @property
+    def max_block_size(self) -> int | None:
+        """The longest block that it can draft, if there is a limit."""
+        return self.members[0].max_block_size if self.members else 0
+
+    @property
+    def serves_beams(self) -> bool:
+        return not self.members or any(each.serves_beams for each in self.members)
+
+    @property
+    def is_hugging_face_model(self) -> bool:
+        return any(each.is_hugging_face_model for each in self.members)
 
     def check_hint(self, options: Options) -> None:
-        if not self.reads_hints:
+        if not any(each.needs_hint for each in self.members):
             raise SpecDecError(
                 f"a hint needs {option('drafter')} auto, as {self.name} does not read it"
             )
@@ -89,74 +95,44 @@ class DrafterChoice:
             )
 
 
-NO_DRAFTER = DrafterChoice("none", lambda _: LoadedDrafter(NoDrafter), max_block_size=0)
-
-
-def _copy(verifier: AnyCheckpoint) -> DrafterChoice:
-    return DrafterChoice("copy", lambda m: copy_drafter(m, target_ids(verifier)), samples=False)
-
-
-_SELF = DrafterChoice("self", self_drafter, samples=False, serves_beams=False)
-# For one request in a batch, with its share of reading the source.
-_ATTACHED_SECONDS = 6e-4
-
-
-def _auto(verifier: AnyCheckpoint) -> DrafterChoice:
-    trained = shipped_drafters_for(verifier)
-
-    def load(model: EncoderDecoder) -> LoadedDrafter:
-        def member(choice: DrafterChoice, **facts: Any) -> Member:
-            return Member(choice.name, cache(partial(choice.load, model)), **facts)
-
-        members = [
-            member(
-                _attached(each, verifier),
-                token_bytes=each.config.token_bytes,
-                request_seconds=_ATTACHED_SECONDS,
-                reads_states=True,
-            )
-            for each in trained
-        ]
-        members.append(member(_copy(verifier)))
-        if can_draft_for_itself(model.backend):
-            members.append(member(_SELF, token_cost=rounded_token_cost(model), serves_beams=False))
-        members.append(member(DrafterChoice("hint", hint_drafter), needs_hint=True))
-        return auto_drafter(model, members)
-
-    return DrafterChoice("auto", load, samples=False, reads_hints=True)
+def _auto(verifier: AnyCheckpoint) -> list[Description]:
+    trained = [stored.describe(verifier) for stored in shipped_drafters_for(verifier)]
+    return [*trained, *BUILT_IN["copy"](verifier), SELF_DRAFTER, HINT_DRAFTER]
 
 
 def names_in_auto(verifier: AnyCheckpoint, backend: Backend) -> list[str]:
-    """The drafters that `auto` chooses among."""
-    names = [stored.name for stored in shipped_drafters_for(verifier)]
-    return [*names, "copy", *["self"] * can_draft_for_itself(backend)]
+    """The drafters that `auto` chooses among, for a request with no hint."""
+    return [each.name for each in _auto(verifier) if each.runs_on(backend) and not each.needs_hint]
 
 
-# The drafters that need no file, by name.
-BUILT_IN: dict[str, Callable[[AnyCheckpoint], DrafterChoice]] = {
+# The members of each choice that needs no file, by name.
+BUILT_IN: dict[str, Callable[[AnyCheckpoint], list[Description]]] = {
     "auto": _auto,
-    "copy": _copy,
-    "self": lambda _: _SELF,
-    "none": lambda _: NO_DRAFTER,
+    "copy": lambda verifier: [copy_drafter(partial(target_ids, verifier))],
+    "self": lambda _: [SELF_DRAFTER],
+    "none": lambda _: [],
 }
 
 
 def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
+    if isinstance(drafter, str) and drafter in BUILT_IN:
+        return DrafterChoice(drafter, BUILT_IN[drafter](verifier))
+    return DrafterChoice.alone(_describe(drafter, verifier))
+
+
+def _describe(drafter: object, verifier: AnyCheckpoint) -> Description:
     if isinstance(drafter, Drafter) and not isinstance(drafter, type):
-        size = verifier.config.decoder.vocab_size
-        return DrafterChoice(type(drafter).__name__, lambda _: custom_drafter(drafter, size))
+        return custom_drafter(drafter)
     if not isinstance(drafter, str | os.PathLike):
         raise SpecDecError(
             f"the drafter must be {', '.join(map(repr, BUILT_IN))}, a model, or an object with "
             f"the methods start and draft, not {drafter!r}"
         )
-    if isinstance(drafter, str) and drafter in BUILT_IN:
-        return BUILT_IN[drafter](verifier)
     opened = _open(os.fspath(drafter), option("drafter"), BUILT_IN)
     if isinstance(opened, StoredNgrams):
         return _ngrams(opened, verifier)
     if isinstance(opened, StoredDrafter):
-        return attached_choice(opened, verifier)
+        return _attached(opened, verifier)
     if isinstance(opened, StoredModel):
         is_blockwise = BLOCKWISE_SETTING in opened.settings
         return (_blockwise if is_blockwise else _from_fairseq)(opened, verifier)
@@ -164,7 +140,7 @@ def choose_drafter(drafter: object, verifier: AnyCheckpoint) -> DrafterChoice:
         _check_sizes(opened.name, opened.config, verifier, spare_rows=1)
     elif opened.tokenizer.vocabularies() != verifier.tokenizer.vocabularies():
         raise _another_vocabulary(opened.name, verifier)
-    return _smaller_model(opened)
+    return smaller_model(opened)
 
 
 def _open(
@@ -202,35 +178,29 @@ def open_attached(name: str, verifier: AnyCheckpoint) -> tuple[StoredDrafter, An
     return opened, former
 
 
-def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> DrafterChoice:
+def _ngrams(stored: StoredNgrams, verifier: AnyCheckpoint) -> Description:
     target = verifier.dictionaries()[1]
     if stored.vocabulary != digest([target]):
         raise _another_vocabulary(stored.name, verifier)
-
-    def load(_: EncoderDecoder) -> LoadedDrafter:
-        return LoadedDrafter(partial(NgramDrafter, stored.load(len(target))))
-
-    return DrafterChoice(stored.name, load)
+    return stored.describe(len(target))
 
 
 def attached_choice(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
+    return DrafterChoice.alone(_attached(stored, verifier))
+
+
+def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> Description:
     stored.verifier.check(verifier, stored.name)
-    return _attached(stored, verifier)
+    return stored.describe(verifier)
 
 
-def _attached(stored: StoredDrafter, verifier: AnyCheckpoint) -> DrafterChoice:
-    return DrafterChoice(
-        stored.name, lambda model: stored.load(model, target_ids(verifier)), samples=False
-    )
-
-
-def _blockwise(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
+def _blockwise(stored: StoredModel, verifier: AnyCheckpoint) -> Description:
     heads = StoredBlockwise(stored)
     heads.record.verifier.check(verifier, stored.name)
-    return DrafterChoice(stored.name, heads.load, heads.record.config.block_size, samples=False)
+    return heads.describe()
 
 
-def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice:
+def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> Description:
     trained_with = stored.settings.get(DIGEST_SETTING)
     if trained_with is None and isinstance(verifier, FairseqCheckpoint):
         beside = dictionaries_in(Path(stored.name).parent, stored.settings)
@@ -238,25 +208,11 @@ def _from_fairseq(stored: StoredModel, verifier: AnyCheckpoint) -> DrafterChoice
     if trained_with and trained_with != digest(verifier.dictionaries()):
         raise _another_vocabulary(stored.name, verifier)
     if not stored.is_spec_drafter:
-        return _smaller_model(FairseqCheckpoint(stored, verifier.dictionaries()))
+        return smaller_model(FairseqCheckpoint(stored, verifier.dictionaries()))
 
     checkpoint = SpecDrafterCheckpoint(stored)
     _check_sizes(stored.name, checkpoint.config.model, verifier)
-    return DrafterChoice(
-        stored.name,
-        lambda model: independent_drafter(checkpoint.load_model(model.backend)),
-        checkpoint.config.block_size,
-        samples=False,
-    )
-
-
-def _smaller_model(checkpoint: AnyCheckpoint) -> DrafterChoice:
-    def load(verifier: EncoderDecoder) -> LoadedDrafter:
-        model = checkpoint.load_model(verifier.backend)
-        return autoregressive_drafter(model, verifier.config.decoder.vocab_size)
-
-    is_hugging_face = not isinstance(checkpoint, FairseqCheckpoint)
-    return DrafterChoice(checkpoint.name, load, is_hugging_face_model=is_hugging_face)
+    return independent_drafter(stored.name, checkpoint)
 
 
 def _check_sizes(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row
 from specdec.decoding.request import Request
 from specdec.drafters.native import NativeDrafts
 from specdec.drafters.trees import Tree
@@ -42,24 +42,22 @@ class _Origin(NamedTuple):
         return _Source(self.tokens(request), self.goes_on, self.starts_alike)
 
 
-def copy_drafter(model: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
+def copy_drafter(target_ids: Callable[[], Sequence[int] | None]) -> Description:
     """`target_ids` gives each source token's id in the output, where the two differ."""
-    return _loaded(model, _source_of(target_ids))
-
-
-def hint_drafter(model: EncoderDecoder) -> LoadedDrafter:
-    """Only requests that have a hint may ask it."""
-    return _loaded(model, _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT, _STARTS_ALIKE))
+    return Description("copy", lambda model: _load(_source_of(target_ids()), model))
 
 
 def _source_of(target_ids: Sequence[int] | None) -> _Origin:
     return _Origin(lambda request: request.source_as(target_ids), _GOES_ON)
 
 
-def _loaded(model: EncoderDecoder, origin: _Origin) -> LoadedDrafter:
-    if model.native:
-        return LoadedDrafter(partial(NativeCopyDrafter, model.native.library, origin))
-    return LoadedDrafter(partial(CopyDrafter, origin))
+def _load(origin: _Origin, model: EncoderDecoder) -> NewProposer:
+    native = model.native
+    return lambda _: NativeCopyDrafter(native.library, origin) if native else CopyDrafter(origin)
+
+
+_HINT = _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT, _STARTS_ALIKE)
+HINT_DRAFTER = Description("hint", partial(_load, _HINT), needs_hint=True)
 
 
 class _Source:
@@ -112,23 +110,22 @@ class CopyDrafter(Proposer):
         # By slot. A source is indexed only once it is drafted from.
         self._sources: dict[int, _Source] = {}
 
-    def start(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._sources.pop(request.slot, None)
+    def start(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self._sources.pop(row.slot, None)
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        return [self._draft(each) if each.draft_limit else each.empty_block() for each in requests]
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        return [self._draft(row) if row.limit else row.empty_block() for row in rows]
 
-    def _draft(self, request: Request) -> Block:
-        if (source := self._sources.get(request.slot)) is None:
-            source = self._sources[request.slot] = self._origin.indexed(request)
+    def _draft(self, row: Row) -> Block:
+        if (source := self._sources.get(row.slot)) is None:
+            source = self._sources[row.slot] = self._origin.indexed(row.request)
         # For each node of the frontier.
-        tree, alignments = Tree(request), [source.alignment_after(request.tokens)]
+        tree, alignments = Tree(row), [source.alignment_after(row.tokens)]
         while tree.frontier:
-            banned = (request.rules.banned(node.history) for node in tree.frontier)
-            parents = tree.grow(list(map(source.likeliest, alignments, banned)))
+            parents = tree.grow(lambda node, banned: source.likeliest(alignments[node], banned))
             grown = zip(parents, tree.frontier, strict=True)
-            alignments = [source.after(alignments[old], node.history[-1]) for old, node in grown]
+            alignments[:] = [source.after(alignments[old], node.history[-1]) for old, node in grown]
         return tree.block()
 
 
@@ -149,18 +146,12 @@ class NativeCopyDrafter(Proposer):
         # By slot: a `CopySource`.
         self._sources: dict[int, Pointer] = {}
 
-    def start(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._sources.pop(request.slot, None)
+    def start(self, rows: Sequence[Row]) -> None:
+        self._sources |= {r.slot: _source_struct(self._origin.indexed(r.request)) for r in rows}
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        return self._drafts.blocks(requests, self._prepare)
-
-    def _prepare(self, requests: list[Request]) -> Sequence[object]:
-        for request in requests:
-            if request.slot not in self._sources:
-                self._sources[request.slot] = _source_struct(self._origin.indexed(request))
-        return self._model, array_of("CopySource *", [self._sources[r.slot] for r in requests])
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        sources = array_of("CopySource *", [self._sources[row.slot] for row in rows])
+        return self._drafts.blocks(rows, self._model, sources)
 
 
 def _source_struct(source: _Source) -> Pointer:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from typing import Any, Protocol, TypeVar, runtime_checkable
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -11,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.drafting import LoadedDrafter, Proposer
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Request, Settings
+from specdec.decoding.request import Settings
 from specdec.decoding.sampler import Sampler
 from specdec.errors import SpecDecError
 from specdec.model.blocks import Block, Ragged
+from specdec.model.transformer import EncoderDecoder
 
 State = TypeVar("State")
 
@@ -125,101 +125,103 @@ class _Call:
 
     state: Any = None
     # By the slot that the drafter was shown.
-    holders: WeakValueDictionary[int, Request] = field(default_factory=WeakValueDictionary)
+    holders: WeakValueDictionary[int, Row] = field(default_factory=WeakValueDictionary)
 
-    def seat(self, request: Request, replaced: Request | None) -> int:
-        """The slot to show for a request, which takes the place of `replaced` in its batch."""
+    def seat(self, row: Row, replaced: Row | None) -> int:
+        """The slot to show for a row, which takes the place of `replaced` in its batch."""
 
         def is_free(slot: int) -> bool:
-            held = self.holders.get(slot, request)
-            return held in (request, replaced) or held.is_finished or held.slot < 0
+            if (held := self.holders.get(slot, replaced)) is None or held is replaced:
+                return True
+            # A request that started again has a new list of tokens.
+            has_moved = not held.request.settings.beams and held.tokens is not held.request.tokens
+            return has_moved or held.request.is_finished
 
         # After a failed pass, a call's requests can have the same slot in two batches.
-        slot = next(filter(is_free, count(request.slot)))
-        self.holders[slot] = request
+        slot = next(filter(is_free, count(row.slot)))
+        self.holders[slot] = row
         return slot
 
 
-def custom_drafter(drafter: Drafter[Any], vocab_size: int) -> LoadedDrafter:
-    # A call is known by its settings.
-    calls: WeakKeyDictionary[Settings, _Call] = WeakKeyDictionary()
-    return LoadedDrafter(partial(CustomDrafter, drafter, vocab_size, calls))
+def custom_drafter(drafter: Drafter[Any]) -> Description:
+    def load(verifier: EncoderDecoder) -> NewProposer:
+        # A call is known by its settings.
+        calls: WeakKeyDictionary[Settings, _Call] = WeakKeyDictionary()
+        return lambda _: CustomDrafter(drafter, verifier.config.decoder.vocab_size, calls)
+
+    name = type(drafter).__name__
+    return Description(name, load, samples=True, reads_states=True, sees_every_pass=True)
 
 
 class CustomDrafter(Proposer):
-    """Shows a `Drafter` each call's requests apart, so it never meets the rows of another call."""
-
-    reads_states, may_skip_passes = True, False
+    """Shows a `Drafter` each call's rows apart, so it never meets the rows of another call."""
 
     def __init__(
         self, drafter: Drafter[Any], vocab_size: int, calls: WeakKeyDictionary[Settings, _Call]
     ) -> None:
         self._drafter, self._vocab_size, self._calls = drafter, vocab_size, calls
-        # By slot: the slot that the drafter is shown, and how many tokens it has been shown.
+        # By slot: the row that started it, the slot that the drafter is shown, and how many tokens
+        # the drafter has been shown.
+        self._first_rows: dict[int, Row] = {}
         self._shown: dict[int, int] = {}
         self._seen: dict[int, int] = {}
-        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
-        # Beam search shows copies of a request, which hold their slots only while they are kept.
-        self._branches: dict[int, Request] = {}
 
-    def start(self, requests: Sequence[Request]) -> None:
-        for settings, own in _by_call(requests).items():
+    def start(self, rows: Sequence[Row]) -> None:
+        for settings, own in _by_call(rows).items():
             call = self._calls.setdefault(settings, _Call())
-            self._shown |= {r.slot: call.seat(r, self._requests.get(r.slot)) for r in own}
-            self._requests.update({r.slot: r for r in own})
-            self._branches |= {r.slot: r for r in own if settings.beams}
-            rows = [
-                SourceRow(slot=self._shown[r.slot], tokens=list(r.source), states=r.encoder_states)
-                for r in own
-            ]
-            call.state = self._drafter.start(call.state, rows)
-        self._seen |= {request.slot: 1 for request in requests}
+            call.state = self._drafter.start(call.state, [self._source_row(r, call) for r in own])
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        blocks: dict[Request, Block] = {}
-        for settings, own in _by_call(requests).items():
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        blocks: dict[Row, Block] = {}
+        for settings, own in _by_call(rows).items():
             draft = self._drafter.draft(self._calls[settings].state, list(map(self._row, own)))
             _check_shapes(draft, len(own))
             blocks |= zip(own, _blocks(draft, own, self._vocab_size), strict=True)
-        return [blocks[request] for request in requests]
+        return [blocks[row] for row in rows]
 
-    def _row(self, request: Request) -> OutputRow:
-        unseen = len(request.tokens) - self._seen[request.slot]
-        self._seen[request.slot] = len(request.tokens)
+    def _source_row(self, row: Row, call: _Call) -> SourceRow:
+        shown = self._shown[row.slot] = call.seat(row, self._first_rows.get(row.slot))
+        self._first_rows[row.slot], self._seen[row.slot] = row, 1
+        request = row.request
+        return SourceRow(slot=shown, tokens=list(request.source), states=request.encoder_states)
+
+    def _row(self, row: Row) -> OutputRow:
+        unseen = len(row.tokens) - self._seen[row.slot]
+        self._seen[row.slot] = len(row.tokens)
         return OutputRow(
-            slot=self._shown[request.slot],
-            tokens=list(request.tokens),
-            states=request.last_states(unseen),
-            limit=request.draft_limit,
-            min_confidence=request.draft_threshold,
-            rules=request.rules,
-            sampler=request.draft_sampler,
+            slot=self._shown[row.slot],
+            tokens=list(row.tokens),
+            states=row.last_states(unseen),
+            limit=row.limit,
+            min_confidence=row.threshold,
+            rules=row.request.rules,
+            sampler=row.request.draft_sampler,
         )
 
 
-def _by_call(requests: Sequence[Request]) -> dict[Settings, list[Request]]:
-    calls: dict[Settings, list[Request]] = {}
-    for request in requests:
-        calls.setdefault(request.settings, []).append(request)
+def _by_call(rows: Sequence[Row]) -> dict[Settings, list[Row]]:
+    calls: dict[Settings, list[Row]] = {}
+    for row in rows:
+        calls.setdefault(row.request.settings, []).append(row)
     return calls
 
 
-def _blocks(draft: Draft, requests: Sequence[Request], vocab_size: int) -> list[Block]:
+def _blocks(draft: Draft, asked: Sequence[Row], vocab_size: int) -> list[Block]:
     """A token whose parent does not come before it is dropped."""
     rows, longest = draft.tokens.shape
     parents = [range(-1, longest)] * rows if draft.parents is None else draft.parents.tolist()
     assumed = [[_ASSUMED_CONFIDENCE] * longest] * rows
     confidence = assumed if draft.confidence is None else draft.confidence.tolist()
-    drawn_from = _sampled_from(draft, vocab_size) if requests[0].sampler else None
+    drawn_from = _sampled_from(draft, vocab_size) if asked[0].request.sampler else None
     blocks = []
     for row, (tokens, length) in enumerate(
         zip(draft.tokens.tolist(), draft.lengths.tolist(), strict=True)
     ):
-        block, tokens = requests[row].empty_block(), tokens[: max(length, 0)]
+        block, tokens = asked[row].empty_block(), tokens[: max(length, 0)]
         block_index = {-1: 0}
         for index, token in enumerate(tokens):
             parent = block_index.get(parents[row][index])
-            if parent is not None and len(block.paths[parent]) <= requests[row].draft_limit:
+            if parent is not None and len(block.paths[parent]) <= asked[row].limit:
                 share = min(1.0, max(0.0, confidence[row][index]))
                 block_index[index] = block.add(token, parent, block.path_probs[parent] * share)
         if drawn_from is not None:

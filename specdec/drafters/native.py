@@ -1,10 +1,10 @@
-"""What the drafters in C share: the requests that go in, and the drafts that come out."""
+"""What the drafters in C share: the rows that go in, and the drafts that come out."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from specdec.decoding.drafting import Row
 from specdec.decoding.packing import request_list
-from specdec.decoding.request import Request
 from specdec.kernels.bindings import Pointer, call, struct, zeros
 from specdec.model.blocks import Block
 
@@ -17,20 +17,16 @@ class NativeDrafts:
         # Allocating the drafts for each pass would take a few microseconds.
         self._drafts_for = lru_cache(maxsize=16)(_new_drafts)
 
-    def blocks(
-        self, requests: Sequence[Request], prepare: Callable[[list[Request]], Sequence[object]]
-    ) -> list[Block]:
-        """`prepare` gets the requests that may draft, and returns the call's first arguments."""
-        blocks = {request: request.empty_block() for request in requests}
-        if drafting := [request for request in requests if request.draft_limit]:
-            room = 1 + max(request.draft_limit for request in drafting)
-            drafts, nodes, sizes = self._drafts_for(len(drafting), room)
-            call(self._entry_point, *prepare(drafting), request_list(drafting), drafts)
-            for index, request in enumerate(drafting):
-                root, block = index * room, blocks[request]
-                for node in nodes[root + 1 : root + sizes[index]]:
-                    block.add(node.token, node.parent, node.path_prob)
-        return list(blocks.values())
+    def blocks(self, rows: Sequence[Row], *arguments: object) -> list[Block]:
+        """`arguments` are the entry point's, before the rows and the drafts."""
+        room = 1 + max(row.limit for row in rows)
+        drafts, nodes, sizes = self._drafts_for(len(rows), room)
+        call(self._entry_point, *arguments, request_list(rows), drafts)
+        blocks = [row.empty_block() for row in rows]
+        for index, block in enumerate(blocks):
+            for node in nodes[index * room + 1 : index * room + sizes[index]]:
+                block.add(node.token, node.parent, node.path_prob)
+        return blocks
 
 
 def _new_drafts(count: int, room: int) -> tuple[Pointer, Pointer, Pointer]:

@@ -14,8 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specdec.decoding.drafting import Proposer
-from specdec.decoding.request import Request
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row
 from specdec.drafters.trees import Chain
 from specdec.errors import check_format, failing_as
 from specdec.loaders.tensors import refuse_unread
@@ -81,9 +80,9 @@ class NgramDrafter(Proposer):
     def __init__(self, ngrams: Ngrams) -> None:
         self._ngrams = ngrams
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        chains = [Chain(request) for request in requests]
-        while growing := [c for c in chains if c.can_grow(c.request.draft_threshold)]:
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        chains = [Chain(row) for row in rows]
+        while growing := [c for c in chains if c.can_grow(c.row.threshold)]:
             Chain.grow(growing, torch.stack([self._next_scores(chain) for chain in growing]))
         return [chain.block for chain in chains]
 
@@ -92,7 +91,7 @@ class NgramDrafter(Proposer):
         scores = torch.full([self._ngrams.vocab_size], -math.inf)
         for tokens, counts in self._ngrams.followers(chain.history[1:]):
             scores.numpy()[tokens] = np.log(counts / counts.sum())
-            chain.request.rules.apply(scores, chain.history)
+            [scores] = Chain.scores([chain], scores[None])
             if scores.amax() > -math.inf:
                 return scores
         return scores.zero_()
@@ -121,6 +120,13 @@ class StoredNgrams:
             header = opened.metadata()
         check_format(path, "n-gram", header.get("format_version"), str(FORMAT_VERSION))
         return cls(str(path), header.get("vocabulary", ""))
+
+    def describe(self, vocab_size: int) -> Description:
+        def load(_: object) -> NewProposer:
+            ngrams = self.load(vocab_size)
+            return lambda _: NgramDrafter(ngrams)
+
+        return Description(self.name, load, samples=True)
 
     def load(self, vocab_size: int) -> Ngrams:
         with failing_as(f"{self.name} is damaged", SafetensorError, OSError, KeyError, ValueError):

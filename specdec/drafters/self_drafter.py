@@ -11,9 +11,7 @@ from functools import partial
 
 from torch import Tensor
 
-from specdec.decoding.drafting import LoadedDrafter, Proposer
-from specdec.decoding.logit_rules import apply_rules
-from specdec.decoding.request import Request
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row, Workspace
 from specdec.drafters.native import NativeDrafts
 from specdec.drafters.trees import Chain
 from specdec.errors import SpecDecError, option
@@ -36,23 +34,28 @@ _SAMPLED_ACCEPTANCE = 0.9
 _WORTH_GOING_ON = 0.7
 
 
-def can_draft_for_itself(backend: Backend) -> bool:
+def _runs_on(backend: Backend) -> bool:
     return backend.library is not None and backend.precision.is_floating_point
 
 
-def rounded_token_cost(model: EncoderDecoder) -> float:
+def _token_cost(model: EncoderDecoder) -> float:
     """In plain passes. A weight takes 5 bits, and attention is no faster than the verifier's."""
     assert model.native
     return 0.05 + 5 / (8 * model.native.weight_bytes)
 
 
-def self_drafter(model: EncoderDecoder) -> LoadedDrafter:
-    if not can_draft_for_itself(model.backend):
+def _load(model: EncoderDecoder) -> NewProposer:
+    if not _runs_on(model.backend):
         raise SpecDecError(
             f"{option('drafter')} self needs a CPU with the C kernels, and no {option('dtype')} "
             "int8"
         )
-    return LoadedDrafter(partial(SelfDrafter, RoundedDecoder(model)))
+    return partial(SelfDrafter, RoundedDecoder(model))
+
+
+SELF_DRAFTER = Description(
+    "self", _load, runs_on=_runs_on, serves_beams=False, token_cost=_token_cost
+)
 
 
 class RoundedDecoder:
@@ -84,27 +87,26 @@ class RoundedDecoder:
 class SelfDrafter(Proposer):
     """Drafts a chain. Where the second-best token is close, it is offered beside the best."""
 
-    def __init__(self, decoder: RoundedDecoder) -> None:
+    def __init__(self, decoder: RoundedDecoder, workspace: Workspace) -> None:
         self._decoder, self._drafts = decoder, NativeDrafts(decoder.library.draft_self)
+        self._cache = workspace.cache
 
-    def share_cache(self, cache: KVCache) -> None:
-        self._cache = cache
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        greedy = [row for row in rows if not row.request.sampler]
+        blocks = iter(self._draft_greedily(greedy) if greedy else ())
+        drawn = iter(self._draw([Chain(row) for row in rows if row.request.sampler]))
+        return [next(drawn if row.request.sampler else blocks) for row in rows]
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        greedy = [request for request in requests if not request.sampler]
-        blocks = iter(self._drafts.blocks(greedy, self._prepare))
-        drawn = iter(self._draw([Chain(request) for request in requests if request.sampler]))
-        return [next(drawn if request.sampler else blocks) for request in requests]
-
-    def _prepare(self, requests: list[Request]) -> Sequence[object]:
-        self._cache.reserve(max(len(request.tokens) + request.draft_limit for request in requests))
-        thresholds = array_of("double", [_worth_going_on(request) for request in requests])
-        return self._decoder.native, self._cache.native(), thresholds, _ROUNDING_NOISE
+    def _draft_greedily(self, rows: list[Row]) -> list[Block]:
+        self._cache.reserve(max(len(row.tokens) + row.limit for row in rows))
+        thresholds = array_of("double", [_worth_going_on(row) for row in rows])
+        given = self._decoder.native, self._cache.native(), thresholds, _ROUNDING_NOISE
+        return self._drafts.blocks(rows, *given)
 
     def _draw(self, chains: list[Chain]) -> list[Block]:
-        while growing := [c for c in chains if c.can_grow(_worth_going_on(c.request))]:
-            scores = self._decoder.logits(self._cache, [_newest(c.block) for c in growing])
-            apply_rules(scores, ((chain.request.rules, chain.history) for chain in growing))
+        while growing := [c for c in chains if c.can_grow(_worth_going_on(c.row))]:
+            logits = self._decoder.logits(self._cache, [_newest(c.block) for c in growing])
+            scores = Chain.scores(growing, logits)
             for chain, own in zip(growing, scores.split(1), strict=True):
                 if chain.request.settings.acceptance.is_lossy:
                     Chain.grow([chain], own, [_SAMPLED_ACCEPTANCE])
@@ -116,10 +118,10 @@ class SelfDrafter(Proposer):
         return [chain.block for chain in chains]
 
 
-def _worth_going_on(request: Request) -> float:
-    if request.settings.block_size is not None:
+def _worth_going_on(row: Row) -> float:
+    if row.request.settings.block_size is not None:
         return 0.0
-    return max(_WORTH_GOING_ON, request.draft_threshold)
+    return max(_WORTH_GOING_ON, row.threshold)
 
 
 def _newest(chain: Block) -> Block:

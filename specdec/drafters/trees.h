@@ -1,4 +1,4 @@
-// Grow a draft: the tree of the likeliest continuations. It mirrors trees.py.
+// Grow a draft: the tree of the likeliest continuations. See tensor_tree.py for PyTorch.
 #pragma once
 #include "kernels/csrc/model.h"
 

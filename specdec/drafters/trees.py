@@ -1,22 +1,20 @@
-"""The two ways to grow a draft: a tree of the likeliest continuations, or a single chain."""
+"""Grow a draft on the host: a tree of the likeliest continuations, or a single chain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from specdec.decoding.acceptance import top_tokens
-from specdec.decoding.request import Request
+from specdec.decoding.drafting import Row
 from specdec.decoding.sampler import sample_drafts
-from specdec.kernels.bindings import C
+from specdec.decoding.tensor_rules import banned_tokens, ruled_scores
 from specdec.model.blocks import Block
-
-MOST_GUESSES: int = C.MOST_GUESSES
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    # The request's tokens, then the drafted ones up to this.
+    # The row's tokens, then the drafted ones up to this.
     history: list[int]
     parent: "Node | None" = None
     path_prob: float = 1.0
@@ -25,68 +23,69 @@ class Node:
 class Tree:
     """Grows a depth at a time. No node is likelier than its parent, so the best form a tree."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._root = request, Node(request.tokens)
+    def __init__(self, row: Row) -> None:
+        self._row, self._rules, self._root = row, row.request.rules, Node(row.tokens)
         self._nodes: list[Node] = []
         # The nodes whose children could still be among the likeliest.
-        self.frontier = [self._root] if request.draft_limit > 0 else []
+        self.frontier = [self._root] if row.limit > 0 else []
 
-    def grow(self, guesses: Sequence[dict[int, float]]) -> list[int]:
-        """Take the next tokens of each frontier node, with their probabilities.
+    def grow(self, guess: Callable[[int, list[int]], dict[int, float]]) -> list[int]:
+        """`guess` gives next tokens with probabilities, for a frontier node's index and its bans.
 
-        Returns, for each node of the new frontier, its parent's index in the old one.
+        Returns, for each node of the new frontier, its parent's index in the old frontier.
         """
-        request = self._request
+        row, bans = self._row, banned_tokens(self._rules, [node.history for node in self.frontier])
         children = {
-            Node([*node.history, token], node, node.path_prob * probability): index
-            for index, (node, guess) in enumerate(zip(self.frontier, guesses, strict=True))
-            for token, probability in self._allowed(node, guess).items()
-            if probability and node.path_prob * probability >= request.draft_threshold
+            Node([*node.history, token], node, node.path_prob * min(probability, 1)): index
+            for index, node in enumerate(self.frontier)
+            for token, probability in (self._forced(node) or guess(index, bans[index])).items()
+            if probability and node.path_prob * probability >= row.threshold
         }
         ranked = sorted([*self._nodes, *children], key=lambda node: -node.path_prob)
-        self._nodes = ranked[: request.draft_limit]
+        self._nodes = ranked[: row.limit]
         self.frontier = [
             node
-            for node in ranked[: request.draft_limit - 1]
-            if node in children and node.history[-1] not in request.rules.eos_tokens
+            for node in ranked[: row.limit - 1]
+            if node in children and node.history[-1] not in self._rules.eos_tokens
         ]
         return [children[node] for node in self.frontier]
 
     def block(self) -> Block:
-        block = self._request.empty_block()
+        block = self._row.empty_block()
         indices: dict[Node | None, int] = {self._root: 0}
         for node in self._nodes:
             indices[node] = block.add(node.history[-1], indices[node.parent], node.path_prob)
         return block
 
-    def _allowed(self, node: Node, guess: dict[int, float]) -> dict[int, float]:
-        """The guess under the logit rules."""
-        if (forced := self._request.rules.forced(node.history)) is not None:
-            return {forced: 1.0}
-        banned = guess.keys() & self._request.rules.banned(node.history)
-        left = max(1 - sum(guess[token] for token in banned), 1e-6)
-        return {token: min(p / left, 1.0) for token, p in guess.items() if token not in banned}
+    def _forced(self, node: Node) -> dict[int, float]:
+        forced = self._rules.forced(node.history)
+        return {} if forced is None else {forced: 1.0}
 
 
 class Chain:
     """One continuation, grown a token at a time from a drafter's scores."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.block = request, request.empty_block()
-        # The request's tokens, then the drafted ones.
-        self.history = list(request.tokens)
+    def __init__(self, row: Row) -> None:
+        self.row, self.request, self.block = row, row.request, row.empty_block()
+        # The row's tokens, then the drafted ones.
+        self.history = list(row.tokens)
 
     def can_grow(self, threshold: float) -> bool:
         """Whether there is room for another token, and those so far are likely enough."""
         drafted = len(self.block.tokens) - 1
         has_ended = drafted and self.history[-1] in self.request.rules.eos_tokens
-        has_room = drafted < self.request.draft_limit and not has_ended
+        has_room = drafted < self.row.limit and not has_ended
         return has_room and self.block.path_probs[-1] >= threshold
 
     def add(self, token: int, probability: float) -> None:
         block = self.block
         self.history.append(token)
         block.add(token, len(block.tokens) - 1, block.path_probs[-1] * probability)
+
+    @staticmethod
+    def scores(chains: Sequence["Chain"], logits: Tensor) -> Tensor:
+        """[chains, vocabulary] logits of the next token, after the logit rules."""
+        return ruled_scores(logits, ((chain.request.rules, chain.history) for chain in chains))
 
     @staticmethod
     def grow(

@@ -83,11 +83,11 @@ class AdaptiveLength:
         costs: PassCosts,
         beams: int = 1,
         token_cost: float = 0.0,
-        request_seconds: float = 0.0,
+        row_seconds: float = 0.0,
     ) -> None:
-        """`token_cost` and `request_seconds` are those of the drafter's `Member`."""
+        """`token_cost` and `row_seconds` are those of the drafter's `Description`."""
         self._costs, self._beams = costs, beams
-        self._token_cost, self._request_seconds = token_cost, request_seconds
+        self._token_cost, self._row_seconds = token_cost, row_seconds
         self._limit, self._typical, self._lowest = _FOR_A_REQUEST if beams == 1 else _FOR_A_BEAM
         # Running sums: tokens made, and the tokens that plain passes would make in the same time.
         self._made = self._made_plainly = 1.0
@@ -102,7 +102,7 @@ class AdaptiveLength:
     def best_speed_up(self, requests: int) -> float:
         """What it would reach if nearly all its tokens were accepted."""
         tokens, of = requests * self._beams, self._costs.of
-        overhead = _ROUND_SECONDS + tokens * (_BLOCK_SECONDS + self._request_seconds)
+        overhead = _ROUND_SECONDS + tokens * (_BLOCK_SECONDS + self._row_seconds)
 
         def cost(k: int) -> float:
             in_passes = of(tokens * (1 + k)) + overhead / self._costs.seconds

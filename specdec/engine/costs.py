@@ -10,10 +10,12 @@ from itertools import accumulate
 import numpy as np
 
 from specdec.decoding.acceptance import Strict
-from specdec.decoding.drafting import LoadedDrafter, NoDrafter
+from specdec.decoding.drafting import Row
 from specdec.decoding.logit_rules import LogitRules
+from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 from specdec.timing import in_turns
 
@@ -29,7 +31,7 @@ class PassCosts:
 
     tokens: tuple[int, ...]
     costs: tuple[float, ...]
-    # Those of a plain pass over one token, if the costs were timed.
+    # Seconds for a one-token pass, if the costs were timed.
     seconds: float = math.inf
 
     @property
@@ -75,17 +77,17 @@ def timed_costs(model: EncoderDecoder) -> PassCosts:
 
     PyTorch's kernels round differently for each shape, so there timing would make outputs vary.
     """
-    step = NativeStep(model, LoadedDrafter(NoDrafter))
+    step = NativeStep(Members(model, ()), Graphs(model.device, records=False))
     step.cache.open([0], [_SOURCE_LENGTH])
     step.cache.source.zero_()
     request = Request([0] * _SOURCE_LENGTH, LogitRules(0, (), 2), Settings(Strict()))
-    request.slot = 0
+    row = Row(request, 0, request.tokens, [])
 
     def run(count: int, _: int) -> None:
-        block = request.empty_block()
+        block = row.empty_block()
         for _ in range(count - 1):
             block.add(0, 0, 1.0)
-        step.verify([request], [block])
+        step.verify([row], [block])
 
     rounds = []
     for timed in in_turns({n: partial(run, n) for n in _TIMED_TOKENS}, range(_MOST_ROUNDS)):

@@ -15,11 +15,11 @@ import torch
 from specdec.decoding import rescoring
 from specdec.decoding.acceptance import Relaxed, Strict
 from specdec.decoding.beam import BeamStep
-from specdec.decoding.drafting import LoadedDrafter
-from specdec.decoding.graph import GraphStep
+from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request
-from specdec.decoding.step import EagerStep, PassReport, Step
+from specdec.decoding.step import PassReport, Step
+from specdec.decoding.torch_step import RecordedStep, TorchStep
 from specdec.drafters.choice import DrafterChoice
 from specdec.engine.memory import MemoryBudget
 from specdec.engine.policy import DraftPolicy
@@ -37,14 +37,13 @@ def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
     settings = request.settings
     if settings.beams:
         return BeamStep
-    fits_a_graph = isinstance(settings.acceptance, Strict | Relaxed) and not settings.traces
-    if model.backend.uses_graphs and fits_a_graph:
-        return GraphStep
-    return NativeStep if model.native else EagerStep
+    if model.backend.uses_graphs and isinstance(settings.acceptance, Strict | Relaxed):
+        return RecordedStep
+    return NativeStep if model.native else TorchStep
 
 
-def _new_step(model: EncoderDecoder, drafter: LoadedDrafter, graphs: Graphs, kind: type) -> Step:
-    return GraphStep(model, drafter, graphs) if kind is GraphStep else kind(model, drafter)
+def _new_step(members: Members, graphs: Graphs, kind: type) -> Step:
+    return kind(members, graphs if kind is RecordedStep else Graphs(graphs.device, records=False))
 
 
 @dataclass
@@ -53,8 +52,7 @@ class Times:
 
     # The verifier's encoder, and cross-attention's keys and values.
     encode: float = 0.0
-    # What the drafter does as a request starts. On a CPU, it reads the source in its first draft.
-    start: float = 0.0
+    # A drafter reads a source in its first draft.
     draft: float = 0.0
     verify: float = 0.0
     # A pass over a whole batch counts once.
@@ -78,12 +76,12 @@ class Engine:
     ) -> None:
         self.model, self.drafter, self.max_threads = model, drafter, max_threads
         with at_most_threads(max_threads):
-            self.loaded_drafter = loaded = drafter.load(model)
-            self.budget = MemoryBudget(model, loaded)
+            self._members = members = Members(model, drafter.members)
+            self.budget = MemoryBudget(model, members.token_bytes)
         self.graphs = Graphs(model.device)
-        new_step = partial(_new_step, model, loaded, self.graphs)
+        new_step = partial(_new_step, members, self.graphs)
         self._scheduler = Scheduler(self.budget, partial(step_type, model), new_step)
-        self._policy = DraftPolicy(model, drafter, loaded)
+        self._policy = DraftPolicy(members)
         # To time a part of the work, replace it with a new one first.
         self.times = Times()
 
@@ -128,7 +126,7 @@ class Engine:
 
     def drafters_used(self) -> str | None:
         """In words, what `auto` has drafted with so far. None for any other drafter."""
-        return self._policy.summary() if self.loaded_drafter.members else None
+        return self._policy.summary() if self._members.are_several else None
 
     def add(self, request: Request) -> None:
         self._arrivals.append(request)
@@ -248,12 +246,10 @@ class Engine:
         try:
             if new := [request for request in requests if not request.passes]:
                 self._encode(step, new)
-                began = time.perf_counter()
                 step.start(new)
-                self.times.start += time.perf_counter() - began
             plan = self._policy.plan(requests, type(step))
-            report = step.run(requests, plan)
-            self._policy.record(plan, requests, report)
+            report = step.run(plan)
+            self._policy.record(plan, report)
             self.times.add(report)
         except Exception as error:
             self._scheduler.recover(batch, error)

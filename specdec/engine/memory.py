@@ -7,12 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 
 from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
-from specdec.decoding.drafting import LoadedDrafter
 from specdec.decoding.request import Request, Settings
 from specdec.engine.adaptive import LONGEST_DRAFT
 from specdec.engine.policy import MOST_ADAPTIVE_TOKENS, drafting_slots
+from specdec.model.blocks import bucket
 from specdec.model.cache import FIRST_CAPACITY
-from specdec.model.graphs import bucket
 from specdec.model.transformer import EncoderDecoder
 
 _DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
@@ -68,9 +67,9 @@ class Load(NamedTuple):
 class MemoryBudget:
     """Counts both caches, the drafter's, the beams and the logits. The weights are not in it."""
 
-    def __init__(self, model: EncoderDecoder, drafter: LoadedDrafter) -> None:
+    def __init__(self, model: EncoderDecoder, drafter_token_bytes: int) -> None:
         self._device_type, config = model.device.type, model.config
-        self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter.token_bytes
+        self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter_token_bytes
         self._state_bytes = config.width * model.dtype.itemsize
         self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
         self._source_room = model.new_cache().room_for

@@ -11,7 +11,7 @@ from specdec.decoding.request import Request
 from specdec.decoding.step import Step
 from specdec.engine.memory import Footprint, Load, MemoryBudget, expected_cells, needed_cells
 from specdec.errors import first_line, is_out_of_memory
-from specdec.model.graphs import bucket
+from specdec.model.blocks import bucket
 
 logger = logging.getLogger(__name__)
 
@@ -160,7 +160,7 @@ class Scheduler:
         size = min(self._tickets[request].batch_size or size, size)
         kind = self._step_type(request)
         if (key := (size, kind, kind.batch_key(request))) not in self._batches:
-            if self._spare and isinstance(self._spare.step, kind):
+            if self._spare and type(self._spare.step) is kind:
                 self._batches[key] = Batch(size, self._spare.step, self._spare.footprint)
                 self._spare = None
             else:

@@ -26,7 +26,7 @@ class Backend:
     precision: torch.dtype
     # The C code, if it is in use.
     library: Library | None
-    # Whether greedy decoding takes the CUDA-graph step.
+    # Whether greedy decoding is recorded as CUDA graphs.
     uses_graphs: bool
     _kernels: dict[torch.dtype, list[Kernel]] = field(default_factory=dict, compare=False)
 

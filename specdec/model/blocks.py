@@ -9,6 +9,19 @@ import torch
 from torch import Tensor
 
 
+def bucket(size: int, least: int = 1) -> int:
+    """The next power of two, so that a few shapes serve all passes."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def to_device(
+    values: Sequence | np.ndarray, device: torch.device, dtype: type = np.int64
+) -> Tensor:
+    """Without waiting for the device."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 class Ragged:
     """Converts between flat [tokens, ...] and padded [rows, longest, ...] tensors."""
 
@@ -21,12 +34,12 @@ class Ragged:
             longest = max(self.shape[1], 1)
             self.rows, self.columns = indices // longest, indices % longest
         else:
-            filled = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-            self.rows, self.columns = filled.nonzero().to(device).unbind(1)
+            filled = np.arange(max(lengths)) < np.array(lengths)[:, None]
+            self.rows, self.columns = to_device(filled.nonzero(), device).unbind()
 
     def pad(self, flat: Tensor) -> Tensor:
         if self.is_full:
-            return flat.unflatten(0, self.shape)
+            return flat.view(*self.shape, *flat.shape[1:])
         padded = flat.new_zeros(*self.shape, *flat.shape[1:])
         padded[self.rows, self.columns] = flat
         return padded
@@ -120,35 +133,12 @@ def tokens_and_positions(
     return both[0], both[1]
 
 
-class PassInputs:
-    """Blocks, in rising order of slot, as tensors. The rows are the slots from first to last."""
-
-    def __init__(
-        self, blocks: Sequence[Block], cached: Mapping[int, int], device: torch.device
-    ) -> None:
-        self.slots = slice(blocks[0].slot, blocks[-1].slot + 1)
-        self.key_count = cells_needed(blocks, cached)
-        sizes = {block.slot: len(block.tokens) for block in blocks}
-        self.sizes = [sizes.get(slot, 0) for slot in range(self.slots.start, self.slots.stop)]
-        self.layout = Ragged(self.sizes, device)
-
-        rows, longest = self.layout.shape
-        visible = np.zeros((rows, longest, self.key_count), dtype=bool)
-        visible[:, :, 0] = True  # padding must see something too, or its softmax is 0/0
-        key_positions = np.tile(np.arange(self.key_count), (rows, 1))
-        flat = []
-        for block in blocks:
-            row, start = block.slot - self.slots.start, cached[block.slot]
-            visible[row, : len(block.tokens), 0] = False
-            visible[row, :, :start] = True
-            for index, path in enumerate(block.paths):
-                position = start + len(path) - 1
-                visible[row, index, start:][path] = True
-                key_positions[row, start:][path] = range(start, position + 1)
-                flat.append((position, start + path[-1]))
-
-        # [tokens] each. In a tree, a token's position differs from its cell in the cache.
-        self.positions, self.cells = torch.tensor(flat, device=device).unbind(1)
-        # [rows, keys] and [rows, longest, keys]
-        self.key_positions = torch.from_numpy(key_positions).to(device)
-        self.visible = torch.from_numpy(visible).to(device)
+def ancestors_of(blocks: Sequence[Block], size: int) -> np.ndarray:
+    """[blocks, size, cells]: whether each cell is on each token's path."""
+    cells = max(size, *(max(map(max, block.paths)) + 1 for block in blocks))
+    ancestors = np.zeros((len(blocks), size, cells), bool)
+    for own, block in zip(ancestors, blocks, strict=True):
+        own[len(block.paths) :, 0] = True  # padding must see something too, or its softmax is 0/0
+        for token, path in zip(own, block.paths, strict=False):
+            token[path] = True
+    return ancestors

@@ -7,20 +7,39 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specdec.kernels.bindings import Fields, Library, Pointer, stored, struct
-from specdec.model.blocks import PassInputs, padding_bias
+from specdec.model.blocks import bucket
 from specdec.model.config import StackConfig
-from specdec.model.layers import Context
+
+Item = TypeVar("Item")
 
 FIRST_CAPACITY = 64
 _WORTH_KEEPING = 4 << 20
 # Buffers of finished caches: enough for a source, a target and its enlargement.
 _spares: deque[mmap.mmap] = deque(maxlen=3)
+
+
+class Extent(NamedTuple):
+    """The part of a cache that a pass in PyTorch reads. Its rows are consecutive slots."""
+
+    first: int
+    # How many tokens each row has.
+    sizes: tuple[int, ...]
+    keys: int
+    source: int
+    # Whether a row's source may be shorter than `source`.
+    pads_sources: bool = True
+
+    def rows(self, by_slot: Mapping[int, Item], idle: Item | None = None) -> list[Item]:
+        """An item for every row. By default, an idle slot repeats a busy slot's item."""
+        idle = next(iter(by_slot.values())) if idle is None else idle
+        return [by_slot.get(self.first + row, idle) for row in range(len(self.sizes))]
 
 
 class KVCache:
@@ -75,11 +94,6 @@ class KVCache:
         """Free the encoder's states of a cache that is kept while no request uses it."""
         self.encoded = {}
 
-    def add_slots(self, count: int) -> None:
-        self.source, self.target = (
-            self._enlarged(each, count, 0) for each in (self.source, self.target)
-        )
-
     def reserve(self, length: int) -> None:
         """Make room for `length` target tokens. It doubles, so a high limit costs nothing."""
         if length > self.target.shape[4]:
@@ -116,21 +130,18 @@ class KVCache:
             self.source[:, slot, :, :, : held.shape[3]] = held
         self.encoded |= encoded
 
-    def context(self, inputs: PassInputs, bias: Tensor) -> Context:
-        """What a pass attends to, with room for its tokens. `bias` is that of self-attention."""
-        self.reserve(inputs.key_count)
-        source_lengths = [  # idle slots between the blocks get a length of 1
-            self.source_lengths[slot] if size else 1
-            for slot, size in enumerate(inputs.sizes, start=inputs.slots.start)
-        ]
-        return Context(
-            inputs.layout,
-            bias,
-            past=self.target[:, inputs.slots, :, :, : inputs.key_count],
-            cells=inputs.cells,
-            source=self.source[:, inputs.slots, :, :, : max(source_lengths)],
-            source_bias=padding_bias(source_lengths, like=self.source),
-        )
+    def extent(self, sizes: Mapping[int, int], spare: int = 0) -> Extent:
+        """Make room for these numbers of tokens, by slot, and for `spare` more in each."""
+        slots = range(min(sizes), max(sizes) + 1)
+        keys = max(self.lengths[slot] for slot in sizes) + max(sizes.values()) + spare
+        self.reserve(keys)
+        sources = {self.source_lengths[slot] for slot in sizes}
+        by_row = tuple(sizes.get(slot, 0) for slot in slots)
+        return Extent(slots.start, by_row, keys, max(sources), len(sources) > 1)
+
+    @property
+    def stores(self) -> tuple[Tensor, Tensor]:
+        return self.target, self.source
 
     def keep(self, slot: int, path: Sequence[int]) -> None:
         """Commit the tokens at these rising indices of the slot's latest block."""
@@ -162,6 +173,26 @@ class KVCache:
         for slot in set(range(old_slots)) - (self._closed if store is self.target else set()):
             larger[:, slot, :, :, :old_capacity] = store[:, slot]
         return larger
+
+
+class PaddedCache(KVCache):
+    """For CUDA graphs. Its sizes are powers of two, so it seldom moves and few graphs serve."""
+
+    def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
+        super().open(slots, source_lengths)
+        count = bucket(max(slots) + 1)
+        self.source, self.target = (self._enlarged(s, count, 0) for s in (self.source, self.target))
+
+    def extent(self, sizes: Mapping[int, int], spare: int = 0) -> Extent:
+        """Every slot up to a power of two has a row, and all rows have the same size."""
+        size = bucket(max(sizes.values()))
+        keys = self.room_for(max(self.lengths[slot] for slot in sizes) + size + spare)
+        self.reserve(keys)
+        source = self.room_for(max(self.source_lengths[slot] for slot in sizes))
+        return Extent(0, (size,) * bucket(max(sizes) + 1), keys, source)
+
+    def room_for(self, length: int) -> int:
+        return bucket(length, FIRST_CAPACITY)
 
 
 def store_fields(store: Tensor) -> Fields:

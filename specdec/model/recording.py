@@ -1,4 +1,8 @@
-"""Record functions of tensors as CUDA graphs, and replay them."""
+"""Record functions of tensors as CUDA graphs, and replay them.
+
+A pass is hundreds of kernels, each quicker than its launch. To be replayed, no shape may depend on
+a value, so whatever is recorded is padded to a few sizes.
+"""
 
 import gc
 import logging
@@ -14,6 +18,9 @@ import torch
 from torch import Tensor
 
 from specdec.errors import first_line, is_out_of_memory
+from specdec.model.blocks import Ragged, bucket
+from specdec.model.cache import KVCache, PaddedCache
+from specdec.model.config import StackConfig
 
 logger = logging.getLogger(__name__)
 
@@ -85,20 +92,34 @@ class _Graph:
 
 
 class Graphs:
-    """All the graphs of one engine. Without a GPU, their functions are simply called.
+    """All the graphs of one engine. Unless it `records`, it pads nothing, and only calls.
 
     Destroying a graph frees its stream's cuBLAS workspace, which the stream's other graphs still
     point to (pytorch/pytorch#193402). So they are only ever dropped together.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._has_failed = device, False
+    def __init__(self, device: torch.device, records: bool = True) -> None:
+        self.device, self.records, self._has_failed = device, records, False
         self._recorder: CudaRecorder | None = None
         # How many it has made. A timing during which this grows is not that of decoding.
         self.recordings = 0
         self._graphs: dict[Hashable, _Graph] = {}
         # The graphs' inputs, which they share where the shapes allow.
         self._buffers: dict[Hashable, Tensor] = {}
+
+    def size(self, needed: int, least: int = 1) -> int:
+        return bucket(needed, least) if self.records else needed
+
+    def most(self, counts: Tensor, bound: int) -> int:
+        """The largest count. A graph cannot read that, so it takes the bound."""
+        return bound if self.records else int(counts.max())
+
+    def layout(self, counts: Tensor, bound: int) -> Ragged:
+        """The same for each of the [rows] counts."""
+        return Ragged([bound] * len(counts) if self.records else counts.tolist(), self.device)
+
+    def new_cache(self, stack: StackConfig, dtype: torch.dtype) -> KVCache:
+        return (PaddedCache if self.records else KVCache)(stack, dtype, self.device)
 
     def run(
         self,
@@ -112,6 +133,8 @@ class Graphs:
         `stores` are the other tensors that it touches, if they can be moved or replaced. With its
         name, they say which function it is: a reference would keep an old cache alive.
         """
+        if not self.records:
+            return function(*settings, *inputs)
         addresses = tuple((store.data_ptr(), store.shape, store.stride()) for store in stores)
         shapes = tuple((each.shape, each.dtype) for each in inputs)
         key = function.__qualname__, addresses, settings, shapes
@@ -130,7 +153,7 @@ class Graphs:
         if len(self._graphs) >= _MOST_GRAPHS:
             self.forget()
         try:
-            self._recorder = self._recorder or recorder_for(self._device)
+            self._recorder = self._recorder or recorder_for(self.device)
             if not self._recorder:
                 return
             self.recordings += 1

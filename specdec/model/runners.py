@@ -19,10 +19,11 @@ from specdec.kernels.bindings import (
     integers,
     struct,
 )
-from specdec.model.blocks import Block, PassInputs, Ragged, cells_needed, hide_unless, padding_bias
+from specdec.model.blocks import Block, Ragged, cells_needed, padding_bias
 from specdec.model.cache import KVCache, store_fields
 from specdec.model.config import StackConfig
 from specdec.model.layers import ACTIVATIONS, Context, run_layers
+from specdec.model.passes import Pass
 
 _C_ACTIVATIONS = {
     ACTIVATIONS["relu"]: C.RELU,
@@ -82,11 +83,10 @@ class TorchRunner:
         return self._final_norm(run_layers(self._layers, states, context, positions))
 
     def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
-        inputs = PassInputs(blocks, cache.lengths, states.device)
-        context = cache.context(inputs, hide_unless(inputs.visible, states.dtype)[:, None])
-        if self._bias is not None:
-            query_positions = inputs.layout.pad(inputs.positions)
-            context = context.with_relative_bias(self._bias, query_positions, inputs.key_positions)
+        return self.run(states, cache, Pass.of(blocks, cache))
+
+    def run(self, states: Tensor, cache: KVCache, inputs: Pass) -> Tensor:
+        context = inputs.context(cache, self._bias, states.dtype)
         return self._final_norm(run_layers(self._layers, states, context))
 
 

@@ -12,6 +12,7 @@ from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Context, Layer, RelativeBias, make_norm, run_layers
 from specdec.model.native import NativeModel, check_input
+from specdec.model.passes import Pass
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 
 # A CPU is at full speed with this many tokens. More only add padding and page faults.
@@ -158,6 +159,14 @@ class EncoderDecoder(nn.Module):
         """
         states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
         return self.decoder.runner.decode(states, cache, blocks)
+
+    def run_pass(self, cache: KVCache, inputs: Pass, tokens: Tensor) -> Tensor:
+        """The same in PyTorch, from [rows, longest] tokens that are on the device."""
+        runner, positions = self.decoder.runner, inputs.layout.unpad(inputs.positions)
+        assert isinstance(runner, TorchRunner)
+        if limit := self.config.decoder.max_positions:  # only padding goes past it
+            positions = positions.clamp(max=limit - 1)
+        return runner.run(self.decoder.embed(inputs.layout.unpad(tokens), positions), cache, inputs)
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""

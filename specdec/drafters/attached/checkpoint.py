@@ -12,9 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from specdec.decoding.drafting import LoadedDrafter
+from specdec.decoding.drafting import Description, NewProposer
 from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
-from specdec.drafters.attached.graph import AttachedGraphDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.native import NativeAttachedDrafter, weights_struct
 from specdec.errors import SpecDecError, check_format, failing_as
@@ -24,7 +23,7 @@ from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
 from specdec.loaders.hub import DRAFTER_FORMAT, Snapshot
 from specdec.loaders.identity import VerifierIdentity
-from specdec.loaders.opening import AnyCheckpoint
+from specdec.loaders.opening import AnyCheckpoint, target_ids
 from specdec.loaders.tensors import refuse_unread
 from specdec.model.backend import Backend
 from specdec.model.build import build_small_model
@@ -37,6 +36,8 @@ CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 WORK = "work"
 # Where the shipped drafters are: in an installed wheel, and in a checkout.
 _SHIPPED = [folder / "checkpoints" for folder in Path(__file__).parents[2:4]]
+# For one row of a batch, with its share of reading the source.
+_ROW_SECONDS = 6e-4
 
 
 def describe(config: AttachedConfig, verifier: VerifierIdentity) -> dict[str, Any]:
@@ -120,16 +121,22 @@ class StoredDrafter:
             config = AttachedConfig(**record["model"])
             return cls(name, config, VerifierIdentity.from_json(record["verifier"]), read_tensors)
 
-    def load(self, verifier: EncoderDecoder, target_ids: Sequence[int] | None) -> LoadedDrafter:
+    def describe(self, verifier: AnyCheckpoint) -> Description:
+        return Description(
+            self.name,
+            lambda model: self.load(model, target_ids(verifier)),
+            reads_states=True,
+            token_bytes=lambda _: self.config.token_bytes,
+            row_seconds=_ROW_SECONDS,
+        )
+
+    def load(self, verifier: EncoderDecoder, target_ids: Sequence[int] | None) -> NewProposer:
         model = self._load_model(verifier.config.decoder.vocab_size, verifier.backend)
         weights = AttachedWeights(model, verifier.decoder.embedding, verifier.backend, target_ids)
-        token_bytes = self.config.token_bytes
-        if verifier.native:
-            native = weights_struct(weights, verifier.decoder)
-            in_c = partial(NativeAttachedDrafter, verifier.native.library, weights, native)
-            return LoadedDrafter(in_c, None, token_bytes)
-        eager, in_graph = partial(AttachedDrafter, weights), partial(AttachedGraphDrafter, weights)
-        return LoadedDrafter(eager, in_graph, token_bytes)
+        if not (native := verifier.native):
+            return partial(AttachedDrafter, weights)
+        packed = weights_struct(weights, verifier.decoder)
+        return lambda _: NativeAttachedDrafter(native.library, weights, packed)
 
     def for_training(self, vocab_size: int, dropout: float) -> AttachedModel:
         model = AttachedModel(self.config, dropout)

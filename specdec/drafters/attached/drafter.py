@@ -1,21 +1,29 @@
-"""Draft a tree with the attached drafter in PyTorch, which native.py is tested against."""
+"""Draft a tree with the attached drafter in PyTorch. native.py does so in C."""
 
 from collections.abc import Sequence
-from itertools import accumulate, islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.decoding.drafting import Proposer
+from specdec.decoding.drafting import (
+    PaddedDraft,
+    Proposer,
+    Row,
+    RowTensors,
+    Workspace,
+    rows_by_slot,
+)
 from specdec.decoding.request import Request
-from specdec.drafters.attached.head import Frontier, Head
-from specdec.drafters.attached.model import AttachedModel, recent_tokens
-from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates
-from specdec.drafters.trees import MOST_GUESSES, Tree
+from specdec.decoding.tensor_rules import TensorRules, tensor_rules
+from specdec.drafters.attached.model import RECENT_TOKENS, AttachedModel, recent_tokens
+from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, ExtendedVocabulary
+from specdec.drafters.tensor_tree import MOST_GUESSES, TensorTree
 from specdec.model.backend import Backend
-from specdec.model.blocks import Block, Ragged, tokens_and_positions
-from specdec.model.cache import KVCache
+from specdec.model.blocks import Ragged, to_device
+from specdec.model.cache import Extent, KVCache
+from specdec.model.passes import Pass
+from specdec.model.runners import TorchRunner
 
 
 class AttachedWeights:
@@ -44,7 +52,7 @@ class AttachedWeights:
         )
         self.runner = backend.runner(list(model.layers), nn.Identity(), model.bias_by_offset())
 
-    def read_source(self, cache: KVCache, request: Request) -> CopyCandidates:
+    def read_source(self, cache: KVCache, slot: int, request: Request) -> CopyCandidates:
         """Store a source's keys and values in its slot, and return its copy candidates."""
         model, source = self.model, request.source_as(self.target_ids)
         tokens, encoded = torch.tensor(source, device=self.device), request.encoder_states.float()
@@ -54,99 +62,115 @@ class AttachedWeights:
             self.embedding, tokens, encoded, shortlist, layout
         )
         for layer, memory in enumerate(keys_values):
-            cache.store_sources(layer, [request.slot], [len(memory)], memory)
+            cache.store_sources(layer, [slot], [len(memory)], memory)
         return candidates
 
 
 class AttachedDrafter(Proposer):
-    reads_states = True
+    def __init__(self, weights: AttachedWeights, workspace: Workspace) -> None:
+        self._weights, self._model, self._graphs = weights, weights.model, workspace.graphs
+        self._cache = workspace.graphs.new_cache(weights.model.config.stack, torch.float32)
+        # By slot: the copy candidates, and their coverage up to the newest token.
+        self._candidates: dict[int, CopyCandidates] = {}
+        self._coverage: dict[int, Tensor] = {}
+        # The last pass's slots and their joined sources, which the next pass is likely to reuse.
+        self._joined: tuple[list[int], list[Tensor]] | None = None
 
-    def __init__(self, weights: AttachedWeights) -> None:
-        self._weights, self._model = weights, weights.model
-        stack = weights.model.config.stack
-        self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
-        self._head = Head(weights.model, weights.embedding, weights.vocabulary_logits)
-        # A source is read at its first draft, so a request that never drafts costs nothing.
-        self._unread_slots: set[int] = set()
+    def start(self, rows: Sequence[Row]) -> None:
+        self._cache.open([row.slot for row in rows], [len(row.request.source) for row in rows])
+        for row in rows:
+            candidates = self._weights.read_source(self._cache, row.slot, row.request)
+            self._candidates[row.slot] = candidates
+            self._coverage[row.slot] = candidates.empty_coverage()
+        self._joined = None
 
-    def start(self, requests: Sequence[Request]) -> None:
-        self._unread_slots.update(request.slot for request in requests)
+    def draft(self, rows: Sequence[Row]) -> PaddedDraft:
+        cache, graphs = self._cache, self._graphs
+        count = graphs.size(1 + max(row.limit for row in rows)) - 1
+        depth = min(self._model.config.block_size, count)
+        unread = {row.slot: len(row.tokens) - cache.lengths[row.slot] for row in rows}
+        extent = cache.extent({slot: new + depth - 1 for slot, new in unread.items()})
+        padded = rows_by_slot(extent, rows)
+        inputs = self._inputs(padded, graphs.size(max(unread.values())), extent)
+        inputs += RowTensors.of(padded, depth, graphs)
+        settings = tensor_rules(rows[0].request.rules, graphs.device), extent, count
+        coverage, *draft = graphs.run(self._trees, settings, inputs, cache.stores)
+        for row in rows:
+            cache.lengths[row.slot] = len(row.tokens)
+            self._coverage[row.slot] = coverage[row.slot - extent.first, None]
+        return PaddedDraft(*draft).select([row.slot - extent.first for row in rows])
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        trees = {request: Tree(request) for request in requests}
-        if drafting := [request for request in requests if request.draft_limit]:
-            self._read_sources(
-                [request for request in drafting if request.slot in self._unread_slots]
+    def _inputs(self, rows: list[Row], window: int, extent: Extent) -> list[Tensor]:
+        integers, states, coverage = [], [], []
+        for row in rows:
+            cached, covered = self._cache.lengths[row.slot], self._coverage[row.slot]
+            # No state chose the start token, so it is given as `NO_TOKEN`, with a state of zeros.
+            new, is_first = row.tokens[max(cached, 1) :], not cached
+            spare = window - is_first - len(new)
+            unread = [NO_TOKEN] * is_first + new + [NO_TOKEN] * spare
+            integers.append([cached, *recent_tokens(row.tokens), *unread])
+            states.append(F.pad(row.last_states(len(new)), (0, 0, is_first, spare)))
+            coverage.append(F.pad(covered, (0, extent.source - covered.shape[2])))
+        slots = [row.slot for row in rows]
+        if self._joined is None or self._joined[0] != slots:
+            joined = CopyCandidates.join([self._candidates[slot] for slot in slots], extent.source)
+            extended = ExtendedVocabulary.of(self._model.vocabulary, joined)
+            self._joined = slots, [*vars(extended).values(), *vars(joined).values()]
+        tensors = [to_device(integers, self._graphs.device), torch.stack(states).float()]
+        return [*tensors, torch.cat(coverage), *self._joined[1]]
+
+    def _trees(
+        self,
+        rules: TensorRules,
+        extent: Extent,
+        count: int,
+        integers: Tensor,
+        states: Tensor,
+        coverage: Tensor,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """Returns each row's new coverage, then a `PaddedDraft`'s fields.
+
+        integers: each row's cached length, recent tokens, and unread tokens, padded.
+        states: [rows, unread, width], the verifier's states that chose the unread tokens.
+        tensors: the fields of an `ExtendedVocabulary`, `CopyCandidates` and `RowTensors`.
+        """
+        model, weights, rows = self._model, self._weights, RowTensors(*tensors[-4:])
+        extended, candidates = ExtendedVocabulary(*tensors[:2]), CopyCandidates(*tensors[2:-4])
+        starts, recent, new = integers.tensor_split([1, 1 + RECENT_TOKENS], 1)
+        hidden = self._run_backbone(extent, rows, starts[:, 0], new, states)
+        for tokens in new.unbind(1):
+            updated = candidates.update_coverage(coverage, tokens, slice(None))
+            coverage = updated.where((tokens != NO_TOKEN)[:, None, None], coverage)
+
+        tree, covered = TensorTree(rows, rules, count, self._graphs), coverage
+        for queries in hidden.unbind(1):
+            owners = tree.frontier.rows
+            read = model.read_recent(recent, model.embed(weights.embedding, recent))
+            final, copy_logits = model.head(
+                queries[owners], read, covered, candidates, tree.frontier
             )
-            self._grow(drafting, [trees[request] for request in drafting])
-        return [tree.block() for tree in trees.values()]
-
-    def _read_sources(self, requests: list[Request]) -> None:
-        if requests:
-            self._cache.open([r.slot for r in requests], [len(r.source) for r in requests])
-        for request in requests:
-            self._head.start(request.slot, self._weights.read_source(self._cache, request))
-            self._unread_slots.remove(request.slot)
-
-    def _grow(self, requests: list[Request], trees: list[Tree]) -> None:
-        max_depth = min(self._model.config.block_size, max(r.draft_limit for r in requests))
-        for request in requests:
-            unread = request.tokens[max(self._cache.lengths[request.slot], 1) :]
-            self._head.update_coverage(request.slot, unread)
-        hidden = self._run_backbone(requests, max_depth)
-        slots, parents = [request.slot for request in requests], None
-        for depth in range(max_depth):
-            recent = [recent_tokens(node.history) for tree in trees for node in tree.frontier]
-            if not recent:
+            logits = weights.vocabulary_logits(final)
+            if not (grown := tree.grow(*extended.top_k(logits, copy_logits, owners, MOST_GUESSES))):
                 break
-            counts = [len(tree.frontier) for tree in trees]
-            frontier = Frontier(slots, counts, recent, parents)
-            probabilities, tokens = self._head.expand(frontier, hidden[:, depth], MOST_GUESSES)
-            distributions = map(_distribution, tokens.tolist(), probabilities.tolist())
-            parents = [
-                first + parent
-                for tree, count, first in zip(trees, counts, accumulate([0, *counts]), strict=False)
-                for parent in tree.grow(list(islice(distributions, count)))
-            ]
+            parents, tokens = grown
+            covered = candidates.update_coverage(covered[parents], tokens, tree.frontier.rows)
+            recent = torch.cat([tokens[:, None], recent[parents, :-1]], dim=1)
+        return coverage, *tree.draft()
 
-    def _run_backbone(self, requests: list[Request], max_depth: int) -> Tensor:
-        """Cache the new anchors, and run the newest at each depth: [requests, max_depth, width]."""
-        model, cache, device = self._model, self._cache, self._weights.device
-        new, decoder_states = zip(
-            *(unread_anchors(r, cache.lengths[r.slot]) for r in requests), strict=True
-        )
-        # Each request is one causal chain: its new anchors, with the newest repeated for each
-        # depth.
-        blocks, anchors, depths = [], [], []
-        wanted: list[int] = []
-        for request, tokens, end in zip(requests, new, accumulate(map(len, new)), strict=True):
-            blocks.append(Block.chain(request.slot, tokens + tokens[-1:] * (max_depth - 1)))
-            anchors += [*range(end - len(tokens), end - 1), *[end - 1] * max_depth]
-            depths += [*[0] * (len(tokens) - 1), *range(max_depth)]
-            wanted += range(len(depths) - max_depth, len(depths))
-
-        ids, positions = tokens_and_positions(blocks, cache.lengths, device)
-        embedded = model.embed(self._weights.embedding, ids)
-        anchored = model.anchors(
-            torch.cat(decoder_states)[anchors].float(), embedded, ids != NO_TOKEN
-        )
-        queries = model.queries(anchored, torch.tensor(depths, device=device), positions)
-        states = self._weights.runner.decode(queries, cache, blocks)
-        for request, tokens in zip(requests, new, strict=True):
-            cache.keep(request.slot, range(len(tokens)))
-        return states[wanted].unflatten(0, (len(requests), max_depth))
-
-
-def unread_anchors(request: Request, cached: int) -> tuple[list[int], Tensor]:
-    """The request's tokens past the `cached` ones, and the [tokens, width] states that chose them.
-
-    No state chose the start token, so it is given as `NO_TOKEN`, with a state of zeros.
-    """
-    tokens, is_first = request.tokens[max(cached, 1) :], not cached
-    states = F.pad(request.last_states(len(tokens)), (0, 0, is_first, 0))
-    return [NO_TOKEN] * is_first + tokens, states
-
-
-def _distribution(tokens: list[int], probabilities: list[float]) -> dict[int, float]:
-    # The extended vocabulary may list a token twice. The repeat has probability 0, so drop it.
-    return {token: p for token, p in zip(tokens, probabilities, strict=True) if p > 0}
+    def _run_backbone(
+        self, extent: Extent, rows: RowTensors, starts: Tensor, new: Tensor, states: Tensor
+    ) -> Tensor:
+        """[rows, depth, width]. A row reads its new anchors, and the newest again at each depth."""
+        model, runner, depth = self._model, self._weights.runner, rows.forced.shape[1]
+        inputs = Pass.chains(extent, starts, rows.sizes[:, 2])
+        layout, newest = inputs.layout, rows.sizes[:, 0] - starts - 1
+        anchors = layout.rows, layout.columns.minimum(newest[layout.rows])
+        depths, tokens = (layout.columns - anchors[1]).clamp(max=depth - 1), new[anchors]
+        embedded = model.embed(self._weights.embedding, tokens)
+        anchored = model.anchors(states[anchors], embedded, tokens != NO_TOKEN)
+        queries = model.queries(anchored, depths, layout.unpad(inputs.positions))
+        assert isinstance(runner, TorchRunner)
+        hidden = layout.pad(runner.run(queries, self._cache, inputs))
+        wanted = newest[:, None] + torch.arange(depth, device=newest.device)
+        return hidden.take_along_dim(wanted[..., None], dim=1)

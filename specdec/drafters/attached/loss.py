@@ -176,7 +176,7 @@ def count_passes(
 ) -> int:
     """The passes that strict decoding needs for the targets, if each draft is a full chain."""
     queries, table = prediction.queries, model.output_vectors(embedding, model.vocabulary)
-    _, guesses = ExtendedVocabulary(model.vocabulary, prediction.candidates).top_k(
+    _, guesses = ExtendedVocabulary.of(model.vocabulary, prediction.candidates).top_k(
         F.linear(prediction.states, table, model.vocabulary_bias),
         prediction.copy_logits,
         queries.layout.rows,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.decoding.drafting import Proposer
+from specdec.decoding.drafting import Proposer, Row
 from specdec.decoding.request import Request, shared_length
 from specdec.drafters.attached.drafter import AttachedWeights
 from specdec.drafters.native import NativeDrafts
@@ -70,8 +70,6 @@ def _standardizing_fields(projection: Any) -> Fields:
 
 
 class NativeAttachedDrafter(Proposer):
-    reads_states = True
-
     def __init__(self, library: Library, weights: AttachedWeights, native: Pointer) -> None:
         """`native` is from `weights_struct`."""
         self._library, self._weights, self._native = library, weights, native
@@ -80,57 +78,49 @@ class NativeAttachedDrafter(Proposer):
         self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
         # By slot: the tokens whose anchors it holds. Its candidates are in `cache.encoded`.
         self._tokens: dict[int, list[int]] = {}
-        # A source is read at its first draft, so a request that never drafts costs nothing.
-        self._unread_slots: set[int] = set()
+        self._new_slots: set[int] = set()
 
-    def start(self, requests: Sequence[Request]) -> None:
-        self._unread_slots.update(request.slot for request in requests)
+    def start(self, rows: Sequence[Row]) -> None:
+        self._cache.open([row.slot for row in rows], [len(row.request.source) for row in rows])
+        for row in rows:
+            self._fill_slot(row)
+            self._new_slots.add(row.slot)
 
-    def draft(self, requests: Sequence[Request]) -> list[Block]:
-        return self._drafts.blocks(requests, self._prepare)
-
-    def _prepare(self, requests: list[Request]) -> Sequence[object]:
-        cache = self._cache
-        if new := [request for request in requests if request.slot in self._unread_slots]:
-            cache.open([r.slot for r in new], [len(r.source) for r in new])
-            for request in new:
-                self._fill_slot(request)
-        cache.reserve(max(len(request.tokens) for request in requests) + self._native.block_size)
-        anchors = []
-        for request in requests:
-            slot, tokens = request.slot, request.tokens
-            cached = cache.lengths[slot]
-            states = request.last_states(len(tokens) - max(cached, 1)).contiguous()
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        cache, anchors = self._cache, []
+        cache.reserve(max(len(row.tokens) for row in rows) + self._native.block_size)
+        for row in rows:
+            slot, tokens, cached = row.slot, row.tokens, cache.lengths[row.slot]
             anchors.append(
                 {
                     "memory": buffer(cache.encoded[slot][1]),
                     "cached": cached,
-                    "states": buffer(states),
-                    "covered": 0 if slot in self._unread_slots else cached,
+                    "states": buffer(row.last_states(len(tokens) - max(cached, 1)).contiguous()),
+                    "covered": 0 if slot in self._new_slots else cached,
                 }
             )
             cache.lengths[slot], self._tokens[slot] = len(tokens), tokens.copy()
-            self._unread_slots.discard(slot)
-        return self._native, cache.native(), array_of("Anchors", anchors)
+            self._new_slots.discard(slot)
+        return self._drafts.blocks(rows, self._native, cache.native(), array_of("Anchors", anchors))
 
-    def _fill_slot(self, request: Request) -> None:
+    def _fill_slot(self, row: Row) -> None:
         """Reuse what the cache has: beam search starts its slots on one source again and again."""
-        cache, slot, source = self._cache, request.slot, tuple(request.source)
+        cache, slot, source = self._cache, row.slot, tuple(row.request.source)
         holders = [other for other, (held, _) in cache.encoded.items() if held == source]
         if slot in holders:
-            cache.lengths[slot] = shared_length([self._tokens[slot], request.tokens[:-1]])
+            cache.lengths[slot] = shared_length([self._tokens[slot], row.tokens[:-1]])
         elif holders:
             cache.share_sources({slot: holders[0]})
             cache.encoded[slot] = source, cache.encoded[slot][1].clone()  # for its own coverage
         else:
-            cache.encoded[slot] = source, self._read_source(request)
+            cache.encoded[slot] = source, self._read_source(slot, row.request)
 
-    def _read_source(self, request: Request) -> Tensor:
+    def _read_source(self, slot: int, request: Request) -> Tensor:
         last = len(self._weights.embedding) - 1  # the encoder's table may be the larger
         source = request.source_as(self._weights.target_ids)
         tokens = integers([min(token, last) for token in source])
         length = self._library.memory_length(self._native, tokens.length)
         memory = torch.empty(length, dtype=torch.int64)
         buffers = tokens, buffer(request.encoder_states), buffer(memory)
-        call(self._library.read_source, self._native, self._cache.native(), request.slot, *buffers)
+        call(self._library.read_source, self._native, self._cache.native(), slot, *buffers)
         return memory

@@ -130,18 +130,25 @@ def _dot_products(queries: Tensor, keys: Tensor, layout: Ragged) -> Tensor:
     return layout.unpad(layout.pad(queries) @ keys.mT)
 
 
+@dataclass(frozen=True)
 class ExtendedVocabulary:
     """The tokens that each request can draft: the frequent ones, then those of its source."""
 
-    def __init__(self, vocabulary: Tensor, candidates: CopyCandidates) -> None:
+    # [requests, frequent tokens + longest source]
+    tokens: Tensor
+    # [requests, candidates]: the first column of `tokens` that holds each candidate's id.
+    columns: Tensor
+
+    @classmethod
+    def of(cls, vocabulary: Tensor, candidates: CopyCandidates) -> "ExtendedVocabulary":
         """`vocabulary` holds the frequent tokens' ids in ascending order."""
         source = candidates.tokens[:, :, 0]
-        self.tokens = torch.cat([vocabulary.expand(len(source), -1), source], dim=1)
-        # Map each candidate to the first column of `tokens` that holds its id.
+        tokens = torch.cat([vocabulary.expand(len(source), -1), source], dim=1)
         frequent = torch.searchsorted(vocabulary, candidates.tokens).clamp(max=len(vocabulary) - 1)
         first = (source[:, :, None] == source[:, None]).byte().argmax(2, keepdim=True)
         rare = len(vocabulary) + first
-        self.columns = frequent.where(vocabulary[frequent] == candidates.tokens, rare).flatten(1)
+        is_frequent = vocabulary[frequent] == candidates.tokens
+        return cls(tokens, frequent.where(is_frequent, rare).flatten(1))
 
     def top_k(
         self, vocabulary_logits: Tensor, copy_logits: Tensor, requests: Tensor, count: int

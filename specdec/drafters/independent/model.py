@@ -122,12 +122,13 @@ class SpecDrafter(nn.Module):
         source_lengths: Tensor,
         tokens: Tensor,
         lengths: Tensor,
+        layout: Ragged,
     ) -> Tensor:
-        """`decode` in static shapes: [rows, longest] tokens -> [rows, longest, width] states.
+        """`decode` with all on the device: [rows, longest] tokens -> [rows, longest, width] states.
 
         `attended` and `copied` come from `EncodedSources`. Lengths are [rows], and a mask is -1.
         """
-        layout, flat = Ragged([tokens.shape[1]] * len(tokens), self.device), tokens.flatten()
+        flat = layout.unpad(tokens)
         source_bias = bias_past(source_lengths, copied.shape[2], copied.dtype)
         inputs, positions = self._embed(layout, copied, source_bias, flat, flat < 0)
         bias = bias_past(lengths, tokens.shape[1], copied.dtype)

@@ -1,4 +1,4 @@
-// A request and its logit rules. They mirror decoding/request.py and decoding/logit_rules.py.
+// A request and its logit rules. decoding/tensor_rules.py has those in PyTorch.
 #pragma once
 #include "logits.h"
 
