@@ -130,6 +130,15 @@ def test_a_single_line_that_runs_out_of_memory_gets_a_fresh_cache(error, load, t
     assert generator.generate(SENTENCES[:1], max_new_tokens=3)[0].token_ids == expected.token_ids
 
 
+def test_an_overflow_in_an_idle_slot_fails_no_later_request(load, tiny):
+    generator = load(tiny("t5"))
+    expected = generator.generate(SENTENCES[:4], max_new_tokens=5)
+    with torch.inference_mode():
+        spare_step(generator).cache.target[:, 3] = torch.nan
+    found = generator.generate(SENTENCES[:4], max_new_tokens=5)
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+
+
 @pytest.mark.parametrize("name", ["bart", "t5"])
 def test_outputs_up_to_the_last_position_and_past_the_first_cache(name, load, tiny, reference):
     count = POSITIONS if name == "bart" else 80

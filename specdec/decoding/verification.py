@@ -30,13 +30,17 @@ class Trees(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Sequence[Block], size: int, device: torch.device) -> "Trees":
-        def padded(rows: list[list], filler: int, dtype: type) -> Tensor:
-            return to_device([row + [filler] * (size - len(row)) for row in rows], device, dtype)
-
+        tokens, parents, path_probs = [], [], []
+        for block in blocks:
+            spare = size - len(block.tokens)
+            # Padding repeats the root, as a token that the model never meets might overflow.
+            tokens.append(block.tokens + block.tokens[:1] * spare)
+            parents.append([0, *block.parents[1:]] + [0] * spare)
+            path_probs.append(block.path_probs + [-1] * spare)
         return cls(
-            padded([block.tokens for block in blocks], 0, np.int64),
-            padded([[0, *block.parents[1:]] for block in blocks], 0, np.int64),
-            padded([block.path_probs for block in blocks], -1, np.float32),
+            to_device(tokens, device),
+            to_device(parents, device),
+            to_device(path_probs, device, np.float32),
             to_device(ancestors_of(blocks, size), device, bool),
         )
 
@@ -47,7 +51,7 @@ class Trees(NamedTuple):
         """For a draft that stays on the device. What the host would drop is masked instead."""
         _, newest, _, limits = rows.sizes.unbind(1)
         given = torch.cat([newest[:, None], draft.tokens], dim=1)
-        tokens = given.clamp(0, vocab_size - 1)
+        tokens = given.where((given >= 0) & (given < vocab_size), newest[:, None])
         indices = torch.arange(given.shape[1], device=given.device)
         parents = F.pad(draft.parents, (1, 0))
         has_parent = (parents >= 0) & (parents < indices)

@@ -105,9 +105,11 @@ class RecordedChains(Proposer):
         self._model.start(self.cache, [row.slot for row in rows], _sources(self._model, rows))
 
     def draft(self, rows: Sequence[Row]) -> PaddedDraft:
-        count, cache, device = max(row.limit for row in rows), self.cache, self._model.device
-        if rows[0].request.settings.block_size is None:
-            count = min(count, _GRAPH_CHAIN_LENGTH)
+        cache, device, rules = self.cache, self._model.device, rows[0].request.rules
+        # The rows' limits mask the excess, so one graph serves an output to its end.
+        count = min(
+            rows[0].request.settings.block_size or _GRAPH_CHAIN_LENGTH, rules.max_new_tokens
+        )
         # The host never sees the drafts, so the accepted tokens are read again.
         unread = {row.slot: row.tokens[cache.lengths[row.slot] :] for row in rows}
         extent = cache.extent({slot: len(tokens) for slot, tokens in unread.items()}, spare=count)
@@ -117,7 +119,7 @@ class RecordedChains(Proposer):
         }
         inputs = [to_device(extent.rows(described), device)]
         inputs += RowTensors.of(rows_by_slot(extent, rows), count, self._graphs)
-        settings = tensor_rules(rows[0].request.rules, device), extent
+        settings = tensor_rules(rules, device), extent
         draft = PaddedDraft(*self._graphs.run(self._chains, settings, inputs, cache.stores))
         cache.lengths |= {row.slot: len(row.tokens) for row in rows}
         return draft.select([row.slot for row in rows])

@@ -182,6 +182,9 @@ class PaddedCache(KVCache):
         super().open(slots, source_lengths)
         count = bucket(max(slots) + 1)
         self.source, self.target = (self._enlarged(s, count, 0) for s in (self.source, self.target))
+        # An idle row may have overflowed here unseen, and attention's mask does not hide NaN.
+        for slot in slots:
+            self.target[:, slot].zero_()
 
     def extent(self, sizes: Mapping[int, int], spare: int = 0) -> Extent:
         """Every slot up to a power of two has a row, and all rows have the same size."""
