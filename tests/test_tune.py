@@ -50,18 +50,18 @@ def tune(command, model, *flags):
 
 
 def test_the_formulas():
-    def measured(start, draft, verify, lengths=(), passes=100):
-        parts = {"encode": 50, "start": start, "draft": passes * draft, "verify": passes * verify}
+    def measured(draft, verify, lengths=(), passes=100):
+        parts = {"encode": 50, "draft": passes * draft, "verify": passes * verify}
         return Measurement(batch_passes=passes, parts=parts, accepted_lengths=lengths)
 
     # The first 10 drafts take 1.2 each, and the other 90 take 0.2.
-    plain, openings = measured(0, 0, 2.0), measured(10, 1.2, 2.5, passes=10)
-    forecast = Forecast(plain, measured(10, 0.3, 2.5, [[2, 1, 1], [1, 2], [1]]), openings)
+    plain, openings = measured(0, 2.0), measured(1.2, 2.5, passes=10)
+    forecast = Forecast(plain, measured(0.3, 2.5, [[2, 1, 1], [1, 2], [1]]), openings)
     assert forecast.expected_tokens(3) == (1 - 0.5**4) / (1 - 0.5)
     assert forecast.ideal_speed_up(3) == pytest.approx(1.875 / (3 * 0.1 + 1))
-    expected = forecast.expected_speed_up(3, measured(10, 0.75, 3.0))
+    expected = forecast.expected_speed_up(3, measured(0.85, 3.0))
     assert expected == pytest.approx(250 / (60 + 100 / 1.875 * 3.75))
-    assert Forecast(plain, measured(0, 0, 1, [[2, 2]]), openings).expected_tokens(3) == 4
+    assert Forecast(plain, measured(0, 1, [[2, 2]]), openings).expected_tokens(3) == 4
 
 
 def test_it_measures_the_costs_and_ends_with_flags_that_work(clock, command):

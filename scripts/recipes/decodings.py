@@ -156,7 +156,6 @@ class _Meter:
                 torch.cuda.reset_peak_memory_stats()
         if ours := getattr(generator, "generator", None):
             hypotheses, cost = timed(ours, lambda: run)
-            cost.parts["draft"] += cost.parts.pop("start")
         else:
             began, hypotheses = time.perf_counter(), run()
             cost = Measurement(turn_seconds=[time.perf_counter() - began])

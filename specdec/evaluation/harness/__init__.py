@@ -52,7 +52,7 @@ class Measurement:
     batch_passes: int = 0
     # For each output, the tokens that each pass added.
     accepted_lengths: list[list[int]] = field(default_factory=list)
-    # The seconds of "encode", "start", "draft" and "verify", as in `Generator.take_times`.
+    # The seconds of "encode", "draft" and "verify", as in `Generator.take_times`.
     parts: dict[str, float] = field(default_factory=dict)
 
     @classmethod

@@ -26,11 +26,14 @@ class Forecast:
         return fmean(count - 1 for lengths in outputs for count in lengths)
 
     @property
-    def cost_ratio(self) -> float:
-        """It leaves out the first drafts, in which a drafter may read the source."""
+    def draft_seconds(self) -> float:
+        """For one token. It leaves out the first drafts, in which a drafter reads the source."""
         seconds = self.one_token.parts["draft"] - self.openings.parts["draft"]
-        drafts = self.one_token.batch_passes - self.openings.batch_passes
-        return max(seconds, 0) / max(drafts, 1) / per_pass(self.plain, "verify")
+        return max(seconds, 0) / max(self.one_token.batch_passes - self.openings.batch_passes, 1)
+
+    @property
+    def cost_ratio(self) -> float:
+        return self.draft_seconds / per_pass(self.plain, "verify")
 
     def expected_tokens(self, block_size: int) -> float:
         """(1 - alpha^(block size + 1)) / (1 - alpha), which this sum gives at alpha = 1 too."""
@@ -43,6 +46,7 @@ class Forecast:
     def expected_speed_up(self, block_size: int, measured: Measurement) -> float:
         """The same model of acceptance, with the costs that were `measured` at this block size."""
         passes = self.plain.batch_passes / self.expected_tokens(block_size)
-        before = self.plain.parts["encode"] + measured.parts["start"]
-        seconds = before + passes * per_pass(measured, "draft", "verify")
+        reading = self.openings.parts["draft"] - self.openings.batch_passes * self.draft_seconds
+        each = per_pass(measured, "draft", "verify") - reading / measured.batch_passes
+        seconds = self.plain.parts["encode"] + reading + passes * each
         return sum(self.plain.parts.values()) / seconds
