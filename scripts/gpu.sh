@@ -25,10 +25,10 @@ fail() {
 }
 
 stage_tests() {
-    local tests=(tests/test_gpu.py)
+    local tests=(tests/model/test_gpu.py)
     if [[ $from ]] || python -c 'import fairseq' 2>/dev/null; then
         # Blockwise's tests train and decode on the CPU, so a rehearsal checks fairseq too.
-        tests+=(tests/test_gpu_fairseq.py tests/test_blockwise.py)
+        tests+=(tests/plugins/test_gpu_fairseq.py tests/drafters/test_blockwise.py)
     fi
     python -m pytest "${tests[@]}" | tee "$out/tests.txt"
 }

@@ -39,7 +39,7 @@ jobs:
       - name: Test it, with the source out of the way
         run: |
           rm -r specdec fairseq_plugins
-          pytest tests/test_installed.py tests/test_families.py tests/test_native_step.py
+          pytest tests/project/test_installed.py tests/loaders/test_families.py tests/decoding/test_native_step.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

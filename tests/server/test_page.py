@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-from documents import T5
+from document_tools import T5
 from playwright.sync_api import expect, sync_playwright
 from serving import serving
 from tiny import ARTICLE

@@ -21,7 +21,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.metrics import METRICS, Yardstick, score
 from specdec.evaluation.sentences import split_sentences
 
-MANUAL = Path(__file__).parent.parent / "docs" / "scoring.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "scoring.md"
 HYP = ["The cats were sitting on the mat.", "Jürgen runs a well-known café.", "It rains today."]
 REF = ["The cat was sitting on the mat.", "Jürgen is running a well-known café.", "Today it rains."]
 OTHER = ["The cats were sitting on a rug.", "Jürgen runs a famous café.", "It is raining today."]

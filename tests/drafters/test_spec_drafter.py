@@ -38,7 +38,7 @@ from specdec.loaders.fairseq.stored import StoredModel
 from specdec.model.backend import Backend
 
 # Tiny random weights, and the logits that the SpecDec authors' model gives with them.
-AUTHORS = json.loads((Path(__file__).parent / "data" / "block-drafter.json").read_text())
+AUTHORS = json.loads((Path(__file__).parents[1] / "data" / "block-drafter.json").read_text())
 
 
 def load(path):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import requests
-from documents import T5
+from document_tools import T5
 from fairseq_tools import VERIFIER
 from tiny import SENTENCES
 

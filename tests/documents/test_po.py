@@ -8,7 +8,7 @@ import subprocess
 
 import polib
 import pytest
-from documents import T5, hostile, translated
+from document_tools import T5, hostile, translated
 from docutils import nodes
 from docutils.core import publish_doctree
 from docutils.parsers.rst import roles

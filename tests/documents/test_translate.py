@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from documents import T5, translated
+from document_tools import T5, translated
 from tiny import ARTICLE, DATA, SENTENCES
 
 import specdec

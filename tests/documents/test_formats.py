@@ -6,7 +6,7 @@ import textwrap
 
 import polib
 import pytest
-from documents import MAKERS, PROTECTED, hostile, po, structure, translated
+from document_tools import MAKERS, PROTECTED, hostile, po, structure, translated
 
 from specdec import SpecDecError
 from specdec.documents.formats import Context, parse

@@ -7,7 +7,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
-from documents import T5, _checkpoint, translated
+from document_tools import T5, _checkpoint, translated
 
 import specdec
 from specdec.checks import new_numbers

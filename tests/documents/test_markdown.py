@@ -10,7 +10,7 @@ import lxml.html
 import markdown
 import pytest
 import yaml
-from documents import T5, hostile, translated
+from document_tools import T5, hostile, translated
 
 import specdec
 from specdec.documents.formats import Context, format_named, parse

@@ -4,7 +4,7 @@ import csv
 import io
 
 import pytest
-from documents import translated
+from document_tools import translated
 
 from specdec import SpecDecError
 from specdec.documents.formats import Context, parse

@@ -7,7 +7,7 @@ import io
 import re
 
 import pytest
-from documents import T5
+from document_tools import T5
 
 from specdec import SpecDecError
 from specdec.documents.formats import format_named

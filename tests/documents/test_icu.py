@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from documents import hostile, translated
+from document_tools import hostile, translated
 from icu4py.messageformat import MessageFormat
 
 CATS = "You have {n, plural, =0 {no cats} one {# cat} other {# cats}} at home."

@@ -14,7 +14,7 @@ import pytest
 import requests
 from deep_translator import LibreTranslator
 from deep_translator.exceptions import AuthorizationException
-from documents import T5
+from document_tools import T5
 from libretranslatepy import LibreTranslateAPI
 from serving import UPLOAD, metric, serving, stalled, unanswered, wait_for
 from tiny import SENTENCES

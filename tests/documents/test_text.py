@@ -4,7 +4,7 @@ import textwrap
 import tracemalloc
 
 import pytest
-from documents import translated
+from document_tools import translated
 
 from specdec.documents.cancel import cancellable
 from specdec.documents.formats import Context, format_named, parse

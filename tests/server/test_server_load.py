@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import requests
-from documents import T5
+from document_tools import T5
 from serving import UPLOAD, metric, serving, stalled, unanswered, wait_for
 
 import specdec

@@ -11,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import html5lib
 import jinja2
 import pytest
-from documents import T5, hostile, translated
+from document_tools import T5, hostile, translated
 from playwright.sync_api import sync_playwright
 
 import specdec

@@ -4,7 +4,7 @@ import re
 
 import pysubs2
 import pytest
-from documents import T5, translated
+from document_tools import T5, translated
 
 from specdec.documents.formats import parse
 from specdec.documents.proof import damaging_segments

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attached_tools import Untrained
-from documents import T5
+from document_tools import T5
 from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
 from scripted import Scripted
 from simulated_gpu import simulated_gpu
