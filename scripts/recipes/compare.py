@@ -13,19 +13,23 @@ import sys
 from functools import cache
 
 import specdec
-from specdec.evaluation.harness import System, comparison, in_groups, run_experiment
+from specdec.evaluation.harness import Measurement, System, comparison, in_groups, run_experiment
 from specdec.evaluation.harness.ours import Ours, setup_like
 from specdec.evaluation.markdown import Row, markdown, number
 from specdec.evaluation.metrics import score
-from specdec.io.reading import LineReader
+from specdec.io.reading import Input, LineReader
 from specdec.options import Options
 
 
 def beam_search(plain: specdec.Generator, model: str, options: Options) -> System:
     from specdec.evaluation.harness.transformers_peer import Runner
 
-    run = Runner(setup_like(plain, model, options))
-    return lambda texts: run([source.tokens for source in plain.tokenize(texts, options, True)])
+    def search(texts: list[str]) -> Measurement:
+        sources = plain.tokenize([Input("a line", text) for text in texts], options, cuts=True)
+        return runner([source.tokens for source in sources])
+
+    runner = Runner(setup_like(plain, model, options))
+    return search
 
 
 def lines(path: str, every: int) -> list[str]:

@@ -185,17 +185,18 @@ def test_the_news_recipe_ends_by_training_the_named_drafter(name, tmp_path, monk
 
 def test_compare(tiny):
     systems = ["--system", "none", "--system", "copy", "--system", "copy beta=50 tau=99"]
-    files = [DATA / "captions.en", DATA / "captions.de", "--every", "6"]
+    files = [DATA / "captions.en", DATA / "captions.de", "--every", "6", "--beam", "2"]
     script = ROOT / "scripts" / "recipes" / "compare.py"
     done = subprocess.run(
         [sys.executable, script, tiny("marian"), *files, *systems], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    plain, strict, relaxed = table_rows(done.stdout)
+    plain, strict, relaxed, beams = table_rows(done.stdout)
+    assert beams["System"] == "transformers, beam 2"
     assert (plain["= first"], plain["Speed-up"], strict["= first"]) == ("2/2", "1.00x", "2/2")
     assert relaxed["System"] == "copy beta=50 tau=99 (lossy)"
     assert relaxed["= first"] in ("0/2", "1/2")
-    for more, message in ((["float7"], "float7"), (["int8", "--beam", "2"], "takes no --dtype")):
+    for more, message in ((["float7", "--beam", "0"], "float7"), (["int8"], "takes no --dtype")):
         refused = subprocess.run([*done.args, "--dtype", *more], capture_output=True, text=True)
         assert (refused.returncode, message in refused.stderr) == (2, True)
 
