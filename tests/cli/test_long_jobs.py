@@ -44,7 +44,7 @@ def interrupt(generate, monkeypatch):
     monkeypatch.setattr(output, "_LARGEST_PART", 4)
 
     def run(results, *flags):
-        allowed, result = iter(range(results)), job.results
+        allowed, result = iter(range(results)), job.Finished.results
 
         def counted(*arguments):
             if next(allowed, None) is None:
@@ -52,7 +52,7 @@ def interrupt(generate, monkeypatch):
             return result(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(job, "results", counted)
+            patch.setattr(job.Finished, "results", counted)
             code, _, err = generate("--batch-size", 1, *flags)
         assert (code, "go on with --resume" in err) == (130, True)
 

@@ -17,7 +17,6 @@ from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
 
 import specdec
-from specdec.decoding import step
 from specdec.decoding.drafting import Row, Workspace
 from specdec.decoding.members import BatchDrafter
 from specdec.io.reading import Input
@@ -238,8 +237,8 @@ def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monke
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
         monkeypatch.setattr(backend.Backend, "drafting_precision", torch.float32)
-    drafts, trimmed = [], step.trimmed
-    monkeypatch.setattr(step, "trimmed", lambda *a: drafts[-1].append(a[0]) or trimmed(*a))
+    drafts, trimmed = [], BatchDrafter._trimmed
+    monkeypatch.setattr(BatchDrafter, "_trimmed", lambda *a: drafts[-1].append(a[1]) or trimmed(*a))
     for generator in both_backends(VERIFIER, drafter=drafter):
         drafts.append([])
         generator.generate(CAPTIONS[:3], block_size=4, batch_size=2)

@@ -189,7 +189,7 @@ def test_score_keeps_its_json(name, run):
 def test_bench_keeps_its_json(run):
     report = json.loads(run(REPORTS["bench.json"]))
     varying = "^/(date|hardware|versions)|second|peak_memory|/ratio"
-    assert_keeps(report, released("bench.json"), varying)
+    assert_keeps(report, released("bench.json") | {"format_version": 2}, varying)
 
     # Times differ from run to run, so their meaning shows in how they relate.
     plain, ours = report["systems"]
