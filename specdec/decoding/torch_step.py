@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Hashable, Sequence
-from functools import partial, update_wrapper
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -47,7 +47,7 @@ class TorchStep:
         if rows[0].request.sampler:  # the draws need the blocks, and so cannot be recorded
             assert isinstance(draft, list)
             drafts = [(row.request, block) for row, block in zip(rows, draft, strict=True)]
-            verify = update_wrapper(partial(verify, drafts=drafts), verify)
+            verify = partial(verify, drafts=drafts)
         settings = Judge.of(rows[0].request, self._model.device), extent
         summary, states = self._graphs.run(verify, settings, tensors, self.cache.stores)
 

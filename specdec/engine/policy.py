@@ -124,7 +124,9 @@ class DraftPolicy:
         self._passes += report.passes * len(plan.rows)
         if plan.selection:
             plan.selection.record(None if plan.forced else plan.chosen, report)
-        for row, drafted, accepted in zip(plan.rows, *report[:2], strict=True):
+        for row, drafted, accepted in zip(
+            plan.rows, report.path_probs, report.accepted, strict=True
+        ):
             if drafted and row.limit and row not in plan.forced:
                 self._drafted_passes[self._described[row.drafter].name] += 1
             if misses := plan.reproducible.get(row):

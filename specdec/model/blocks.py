@@ -118,9 +118,14 @@ class Block:
         """The draft tokens on the path to the one at `index`, itself included."""
         return [self.tokens[step] for step in self.paths[index][1:]]
 
+    @property
+    def cells(self) -> int:
+        """How many of the cache's cells its paths reach, past those that are committed."""
+        return max(map(max, self.paths)) + 1
+
 
 def cells_needed(blocks: Sequence[Block], cached: Mapping[int, int]) -> int:
-    return max(cached[block.slot] + max(map(max, block.paths)) + 1 for block in blocks)
+    return max(cached[block.slot] + block.cells for block in blocks)
 
 
 def tokens_and_positions(
@@ -135,7 +140,7 @@ def tokens_and_positions(
 
 def ancestors_of(blocks: Sequence[Block], size: int) -> np.ndarray:
     """[blocks, size, cells]: whether each cell is on each token's path."""
-    cells = max(size, *(max(map(max, block.paths)) + 1 for block in blocks))
+    cells = max(size, *(block.cells for block in blocks))
     ancestors = np.zeros((len(blocks), size, cells), bool)
     for own, block in zip(ancestors, blocks, strict=True):
         own[len(block.paths) :, 0] = True  # padding must see something too, or its softmax is 0/0

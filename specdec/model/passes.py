@@ -52,7 +52,7 @@ class Pass:
     @classmethod
     def of(cls, blocks: Sequence[Block], cache: KVCache) -> "Pass":
         """The blocks are in rising order of slot."""
-        reach = max(max(map(max, block.paths)) + 1 - len(block.tokens) for block in blocks)
+        reach = max(block.cells - len(block.tokens) for block in blocks)
         extent = cache.extent({block.slot: len(block.tokens) for block in blocks}, max(reach, 0))
         rows, device = extent.rows({block.slot: block for block in blocks}), cache.target.device
         ancestors = ancestors_of(rows, max(extent.sizes))
