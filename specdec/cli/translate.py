@@ -24,7 +24,7 @@ def run(flags: Namespace) -> None:
     if flags.file == flags.glossary == "-":
         raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags)
-    glossary = Glossary.of(flags.glossary)
+    glossary = Glossary.of(flags.glossary, flags.encoding)
     generator = open_generator(flags)
     translator = generator.translator(document.options, glossary)
     format, columns, encoding = document.format, flags.column or [], document.encoding

@@ -25,9 +25,10 @@ class Glossary:
         self._has_matched = False
 
     @classmethod
-    def of(cls, given: Name | Mapping[str, str] | None) -> "Glossary":
+    def of(cls, given: Name | Mapping[str, str] | None, encoding: str | None = None) -> "Glossary":
+        """`encoding` is the document's. A glossary that is saved in Unicode is read as that."""
         if isinstance(given, str | os.PathLike):
-            return cls(_read(os.fspath(given)))
+            return cls(_read(os.fspath(given), encoding))
         if not isinstance(given, Mapping | None):
             raise SpecDecError(f"glossary must be a path or a dict, not {type(given).__name__}")
         return cls(given or {})
@@ -68,8 +69,9 @@ def _key(term: str) -> tuple[str, ...]:
     return tuple(map(_spelling, TOKEN.findall(term)))
 
 
-def _read(path: str) -> dict[str, str]:
-    with LineReader(path) as reader, failing_as(f"cannot read {path}", csv.Error):
+def _read(path: str, encoding: str | None) -> dict[str, str]:
+    reader = LineReader(path, encoding, prefers_unicode=True)
+    with reader, failing_as(f"cannot read {path}", csv.Error):
         rows = {
             number: [cell.strip() for cell in next(csv.reader([line], delimiter="\t"))]
             for number, line in reader

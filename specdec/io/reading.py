@@ -39,7 +39,7 @@ _SIGNATURES = {
     b"PK\x03\x04": "a ZIP archive, as .docx, .xlsx, .odt and .epub files are",
     b"\xd0\xcf\x11\xe0": "an Office file, such as .doc or .xls",
 }
-# Re-saving is advised first, as some files, such as a glossary, have no flag for their encoding.
+# Re-saving is advised first, as a model's files have no flag for their encoding.
 _ADVICE = "save the file as UTF-8, or name an input's encoding with --encoding"
 
 # Bad bytes decode to this lone surrogate, so that an error can name their line.
@@ -71,10 +71,19 @@ class _Peeked(io.RawIOBase):
 class LineReader:
     """The lines of a path, or of standard input for "-"."""
 
-    def __init__(self, path: str, encoding: str | None = None, lenient: bool = False) -> None:
-        """If `lenient`, a line that cannot be read becomes a `BadLine` instead of an error."""
+    def __init__(
+        self,
+        path: str,
+        encoding: str | None = None,
+        lenient: bool = False,
+        prefers_unicode: bool = False,
+    ) -> None:
+        """If `lenient`, a line that cannot be read becomes a `BadLine` instead of an error.
+
+        With `prefers_unicode`, `encoding` applies only to a file that has no BOM and is not UTF-8.
+        """
         self.name = "standard input" if path == "-" else path
-        self._encoding, self._is_lenient = encoding, lenient
+        self._encoding, self._is_lenient, self._prefers_unicode = encoding, lenient, prefers_unicode
         try:
             "".encode("utf-8" if encoding is None else encoding)
         except (LookupError, ValueError):
@@ -111,8 +120,11 @@ class LineReader:
         count, unfinished, line_end = 0, "", None
         with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
             file = self._unzipped()
+            chunks: Iterable[bytes] = file.chunks()
+            if self._prefers_unicode and _is_unicode(b"".join(chunks := list(chunks))):
+                self._encoding = None
             encoding = self._known_encoding(file.head) or "utf-8"
-            for text in codecs.iterdecode(file.chunks(), encoding, "specdec.mark"):
+            for text in codecs.iterdecode(chunks, encoding, "specdec.mark"):
                 if line_end is None:
                     line_end = (
                         "\r" if self.is_regular and "\r" in text and "\n" not in text else "\n"
@@ -200,6 +212,12 @@ class LineReader:
                 raise
             return number, BadLine(error)
         return number, line
+
+
+def _is_unicode(data: bytes) -> bool:
+    """Whether the bytes have a BOM or are UTF-8 text. NUL and ESC show UTF-16 and ISO 2022."""
+    text = data.decode("utf-8", "specdec.mark")
+    return data.startswith(tuple(_BOMS)) or not re.search(f"[\0\x1b{_BAD_BYTES}]", text)
 
 
 def bare_line(line: str) -> str:

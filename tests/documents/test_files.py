@@ -12,6 +12,7 @@ from document_tools import T5
 from specdec import SpecDecError
 from specdec.documents.formats import format_named
 from specdec.documents.formats.names import format_of
+from specdec.documents.glossary import Glossary
 from specdec.io.reading import LineReader
 
 NAMES = {
@@ -132,3 +133,24 @@ def test_a_glossary_in_a_code_page_gets_advice_that_works(command, tmp_path):
     code, out, err = command("translate", T5, source, "--glossary", glossary)
     assert (code, out) == (2, "")
     assert f"line 1 of {glossary} is not valid utf-8: save the file as UTF-8" in err
+    glossary.write_bytes("door\tHaustürchen\n".encode("cp1252"))
+    flags = ["--glossary", glossary, "--encoding", "cp1252", "-o", tmp_path / "out.txt"]
+    assert command("translate", T5, source, "--target-lang", "de", *flags)[0] == 0
+    assert "Haustürchen" in (tmp_path / "out.txt").read_text("cp1252")
+
+
+@pytest.mark.parametrize(
+    ("translation", "saved_as", "given"),
+    [
+        *[("Tür", saved_as, "cp1252") for saved_as in ("cp1252", "utf-8", "utf-8-sig", "utf-16")],
+        *[("Tor", saved_as, "utf-16-le") for saved_as in ("utf-16-le", "ascii")],
+        *[("扉", encoding, encoding) for encoding in ("shift_jis", "iso2022_jp")],
+    ],
+)
+def test_the_encoding_applies_to_a_glossary_unless_it_is_unicode(
+    translation, saved_as, given, tmp_path
+):
+    # The only letter outside ASCII comes after the first megabyte.
+    rows = f"gate\tTor\t{'remark ' * 10_000}\n" * 16 + f"door\t{translation}\n"
+    (path := tmp_path / "terms.tsv").write_bytes(rows.encode(saved_as))
+    assert list(Glossary.of(path, given).find("a door")) == [((2, 6), translation)]
