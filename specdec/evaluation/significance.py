@@ -1,8 +1,7 @@
 """Compare a system with a baseline by the paired bootstrap."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +14,6 @@ SEED = 12345
 
 # The 95% interval leaves out 1/40 of the resamples at each end.
 _TAIL = 40
-_SEED_VARIABLE = "SACREBLEU_SEED"
 
 
 def check_settings(resamples: int, seed: int) -> None:
@@ -90,26 +88,14 @@ def _resample(score: CorpusScore | MeanScore, draws: np.ndarray) -> np.ndarray:
 
 
 def _paired_test(new: CorpusScore, old: CorpusScore, resamples: int, seed: int) -> float:
+    from unittest.mock import patch
+
     from sacrebleu.significance import PairedTest, Result
 
     systems: list = [("baseline", old.hypotheses), ("system", new.hypotheses)]
-    with _seeded(seed):
+    with patch.dict(os.environ, SACREBLEU_SEED=str(seed)):  # the only way to seed sacreBLEU
         _, columns = PairedTest(systems, {"": new.metric}, new.references, "bs", resamples)()
     [(_, result)] = (column for name, column in columns.items() if name != "System")
     assert isinstance(result, Result)
     assert result.p_value is not None
     return result.p_value
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Set the environment variable, which is the only way to seed sacreBLEU."""
-    previous = os.environ.get(_SEED_VARIABLE)
-    os.environ[_SEED_VARIABLE] = str(seed)
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[_SEED_VARIABLE]
-        else:
-            os.environ[_SEED_VARIABLE] = previous
