@@ -3,7 +3,6 @@
 import json
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import islice
 
 from specdec.cli.console import progress_bar
@@ -13,16 +12,16 @@ from specdec.cli.flags import (
     add_input_flags,
     add_sampling_flags,
     checked_options,
+    refuse_flags,
     text_files,
 )
 from specdec.cli.loading import open_generator
-from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
+from specdec.cli.references import add_yardstick_flags, check_reference_flags, read_yardstick
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import ASSISTED, PEERS
-from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
-from specdec.io.reading import Input, LineReader, parse_line
+from specdec.io.reading import LineReader, parse_line
 from specdec.io.writing import LineWriter
-from specdec.options import Options, check_whole_number, flag
+from specdec.options import Options, check_whole_number
 
 _USUAL_SWEEP = (1, 4, 16)
 
@@ -41,8 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--sweep", type=int, nargs="*", metavar="N", help="more batch sizes (--report: 1 4 16)")
     add("--json", metavar="FILE", help="write the report as JSON too; - prints only the JSON")
     add("--report", metavar="FILE", help="write an HTML page too, with plots and traces")
-    add("--metric", choices=QUICK_METRICS, help="for the references (default: bleu)")
-    add_reference_flags(parser, "to score each system, one example a line; can be repeated")
+    add_yardstick_flags(parser, "to score each system")
     add_input_flags(parser)
     add_beam_flags(parser)
     add_sampling_flags(parser)
@@ -54,7 +52,9 @@ def run(flags: Namespace) -> None:
     _check_own_flags(flags)
     with ExitStack() as stack:
         reader = stack.enter_context(LineReader(flags.input, flags.encoding))
-        inputs, yardstick = _read(flags, reader)
+        lines = islice(reader, None if flags.reference else flags.limit)
+        inputs = [parse_line(number, line, "text") for number, line in lines]
+        yardstick = read_yardstick(flags, reader.name, inputs) if flags.reference else None
         writers = {
             path: stack.enter_context(LineWriter(path))
             for path in dict.fromkeys(["-", flags.json, flags.report])
@@ -67,9 +67,8 @@ def run(flags: Namespace) -> None:
         from specdec.model_files import check_outputs
 
         plain, drafters = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
-        options = replace(options.seeded(), batch_size=options.batch_size or 1)
         setup = setup_like(plain, flags.model, options, flags.threads, text_files(flags))
-        benchmark = Benchmark(plain, setup, inputs, drafters, flags.peers, relaxed)
+        benchmark = Benchmark(plain, setup, inputs[: flags.limit], drafters, flags.peers, relaxed)
         check_outputs(writers, plain.checkpoint, drafters)
         sweep = _sweep(flags, len(benchmark.sources), benchmark.batch_size)
         by_size = benchmark.measure(flags.repeats, sweep, progress_bar)
@@ -87,8 +86,8 @@ def run(flags: Namespace) -> None:
 def _checked_options(flags: Namespace) -> tuple[Options, Options | None]:
     """The options to time. With both --beam and --beta, also return those of relaxed acceptance."""
     if (flags.beam or 1) < 2 or (flags.beta or 1) < 2:
-        return checked_options(flags), None
-    beams = checked_options(Namespace(**vars(flags) | {"beta": None, "tau": None}))
+        return checked_options(flags, batch_size=1), None
+    beams = checked_options(Namespace(**vars(flags) | {"beta": None, "tau": None}), batch_size=1)
     named = vars(beams.without_beams()) | {"beta": flags.beta, "tau": flags.tau}
     return beams, Options(**named)
 
@@ -101,17 +100,8 @@ def _check_own_flags(flags: Namespace) -> None:
     if (flags.nbest or 1) > 1:
         raise SpecDecError("the benchmark times the best output alone, so it takes no --nbest")
     check_reference_flags(flags)
-    if not flags.reference and (named := [n for n in ("metric", "tokenize") if vars(flags)[n]]):
-        raise SpecDecError(f"{flag(named[0])} needs references: give them with -r")
-    check_metrics([flags.metric or "bleu"], flags.tokenize)
-
-
-def _read(flags: Namespace, reader: LineReader) -> tuple[list[Input], Yardstick | None]:
-    lines = islice(reader, None if flags.reference else flags.limit)
-    inputs = [parse_line(number, line, "text") for number, line in lines]
-    references = read_references(flags, reader.name, [given.text for given in inputs])
-    yardstick = Yardstick(references, flags.metric or "bleu", flags.tokenize)
-    return inputs[: flags.limit], yardstick if references else None
+    if not flags.reference:
+        refuse_flags(flags, ["metric", "tokenize"], "needs references: give them with -r")
 
 
 def _sweep(flags: Namespace, inputs: int, main_size: int) -> list[int]:

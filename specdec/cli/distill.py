@@ -8,11 +8,12 @@ from pathlib import Path
 
 from specdec.cli.console import progress_bar
 from specdec.cli.flags import (
+    TEXT_FLAGS,
     add_beam_flags,
     add_decoding_flags,
     add_input_flags,
     checked_options,
-    refuse_text_flags,
+    refuse_flags,
 )
 from specdec.cli.loading import open_checkpoint, open_generator
 from specdec.errors import SpecDecError
@@ -41,13 +42,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    options = checked_options(flags)
-    options = replace(options, batch_size=options.batch_size or _BATCH_SIZE)
+    options = checked_options(flags, batch_size=_BATCH_SIZE)
     check_whole_number("part_size", flags.part_size, 1)
     if flags.keep_states and options.outputs_each > 1:
         raise SpecDecError("--keep-states stores one output for each line, so it takes no --nbest")
     if flags.data_bin:
-        refuse_text_flags(flags, "--data-bin", ["valid", "encoding", "prefix"])
+        refuse_flags(flags, ["prefix", *TEXT_FLAGS], "is for text, and --data-bin holds token ids")
     with ExitStack() as files:
         names = [] if flags.data_bin else [flags.input, *filter(None, [flags.valid])]
         _distill(

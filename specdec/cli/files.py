@@ -18,7 +18,10 @@ _STDIN, _STDOUT = 0, 1
 
 def checked_inputs(flags: Namespace) -> list[os.stat_result]:
     """The files and folders that the command reads. Raises if an output would replace an input."""
-    found = (_stat(path, _STDIN) for _, path in _paths(flags, _INPUTS))
+    paths = [path for _, path in _paths(flags, _INPUTS)]
+    if paths.count("-") > 1:
+        raise SpecDecError("standard input can be read only once: name a file for the other inputs")
+    found = (_stat(path, _STDIN) for path in paths)
     inputs = [s for s in found if s and (stat.S_ISREG(s.st_mode) or stat.S_ISDIR(s.st_mode))]
     outputs = {flag(name): path for name, path in _paths(flags, _OUTPUTS)}
     if "output" not in flags and "-" not in outputs.values():  # the command prints to stdout

@@ -1,13 +1,17 @@
 """The flags that the decoding commands share."""
 
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
 from specdec.errors import SpecDecError
 from specdec.options import DTYPES, TOKENIZERS, Options, TextFiles, check_threads, flag
 
+# The flags that apply to text, and not to token ids.
+TEXT_FLAGS = ("input", "valid", "encoding", *(field.name for field in fields(TextFiles)))
+# Any other flag is None unless it is given.
+_NOT_GIVEN = {"input": "-", "reference": []}
 _USUAL_BATCH = "it suits the machine and the model"
 
 
@@ -129,21 +133,21 @@ def given_options(flags: Namespace) -> dict[str, Any]:
     return {name: value for name, value in named if value is not None}
 
 
-def checked_options(flags: Namespace) -> Options:
+def checked_options(flags: Namespace, **defaults: Any) -> Options:
+    """`defaults` are the command's, for flags that are not given."""
     check_threads(flags.threads)
-    return Options(**given_options(flags)).seeded()
+    return Options(**defaults | given_options(flags)).seeded()
 
 
 def text_files(flags: Namespace) -> TextFiles:
     return TextFiles(**{field.name: vars(flags)[field.name] for field in fields(TextFiles)})
 
 
-def refuse_text_flags(flags: Namespace, token_flag: str, own_flags: list[str]) -> None:
-    """Refuse the flags that apply to text, when the command was given token ids instead."""
-    named = [name for name in own_flags if vars(flags)[name] is not None]
-    named += [*text_files(flags).named(), *(["input"] if flags.input != "-" else [])]
-    if named:
-        raise SpecDecError(f"{flag(named[0])} is for text, and {token_flag} holds token ids")
+def refuse_flags(flags: Namespace, names: Iterable[str], reason: str) -> None:
+    """Refuse the first of these flags that is given. `reason` goes on from the flag's name."""
+    for name in names:
+        if vars(flags).get(name) != _NOT_GIVEN.get(name):
+            raise SpecDecError(f"{flag(name)} {reason}")
 
 
 def _token_or_none(text: str) -> int | str:

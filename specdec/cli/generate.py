@@ -2,7 +2,6 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 
 from specdec.cli.flags import add_file_flags, add_generation_flags, checked_options
 from specdec.errors import SpecDecError
@@ -30,11 +29,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    options = checked_options(flags)
+    # With --trace, lines go one at a time, so that the traces come in order.
+    options = checked_options(flags, batch_size=1 if flags.trace else None)
     if flags.trace and options.has_beams:
         raise SpecDecError("--trace follows one draft at a time, so it cannot go with --beam")
-    if flags.trace:  # so that the traces come in order
-        options = replace(options, batch_size=options.batch_size or 1)
     with LineReader(flags.input, flags.encoding, lenient=flags.on_error == "empty") as reader:
         writes_a_file = is_regular_output(flags.output)
         if flags.resume and not (writes_a_file and reader.is_regular):

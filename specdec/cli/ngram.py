@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
-from specdec.cli.flags import add_fairseq_flags, add_file_flags, refuse_text_flags
+from specdec.cli.flags import TEXT_FLAGS, add_fairseq_flags, add_file_flags, refuse_flags
 from specdec.cli.loading import open_checkpoint
 from specdec.errors import SpecDecError
 from specdec.io.reading import LineReader
@@ -27,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     check_whole_number("order", flags.order, 1, _HIGHEST_ORDER)
     if flags.distilled:
-        refuse_text_flags(flags, "--distilled", ["encoding"])
+        refuse_flags(flags, TEXT_FLAGS, "is for text, and --distilled holds token ids")
     with ExitStack() as files:
         reader = None if flags.distilled else LineReader(flags.input, flags.encoding)
         if reader:

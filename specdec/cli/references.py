@@ -3,10 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
+from specdec.cli.flags import refuse_flags
 from specdec.errors import SpecDecError
 from specdec.evaluation.fairseq_log import is_log
-from specdec.evaluation.metrics import TOKENIZERS
-from specdec.io.reading import LineReader, json_row
+from specdec.evaluation.metrics import QUICK_METRICS, TOKENIZERS, Yardstick, check_metrics
+from specdec.io.reading import Input, LineReader, json_row
 
 
 def add_reference_flags(parser: ArgumentParser, about: str) -> None:
@@ -16,37 +17,36 @@ def add_reference_flags(parser: ArgumentParser, about: str) -> None:
     add("--tokenize", choices=TOKENIZERS, help="sacreBLEU's tokenizer for bleu (default: 13a)")
 
 
-def check_reference_flags(flags: Namespace, *other_paths: str | None) -> None:
-    if [flags.input, *flags.reference, *other_paths].count("-") > 1:
-        raise SpecDecError("standard input can be read only once: name a file for the other inputs")
-    if flags.reference_encoding is not None and not flags.reference:
-        raise SpecDecError("--reference-encoding needs a reference file (-r)")
+def add_yardstick_flags(parser: ArgumentParser, use: str) -> None:
+    """References and one metric, for a command that scores its own outputs."""
+    parser.add_argument("--metric", choices=QUICK_METRICS, help=f"{use} (default: bleu)")
+    add_reference_flags(parser, f"{use}, one example a line; can be repeated")
 
 
-def read_references(
-    flags: Namespace, input_name: str, inputs: list[str], must_look_plain: bool = False
-) -> list[list[str]]:
-    """Read each reference file, which must have one line for each input."""
-    encoding = flags.encoding if flags.reference_encoding is None else flags.reference_encoding
-    return [
-        read_aligned("-r", path, encoding, input_name, inputs, must_look_plain)
-        for path in flags.reference
+def check_reference_flags(flags: Namespace) -> None:
+    if not flags.reference:
+        refuse_flags(flags, ["reference_encoding"], "needs a reference file (-r)")
+
+
+def read_yardstick(flags: Namespace, input_name: str, inputs: list[Input]) -> Yardstick:
+    metric, texts = flags.metric or "bleu", [given.text for given in inputs]
+    check_metrics([metric], flags.tokenize)
+    references = [
+        read_aligned(flags, "reference", path, input_name, texts) for path in flags.reference
     ]
+    return Yardstick(references, metric, flags.tokenize)
 
 
 def read_aligned(
-    flag: str,
-    path: str,
-    encoding: str | None,
-    input_name: str,
-    inputs: list[str],
-    must_look_plain: bool,
+    flags: Namespace, role: str, path: str, input_name: str, inputs: list[str]
 ) -> list[str]:
-    """Read a plain text file that must have one line for each input."""
-    name, lines = read_lines(path, encoding)
-    if must_look_plain and (found := detect_format(lines)) != "text":
+    """Read plain text with one line for each input. `role` is "reference" or "source"."""
+    encoding = vars(flags)[f"{role}_encoding"]
+    name, lines = read_lines(path, flags.encoding if encoding is None else encoding)
+    detects_formats = vars(flags).get("input_format", "text") != "text"
+    if detects_formats and (found := detect_format(lines)) != "text":
         raise SpecDecError(
-            f"{name} looks like {found} output, but {flag} takes plain text; "
+            f"{name} looks like {found} output, but -{role[0]} takes plain text; "
             "--input-format text reads every file as that"
         )
     return aligned(input_name, inputs, name, lines)

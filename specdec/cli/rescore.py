@@ -26,8 +26,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     options = checked_options(flags)
-    if flags.input == flags.targets == "-":
-        raise SpecDecError("standard input can be read only once: name a file for -i or -t")
     with (
         LineReader(flags.input, flags.encoding) as sources,
         LineReader(flags.targets, flags.target_encoding or flags.encoding) as targets,

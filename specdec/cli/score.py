@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from specdec.cli.flags import refuse_flags
 from specdec.cli.references import (
     add_reference_flags,
     aligned,
@@ -10,7 +11,6 @@ from specdec.cli.references import (
     detect_format,
     read_aligned,
     read_lines,
-    read_references,
 )
 from specdec.errors import SpecDecError, prefixing_errors
 from specdec.evaluation.comet.client import DEFAULT_MODEL
@@ -57,20 +57,28 @@ def run(flags: Namespace) -> None:
     metrics = flags.metrics or _DEFAULT_METRICS
     check_metrics(metrics, flags.tokenize)
     check_comet(metrics, flags.source is not None, flags.comet_model, len(flags.reference))
-    check_reference_flags(flags, flags.source, flags.baseline)
-    if flags.source_encoding is not None and flags.source is None:
-        raise SpecDecError("--source-encoding needs a source file (-s)")
-    bootstrap = _bootstrap_settings(flags)
+    check_reference_flags(flags)
+    if flags.source is None:
+        refuse_flags(flags, ["source_encoding"], "needs a source file (-s)")
+    if flags.baseline is None:
+        refuse_flags(flags, ["resamples", "seed"], "needs --baseline")
+    resamples = RESAMPLES if flags.resamples is None else flags.resamples
+    seed = SEED if flags.seed is None else flags.seed
+    check_settings(resamples, seed)
 
     name, hypotheses, logged_references = _read_outputs(flags.input, flags)
-    references = read_references(flags, name, hypotheses, flags.input_format != "text")
+    references = [
+        read_aligned(flags, "reference", each, name, hypotheses) for each in flags.reference
+    ]
     if not references:
         if logged_references is None:
             raise SpecDecError(
                 f"give references with -r: {name} is not a fairseq log with a T- line for each id"
             )
         references = [logged_references]
-    sources, baseline = _read_sources(flags, name, hypotheses), None
+    sources = baseline = None
+    if flags.source is not None:
+        sources = read_aligned(flags, "source", flags.source, name, hypotheses)
     if flags.baseline is not None:
         baseline_name, baseline, baseline_references = _read_outputs(flags.baseline, flags)
         baseline = aligned(name, hypotheses, baseline_name, baseline)
@@ -84,7 +92,9 @@ def run(flags: Namespace) -> None:
     if baseline is None:
         results = score(hypotheses, references, metrics, **settings)
     else:
-        results = compare(hypotheses, baseline, references, metrics, **settings, **bootstrap)
+        results = compare(
+            hypotheses, baseline, references, metrics, **settings, resamples=resamples, seed=seed
+        )
     with LineWriter("-") as writer:
         writer.write(json.dumps(results, indent=2) if flags.format == "json" else _table(results))
 
@@ -94,24 +104,6 @@ def _drop_blank_end(files: list[list[str]]) -> None:
     while len(files[0]) > 1 and not any(lines[-1].strip() for lines in files):
         for lines in files:
             lines.pop()
-
-
-def _bootstrap_settings(flags: Namespace) -> dict:
-    given = {name: vars(flags)[name] for name in ("resamples", "seed")}
-    given = {name: value for name, value in given.items() if value is not None}
-    if given and flags.baseline is None:
-        raise SpecDecError(f"--{next(iter(given))} needs --baseline")
-    check_settings(given.get("resamples", RESAMPLES), given.get("seed", SEED))
-    return given
-
-
-def _read_sources(flags: Namespace, name: str, hypotheses: list[str]) -> list[str] | None:
-    if flags.source is None:
-        return None
-    encoding = flags.encoding if flags.source_encoding is None else flags.source_encoding
-    return read_aligned(
-        "-s", flags.source, encoding, name, hypotheses, flags.input_format != "text"
-    )
 
 
 def _read_outputs(path: str, flags: Namespace) -> tuple[str, list[str], list[str] | None]:

@@ -18,14 +18,19 @@ from typing import Any
 from tqdm import tqdm
 
 from specdec.cli.console import progress_bar
-from specdec.cli.flags import add_input_flags, add_model_flags, checked_options
+from specdec.cli.flags import (
+    TEXT_FLAGS,
+    add_input_flags,
+    add_model_flags,
+    checked_options,
+    refuse_flags,
+)
 from specdec.cli.loading import open_checkpoint, open_generator
 from specdec.errors import SpecDecError, failing_as, missing_fairseq
 from specdec.io.reading import LineReader
-from specdec.options import BATCHING, Options, TextFiles, flag
+from specdec.options import BATCHING, Options, flag
 
-_FOR_TEXT = ["input", "valid", "encoding", "keep_states"]
-_FOR_TEXT += [field.name for kind in (Options, TextFiles) for field in fields(kind)]
+_FOR_TEXT = (*TEXT_FLAGS, "keep_states", *(field.name for field in fields(Options)))
 _PATHS = ("input", "valid", "distilled", "output", "source_dict", "target_dict", "bpe_model")
 
 
@@ -54,9 +59,8 @@ def run(flags: Namespace) -> None:
         raise SpecDecError(f"--minutes must be a number above 0, not {flags.minutes:g}")
     with failing_as("cannot read --fairseq-args", ValueError):
         more_flags = shlex.split(flags.fairseq_args)
-    named = [name for name in _FOR_TEXT if vars(flags).get(name) not in (None, "-")]
-    if flags.distilled and named:
-        raise SpecDecError(f"{flag(named[0])} is for text, and --distilled is distilled already")
+    if flags.distilled:
+        refuse_flags(flags, _FOR_TEXT, "is for text, and --distilled is distilled already")
     if os.pathsep in (data := str((flags.distilled or flags.output).absolute())):
         raise SpecDecError(f"fairseq would split the path {data} at its {os.pathsep!r}")
     if find_spec("fairseq") is None:

@@ -6,7 +6,6 @@ from functools import partial
 from specdec.cli.document import DocumentRun, add_document_flags
 from specdec.cli.loading import open_generator
 from specdec.documents.formats import FORMATS
-from specdec.errors import SpecDecError
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,8 +20,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     from specdec.documents.glossary import Glossary
 
-    if flags.file == flags.glossary == "-":
-        raise SpecDecError("the document and --glossary cannot both be standard input")
     document = DocumentRun(flags)
     glossary = Glossary.of(flags.glossary, flags.encoding)
     generator = open_generator(flags)

@@ -2,7 +2,6 @@
 
 import math
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from itertools import islice
 
 from specdec.cli.console import progress_bar
@@ -11,14 +10,14 @@ from specdec.cli.flags import (
     add_model_flags,
     add_sampling_flags,
     checked_options,
+    refuse_flags,
 )
 from specdec.cli.loading import open_generator
-from specdec.cli.references import add_reference_flags, check_reference_flags, read_references
+from specdec.cli.references import add_yardstick_flags, check_reference_flags, read_yardstick
 from specdec.errors import SpecDecError
-from specdec.evaluation.metrics import QUICK_METRICS, Yardstick, check_metrics
 from specdec.io.reading import LineReader, parse_line
 from specdec.io.writing import LineWriter
-from specdec.options import Options, check_whole_number, flag
+from specdec.options import Options, check_whole_number
 
 _TIMED_LINES, _TIMED_BATCHES = 20, 12
 
@@ -45,29 +44,26 @@ def add_flags(parser: ArgumentParser) -> None:
     add(
         "--max-drop", type=float, metavar="D", help="pick --beta and --tau, losing at most D points"
     )
-    add("--metric", choices=QUICK_METRICS, help="of --max-drop (default: bleu)")
-    add_reference_flags(parser, "for --max-drop, one example a line; can be repeated")
+    add_yardstick_flags(parser, "for --max-drop")
     add_input_flags(parser)
     add_sampling_flags(parser)
     add_model_flags(parser, batch_default="1")
 
 
 def run(flags: Namespace) -> None:
-    options = checked_options(flags)
-    options = replace(options, batch_size=options.batch_size or 1)
+    options = checked_options(flags, batch_size=1)
     _check_own_flags(flags, options)
     timed_lines = flags.timed_lines or max(_TIMED_LINES, _TIMED_BATCHES * (flags.batch_size or 1))
     with LineReader(flags.input, flags.encoding) as reader:
         lines = (parse_line(number, line, "text") for number, line in reader)
         timed = islice((given for given in lines if given.text.strip()), timed_lines)
         inputs = list(lines if flags.reference else timed)
-    references = read_references(flags, reader.name, [given.text for given in inputs])
+    yardstick = read_yardstick(flags, reader.name, inputs)
 
     from specdec.evaluation.tuning.run import Tuning
 
     plain, names = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
     tuning = Tuning(plain, names, options, flags.block_sizes, inputs, timed_lines, progress_bar)
-    yardstick = Yardstick(references, flags.metric or "bleu", flags.tokenize)
     with LineWriter("-") as writer:
         for index, paragraph in enumerate(tuning.run(yardstick, flags.max_drop)):
             writer.write(f"\n{paragraph}" if index else paragraph)
@@ -79,8 +75,7 @@ def _check_own_flags(flags: Namespace, options: Options) -> None:
     if set(flags.drafter or []) == {"none"}:
         raise SpecDecError("--drafter none is what the others are compared with: name another")
     if flags.max_drop is None:
-        if named := [name for name in ("reference", "metric", "tokenize") if vars(flags)[name]]:
-            raise SpecDecError(f"{flag(named[0])} needs --max-drop")
+        refuse_flags(flags, ["reference", "metric", "tokenize"], "needs --max-drop")
         return
     if not (math.isfinite(flags.max_drop) and flags.max_drop >= 0):
         raise SpecDecError(f"--max-drop must be a number, 0 or more, not {flags.max_drop:g}")
@@ -88,4 +83,3 @@ def _check_own_flags(flags: Namespace, options: Options) -> None:
         raise SpecDecError("--max-drop needs references: give them with -r")
     if options.sample:
         raise SpecDecError("--max-drop picks --beta and --tau, which cannot go with --sample")
-    check_metrics([flags.metric or "bleu"], flags.tokenize)

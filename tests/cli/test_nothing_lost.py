@@ -157,3 +157,13 @@ def test_no_file_is_renamed_while_it_is_open_which_windows_refuses(files, comman
     monkeypatch.setattr(Path, "replace", watched)
     assert command("generate", "model", "-i", "in.txt", "-o", "out")[0] == 0
     assert was_open == {"generate.json": False, "lines.1": False, "out": False}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["translate model - --glossary -", "rescore model -t -", "distill model --valid - -o out"],
+)
+def test_two_inputs_cannot_share_standard_input(arguments, files, command):
+    code, _, err = command(*arguments.split())
+    assert code == 2
+    assert "standard input can be read only once: name a file for the other inputs" in err
