@@ -118,18 +118,14 @@ class SentenceTranslator:
             yield _RUNAWAY | _WRONG | {"too_short"}, self._in_pieces(parts, ranges)
 
     def _in_sentence_case(self, text: str) -> str:
-        """Names keep their capitals, or a copy of one would pass for its translation."""
-
-        def lowered(word: re.Match[str]) -> str:
-            return word[0].lower() if self.lexicon.needs_translating(word[0]) else word[0]
-
-        return _as_sentence(re.sub(r"\b[A-Z][a-z]+\b", lowered, text))
+        return _as_sentence(re.sub(r"\b[A-Z][a-z]+\b", self._lowered, text))
 
     def _as_fragment(self, text: str) -> str:
-        first = re.match(r"[A-Z][a-z]+\b", text)
-        if first and self.lexicon.needs_translating(first[0]):
-            text = text[0].lower() + text[1:]
-        return text.rstrip(".")
+        return re.sub(r"\A[A-Z][a-z]+\b", self._lowered, text).rstrip(".")
+
+    def _lowered(self, word: re.Match[str]) -> str:
+        """Names keep their capitals, or a copy of one would pass for its translation."""
+        return word[0].lower() if self.lexicon.needs_translating(word[0]) else word[0]
 
     def _whole(
         self, parts: list[Part], ban: Ban = None, reword: Callable[[str], str] = str

@@ -237,8 +237,7 @@ class Translator:
 def _languages(tasks: Tasks, direction: Direction) -> tuple[str | None, str | None]:
     """The source's and the target's codes, where the call or the model leaves no doubt."""
     if tasks.reads_prefix:
-        pairs = [pair for pair, prefix in tasks.prefixes.items() if prefix == direction.prefix]
-        return pairs[0] if pairs else (direction.source, direction.target)
+        return tasks.pair_for(direction.prefix) or (direction.source, direction.target)
     source, target = (own[0] if len(own) == 1 else None for own in (tasks.sources, tasks.targets))
     return direction.source or source, direction.target or target
 

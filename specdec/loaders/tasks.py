@@ -90,6 +90,10 @@ class Tasks:
             )
         return Direction(*pairs[0], self.prefixes[pairs[0]])
 
+    def pair_for(self, prefix: str | None) -> tuple[str, str] | None:
+        """The source and target languages that one of T5's prefixes asks for."""
+        return next((pair for pair, own in self.prefixes.items() if own == prefix), None)
+
     def describe(self) -> str:
         if self.prefixes:
             return f"{self.name} translates {', '.join(map(' to '.join, self.prefixes))}"

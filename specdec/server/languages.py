@@ -42,9 +42,7 @@ class Languages:
         self._codes = {code: code if shared[iso_code(code)] > 1 else iso_code(code) for code in own}
         # The pair that the command's flags name, as far as they do.
         pair = tasks.direction(defaults.get("source_lang"), defaults.get("target_lang"))[:2]
-        pair = next(
-            (p for p in tasks.prefixes if tasks.prefixes[p] == defaults.get("prefix")), pair
-        )
+        pair = tasks.pair_for(defaults.get("prefix")) or pair
         self.default_source, self.default_target = (self._codes.get(own or "") for own in pair)
 
     def listed(self) -> list[Language]:

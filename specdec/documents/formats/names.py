@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from specdec.documents.formats import FORMATS
 from specdec.errors import SpecDecError
+from specdec.loaders.tasks import iso_code
 
 _BY_EXTENSION = {each: name for name, (_, own) in FORMATS.items() for each in own.split()}
 # As in train.en, a.pt-BR, a.es-419 and dev.eng_Latn.
@@ -44,11 +45,10 @@ def _split(name: str) -> tuple[str, str]:
 
 def _is_language(extension: str) -> bool:
     from babel import Locale
-    from babel.core import get_global
 
     if extension in _NEVER_TEXT.split() or not (found := _LANGUAGE_TAG.fullmatch(extension)):
         return False
-    code = get_global("language_aliases").get(found[1], found[1]).partition("_")[0]
+    code = iso_code(found[1]).partition("_")[0]
     # Most triples of letters are the code of some language, so they need more to go by.
     is_likely = len(found[1]) == 2 or len(code) == 2 or found.end(1) < len(extension)
     return is_likely and code in Locale("en").languages

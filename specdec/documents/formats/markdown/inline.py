@@ -75,13 +75,12 @@ def markup_of(source: str, env: Env) -> list[tuple[str, int]]:
     found: Counter[str] = Counter()
     # A heading's name changes with the heading.
     for span in spans_of(source, {**env, "headings": ()}):
-        own = source[span.start : span.end]
-        own = _with_name(own, source, span.name) if span.name else own
+        own = _spelling(span, source)
         own = without(own, 0, len(own), _holes(span))
         if span.type in _EMPHASIS:
-            own = _tag(span)
+            own = _tag(span.type, span.nesting < 0)
         elif span.type == "html_inline" and isinstance(tag := Tag.of(own), Tag):
-            own = f"<{'/' * tag.closes}{tag.name}>"
+            own = _tag(tag.name, tag.closes)
         elif span.type == "pair" and own.startswith("]["):
             own = "][]"
         # Masks that touch are one span.
@@ -161,8 +160,7 @@ class _Inline:
                 yield Markup("wrap", piece, is_hard=bool(_LABEL.match(self.source, at)))
 
     def _markup(self, span: Span, line: int) -> Markup:
-        own = self.source[span.start : span.end]
-        own = _with_name(own, self.source, span.name) if span.name else own
+        own = _spelling(span, self.source)
         kind = _KINDS.get(span.nesting or span.type, "word")
         if span.type == "image" and self.place.summarizes:
             kind = "point"
@@ -201,12 +199,16 @@ def _holes(span: Span) -> list[Range]:
     return [(start - span.start, end - span.start) for start, end in span.holes]
 
 
-def _with_name(own: str, source: str, name: Range) -> str:
-    return f"{own.removesuffix('[]')}[{_NEWLINE.sub(' ', source[slice(*name)])}]"
+def _spelling(span: Span, source: str) -> str:
+    """A reference that is named by its text gets that name, as the text is going to change."""
+    own = source[span.start : span.end]
+    if not span.name:
+        return own
+    return f"{own.removesuffix('[]')}[{_NEWLINE.sub(' ', source[slice(*span.name)])}]"
 
 
-def _tag(span: Span) -> str:
-    return f"<{'/' * (span.nesting < 0)}{span.type}>"
+def _tag(name: str, closes: bool) -> str:
+    return f"<{'/' * closes}{name}>"
 
 
 def _with_tags(parts: Iterable[Part]) -> Iterator[Part]:
@@ -214,7 +216,7 @@ def _with_tags(parts: Iterable[Part]) -> Iterator[Part]:
     names = {"*": "em", "_": "em", "**": "strong", "__": "strong", "~~": "s"}
     for part in parts:
         if isinstance(part, Markup) and is_kind(part, "open", "close") and part.source in names:
-            part = Markup(part.kind, f"<{'/' * (part.kind == 'close')}{names[part.source]}>")
+            part = Markup(part.kind, _tag(names[part.source], part.kind == "close"))
         yield part
 
 
