@@ -58,8 +58,14 @@ def random_settings(draw, drafter, way):
     if way == "relaxed":
         return replace(settings, acceptance=Relaxed(1 + draw.size(10**5), 50.0))
     if way == "sampling":
-        sampling, lenience = SamplingSettings(seed=1), draw.choice([1, 0.5])
-        return replace(settings, acceptance=Sampling(lenience), sampling=sampling)
+        sampling = SamplingSettings(
+            seed=1,
+            temperature=draw.choice([1, 1e-40, 0.5, 1e40]),
+            top_k=draw.choice([None, draw.size(10**5)]),
+            top_p=draw.choice([1, draw.random()]),
+        )
+        settings = replace(settings, log_prob_temperature=draw.choice([1, 2]))
+        return replace(settings, acceptance=Sampling(draw.choice([1, 0.5])), sampling=sampling)
     if way == "beams" and drafter.serves_beams:
         return replace(settings, beams=BeamSettings(1 + draw.size(5)))
     return settings

@@ -2,39 +2,44 @@
 
 import time
 from collections.abc import Hashable, Sequence
+from dataclasses import asdict
 from functools import lru_cache
-from itertools import groupby
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.acceptance import Relaxed, Strict
-from specdec.decoding.drafting import Row, RowTensors, Workspace
+from specdec.decoding.acceptance import AcceptanceRule, Relaxed, Sampling, Strict
+from specdec.decoding.drafting import Row, Workspace
 from specdec.decoding.members import BatchDrafter, Members
 from specdec.decoding.packing import check_rules, request_list
-from specdec.decoding.request import Request, Settings
+from specdec.decoding.request import Request
 from specdec.decoding.step import Accepted, PassReport, Plan
-from specdec.decoding.verification import Judge, Trees, read_summary
-from specdec.kernels.bindings import C, Pointer, array_of, buffer, call, integers, struct, zeros
-from specdec.model.blocks import Block, Ragged
+from specdec.kernels.bindings import (
+    C,
+    Fields,
+    Pointer,
+    array_of,
+    buffer,
+    call,
+    integers,
+    struct,
+    zeros,
+)
+from specdec.model.blocks import Block
 from specdec.model.recording import Graphs
-
-# With this beta and tau, the C code only gives the request's logits, for a `Judge`.
-_LEFT_TO_PYTHON = 0, 0.0
 
 
 class NativeStep:
-    """Takes any drafter. Sampled requests share the pass, but their draws are made in Python."""
+    """Takes any drafter. Requests share the pass, whatever their rules."""
 
     is_reusable: ClassVar[bool] = False
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self.model = model = members.model
         assert model.native
-        self.cache, self._graphs = model.new_cache(), graphs
+        self.cache, self._native = model.new_cache(), model.native
         self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
-        self._native, self._vocab_size = model.native, model.config.decoder.vocab_size
         # Allocating the results for each pass would take a few microseconds.
         self._results_for = lru_cache(maxsize=16)(_new_results)
 
@@ -73,81 +78,55 @@ class NativeStep:
 
         With no drafts, it goes on for up to `most_passes`, and stops when an output ends.
         """
-        rules = [_beta_and_tau(row.request.settings) for row in rows]
         sizes = [len(block.tokens) for block in blocks]
-        if (tokens := sum(sizes)) > len(blocks) or _LEFT_TO_PYTHON in rules:
+        if (tokens := sum(sizes)) > len(blocks):
             most_passes = 1
         cache, count, native = self.cache, len(blocks), self._native
         room = max(most_passes, *sizes)
         cache.reserve(max(len(row.tokens) for row in rows) - 1 + room)
-        trees = [
-            {"tokens": integers(b.tokens), "parents": integers(b.parents), "beta": beta, "tau": tau}
-            for b, (beta, tau) in zip(blocks, rules, strict=True)
-        ]
         states = torch.empty(most_passes * tokens, self.model.config.width, dtype=torch.float32)
-        logits = None
-        if _LEFT_TO_PYTHON in rules:
-            logits = states.new_empty(tokens, self._vocab_size + -self._vocab_size % C.CHUNK)
         outputs, (steps, added, log_probs, counts) = self._results_for(count, room)
         call(
             native.library.verify,
             native.decoder,
             cache.native(),
             request_list(rows),
-            array_of("Block", trees),
+            array_of("Block", list(map(_block_fields, rows, blocks))),
             most_passes,
             buffer(states),
-            buffer(logits),
             outputs,
         )
 
         results: list[Accepted] = []
         first = 0
-        for is_left, group in groupby(range(count), key=lambda i: not counts[i] and _key(rows[i])):
-            if is_left:
-                assert logits is not None
-                own = [(rows[index], blocks[index]) for index in group]
-                results += self._judged(logits, own, first)
-                first = sum(sizes[: len(results)])
-                continue
-            for index in group:
-                start, end = index * room, index * room + counts[index]
-                path = [step - first for step in steps[start:end]]
-                made = slice(start, end - (added[end - 1] == C.NO_TOKEN))
-                new = list(added[made])
-                # The commit has moved a draft's accepted states together.
-                stride = tokens if most_passes > 1 else 1
-                own_rows = slice(first, first + len(new) * stride, stride)
-                results.append(Accepted(path, new, list(log_probs[made]), own_rows))
-                cache.lengths[rows[index].slot] += len(path)
-                first += sizes[index]
+        for index, (row, size) in enumerate(zip(rows, sizes, strict=True)):
+            start, end = index * room, index * room + counts[index]
+            path = [step - first for step in steps[start:end]]
+            made = slice(start, end - (added[end - 1] == C.NO_TOKEN))
+            new = list(added[made])
+            # The commit has moved a draft's accepted states together.
+            stride = tokens if most_passes > 1 else 1
+            own_rows = slice(first, first + len(new) * stride, stride)
+            results.append(Accepted(path, new, list(log_probs[made]), own_rows))
+            cache.lengths[row.slot] += len(path)
+            first += size
         return states, results
 
-    def _judged(self, logits: Tensor, own: list[tuple[Row, Block]], first: int) -> list[Accepted]:
-        """Accept in PyTorch, and commit. The blocks begin at row `first` of the padded logits."""
-        (rows, blocks), graphs = zip(*own, strict=True), self._graphs
-        sizes = [len(block.tokens) for block in blocks]
-        verdicts = Judge.of(rows[0].request, graphs.device).verdicts(
-            logits[first : first + sum(sizes), : self._vocab_size],
-            Ragged(sizes, graphs.device),
-            Trees.of(blocks, max(sizes), graphs.device),
-            RowTensors.of(rows, max(sizes), graphs),
-            graphs,
-            [(row.request, block) for row, block in own],
-        )
-        results = []
-        for row, size, summary in zip(rows, sizes, verdicts.summary.tolist(), strict=True):
-            path, tokens, log_probs, _ = read_summary(summary, 0, row.request)
-            self.cache.keep(row.slot, path)
-            results.append(
-                Accepted(path, tokens, log_probs, [first + i for i in path[: len(tokens)]])
-            )
-            first += size
-        return results
 
-
-def _key(row: Row) -> Hashable:
-    return Judge.key(row.request)
+def _block_fields(row: Row, block: Block) -> Fields:
+    settings = row.request.settings
+    fields = {
+        "tokens": integers(block.tokens),
+        "parents": integers(block.parents),
+        "acceptance": _acceptance_struct(settings.acceptance, settings.log_prob_temperature),
+    }
+    if stated := block.distributions:
+        lent = [
+            buffer(stated[index].to("cpu", torch.float32).contiguous() if index in stated else None)
+            for index in range(len(block.tokens))
+        ]
+        fields |= {"distributions": array_of("FloatBuffer", lent), "passes": row.request.passes}
+    return fields
 
 
 def _new_results(count: int, room: int) -> tuple[Pointer, list[Pointer]]:
@@ -161,10 +140,8 @@ def _new_results(count: int, room: int) -> tuple[Pointer, list[Pointer]]:
     return struct("Accepted", **arrays, room=room), [each.data for each in arrays.values()]
 
 
-def _beta_and_tau(settings: Settings) -> tuple[int, float]:
-    rule = settings.acceptance
-    if settings.log_prob_temperature != 1:
-        return _LEFT_TO_PYTHON
-    if isinstance(rule, Strict):
-        return 1, 0.0
-    return (rule.beta, rule.tau) if isinstance(rule, Relaxed) else _LEFT_TO_PYTHON
+@lru_cache(maxsize=256)
+def _acceptance_struct(rule: AcceptanceRule, log_prob_temperature: float) -> Pointer:
+    assert isinstance(rule, Strict | Relaxed | Sampling), "the C code has only these rules"
+    fields = {"beta": 1} | asdict(rule)
+    return struct("Acceptance", **fields, log_prob_temperature=log_prob_temperature)

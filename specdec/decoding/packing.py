@@ -1,12 +1,14 @@
 """Requests and their logit rules, as the C code reads them: see kernels/csrc/boundary.h."""
 
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 
 from specdec.decoding.drafting import Row
 from specdec.decoding.logit_rules import LogitRules
-from specdec.kernels.bindings import Buffer, C, Pointer, array_of, integers, struct
+from specdec.decoding.sampler import Sampler
+from specdec.kernels.bindings import Buffer, C, Pointer, array_of, ffi, integers, struct
 from specdec.model.config import StackConfig
 from specdec.model.native import check_input
 
@@ -15,6 +17,7 @@ def request_list(rows: Iterable[Row]) -> Buffer:
     fields = [
         {
             "rules": _rules_struct(row.request.rules),
+            "sampler": _sampler_struct(row.request.sampler),
             "history": integers(row.tokens),
             "slot": row.slot,
             "source_length": len(row.request.source),
@@ -33,6 +36,20 @@ def check_rules(rules: LogitRules, decoder: StackConfig) -> None:
     tokens += chain(rules.eos_tokens, rules.suppress_tokens, rules.begin_suppress_tokens)
     tokens += chain(rules.forced_prefix, *rules.bad_words_ids, dict(rules.penalties))
     check_input(tokens, rules.max_new_tokens, decoder)
+
+
+@lru_cache(maxsize=1024)
+def _sampler_struct(sampler: Sampler | None) -> Pointer:
+    if sampler is None:
+        return ffi.NULL
+    settings = sampler.settings
+    return struct(
+        "Sampler",
+        key=[sampler.key >> 32 * word & 0xFFFFFFFF for word in range(C.KEY_WORDS)],
+        temperature=settings.bounded_temperature,
+        top_p=settings.top_p,
+        top_k=min(settings.top_k or 0, sys.maxsize),
+    )
 
 
 @lru_cache(maxsize=256)

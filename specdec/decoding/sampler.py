@@ -1,4 +1,4 @@
-"""From scores to a distribution, and a request's own random draws from it."""
+"""From scores to a distribution, and a request's random draws. sampling.h does so in C."""
 
 import hashlib
 import math
@@ -28,6 +28,10 @@ class SamplingSettings:
     top_k: int | None = None
     top_p: float = 1.0
 
+    @property
+    def bounded_temperature(self) -> float:
+        return min(max(self.temperature, _COLDEST), _HOTTEST)
+
     def distribution(self, scores: Tensor) -> Tensor:
         """[n, vocabulary] scores -> float32 probabilities: temperature, top-k, then top-p.
 
@@ -37,8 +41,7 @@ class SamplingSettings:
         if self.top_k and self.top_k < scores.shape[1]:
             scores = scores.masked_fill(scores < scores.topk(self.top_k).values[:, -1:], -math.inf)
         if self.temperature != 1:
-            temperature = min(max(self.temperature, _COLDEST), _HOTTEST)
-            scores = (scores - scores.amax(dim=1, keepdim=True)) / temperature
+            scores = (scores - scores.amax(dim=1, keepdim=True)) / self.bounded_temperature
         probabilities = scores.softmax(dim=1)
         return _nucleus(probabilities, self.top_p) if self.top_p < 1 else probabilities
 

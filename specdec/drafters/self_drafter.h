@@ -92,7 +92,7 @@ Outcome draft_self(const Decoder *decoder, const Cache *cache, DoubleBuffer wort
     job.longest = longest_of(requests.data, count);
     Arena *arena = open_arena();
     job.work = take_work(arena, decoder->stack, count, job.longest, 0, threads);
-    job.logits = take_logits(arena, &decoder->output, count, NULL);
+    job.logits = take_logits(arena, &decoder->output, count);
     job.layout = take_layout(arena, cache, count, count, count);
     job.states = TAKE(arena, float, count * job.work.width);
     job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));

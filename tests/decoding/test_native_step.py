@@ -15,12 +15,13 @@ from scripted import running_row
 from tiny import POSITIONS
 
 import specdec
-from specdec.decoding.acceptance import Relaxed, Strict
+from specdec.decoding.acceptance import Relaxed, Sampling, Strict
 from specdec.decoding.drafting import Description, Proposer, Row
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.decoding.sampler import Sampler, SamplingSettings, draw
 from specdec.decoding.step import Plan
 from specdec.decoding.torch_step import TorchStep
 from specdec.drafters.copy import CopyDrafter, NativeCopyDrafter
@@ -53,6 +54,25 @@ any_rules = st.builds(
     # A bonus for the few, so that the verifier chooses among them too.
     penalties=st.sampled_from([(), tuple((token, -20.0) for token in FEW)]),
 )
+any_sampling = st.builds(
+    SamplingSettings,
+    seed=st.integers(0, 10**6),
+    temperature=st.sampled_from([1.0, 0.05, 0.6, 9.0, 1e-99, 1e99]),
+    top_k=st.sampled_from([None, 1, 3, 300, 10**30]),
+    top_p=st.sampled_from([1.0, 1e-9, 0.47, 0.93]),
+)
+reporting = {"keeps_states": st.just(True), "log_prob_temperature": st.sampled_from([1.0, 0.7])}
+any_settings = st.builds(
+    Settings, st.sampled_from([Strict(), Relaxed(3, 2.0), Relaxed(99, 50.0)]), **reporting
+) | st.builds(Settings, st.sampled_from([Sampling(), Sampling(0.3)]), any_sampling, **reporting)
+VOCABULARY = 400
+
+
+def stated_distribution(position):
+    """Mostly on the few tokens. Some have negative entries, and some are no distribution at all."""
+    weights = torch.rand(VOCABULARY, generator=torch.Generator().manual_seed(position)) - 0.2
+    weights[FEW] += 100
+    return weights.double() * [1, 1, 1e-3, 0, 1, math.nan, math.inf][position % 7]
 
 
 class Trees(Proposer):
@@ -64,6 +84,9 @@ class Trees(Proposer):
         for row, block in zip(rows, blocks, strict=True):
             for token, parent in self.guesses[len(row.tokens) % 3 :]:
                 block.add(token, parent % len(block.tokens), 1.0)
+            if row.request.sampler and self.guesses:
+                for index in range(len(row.tokens) % 2, len(block.tokens), 2):
+                    block.distributions[index] = stated_distribution(len(row.tokens) + index)
         return blocks
 
 
@@ -74,7 +97,7 @@ def model(tiny):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SPECDEC_NATIVE", str(int(in_c)))
             return specdec.load(
-                tiny(name, vocab_size=400), drafter="none", device="cpu"
+                tiny(name, vocab_size=VOCABULARY), drafter="none", device="cpu"
             )._engine.model
 
     return loaded
@@ -98,19 +121,14 @@ def decoded(step_type, model, requests, guesses):
 
 
 @pytest.mark.parametrize("name", ["bart", "t5"])
-@settings(max_examples=80)
+@settings(max_examples=120)
 @given(
-    each=st.lists(
-        st.tuples(any_rules, st.sampled_from([Strict(), Relaxed(3, 2.0), Relaxed(99, 50.0)])),
-        min_size=1,
-        max_size=3,
-    ),
+    each=st.lists(st.tuples(any_rules, any_settings), min_size=1, max_size=3),
     guesses=st.lists(st.tuples(tokens, st.integers(-1, 9)), max_size=14),
 )
 def test_it_agrees_with_the_pytorch_step(name, model, each, guesses):
     requests = [
-        Request([5 + index, 6, 7, 2][index:], rules, Settings(rule, keeps_states=True))
-        for index, (rules, rule) in enumerate(each)
+        Request([5 + index, 6, 7, 2][index:], rules, own) for index, (rules, own) in enumerate(each)
     ]
     together = decoded(NativeStep, model(name, True), requests, guesses)
     for native, request in zip(together, requests, strict=True):
@@ -120,6 +138,20 @@ def test_it_agrees_with_the_pytorch_step(name, model, each, guesses):
         assert native.accepted_lengths == in_pytorch.accepted_lengths
         assert ours.log_probs == pytest.approx(expected.log_probs, abs=1e-3)
         assert ours.states.allclose(expected.states, atol=1e-3)
+
+
+@pytest.mark.parametrize("key", [0, 2**32, 2**96 - 1, 2**127 + 5])
+def test_its_random_streams_are_numpys(key, model):
+    """The distribution is flat, so the random numbers alone choose each token."""
+    sampling = SamplingSettings(seed=0, temperature=1e30)
+    request = Request([5, 2], LogitRules(0, (), 150), Settings(Sampling(), sampling))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SamplingSettings, "sampler", lambda *_: Sampler(sampling, key))
+        [native] = decoded(NativeStep, model("t5", True), [request], [])
+    streams = [native.sampler.verifying_stream(position) for position in range(1, 151)]
+    for stream in streams:
+        stream.random()
+    assert native.tokens[1:] == draw(torch.ones(150, VOCABULARY), streams).tolist()
 
 
 @given(

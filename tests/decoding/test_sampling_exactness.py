@@ -159,6 +159,10 @@ def test_the_test_notices_a_draw_from_p_in_the_place_of_the_residual(
     options = {"block_size": 3, "lenience": 1 - 1e-9, **SHAPINGS[shaping]}
     exact = world.exact(**SHAPINGS[shaping])
     assert p_value(outputs(world.sample(drafter, **options)), exact) > SIGNIFICANCE
+    # The fault can be put only into the PyTorch step.
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
+    monkeypatch.setattr(world, "generator", cache(world.load))
+    assert p_value(outputs(world.sample(drafter, **options)), exact) > SIGNIFICANCE
     monkeypatch.setattr(acceptance, "residual", lambda p, q: p)
     assert p_value(outputs(world.sample(drafter, **options)), exact) < 1e-6
 

@@ -51,6 +51,8 @@ def buffers_in(value, name):
             yield name, value
             if kind.cname.endswith("List"):
                 yield from buffers_in(value.data[value.length - 1], name)
+            if kind.cname == "FloatBufferList":  # a chain's last token has no distribution
+                yield from buffers_in(value.data[0], f"{name}[0]")
 
 
 @contextmanager
@@ -101,6 +103,8 @@ def watch_calls(monkeypatch, attached, tiny):
         # This model has a position bias, and in int8 its embeddings have scales.
         generator = specdec.load(tiny("t5"), drafter="copy", dtype="int8", device="cpu")
         generator.generate(CAPTIONS[:2], beam=2, **options)
+        # A smaller model states the distributions that it draws from.
+        generator = generator.with_drafter(tiny("t5", seed=1))
         generator.generate(CAPTIONS[:2], sample=True, seed=1, **options)
 
     return run
@@ -126,6 +130,7 @@ def test_every_buffer_that_is_one_short_is_refused(watch_calls):
         *("Matrix.packed", "Norm.bias", "Stack.bias", "Store.keys_values", "Accepted.rows"),
         *("Embedding.row_scales", "Embedding.positions", "Block.parents", "Drafts.nodes"),
         *("CopySource.alignment", "Attached.bigrams", "Anchors.states", "Anchors.memory"),
+        *("Block.distributions", "Block.distributions[0]"),
     }
 
 

@@ -312,7 +312,7 @@ Outcome draft_attached(const Attached *model, const Cache *cache, AnchorsList an
         ROUND_UP(job.longest * (model->ranks + 2) + model->vocabulary.outputs + 2 * LANES, 16);
     Arena *arena = open_arena();
     job.work = take_work(arena, model->stack, tokens, job.longest, 0, threads);
-    job.logits = take_logits(arena, &model->vocabulary, nodes, NULL);
+    job.logits = take_logits(arena, &model->vocabulary, nodes);
     job.layout = take_layout(arena, cache, count, tokens, cells);
     job.rows = take_rows(arena, model, MAX(tokens, RECENT * nodes));
     job.sources = TAKE(arena, CopyCandidates, count);

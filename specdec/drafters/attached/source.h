@@ -236,6 +236,6 @@ Outcome read_source(const Attached *model, const Cache *cache, int64_t slot, Tok
                      {encoded.data, model->embedding.width, length},
                      candidates_in(model, memory.data, length),
                      take_rows(arena, model, length)};
-    job.logits = take_logits(arena, &model->shortlist, length, NULL);
+    job.logits = take_logits(arena, &model->shortlist, length);
     return run_on_team(arena, source_job, &job, threads);
 }

@@ -163,7 +163,7 @@ Outcome draft_independent(const Independent *model, const Store *attended, Float
     Arena *arena = open_arena();
     job.work = take_work(arena, model->decoder.stack, tokens, job.longest, 1, threads);
     job.histories = TAKE(arena, int64_t, threads * job.longest);
-    job.logits = take_logits(arena, &model->decoder.output, count * model->block_size, NULL);
+    job.logits = take_logits(arena, &model->decoder.output, count * model->block_size);
     job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
     job.pass.positions = job.positions = TAKE(arena, float, tokens * width);
     job.states = TAKE(arena, float, tokens * width);

@@ -13,6 +13,8 @@ typedef enum {
     // The sizes of the blocks that are rotated before they are rounded to int8.
     SHORTEST_ROTATION = 16,
     LONGEST_ROTATION = 128,
+    // The 32-bit words of a sampler's key.
+    KEY_WORDS = 4,
 } Constant;
 
 typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
@@ -38,6 +40,7 @@ typedef struct { double *data; int64_t length; } DoubleBuffer;
 // A buffer whose type is chosen at run time.
 typedef struct { void *data; int64_t bytes; Storage storage; } Stored;
 
+typedef struct { const FloatBuffer *data; int64_t length; } FloatBufferList;
 typedef struct { const struct Matrix *data; int64_t length; } MatrixList;
 typedef struct { const struct Layer *data; int64_t length; } LayerList;
 typedef struct { const struct Sequence *data; int64_t length; } SequenceList;
@@ -182,8 +185,19 @@ typedef struct {
     DoubleBuffer penalties;
 } Rules;
 
+// One request's randomness, as in decoding/sampler.py: sampling.h.
+typedef struct {
+    // The least significant word comes first.
+    uint32_t key[KEY_WORDS];
+    double temperature, top_p;
+    // 0 for no limit.
+    int64_t top_k;
+} Sampler;
+
 typedef struct Request {
     const Rules *rules;
+    // NULL unless the request is sampled.
+    const Sampler *sampler;
     // The start token, then the output so far. The cache holds all but the last.
     Tokens history;
     int64_t slot, source_length, draft_limit;
@@ -192,14 +206,26 @@ typedef struct Request {
 
 // ---- Verifying: round.h.
 
-// A request's block of this round, and its acceptance rule.
+typedef struct {
+    // Without a sampler, a draft token must be among the top `beta`, and within `tau` nats of the
+    // best. So 1 is strict acceptance.
+    int64_t beta;
+    double tau;
+    // With a sampler, this is the rejection test's.
+    double lenience;
+    // Log-probabilities are reported for the logits over this.
+    double log_prob_temperature;
+} Acceptance;
+
+// A request's block of this round.
 typedef struct Block {
     Tokens tokens;
     IntBuffer parents;
-    // A draft token must be among the top `beta`, and within `tau` nats of the best. So 1 is strict
-    // acceptance. With 0, Python accepts and commits.
-    int64_t beta;
-    double tau;
+    const Acceptance *acceptance;
+    // Optional: for each token, the optional [vocabulary] distribution that the drafter drew the
+    // next token from. Those draws were seeded with the request's number of `passes`.
+    FloatBufferList distributions;
+    int64_t passes;
 } Block;
 
 // A request's results have an entry for each token of its accepted path, in each of the passes.
@@ -214,11 +240,9 @@ typedef struct {
 } Accepted;
 
 // Verify, accept and commit. `most_passes` above 1 is for blocks with no draft: the call goes on
-// until an output ends. `states` is [most_passes * tokens, width]. `logits` is optional:
-// [tokens, vocabulary in whole chunks].
+// until an output ends. `states` is [most_passes * tokens, width].
 Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
-               int64_t most_passes, FloatBuffer states, FloatBuffer logits,
-               const Accepted *accepted, int64_t threads);
+               int64_t most_passes, FloatBuffer states, const Accepted *accepted, int64_t threads);
 
 // A token that may follow a beam's node, with its score after the logit rules and before them.
 typedef struct Candidate {

@@ -22,10 +22,9 @@ typedef struct {
     float log_sum;
 } Scores;
 
-// `values` is the caller's own memory, or NULL.
-static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows, float *values) {
+static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows) {
     Logits logits = {output, ROUND_UP(output->outputs, CHUNK) / CHUNK};
-    logits.values = values ? values : TAKE(arena, float, rows * logits.chunks * CHUNK);
+    logits.values = TAKE(arena, float, rows * logits.chunks * CHUNK);
     logits.maxima = TAKE(arena, float, rows * logits.chunks);
     logits.sums = TAKE(arena, float, rows * logits.chunks);
     logits.staged = take_staged(arena, rows, output->inputs);
@@ -78,6 +77,15 @@ static Scores scores_of(const Logits *logits, int64_t row) {
     sum_of_exponentials(shares, ROUND_UP(chunks, LANES), top, shares);
     scores.log_sum = top + logf(dot(shares, logits->sums + row * chunks, chunks));
     return scores;
+}
+
+// The log-sum-exp of the scores over a temperature.
+static float tempered_log_sum(Scores scores, float temperature) {
+    float top = scores.maxima[best_chunk(&scores)];
+    Floats sums = {0};
+    for (int64_t i = 0; i < scores.chunks * CHUNK; i += LANES)
+        sums += exponentials((*(const Floats *)(scores.values + i) - top) / temperature);
+    return top / temperature + logf(sum_of_lanes(sums));
 }
 
 // The lowest of the tokens with the highest score. It is 0 if no score is a number.

@@ -24,9 +24,9 @@ typedef struct {
     Work work;
     Logits logits;
     Verdict *verdicts;
-    // For each thread: room to apply the logit rules, and for one row's history.
+    // For each thread: room to apply the logit rules and to draw, and for one row's history.
     float *scratch;
-    int64_t *histories, longest;
+    int64_t scratch_each, *histories, longest;
     int is_over;
 } Round;
 
@@ -61,27 +61,66 @@ static Tokens history_at(const Round *round, int64_t row, int64_t pass) {
     return (Tokens){tokens, length};
 }
 
-// Choose the token after this row's, and judge the draft tokens that follow it.
-static void judge(const Round *round, int64_t row, int64_t pass) {
-    int64_t index = round->layout.sequence_of[row], first = round->layout.sequences[index].first;
+// Draw the token that follows the one at `node` of a block. `scratch` holds two `Weights`.
+static int64_t sampled_token(const Sampler *sampler, const Block *block, int64_t node,
+                             const float *stated, Scores scores, int64_t position, float *scratch) {
+    Weights p = distribution(sampler, scores, scratch);
+    // With lenience, a tree favours only the first child.
+    int64_t favoured = NO_TOKEN;
+    for (int64_t i = block->tokens.length - 1; block->acceptance->lenience != 1 && i; i--)
+        if (block->parents.data[i] == node) favoured = block->tokens.tokens[i];
+    if (!stated && favoured == NO_TOKEN) return verifiers_draw(sampler, p, position).winner;
+    Weights q = drafted_from(stated, favoured, scores.size, scratch + weights_scratch(p.chunks));
+    return rejection_test(sampler, p, q, block->acceptance->lenience, position, block->passes);
+}
+
+static int is_near_the_best(const Acceptance *rule, const Scores *scores, int64_t best,
+                            int64_t token) {
+    float score = scores->values[token], gap = scores->values[best] - score;
+    return isfinite(gap) && gap <= (float)rule->tau && count_above(scores, score) < rule->beta;
+}
+
+// Choose the token that follows the one at `node` of a request's block, and judge the draft tokens
+// that follow it.
+static void judge(const Round *round, int64_t index, int64_t node, int64_t pass) {
+    const Request *request = &round->requests[index];
     const Block *block = &round->blocks[index];
-    if (!block->beta) return;
-    float *scratch = round->scratch + team.thread * rules_scratch(&round->logits);
-    RuledScores ruled = apply_rules(&round->logits, row, round->requests[index].rules,
-                                    history_at(round, row, pass), 0, scratch);
-    int64_t best = round->verdicts[row].next = best_token(&ruled.scores);
-    round->verdicts[row].next_log_prob = log_prob_of(&ruled, best);
-    for (int64_t child = 1; child < block->tokens.length; child++) {
-        if (first + block->parents.data[child] != row) continue;
+    const Acceptance *rule = block->acceptance;
+    int64_t first = round->layout.sequences[index].first, row = first + node;
+    float *scratch = round->scratch + team.thread * round->scratch_each;
+    float temperature = rule->log_prob_temperature, log_sum = 0;
+    // This comes before the rules, which change the logits.
+    if (temperature != 1) log_sum = tempered_log_sum(scores_of(&round->logits, row), temperature);
+    Tokens history = history_at(round, row, pass);
+    RuledScores ruled = apply_rules(&round->logits, row, request->rules, history, 0, scratch);
+    if (temperature == 1) log_sum = ruled.scores.log_sum;
+
+    const FloatBuffer *stated = pass ? NULL : block->distributions.data;
+    int64_t next =
+        request->sampler
+            ? sampled_token(request->sampler, block, node, stated ? stated[node].data : NULL,
+                            ruled.scores, history.length, scratch + rules_scratch(&round->logits))
+            : best_token(&ruled.scores);
+    round->verdicts[row].next = next;
+    round->verdicts[row].next_log_prob = logit_of(&ruled, next) / temperature - log_sum;
+    for (int64_t child = node + 1; child < block->tokens.length; child++) {
+        if (block->parents.data[child] != node) continue;
         int64_t token = block->tokens.tokens[child];
-        float score = ruled.scores.values[token], gap = ruled.scores.values[best] - score;
         Verdict *verdict = &round->verdicts[first + child];
-        verdict->log_prob = log_prob_of(&ruled, token);
-        verdict->is_acceptable = block->beta == 1
-                                     ? token == best
-                                     : isfinite(gap) && gap <= (float)block->tau
-                                           && count_above(&ruled.scores, score) < block->beta;
+        verdict->log_prob = logit_of(&ruled, token) / temperature - log_sum;
+        verdict->is_acceptable = request->sampler || rule->beta == 1
+                                     ? token == next
+                                     : is_near_the_best(rule, &ruled.scores, next, token);
     }
+}
+
+// Nothing is judged below a token that is not acceptable.
+static void judge_block(const Round *round, int64_t index, int64_t pass) {
+    Verdict *verdicts = round->verdicts + round->layout.sequences[index].first;
+    int64_t size = round->blocks[index].tokens.length;
+    for (int64_t node = 0; node < size; node++) verdicts[node].is_acceptable = !node;
+    for (int64_t node = 0; node < size; node++)
+        if (verdicts[node].is_acceptable) judge(round, index, node, pass);
 }
 
 // Accept the first of the longest acceptable paths. Returns whether the output ends there.
@@ -91,14 +130,11 @@ static int accept_path(const Round *round, int64_t index, int64_t pass) {
     const Accepted *accepted = round->accepted;
     const Rules *rules = round->requests[index].rules;
     int64_t first = layout->sequences[index].first;
-    Verdict *verdicts = round->verdicts + first;
+    const Verdict *verdicts = round->verdicts + first;
     Tokens path = path_of(layout, first);
-    verdicts[0].is_acceptable = 1;
-    for (int64_t i = 1; i < block->tokens.length; i++) {
-        verdicts[i].is_acceptable &= verdicts[block->parents.data[i]].is_acceptable;
+    for (int64_t i = 1; i < block->tokens.length; i++)
         if (verdicts[i].is_acceptable && path_of(layout, first + i).length > path.length)
             path = path_of(layout, first + i);
-    }
     int64_t at = index * accepted->room + pass, last = last_of(path);
     for (int64_t step = 0; step + 1 < path.length; step++, at++) {
         accepted->rows.data[at] = first + path.tokens[step];
@@ -120,7 +156,7 @@ static void commit(const Round *round, int64_t index) {
     const Sequence *seq = &round->layout.sequences[index];
     const int64_t *rows = round->accepted->rows.data + index * round->accepted->room;
     int64_t length = round->accepted->counts.data[index], bytes = stack->head_width * sizeof(float);
-    if (!length || rows[length - 1] - seq->first == length - 1) return;
+    if (rows[length - 1] - seq->first == length - 1) return;
     int64_t width = round->work.width;
     for (int64_t step = 1; !team.thread && step < length; step++)
         memmove(round->states + (seq->first + step) * width, round->states + rows[step] * width,
@@ -146,14 +182,12 @@ static void round_job(void *arguments) {
     for (int64_t pass = 0; !round->is_over; pass++) {
         float *states = round->states + pass * layout->count * round->work.width;
         decode(round->decoder, round->work, layout, states, &round->logits);
-        FOR_SHARE(row, layout->count) judge(round, row, pass);
+        FOR_SHARE(index, round->count) judge_block(round, index, pass);
         barrier();
         if (!team.thread) {
             int is_over = pass + 1 == round->most_passes;
-            for (int64_t index = 0; index < round->count; index++) {
-                if (round->blocks[index].beta) is_over |= accept_path(round, index, pass);
-                else round->accepted->counts.data[index] = 0;
-            }
+            for (int64_t index = 0; index < round->count; index++)
+                is_over |= accept_path(round, index, pass);
             round->is_over = is_over || nanoseconds(CLOCK_MONOTONIC) - began > LONGEST_CALL;
             if (!round->is_over) lay_out(round, pass + 1);
         }
@@ -176,7 +210,10 @@ static Outcome check_block(const Decoder *decoder, const Cache *cache, const Req
         for (int64_t node = i; node; node = parents[node]) ancestors++;
         depth = MAX(depth, ancestors);
     }
-    REQUIRE(passes == 1 || (size == 1 && block->beta));
+    REQUIRE(ABSENT_OR_HOLDS(block->distributions, size));
+    for (int64_t i = 0; block->distributions.data && i < size; i++)
+        REQUIRE(ABSENT_OR_HOLDS(block->distributions.data[i], decoder->embedding.vocabulary));
+    REQUIRE(passes == 1 || size == 1);
     REQUIRE(has_positions(&decoder->embedding, known + depth));
     REQUIRE(has_positions(&decoder->embedding,
                           MIN(known + passes - 1, request->rules->max_new_tokens)));
@@ -193,8 +230,7 @@ static Outcome check_accepted(const Accepted *accepted, int64_t count) {
 }
 
 Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
-               int64_t most_passes, FloatBuffer states, FloatBuffer logits,
-               const Accepted *accepted, int64_t threads) {
+               int64_t most_passes, FloatBuffer states, const Accepted *accepted, int64_t threads) {
     int64_t count = requests.length, vocabulary = decoder->embedding.vocabulary;
     TRY(check_decoder(decoder));
     TRY(check_requests(requests, vocabulary));
@@ -212,14 +248,14 @@ Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests,
         round.longest = MAX(round.longest, MAX(keys, request->source_length));
     }
     REQUIRE(states.length >= most_passes * tokens * decoder->embedding.width);
-    REQUIRE(ABSENT_OR_HOLDS(logits, tokens * ROUND_UP(vocabulary, CHUNK)));
 
     Arena *arena = open_arena();
     round.work = take_work(arena, decoder->stack, tokens, round.longest, 0, threads);
-    round.logits = take_logits(arena, &decoder->output, tokens, logits.data);
+    round.logits = take_logits(arena, &decoder->output, tokens);
     round.layout = take_layout(arena, cache, count, tokens, cells);
     round.verdicts = TAKE(arena, Verdict, tokens);
-    round.scratch = TAKE(arena, float, threads * rules_scratch(&round.logits));
+    round.scratch_each = rules_scratch(&round.logits) + 2 * weights_scratch(round.logits.chunks);
+    round.scratch = TAKE(arena, float, threads * round.scratch_each);
     round.histories = TAKE(arena, int64_t, threads * round.longest);
     return run_on_team(arena, round_job, &round, threads);
 }
@@ -245,7 +281,7 @@ static void beam_job(void *arguments) {
             int64_t token = best_token(&ruled.scores);
             float score = ruled.scores.values[token] - ruled.scores.log_sum;
             job->candidates[row * job->k + rank] =
-                (Candidate){token, score, log_prob_of(&ruled, token)};
+                (Candidate){token, score, logit_of(&ruled, token) - ruled.scores.log_sum};
             ban_token(&ruled, token);
         }
     }
@@ -260,7 +296,7 @@ Outcome best_candidates(const Decoder *decoder, RequestList nodes, FloatBuffer s
     REQUIRE(candidates.length >= count * k);
     BeamJob job = {decoder, nodes.data, {states.data, width, count}, k, candidates.data};
     Arena *arena = open_arena();
-    job.logits = take_logits(arena, &decoder->output, count, NULL);
+    job.logits = take_logits(arena, &decoder->output, count);
     job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
     return run_on_team(arena, beam_job, &job, threads);
 }

@@ -37,6 +37,10 @@ INLINE void add_scaled(float *restrict to, const float *restrict from, float sca
     for (int64_t i = 0; i < size; i++) to[i] += scale * from[i];
 }
 
+INLINE Floats where(Ints mask, Floats chosen, Floats otherwise) {
+    return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)otherwise));
+}
+
 // e^x to within 2e-7. Clamping x avoids infinity, and subnormal numbers, which are slow.
 INLINE Floats exponentials(Floats x) {
     x = lesser(broadcast(60), greater(broadcast(-60), x));
@@ -55,8 +59,7 @@ INLINE Floats gelu(Floats x) {
     Floats series = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
     series = t * (0.254829592f + t * (-0.284496736f + t * series));
     Floats tail = 0.5f * series * exponentials(-0.5f * x * x);
-    Ints is_negative = x < 0;
-    return x * (Floats)((is_negative & (Ints)tail) | (~is_negative & (Ints)(1 - tail)));
+    return x * where(x < 0, tail, 1 - tail);
 }
 
 INLINE Floats activated(Activation kind, Floats x) {

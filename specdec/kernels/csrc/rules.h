@@ -1,6 +1,6 @@
 // A request and its logit rules. decoding/tensor_rules.py has those in PyTorch.
 #pragma once
-#include "logits.h"
+#include "sampling.h"
 
 // The vocabulary of a drafter that only compares tokens, and indexes nothing by them.
 #define ANY_VOCABULARY INT64_MAX
@@ -27,6 +27,7 @@ static Outcome check_requests(RequestList requests, int64_t vocabulary) {
         const Request *request = &requests.data[index];
         REQUIRE(request->history.length > 0 && are_in_vocabulary(request->history, vocabulary));
         TRY(check_rules(request->rules, vocabulary));
+        if (request->sampler) TRY(check_sampler(request->sampler));
     }
     return SUCCESS;
 }
@@ -90,9 +91,8 @@ typedef struct {
 // The floats of a thread's scratch that `apply_rules` needs.
 INLINE int64_t rules_scratch(const Logits *logits) { return logits->chunks * (CHUNK + 1); }
 
-INLINE float log_prob_of(const RuledScores *row, int64_t token) {
-    const float *logits = row->is_copied[token / CHUNK] ? row->originals : row->scores.values;
-    return logits[token] - row->scores.log_sum;
+INLINE float logit_of(const RuledScores *row, int64_t token) {
+    return (row->is_copied[token / CHUNK] ? row->originals : row->scores.values)[token];
 }
 
 static void keep_original(RuledScores *row, int64_t chunk) {
