@@ -21,7 +21,7 @@ from specdec.decoding.drafting import Row
 from specdec.decoding.members import Members, forced_draft
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
-from specdec.engine.adaptive import LONGEST_DRAFT, AdaptiveLength, Selection
+from specdec.engine.adaptive import LONGEST_DRAFT, AdaptiveLength, Selection, hoped_speed_up
 from specdec.engine.costs import PassCosts, assumed_costs, is_worth_timing, timed_costs
 from specdec.engine.reproducible import Misses
 from specdec.errors import is_out_of_memory
@@ -108,8 +108,7 @@ class DraftPolicy:
             fixed_size = None if plan.adaptive else with_block_size[0].request.settings.block_size
             plan.selection = selection = self._selection(requests, drafters, step_type, fixed_size)
             plan.chosen = selection.choose()
-            if with_block_size:
-                drafter = selection.leader if plan.chosen is None else plan.chosen
+            drafter = selection.leader if plan.chosen is None else plan.chosen
             if plan.adaptive:
                 self._plan_adaptively(plan, requests)
             else:
@@ -150,20 +149,17 @@ class DraftPolicy:
 
     def _plan_adaptively(self, plan: PolicyPlan, requests: Sequence[Request]) -> None:
         assert plan.selection
-        if (drafter := plan.chosen) is not None:
-            limit, threshold = plan.selection.lengths[drafter].plan(len(requests))
-            # A graph pads the batch to a power of two, by its last slot.
-            limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
-            if limit:
-                for row in plan.adaptive:
-                    beams = row.request.settings.beams
-                    is_served = not beams or row.slot < drafting_slots(beams.size)
-                    self._assign(row, drafter, limit if is_served else 0, threshold)
-                return
-        plan.chosen = None
-        if len(plan.adaptive) == len(requests):
-            most = _most_plain_passes(requests)
-            plan.plain_passes = int(min(most, plan.selection.plain_passes()))
+        if plan.chosen is None:
+            if len(plan.adaptive) == len(requests):
+                plan.plain_passes = _most_plain_passes(requests)
+            return
+        limit, threshold = plan.selection.lengths[plan.chosen].plan(len(requests))
+        # A graph pads the batch to a power of two, by its last slot.
+        limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
+        for row in plan.adaptive:
+            beams = row.request.settings.beams
+            is_served = not beams or row.slot < drafting_slots(beams.size)
+            self._assign(row, plan.chosen, limit if is_served else 0, threshold)
 
     def _assign(self, row: Row, drafter: int, limit: int, threshold: float) -> None:
         if self._described[drafter].needs_hint and not row.request.hint:
@@ -187,7 +183,6 @@ class DraftPolicy:
             name = self._described[drafter].name
             logger.warning("there is no memory for the drafter %s, so it is left out", name)
             self._left_out.add(drafter)
-            self._selections.clear()
         return drafter not in self._left_out
 
     def _selection(
@@ -202,27 +197,27 @@ class DraftPolicy:
         # One for each power of two: what pays for two requests may not pay for sixteen.
         size = 1 << len(requests).bit_length() - 1
         is_timed = has_settled and self._times_passes
-        drafters = drafters if has_settled else drafters[:1]
+        usable = [i for i in drafters if i not in self._left_out]
+        usable = [i for i in usable if beams == 1 or self._described[i].serves_beams]
+        drafters = usable if has_settled else usable[:1]
         key = step_type, beams, threads, size, block_size, is_timed, *drafters
         if key not in self._selections:
             if is_timed and threads not in self._costs:
                 self._costs[threads] = timed_costs(self._model)
             costs = self._costs[threads] if is_timed else assumed_costs(self._model)
             lengths = {
-                index: self._new_length(index, costs, beams)
+                index: AdaptiveLength(costs, self._hope(index, costs, size * beams), beams)
                 for index in drafters
-                if (self._described[index].serves_beams or beams == 1)
-                and index not in self._left_out
             }
-            self._selections[key] = Selection(lengths, size)
+            self._selections[key] = Selection(lengths)
         return self._selections[key]
 
-    def _new_length(self, drafter: int, costs: PassCosts, beams: int) -> AdaptiveLength:
+    def _hope(self, drafter: int, costs: PassCosts, rows: int) -> float:
         """A drafter that the user named is tried whatever it is expected to cost."""
         if not self._members.are_several:
-            return AdaptiveLength(costs, beams)
-        own = self._described[drafter]
-        return AdaptiveLength(costs, beams, own.token_cost(self._model), own.row_seconds)
+            return hoped_speed_up(costs, rows, 0.0, 0.0)
+        described = self._described[drafter]
+        return hoped_speed_up(costs, rows, described.token_cost(self._model), described.row_seconds)
 
 
 def drafting_slots(beams: int) -> int:

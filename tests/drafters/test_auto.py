@@ -37,7 +37,7 @@ def switch_at_every_pass(monkeypatch):
         return [*selection.lengths, None][next(turns) % (len(selection.lengths) + 1)]
 
     monkeypatch.setattr(adaptive.Selection, "choose", choose)
-    monkeypatch.setattr(adaptive.Selection, "plain_passes", lambda _: 3)
+    monkeypatch.setattr(policy, "_most_plain_passes", lambda _: 3)
     monkeypatch.setattr(policy, "_SETTLING_TOKENS", 0)
     monkeypatch.setattr(policy, "timed_costs", policy.assumed_costs)
 

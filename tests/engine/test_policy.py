@@ -11,7 +11,7 @@ from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.decoding.step import PassReport
-from specdec.engine.adaptive import AdaptiveLength, Selection
+from specdec.engine.adaptive import AdaptiveLength, Selection, hoped_speed_up
 from specdec.engine.costs import PassCosts
 
 # Six tokens are almost free, and past those each costs a sixth of a plain pass.
@@ -29,21 +29,21 @@ def report(path_probs, accepted, draft_seconds, requests=1):
 
 
 def test_a_token_must_be_worth_its_row():
-    learner = AdaptiveLength(COSTS)
+    learner = AdaptiveLength(COSTS, hope=1.0)
     assert learner.cutoff(1, 1, [0.9, 0.5, 0.1, 0.1, 0.05, 0.04, 0.04]) == 0.05
     assert learner.cutoff(1, 1, [0.9] * 9 + [0.1]) == 0.9
     assert learner.cutoff(1, 1, [0.01]) == math.inf
 
 
 def test_speculation_shrinks_away_in_a_full_batch():
-    limits, thresholds = zip(*map(AdaptiveLength(COSTS).plan, (1, 3, 64)), strict=True)
+    thresholds = [AdaptiveLength(COSTS, hope=1.0).plan(requests)[1] for requests in (1, 3, 64)]
     assert thresholds[0] < thresholds[1] < thresholds[2]
-    assert (bool(limits[1]), limits[2]) == (True, 0)
+    assert [selection_of(0, requests=count).choose() for count in (3, 64)] == [0, None]
 
 
-def selection_of(*token_costs):
-    lengths = [AdaptiveLength(COSTS, token_cost=cost) for cost in token_costs]
-    return Selection(dict(enumerate(lengths)), requests=1)
+def selection_of(*token_costs, costs=COSTS, requests=1, row_seconds=0.0):
+    hopes = [hoped_speed_up(costs, requests, cost, row_seconds) for cost in token_costs]
+    return Selection({index: AdaptiveLength(costs, hope) for index, hope in enumerate(hopes)})
 
 
 def simulate(selection, drafters, passes):
@@ -85,19 +85,42 @@ def test_it_changes_drafters_when_the_text_changes():
     assert simulate(selection, [bad, good], 3000)[1][1] > 2700
 
 
+def test_a_drafter_that_lost_to_plain_decoding_returns_when_the_text_suits_it():
+    selection = selection_of(0)
+    assert simulate(selection, [(0, 0.2)], 5000)[1][0] < 200
+    assert simulate(selection, [(0.8, 0.2)], 3000)[1][0] > 2400
+
+
+def test_a_stall_of_the_machine_does_not_unseat_a_good_drafter():
+    selection = selection_of(0)
+    simulate(selection, [(0.8, 0.2)], 100)
+    selection.record(0, report([0.9], 1, draft_seconds=1000))
+    assert selection.choose() == 0
+
+
+def test_a_drafter_that_is_too_sure_of_itself_gets_shorter_drafts():
+    def threshold(stated):
+        length = AdaptiveLength(COSTS, hope=1.0)
+        for _ in range(50):
+            length.record(report([stated] * 4, 1, draft_seconds=0.1))
+        return length.plan(1)[1]
+
+    assert threshold(0.9) > 3 * threshold(0.25)
+
+
 def test_a_drafter_that_cannot_beat_the_leader_is_never_asked():
     assert 1 not in simulate(selection_of(0, 0.4), [(0.85, 0.1), (1, 3.0)], 3000)[1]
 
 
 def test_a_drafter_whose_own_work_grows_with_the_batch_is_not_tried_in_a_large_one():
     flat = PassCosts((1, 64), (1.0, 2.0), seconds=0.01)
-    selections = [Selection({0: AdaptiveLength(flat, row_seconds=0.005)}, n) for n in (1, 16)]
+    selections = [selection_of(0, costs=flat, requests=n, row_seconds=0.005) for n in (1, 16)]
     assert [selection.choose() for selection in selections] == [0, None]
 
 
 def test_nothing_is_drafted_for_a_verifier_whose_pass_is_quicker_than_python():
     quick = PassCosts(COSTS.tokens, COSTS.costs, seconds=5e-5)
-    assert Selection({0: AdaptiveLength(quick)}, requests=1).choose() is None
+    assert selection_of(0, costs=quick).choose() is None
 
 
 def test_a_forced_prefix_is_not_credited_to_a_drafter():
