@@ -159,7 +159,7 @@ def save_tiny(name, folder, seed=0, **overrides):
         tokens["src_vocab_size"] = tokens.pop("vocab_size")
         tokens["tgt_vocab_size"] = tokenizer.tgt_vocab_size
     config = transformers.AutoConfig.for_model(
-        model_type, d_model=32, **(size | tokens | settings | overrides)
+        model_type, **({"d_model": 32} | size | tokens | settings | overrides)
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)

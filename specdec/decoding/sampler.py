@@ -67,20 +67,6 @@ class Sampler:
         [token], [distribution] = sample_drafts([self], scores[None], [history])
         return token, distribution
 
-    def anticipate(self, scores: Tensor, position: int) -> tuple[int, float]:
-        """The verifier's draw at this position, if it has these [1, vocabulary] scores.
-
-        Also returns the token's lead in nats over its nearest rival in the draw.
-        """
-        stream = self.verifying_stream(position)
-        stream.random()  # the verifier's first number is for the rejection test
-        by_bucket, bucket, within = _races(self.settings.distribution(scores), [stream])
-        best_two = (
-            race[0].topk(2).values.log() for race in (by_bucket, within) if race.numel() > 1
-        )
-        lead = min((first - second).item() for first, second in best_two)
-        return int(bucket * _BUCKET + within.argmax()), lead
-
     def drafting_stream(self, position: int) -> np.random.Generator:
         # A new stream for each pass: rejected draws affect the next draft's length, so using
         # them again would bias the samples.
@@ -108,21 +94,12 @@ def draw(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     The largest weight over an exponential variate wins. Rounding, which differs from batch to
     batch, almost never changes that winner, where it would often move a cumulative sum's.
     """
-    _, bucket, within = _races(weights, streams)
-    return bucket * _BUCKET + within.argmax(dim=1)
-
-
-def _races(
-    weights: Tensor, streams: Sequence[np.random.Generator]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The buckets' values [n, buckets], the winning bucket [n], and its tokens' values."""
     count, size = weights.shape
     buckets = F.pad(weights, (0, -size % _BUCKET)).view(count, -1, _BUCKET)
     variates = [stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams]
     inverses = torch.from_numpy(1 / np.array(variates)).to(weights)
-    by_bucket = buckets.sum(dim=2) * inverses[:, _BUCKET:]
-    bucket = by_bucket.argmax(dim=1)
-    return by_bucket, bucket, buckets[range(count), bucket] * inverses[:, :_BUCKET]
+    bucket = (buckets.sum(dim=2) * inverses[:, _BUCKET:]).argmax(dim=1)
+    return bucket * _BUCKET + (buckets[range(count), bucket] * inverses[:, :_BUCKET]).argmax(dim=1)
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:

@@ -1,18 +1,19 @@
-// The self drafter's greedy chains. self_drafter.py explains them.
+// The self drafter's chains. self_drafter.py explains them.
 #pragma once
+#include "shortlist.h"
 #include "trees.h"
 
 typedef struct {
-    const Decoder *decoder;
+    const SelfModel *model;
+    const Chain *chains;
     const Request *requests;
     int64_t count;
     const Drafts *drafts;
-    const double *worth_going_on;
-    double rounding_noise;
     Layout layout;
     Work work;
-    Logits logits;
+    Shortlist shortlist;
     float *states, *scratch;
+    int64_t scratch_each;
     // For each row of the pass, its request. For each request and depth, the second-best token.
     int64_t *request_of;
     Node *runners_up;
@@ -26,36 +27,86 @@ static void lay_out_chains(SelfJob *job) {
         Tree tree = tree_of(job->drafts, job->requests, index);
         int64_t depth = *tree.size - 1;
         if (!is_frontier(tree, depth, depth)) continue;
-        if (!(tree.nodes[depth].path_prob >= job->worth_going_on[index])) continue;
+        if (!(tree.nodes[depth].path_prob >= job->chains[index].worth_going_on)) continue;
+        const Sampler *sampler = tree.request->sampler;
+        job->shortlist.margins[job->layout.count] =
+            sampler ? job->model->sampled_margin * sampler->temperature : 0;
         job->request_of[job->layout.count] = index;
         add_block(&job->layout, tree.request, tree.request->history.length - 1 + depth);
         add_token(&job->layout, tree.nodes[depth].token, -1);
     }
 }
 
+// The next token, with the probabilities that the verifier takes it, or its rival in its place.
+typedef struct {
+    int64_t token, rival;
+    double probability, upset;
+} Choice;
+
+// `lead` is in nats. It is not a number if no token has a score.
+static Choice close_choice(const SelfModel *model, int64_t token, int64_t rival, double lead) {
+    double odds = exp(-lead / model->rounding_noise), upset = isnan(odds) ? 0 : odds / (1 + odds);
+    return (Choice){token, rival, 1 - upset, upset};
+}
+
+static Choice greedy_choice(const SelfModel *model, Scores scores) {
+    float top, next;
+    int64_t best = pop_best(&scores, &top), second = pop_best(&scores, &next);
+    return close_choice(model, best, second, top - next);
+}
+
+// With the verifier's own random numbers, the draft cannot change the sample.
+static Choice anticipated_choice(const SelfModel *model, const Sampler *sampler, Weights weights,
+                                 int64_t position) {
+    Race race = verifiers_draw(sampler, weights, position);
+    return close_choice(model, race.winner, race.rival,
+                        -log(race.closeness) * sampler->temperature);
+}
+
+static Choice stated_choice(const SelfModel *model, const Sampler *sampler, const Chain *chain,
+                            Weights weights, int64_t position, int64_t depth) {
+    int64_t size = model->decoder.embedding.vocabulary;
+    for (int64_t token = 0; token < size; token++)
+        chain->distributions.data[depth * size + token] = weight_of(weights, token);
+    Stream stream = stream_at(sampler, DRAFTING, position, chain->passes);
+    return (Choice){draw(weights, &stream).winner, NO_TOKEN, model->sampled_acceptance, 0};
+}
+
 static void extend_chain(const SelfJob *job, int64_t row) {
     int64_t index = job->request_of[row];
     Tree tree = tree_of(job->drafts, job->requests, index);
+    const Logits *logits = &job->shortlist.logits;
+    const Sampler *sampler = tree.request->sampler;
+    const Chain *chain = &job->chains[index];
     int64_t depth = *tree.size - 1;
     Tokens history = history_of(tree, depth, job->histories + team.thread * job->longest);
-    float *scratch = job->scratch + team.thread * rules_scratch(&job->logits), top, next;
-    Scores scores = apply_rules(&job->logits, row, tree.request->rules, history, 0, scratch).scores;
-    int64_t best = pop_best(&scores, &top), second = pop_best(&scores, &next);
-    double odds = exp((next - top) / job->rounding_noise), so_far = tree.nodes[depth].path_prob;
-    double upset = isnan(odds) ? 0 : odds / (1 + odds);
-    tree.nodes[(*tree.size)++] = (Node){best, depth, so_far * (1 - upset), depth + 1};
-    job->runners_up[index * job->drafts->room + depth] = (Node){second, depth, upset};
+    float *scratch = job->scratch + team.thread * job->scratch_each;
+    Scores scores = apply_rules(logits, row, tree.request->rules, history, 0, scratch).scores;
+    Choice choice;
+    if (sampler) {
+        Weights weights = distribution(sampler, scores, scratch + rules_scratch(logits));
+        choice = chain->distributions.data
+                     ? stated_choice(job->model, sampler, chain, weights, history.length, depth)
+                     : anticipated_choice(job->model, sampler, weights, history.length);
+    } else {
+        choice = greedy_choice(job->model, scores);
+    }
+    double path_prob = tree.nodes[depth].path_prob * choice.probability;
+    tree.nodes[(*tree.size)++] = (Node){choice.token, depth, path_prob, depth + 1};
+    job->runners_up[index * job->drafts->room + depth] = (Node){choice.rival, depth, choice.upset};
 }
 
 static void self_job(void *arguments) {
     SelfJob *job = arguments;
+    const Decoder *decoder = &job->model->decoder;
     FOR_SHARE(index, job->count) plant(tree_of(job->drafts, job->requests, index));
     while (1) {
         barrier();
         if (!team.thread) lay_out_chains(job);
         barrier();
         if (!job->layout.count) break;
-        decode(job->decoder, job->work, &job->layout, job->states, &job->logits);
+        shortlisted_logits(&job->shortlist, decode(decoder, job->work, &job->layout, job->states),
+                           decoder->output_scale);
         FOR_SHARE(row, job->layout.count) extend_chain(job, row);
     }
     // The runners-up come after the whole chain, the likeliest first, while there is room.
@@ -75,27 +126,33 @@ static void self_job(void *arguments) {
     }
 }
 
-Outcome draft_self(const Decoder *decoder, const Cache *cache, DoubleBuffer worth_going_on,
-                   double rounding_noise, RequestList requests, const Drafts *drafts,
-                   int64_t threads) {
-    int64_t count = requests.length;
+Outcome draft_self(const SelfModel *model, const Cache *cache, ChainList chains,
+                   RequestList requests, const Drafts *drafts, int64_t threads) {
+    const Decoder *decoder = &model->decoder;
+    int64_t count = requests.length, vocabulary = decoder->embedding.vocabulary;
     TRY(check_decoder(decoder));
-    TRY(check_drafts(requests, decoder->embedding.vocabulary, drafts));
-    REQUIRE(worth_going_on.length >= count);
-    for (const Request *request = requests.data; request < requests.data + count; request++) {
+    TRY(check_screen(&model->screen, &decoder->output));
+    TRY(check_drafts(requests, vocabulary, drafts));
+    REQUIRE(chains.length >= count);
+    for (int64_t index = 0; index < count; index++) {
+        const Request *request = &requests.data[index];
         int64_t cells = request->history.length - 1 + request->draft_limit;
         REQUIRE(has_positions(&decoder->embedding, cells));
         TRY(check_slot(decoder->stack, cache, request->slot, cells, request->source_length));
+        REQUIRE(
+            ABSENT_OR_HOLDS(chains.data[index].distributions, request->draft_limit * vocabulary));
     }
 
-    SelfJob job = {decoder, requests.data, count, drafts, worth_going_on.data, rounding_noise};
+    SelfJob job = {model, chains.data, requests.data, count, drafts};
     job.longest = longest_of(requests.data, count);
     Arena *arena = open_arena();
     job.work = take_work(arena, decoder->stack, count, job.longest, 0, threads);
-    job.logits = take_logits(arena, &decoder->output, count);
+    job.shortlist = take_shortlist(arena, &model->screen, &decoder->output, count);
     job.layout = take_layout(arena, cache, count, count, count);
     job.states = TAKE(arena, float, count * job.work.width);
-    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
+    const Logits *logits = &job.shortlist.logits;
+    job.scratch_each = rules_scratch(logits) + weights_scratch(logits->chunks);
+    job.scratch = TAKE(arena, float, threads * job.scratch_each);
     job.request_of = TAKE(arena, int64_t, count);
     job.runners_up = TAKE(arena, Node, count * drafts->room);
     job.histories = TAKE(arena, int64_t, threads * job.longest);

@@ -88,15 +88,10 @@ class Chain:
         return ruled_scores(logits, ((chain.request.rules, chain.history) for chain in chains))
 
     @staticmethod
-    def grow(
-        chains: Sequence["Chain"], scores: Tensor, confidence: Sequence[float] | None = None
-    ) -> None:
-        """Add the top token of each row of [chains, vocabulary] scores; under sampling, a draw.
-
-        `confidence` is the probability that each is accepted: by default, the top token's.
-        """
+    def grow(chains: Sequence["Chain"], scores: Tensor) -> None:
+        """Add the top token of each row of [chains, vocabulary] scores; under sampling, a draw."""
         # Taken before the temperature, as a low one makes any drafter look sure.
-        confidence = confidence or scores.softmax(dim=-1).amax(dim=-1).tolist()
+        confidence = scores.softmax(dim=-1).amax(dim=-1).tolist()
         tokens = top_tokens(scores).tolist()
         samplers = {
             row: s for row, chain in enumerate(chains) if (s := chain.request.draft_sampler)

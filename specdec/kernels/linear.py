@@ -84,7 +84,7 @@ class NativeLinear(nn.Module):
         return bool(is_exact[0])
 
     def rounded(self) -> "NativeLinear":
-        """A copy of a float layer, with 4-bit weights: see csrc/int4.h."""
+        """A copy with 4-bit weights: see csrc/int4.h."""
         packed = torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
         scales, biases = self._scales[: self.outputs], self._biases[: self.outputs]
         layer = NativeLinear(self.library, packed, self.inputs, scales, biases)

@@ -47,7 +47,7 @@ def switch_at_every_pass(monkeypatch):
     ("model", "dtype", "expected"),
     [
         (T5, "float32", ["t5-small.en-de", "copy", "self"]),
-        (T5, "int8", ["t5-small.en-de", "copy"]),
+        (T5, "int8", ["t5-small.en-de", "copy", "self"]),
         (VERIFIER, "float16", ["copy", "self"]),
     ],
 )

@@ -5,6 +5,7 @@ from fairseq_tools import CAPTIONS, VERIFIER
 from tiny import ARTICLE, DATA, SENTENCES
 
 import specdec
+from specdec.drafters import self_drafter
 from specdec.kernels.bindings import find_library
 
 pytestmark = pytest.mark.skipif(not find_library(), reason="needs the C code")
@@ -18,7 +19,7 @@ def tokens_per_pass(results):
     return sum(len(each.token_ids) for each in results) / sum(each.passes for each in results)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("name", ["bart", "t5", "t5-gated", "marian", "m2m100"])
 def test_its_writes_to_the_shared_cache_change_no_bit_of_the_output(name, dtype, tiny):
     plain, drafted = (
@@ -46,6 +47,18 @@ def trained():
 
 def test_most_of_its_guesses_are_right_on_a_trained_model(trained):
     assert tokens_per_pass(trained.generate(CAPTIONS, block_size=7)) > 5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_the_shortlist_drafts_nearly_as_well_as_the_whole_vocabulary(dtype, monkeypatch):
+    """T5's states have a few features that are a hundred times the size of the rest."""
+    plain = specdec.load("google-t5/t5-small", drafter="none", dtype=dtype, device="cpu")
+    task = {"target_lang": "de", "block_size": 7}
+    shortlisted = tokens_per_pass(plain.with_drafter("self").generate(CAPTIONS, **task))
+    monkeypatch.setattr(self_drafter, "_FEWEST_GROUPS", 10**6)
+    monkeypatch.setattr(self_drafter, "_MOST_GROUPS", 10**6)
+    whole = tokens_per_pass(plain.with_drafter("self").generate(CAPTIONS, **task))
+    assert shortlisted > 0.95 * whole > 5
 
 
 def test_it_follows_the_logit_rules(trained):
@@ -78,11 +91,10 @@ def test_tune_measures_it(command):
     assert float(row.split("|")[2]) > 0.8  # its acceptance rate
 
 
-@pytest.mark.parametrize(("dtype", "native"), [("int8", "1"), ("float32", "0")])
-def test_it_is_refused_where_it_cannot_run(dtype, native, tiny, monkeypatch):
-    monkeypatch.setenv("SPECDEC_NATIVE", native)
+def test_it_is_refused_without_the_c_code(tiny, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
     with pytest.raises(specdec.SpecDecError, match="drafter self needs"):
-        specdec.load(tiny("bart"), drafter="self", dtype=dtype, device="cpu")
+        specdec.load(tiny("bart"), drafter="self", device="cpu")
 
 
 def test_beam_search_is_refused(trained):

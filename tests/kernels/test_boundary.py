@@ -100,6 +100,8 @@ def watch_calls(monkeypatch, attached, tiny):
         options = {"max_new_tokens": 6, "block_size": 3}
         for drafter in ("self", attached, DRAFTER):
             specdec.load(VERIFIER, drafter=drafter, device="cpu").generate(CAPTIONS[:2], **options)
+        lenient = {"sample": True, "seed": 1, "lenience": 0.5}
+        specdec.load(VERIFIER, drafter="self", device="cpu").generate(["A dog."], **lenient)
         # This model has a position bias, and in int8 its embeddings have scales.
         generator = specdec.load(tiny("t5"), drafter="copy", dtype="int8", device="cpu")
         generator.generate(CAPTIONS[:2], beam=2, **options)
@@ -130,7 +132,7 @@ def test_every_buffer_that_is_one_short_is_refused(watch_calls):
         *("Matrix.packed", "Norm.bias", "Stack.bias", "Store.keys_values", "Accepted.rows"),
         *("Embedding.row_scales", "Embedding.positions", "Block.parents", "Drafts.nodes"),
         *("CopySource.alignment", "Attached.bigrams", "Anchors.states", "Anchors.memory"),
-        *("Block.distributions", "Block.distributions[0]"),
+        *("Block.distributions", "Block.distributions[0]", "Chain.distributions", "Screen.signs"),
     }
 
 

@@ -19,6 +19,7 @@ from tiny import ARTICLE, SENTENCES
 import specdec
 from specdec.decoding.drafting import Row, Workspace
 from specdec.decoding.members import BatchDrafter
+from specdec.drafters import self_drafter
 from specdec.io.reading import Input
 from specdec.kernels import bindings
 from specdec.kernels import linear as kernels
@@ -190,6 +191,31 @@ def test_the_4_bit_gemm_rounds_each_block_to_its_nearest_levels(shape, rows, bui
         torch.testing.assert_close(layer(inputs), in_8_bits @ rounded.T + bias, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(33, 7), (50, 48), (40, 384)])
+@also_emulated
+def test_int8_weights_are_rotated_back_before_they_are_rounded_to_4_bits(shape, build):
+    torch.manual_seed(0)
+    weight = torch.randn(shape)
+    rounded = kernels.native_int8(build, weight, None).rounded()(torch.eye(shape[1])).T
+    assert (rounded - weight).norm() < 0.1 * weight.norm()
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 72), ("int8", 160)])
+@also_emulated
+def test_the_self_drafters_shortlist_finds_the_best_token(dtype, width, build, tiny, monkeypatch):
+    """The vocabulary has 188 groups, and its last panel is not full."""
+    model = tiny("t5-gated", vocab_size=6001, d_model=width, num_layers=1)
+    plain = specdec.load(model, drafter="none", dtype=dtype, device="cpu")
+
+    def accepted(groups):
+        monkeypatch.setattr(self_drafter, "_FEWEST_GROUPS", groups)
+        options = {"min_new_tokens": 20, "max_new_tokens": 20, "no_repeat_ngram_size": 1}
+        results = plain.with_drafter("self").generate(SENTENCES[:2], block_size=4, **options)
+        return sum(len(result.token_ids) - result.passes for result in results)
+
+    assert accepted(32) > 0.7 * accepted(188) > 7
+
+
 @also_emulated
 def test_the_4_bit_gemm_holds_the_largest_sums(build):
     weight, inputs = torch.full([1, 64], 15.0), torch.full([1, 64], -127.0)
@@ -221,6 +247,17 @@ def test_no_score_depends_on_its_block_or_batch(dtype, build, tiny):
         pytest.skip("this CPU's encoder computes in bfloat16")
     alone = plain.generate(SENTENCES, batch_size=1, max_new_tokens=12)
     assert drafted.generate(SENTENCES, batch_size=7, block_size=5, max_new_tokens=12) == alone
+
+
+@also_emulated
+def test_both_backends_draw_the_same_samples(build, both_backends, tiny):
+    options = {"sample": True, "seed": 1, "temperature": 0.8, "top_k": 200, "top_p": 0.9}
+    options |= {"lenience": 0.5, "block_size": 2, "max_new_tokens": 10}
+    native, plain = (
+        [result.token_ids for result in generator.generate(SENTENCES[:3], **options)]
+        for generator in both_backends(tiny("t5"), drafter=tiny("t5", seed=1))
+    )
+    assert native == plain
 
 
 def test_int8_is_close_to_float32_on_both_backends(both_backends):

@@ -76,8 +76,8 @@ def test_requests_of_random_sizes_stay_within_the_buffers(tiny, tmp_path):
         # Sources and outputs up to the last position, which the smaller model meets sooner.
         (bart, "float16", ["self", tiny("bart", seed=1, max_position_embeddings=20)], WAYS),
         # The output's vocabulary is the smaller.
-        (marian, "int8", ["hint", attached[marian]], WAYS),
-        (VERIFIER, "int8", [DRAFTER], WAYS),
+        (marian, "int8", ["hint", "self", attached[marian]], WAYS),
+        (VERIFIER, "int8", [DRAFTER, "self"], WAYS),
         # On some CPUs, PyTorch runs this encoder and lends its states to the C code.
         (small_t5, "bfloat16", ["self", attached[small_t5]], ["greedy", "beams"]),
     ]

@@ -46,6 +46,7 @@ typedef struct { const struct Layer *data; int64_t length; } LayerList;
 typedef struct { const struct Sequence *data; int64_t length; } SequenceList;
 typedef struct { const struct Request *data; int64_t length; } RequestList;
 typedef struct { const struct Block *data; int64_t length; } BlockList;
+typedef struct { const struct Chain *data; int64_t length; } ChainList;
 typedef struct { struct Candidate *data; int64_t length; } CandidateList;
 typedef struct { struct Node *data; int64_t length; } NodeList;
 typedef struct { struct CopySource **data; int64_t length; } CopySourceList;
@@ -83,7 +84,7 @@ Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int
                     int64_t threads);
 // The size of a matrix's weights in 4 bits.
 int64_t int4_bytes(const Matrix *matrix);
-// Fill an INT4 matrix with the weights of a FLOAT32 or FLOAT16 matrix.
+// Fill an INT4 matrix with the weights of any other kind of matrix.
 Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads);
 
 // ---- A stack of layers: layers.h.
@@ -294,13 +295,43 @@ typedef struct CopySource {
 Outcome draft_copies(const CopyModel *model, CopySourceList sources, RequestList requests,
                      const Drafts *drafts, int64_t threads);
 
-// ---- The self drafter: drafters/self_drafter.h.
+// ---- The self drafter: drafters/shortlist.h and self_drafter.h.
 
-// `decoder` is the rounded one, and `cache` is the verifier's. For each request, `worth_going_on`
-// is the path probability below which its chain stops.
-Outcome draft_self(const Decoder *decoder, const Cache *cache, DoubleBuffer worth_going_on,
-                   double rounding_noise, RequestList requests, const Drafts *drafts,
-                   int64_t threads);
+// Estimates an output layer's logits from the signs of its weights.
+typedef struct {
+    IntBuffer signs;
+    // [outputs in whole panels], and [inputs].
+    FloatBuffer scales, spreads;
+    // How many groups of tokens are on a shortlist.
+    int64_t fewest_groups, most_groups;
+} Screen;
+
+// The length of the `signs` for this output layer.
+int64_t signs_length(const Matrix *output);
+// Fill a screen's buffers.
+Outcome build_screen(const Matrix *output, const Screen *screen, int64_t threads);
+
+typedef struct {
+    // Its stack is the rounded one, and its output layer is the verifier's.
+    Decoder decoder;
+    Screen screen;
+    // self_drafter.py explains these.
+    double rounding_noise, sampled_acceptance, sampled_margin;
+} SelfModel;
+
+// How to draft for one request.
+typedef struct Chain {
+    // The path probability below which the chain stops.
+    double worth_going_on;
+    // Optional, for a sampled request: [draft limit, vocabulary]. Then tokens are drawn for the
+    // rejection test, as in a `Block`, and this gets the distributions that they came from.
+    FloatBuffer distributions;
+    int64_t passes;
+} Chain;
+
+// `cache` is the verifier's.
+Outcome draft_self(const SelfModel *model, const Cache *cache, ChainList chains,
+                   RequestList requests, const Drafts *drafts, int64_t threads);
 
 // ---- The independent drafter: drafters/independent/drafter.h.
 

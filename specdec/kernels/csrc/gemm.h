@@ -181,6 +181,30 @@ Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int
     return SUCCESS;
 }
 
+// This many inputs are whole blocks, for a rotation and for 4-bit weights.
+enum { UNPACKED = LONGEST_ROTATION };
+
+// A panel's weights as floats, without the outputs' scales: those of up to UNPACKED inputs from
+// `first` on. Returns how many inputs that is.
+static int64_t unpack(const Matrix *matrix, int64_t panel, int64_t first, Floats weights[][2]) {
+    Storage storage = matrix->packed.storage;
+    int64_t count = MIN(matrix->inputs - first, UNPACKED), bytes = panel_step_bytes[storage];
+    int64_t step = panel * steps_of(matrix) + (storage == INT8 ? first / GROUP : first);
+    const char *packed = (char *)matrix->packed.data + step * bytes;
+    if (storage != INT8) {
+        for (int64_t i = 0; i < 2 * count; i++, packed += bytes / 2)
+            weights[i / 2][i % 2] = storage == FLOAT16 ? load_halves(packed) : *(Floats *)packed;
+        return count;
+    }
+    for (int64_t i = 0; i < count; i += GROUP, packed += bytes)
+        for (int output = 0; output < PANEL; output++)
+            for (int part = 0; part < GROUP; part++)
+                ((float *)weights[i + part])[output] = ((int8_t *)packed)[output * GROUP + part];
+    // Weights were divided by the size of their rotation, so a second rotation undoes the first.
+    butterflies(weights[0], 2 * count, 2, 2 * rotation_size(matrix->inputs));
+    return count;
+}
+
 int64_t int4_bytes(const Matrix *matrix) {
     return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
 }
@@ -193,17 +217,13 @@ typedef struct {
 static void rounding_job(void *arguments) {
     const Rounding *job = arguments;
     const Matrix *matrix = job->matrix;
-    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->packed.storage];
     FOR_SHARE(panel, panel_count(matrix)) {
-        for (int64_t first = 0; first < inputs; first += INT4_BLOCK) {
-            const char *weights = (char *)matrix->packed.data + (panel * inputs + first) * bytes;
-            int count = MIN(inputs - first, INT4_BLOCK);
-            Floats block[2 * INT4_BLOCK];
-            for (int i = 0; i < 2 * count; i++, weights += bytes / 2)
-                block[i] =
-                    matrix->packed.storage == FLOAT16 ? load_halves(weights) : *(Floats *)weights;
-            Ints *own = job->rounded + panel * int4_steps(inputs) + int4_steps(first);
-            round_int4_block((const float *)block, count, own);
+        Ints *rounded = job->rounded + panel * int4_steps(matrix->inputs);
+        for (int64_t first = 0; first < matrix->inputs; first += UNPACKED) {
+            Floats weights[UNPACKED][2];
+            int64_t count = unpack(matrix, panel, first, weights);
+            for (int64_t i = 0; i < count; i += INT4_BLOCK, rounded += INT4_STEPS)
+                round_int4_block((float *)weights[i], MIN(count - i, INT4_BLOCK), rounded);
         }
     }
 }
@@ -211,7 +231,7 @@ static void rounding_job(void *arguments) {
 Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads) {
     TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
     TRY(check_matrix(rounded, matrix->inputs, matrix->outputs));
-    REQUIRE(matrix->packed.storage <= FLOAT16 && rounded->packed.storage == INT4);
+    REQUIRE(matrix->packed.storage <= INT8 && rounded->packed.storage == INT4);
     run_on_threads(rounding_job, &(Rounding){matrix, rounded->packed.data}, team_size(threads));
     return SUCCESS;
 }

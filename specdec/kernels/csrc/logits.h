@@ -31,6 +31,15 @@ static Logits take_logits(Arena *arena, const Matrix *output, int64_t rows) {
     return logits;
 }
 
+// Pad a chunk of a row's logits, and note its maximum and its sum.
+INLINE void summarize_chunk(const Logits *logits, int64_t row, int64_t chunk) {
+    int64_t at = row * logits->chunks + chunk;
+    float *own = logits->values + at * CHUNK;
+    for (int64_t i = logits->output->outputs - chunk * CHUNK; i < CHUNK; i++) own[i] = -INFINITY;
+    float top = logits->maxima[at] = maximum(own, CHUNK);
+    logits->sums[at] = sum_of_exponentials(own, CHUNK, MAX(top, -FLT_MAX), NULL);
+}
+
 // Every thread calls this, and reads the states that `FOR_SHARE` gives it.
 static void compute_logits(const Logits *logits, StridedView states, float scale) {
     const Matrix *output = logits->output;
@@ -47,13 +56,7 @@ static void compute_logits(const Logits *logits, StridedView states, float scale
         int64_t first = chunk * CHUNK, end = MIN((first + CHUNK) / PANEL, panel_count(output));
         for (int64_t block = 0; block < gemm.blocks; block++)
             for (int64_t panel = first / PANEL; panel < end; panel++) multiply(&gemm, block, panel);
-        for (int64_t row = 0; row < states.count; row++) {
-            float *own = logits->values + row * stride + first;
-            for (int64_t i = output->outputs - first; i < CHUNK; i++) own[i] = -INFINITY;
-            float top = logits->maxima[row * logits->chunks + chunk] = maximum(own, CHUNK);
-            logits->sums[row * logits->chunks + chunk] =
-                sum_of_exponentials(own, CHUNK, MAX(top, -FLT_MAX), NULL);
-        }
+        for (int64_t row = 0; row < states.count; row++) summarize_chunk(logits, row, chunk);
     }
     end_gemm(&gemm);
     barrier();

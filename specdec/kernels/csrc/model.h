@@ -99,15 +99,14 @@ static void add_token(Layout *layout, int64_t token, int64_t parent) {
     layout->tokens[row] = token, layout->positions[row] = block->cached + length;
 }
 
-// Every thread calls this. `states` gets the [tokens, width] results.
-static void decode(const Decoder *decoder, Work work, const Layout *layout, float *states,
-                   const Logits *logits) {
+// Every thread calls this. The results go to [tokens, width] `states`, as from `run_layers`.
+static StridedView decode(const Decoder *decoder, Work work, const Layout *layout, float *states) {
     int64_t width = decoder->embedding.width;
     FOR_SHARE(row, layout->count)
         embed(&decoder->embedding, layout->tokens[row], layout->positions[row],
               states + row * width);
     run_layers(work, &layout->pass, states);
-    compute_logits(logits, (StridedView){states, width, layout->count}, decoder->output_scale);
+    return (StridedView){states, width, layout->count};
 }
 
 typedef struct {

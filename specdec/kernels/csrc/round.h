@@ -181,7 +181,8 @@ static void round_job(void *arguments) {
     barrier();
     for (int64_t pass = 0; !round->is_over; pass++) {
         float *states = round->states + pass * layout->count * round->work.width;
-        decode(round->decoder, round->work, layout, states, &round->logits);
+        compute_logits(&round->logits, decode(round->decoder, round->work, layout, states),
+                       round->decoder->output_scale);
         FOR_SHARE(index, round->count) judge_block(round, index, pass);
         barrier();
         if (!team.thread) {
