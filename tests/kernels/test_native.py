@@ -206,6 +206,8 @@ def test_the_self_drafters_shortlist_finds_the_best_token(dtype, width, build, t
     """The vocabulary has 188 groups, and its last panel is not full."""
     model = tiny("t5-gated", vocab_size=6001, d_model=width, num_layers=1)
     plain = specdec.load(model, drafter="none", dtype=dtype, device="cpu")
+    # With exact layers, only the shortlist can make a draft wrong.
+    monkeypatch.setattr(kernels.NativeLinear, "rounded", lambda layer: layer)
 
     def accepted(groups):
         monkeypatch.setattr(self_drafter, "_FEWEST_GROUPS", groups)
@@ -213,7 +215,8 @@ def test_the_self_drafters_shortlist_finds_the_best_token(dtype, width, build, t
         results = plain.with_drafter("self").generate(SENTENCES[:2], block_size=4, **options)
         return sum(len(result.token_ids) - result.passes for result in results)
 
-    assert accepted(32) > 0.7 * accepted(188) > 7
+    assert accepted(188) == 32
+    assert accepted(32) >= 24  # by chance, it would be about 5
 
 
 @also_emulated
