@@ -55,13 +55,12 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
         library: Library | None = None,
-        source_dtype: torch.dtype | None = None,
     ) -> None:
         """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
         self._library = library
         shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
         self.target = torch.zeros(shape, dtype=dtype, device=device)
-        self.source = torch.zeros(shape, dtype=source_dtype or dtype, device=device)
+        self.source = torch.zeros(shape, dtype=dtype, device=device)
         self.lengths: dict[int, int] = {}
         self.source_lengths: dict[int, int] = {}
         # By slot: the source that it holds, and what was made of it, such as the encoder's states.

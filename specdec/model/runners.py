@@ -111,13 +111,13 @@ class NativeRunner:
             reach=0 if bias is None else bias.shape[2] // 2,
             final_norm=norm_fields(final_norm),
         )
-        # Beside int8 weights, a source's keys and values in float32 would be most of what a pass
+        # Beside int8 weights, keys and values in float32 would be most of what a batch's pass
         # reads, and their rounding to 16 bits is slight beside that of the weights.
         is_int8 = first.feed_forward.up.weight_dtype == torch.int8
-        self._source_dtype = torch.float16 if is_int8 else None
+        self._cache_dtype = torch.float16 if is_int8 else None
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        return KVCache(config, dtype, device, self._library, self._source_dtype)
+        return KVCache(config, self._cache_dtype or dtype, device, self._library)
 
     def bidirectional(
         self,

@@ -11,39 +11,78 @@ typedef struct {
     int64_t reach;
 } Head;
 
-// One head's keys and values. For `full_attention`, the keys are packed in panels, like weights,
-// and both may be stored as FLOAT16.
+// One head's keys and values, as FLOAT32 or FLOAT16. For `full_attention`, the keys are packed in
+// panels, like weights. The last panel is only as wide as its keys, so that no padding is read.
 typedef struct {
     void *keys, *values;
     int64_t length;
     Storage storage;
-    // The keys that this thread reads next, to prefetch, or NULL.
-    const char *next_keys;
+    // In bytes: how far on lie the keys and values that this thread reads next, to prefetch.
+    int64_t ahead;
 } KeyValues;
+
+INLINE int64_t value_bytes(Storage storage) { return storage == FLOAT32 ? 4 : 2; }
+
+INLINE Floats load_values(Storage storage, const char *at) {
+    return storage == FLOAT32 ? *(const Floats *)at : load_halves(at);
+}
+
+INLINE void store_values(Storage storage, const float *from, int64_t size, char *to) {
+    if (storage == FLOAT32) memcpy(to, from, size * sizeof(float));
+    else store_halves(from, size, (uint16_t *)to);
+}
 
 // The floats of scratch that `full_attention` and `tree_attention` need for this many keys.
 INLINE int64_t attention_scratch(int64_t keys) {
     return TILE_ROWS * (ROUND_UP(keys, PANEL) + PANEL);
 }
 
+// Swap rows and columns. Each round interleaves the first half of the rows with the second.
+INLINE void transpose(Floats rows[LANES]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats before[LANES];
+        memcpy(before, rows, sizeof(before));
+#pragma GCC unroll 16
+        for (int row = 0; row < LANES; row++)
+            rows[row] = interleaved(before[row / 2], before[(row + LANES) / 2], row % 2);
+    }
+}
+
+// Up to LANES features of a panel's keys, from `first` on, as [features, PANEL] floats.
+INLINE void key_columns(StridedView keys, int64_t first, int64_t count, Floats columns[LANES][2]) {
+    for (int half = 0; half < 2; half++) {
+        Floats rows[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) {
+            Floats own = {0};
+            memcpy(&own, row_of(keys, MIN(half * LANES + i, keys.count - 1)) + first, 4 * count);
+            rows[i] = own;
+        }
+        transpose(rows);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) columns[i][half] = rows[i];
+    }
+}
+
 INLINE void pack_as(Storage storage, KeyValues memory, StridedView from, int64_t gap,
                     int64_t width) {
-    for (int64_t key = 0; key < ROUND_UP(from.count, PANEL); key++) {
-        int64_t column = key / PANEL * PANEL * width + key % PANEL;
-        const float *own = row_of(from, MIN(key, from.count - 1));
-        if (storage == FLOAT32) {
-            for (int64_t i = 0; i < width; i++) ((float *)memory.keys)[column + i * PANEL] = own[i];
-            if (key < from.count)
-                memcpy((float *)memory.values + key * width, own + gap, 4 * width);
-            continue;
+    int64_t size = value_bytes(storage);
+    for (int64_t key = 0; key < from.count; key += PANEL) {
+        StridedView keys = {row_of(from, key), from.stride, MIN(from.count - key, PANEL)};
+        char *to = (char *)memory.keys + size * key * width;
+        for (int64_t first = 0; first < width; first += LANES) {
+            Floats columns[LANES][2];
+            if (first + LANES <= width) key_columns(keys, first, LANES, columns);
+            else key_columns(keys, first, width - first, columns);
+            // In a narrow panel, each step overwrites the spare lanes of the step before it.
+            for (int64_t i = 0; i < MIN(width - first, LANES); i++, to += size * keys.count)
+                store_values(storage, (float *)columns[i], PANEL, to);
         }
-        uint16_t halves[width];
-        store_halves(own, width, halves);
-        for (int64_t i = 0; i < width; i++)
-            ((uint16_t *)memory.keys)[column + i * PANEL] = halves[i];
-        if (key < from.count)
-            store_halves(own + gap, width, (uint16_t *)memory.values + key * width);
     }
+    for (int64_t key = 0; key < from.count; key++)
+        store_values(storage, row_of(from, key) + gap, width,
+                     (char *)memory.values + size * key * width);
 }
 
 // Pack keys into whole panels, and copy their values. In `from`, each value is `gap` floats after
@@ -53,19 +92,29 @@ static void pack_kv(KeyValues memory, StridedView from, int64_t gap, int64_t wid
     else pack_as(FLOAT16, memory, from, gap, width);
 }
 
-// Scale the scores of the query at `position`, add the position bias, and take the softmax.
-static void attention_weights(const Head *head, float *scores, int64_t keys, int64_t position) {
-    if (head->scale != 1)
-        for (int64_t key = 0; key < keys; key++) scores[key] *= head->scale;
-    if (head->bias) {
-        const float *by_offset = head->bias + head->reach;
-        int64_t near = MIN(MAX(position - head->reach, 0), keys);
-        int64_t far = MIN(position + head->reach, keys);
-        for (int64_t key = 0; key < near; key++) scores[key] += by_offset[-head->reach];
-        for (int64_t key = near; key < far; key++) scores[key] += by_offset[key - position];
-        for (int64_t key = far; key < keys; key++) scores[key] += by_offset[head->reach];
+// The position bias of LANES adjacent keys, the first of which is at this offset from the query.
+INLINE Floats biases_from(const Head *head, int64_t offset) {
+    const float *by_offset = head->bias + head->reach;
+    int64_t reach = head->reach, last = offset + LANES - 1;
+    if (-reach <= offset && last <= reach) return *(const Floats *)(by_offset + offset);
+    if (last <= -reach || reach <= offset) return broadcast(by_offset[offset < 0 ? -reach : reach]);
+    Floats biases;
+    for (int i = 0; i < LANES; i++) biases[i] = by_offset[MAX(MIN(offset + i, reach), -reach)];
+    return biases;
+}
+
+// Scale the scores of the query at `position`, add the position bias, and take the softmax. The
+// scores must have room for a whole last vector.
+INLINE void attention_weights(const Head *head, float *scores, int64_t keys, int64_t position) {
+    Floats tops = broadcast(-INFINITY), lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    for (int64_t key = 0; key < keys; key += LANES) {
+        Floats own = *(Floats *)(scores + key) * head->scale;
+        if (head->bias) own += biases_from(head, key - position);
+        if (key + LANES > keys) own = where(lanes < (float)(keys - key), own, broadcast(-INFINITY));
+        *(Floats *)(scores + key) = own, tops = greater(own, tops);
     }
-    softmax(scores, keys);
+    normalize_exponentials(scores, ROUND_UP(keys, LANES), max_of_lanes(tops));
 }
 
 // `full_attention` reads keys and values in whole panels.
@@ -78,21 +127,18 @@ int64_t source_capacity(int64_t length, int64_t head_width) {
 static void full_attention(const Head *head, StridedView queries, KeyValues memory,
                            float *scratch) {
     int64_t padded = ROUND_UP(memory.length, PANEL), width = head->width;
-    int64_t size = memory.storage == FLOAT32 ? 4 : 2;
+    int64_t size = value_bytes(memory.storage);
     Microkernel *microkernel = size == 4 ? strided_float32_tile : strided_float16_tile;
     float *scores = scratch, *mixed = scratch + TILE_ROWS * padded;
     for (int64_t top = 0; top < queries.count; top += TILE_ROWS) {
         int rows = MIN(queries.count - top, TILE_ROWS);
         float *own = queries.first + top * queries.stride;
-        Tile by_keys = {(Word *)own,
-                        queries.stride,
-                        width,
-                        .step_bytes = size * PANEL,
-                        .fetch_step = size * PANEL,
-                        .output_stride = padded};
+        Tile by_keys = {(Word *)own, queries.stride, width, .output_stride = padded};
+        int64_t ahead = top ? 0 : memory.ahead;
         for (int64_t key = 0; key < padded; key += PANEL) {
             by_keys.weights = (char *)memory.keys + size * key * width;
-            by_keys.fetch = (char *)memory.values + size * key * width;
+            by_keys.step_bytes = by_keys.fetch_step = size * MIN(memory.length - key, PANEL);
+            by_keys.fetch = by_keys.weights + ahead;
             by_keys.outputs = scores + key;
             microkernel(rows, &by_keys);
         }
@@ -107,7 +153,7 @@ static void full_attention(const Head *head, StridedView queries, KeyValues memo
                           .output_stride = PANEL};
         for (int64_t i = 0; i < width; i += PANEL) {
             by_values.weights = (char *)memory.values + size * i;
-            by_values.fetch = memory.next_keys ? memory.next_keys + size * i : by_values.weights;
+            by_values.fetch = by_values.weights + ahead;
             microkernel(rows, &by_values);
             for (int row = 0; row < rows; row++)
                 memcpy(own + row * queries.stride + i, mixed + row * PANEL,
@@ -116,55 +162,84 @@ static void full_attention(const Head *head, StridedView queries, KeyValues memo
     }
 }
 
-// The cache cell of a token's key: first the cached ones, then those on the token's path.
-#define CELL(key) (((key) < cached ? (key) : cached + path[(key) - cached]) * width)
+// Where a token's key lies in the cache: first the cached cells, then those on the token's path.
+#define CELL(key) (((key) < cached ? (key) : cached + path[(key) - cached]) * width * size)
 
 // Write the weighted sum of these many vectors of each value, whose sums stay in registers.
-INLINE void mix_values(int vectors, const float *values, const float *weights, int64_t keys,
-                       int64_t cached, const int64_t *path, int64_t width, float *to) {
+INLINE void mix_values(int vectors, Storage storage, const char *values, int64_t ahead,
+                       const float *weights, int64_t keys, int64_t cached, const int64_t *path,
+                       int64_t width, float *to) {
+    int64_t size = value_bytes(storage);
     Floats sums[4] = {0};
-    for (int64_t key = 0; key < keys; key++)
+    for (int64_t key = 0; key < keys; key++) {
+        const char *value = values + CELL(key);
+        if (ahead) prefetch(value + ahead, vectors * LANES * size);
         for (int i = 0; i < vectors; i++)
-            sums[i] += weights[key] * ((const Floats *)(values + CELL(key)))[i];
+            sums[i] += weights[key] * load_values(storage, value + i * LANES * size);
+    }
     memcpy(to, sums, vectors * sizeof(Floats));
 }
 
-INLINE void attend_to_path(const Head *head, int64_t width, float *query, KeyValues cache,
-                           const int64_t *path, int64_t keys, float *weights) {
-    const float *all_keys = cache.keys, *values = cache.values;
-    int64_t cached = cache.length, i = 0;
+INLINE float value_at(Storage storage, const char *values, int64_t index) {
+    if (storage == FLOAT32) return ((const float *)values)[index];
+    uint16_t halves[LANES] = {((const uint16_t *)values)[index]};
+    return load_halves(halves)[0];
+}
+
+INLINE float key_score(Storage storage, const float *query, const char *key, int64_t width) {
+    Floats sums = {0};
+    int64_t i = 0;
+    for (; i + LANES <= width; i += LANES)
+        sums += *(const Floats *)(query + i) * load_values(storage, key + i * value_bytes(storage));
+    float sum = sum_of_lanes(sums);
+    for (; i < width; i++) sum += query[i] * value_at(storage, key, i);
+    return sum;
+}
+
+// The query's own key and value are `gap` and 2 * `gap` floats after it.
+INLINE void attend_to_path(const Head *head, Storage storage, int64_t width, float *query,
+                           int64_t gap, KeyValues cache, const int64_t *path, int64_t keys,
+                           float *restrict weights) {
+    char *all_keys = cache.keys, *values = cache.values;
+    int64_t cached = cache.length, size = value_bytes(storage), i = 0;
+    store_values(storage, query + gap, width, all_keys + CELL(keys - 1));
+    store_values(storage, query + 2 * gap, width, values + CELL(keys - 1));
     for (int64_t key = 0; key < keys; key++) {
-        prefetch((const char *)(values + CELL(key)), 4 * width);
-        if (cache.next_keys) prefetch(cache.next_keys + 4 * CELL(key), 4 * width);
-        weights[key] = dot(query, all_keys + CELL(key), width);
+        if (cache.ahead) prefetch(all_keys + CELL(key) + cache.ahead, size * width);
+        weights[key] = key_score(storage, query, all_keys + CELL(key), width);
     }
     attention_weights(head, weights, keys, keys - 1);
     for (; i + 4 * LANES <= width; i += 4 * LANES)
-        mix_values(4, values + i, weights, keys, cached, path, width, query + i);
+        mix_values(4, storage, values + i * size, cache.ahead, weights, keys, cached, path, width,
+                   query + i);
     for (; i + LANES <= width; i += LANES)
-        mix_values(1, values + i, weights, keys, cached, path, width, query + i);
+        mix_values(1, storage, values + i * size, cache.ahead, weights, keys, cached, path, width,
+                   query + i);
     for (; i < width; i++) {
         query[i] = 0;
-        for (int64_t key = 0; key < keys; key++) query[i] += weights[key] * values[CELL(key) + i];
+        for (int64_t key = 0; key < keys; key++)
+            query[i] += weights[key] * value_at(storage, values + CELL(key), i);
     }
 }
 
 // Add a block's keys and values to the cache, whose keys are not packed. Each token attends to the
 // cached prefix and to its path: the block indices of its ancestors and itself, which are
-// `paths[bounds[token]]` up to `paths[bounds[token + 1]]`. A query's key and value are `gap` and 2
-// * `gap` floats after it.
-static void tree_attention(const Head *head, StridedView queries, int64_t gap, const int64_t *paths,
-                           const int64_t *bounds, KeyValues cache, float *weights) {
+// `paths[bounds[token]]` up to `paths[bounds[token + 1]]`.
+static __attribute__((noinline)) void tree_attention(const Head *head, StridedView queries,
+                                                     int64_t gap, const int64_t *paths,
+                                                     const int64_t *bounds, KeyValues cache,
+                                                     float *weights) {
     int64_t width = head->width, cached = cache.length;
     for (int64_t token = 0; token < queries.count; token++) {
         const int64_t *path = paths + bounds[token];
         int64_t keys = cached + bounds[token + 1] - bounds[token];
         float *query = row_of(queries, token);
-        memcpy((float *)cache.keys + CELL(keys - 1), query + gap, width * sizeof(float));
-        memcpy((float *)cache.values + CELL(keys - 1), query + 2 * gap, width * sizeof(float));
         // Nearly every model's heads are this wide, and a constant lets the loops unroll.
-        if (width == 64) attend_to_path(head, 64, query, cache, path, keys, weights);
-        else attend_to_path(head, width, query, cache, path, keys, weights);
-        cache.next_keys = NULL;
+        if (width != 64)
+            attend_to_path(head, cache.storage, width, query, gap, cache, path, keys, weights);
+        else if (cache.storage == FLOAT32)
+            attend_to_path(head, FLOAT32, 64, query, gap, cache, path, keys, weights);
+        else attend_to_path(head, FLOAT16, 64, query, gap, cache, path, keys, weights);
+        cache.ahead = 0;
     }
 }

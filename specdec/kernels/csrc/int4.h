@@ -16,12 +16,6 @@
 
 enum { INT4_BLOCK = 32, INT4_SCALE = INT4_BLOCK / 4, INT4_OFFSET, INT4_STEPS };
 
-// A staged input: a float, or several quantised values.
-typedef union {
-    float real;
-    int32_t group;
-} Word;
-
 INLINE int64_t int4_steps(int64_t inputs) {
     return ROUND_UP(inputs, INT4_BLOCK) / INT4_BLOCK * INT4_STEPS;
 }

@@ -13,7 +13,6 @@ typedef struct {
 
 INLINE int64_t width_of(const Stack *stack) { return stack->layers.data->feed_forward.in.inputs; }
 INLINE int reads_source(const Layer *layer) { return layer->cross_attention.in.inputs != 0; }
-INLINE int64_t value_bytes(Store store) { return store.keys_values.storage == FLOAT32 ? 4 : 2; }
 
 // The buffers for a stack's passes. `outputs` holds the latest GEMM's results, `stride` floats a
 // token, and `scratch` has `scratch_each` floats for each thread.
@@ -45,7 +44,7 @@ static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t 
 
 INLINE KeyValues stored_kv(Store store, const Stack *stack, int64_t layer, int64_t slot,
                            int64_t head, int64_t length) {
-    int64_t size = store.capacity * stack->head_width * value_bytes(store);
+    int64_t size = store.capacity * stack->head_width * value_bytes(store.keys_values.storage);
     char *keys = (char *)store.keys_values.data
                  + ((layer * store.slots + slot) * 2 * stack->heads + head) * size;
     return (KeyValues){keys, keys + stack->heads * size, length, store.keys_values.storage};
@@ -108,7 +107,9 @@ static void attend(const Work *work, int64_t layer, int to_source) {
         if (bias) head.bias = bias + index * offsets;
         if (pass->paths) {
             KeyValues memory = cached_kv(work, layer, to_source, task);
-            if (next < tasks) memory.next_keys = cached_kv(work, layer, to_source, next).keys;
+            if (next < tasks)
+                memory.ahead =
+                    (char *)cached_kv(work, layer, to_source, next).keys - (char *)memory.keys;
             const int64_t *bounds = pass->paths + seq->first;
             if (to_source) full_attention(&head, queries, memory, work->scratch);
             else tree_attention(&head, queries, gap, pass->paths, bounds, memory, work->scratch);
@@ -133,6 +134,7 @@ static void begin_sublayer(const Work *work, const Sublayer *before, const Subla
     FOR_SHARE(token, work->tokens) {
         float *state = work->states + token * work->width;
         float *output = work->outputs + token * work->stride;
+        if (before && token + 1 < end) prefetch((char *)(output + work->stride), 4 * work->width);
         if (before) add_scaled(state, output, 1, work->width);
         if (before && !pre_norm) normalize(&before->norm, state, state, work->width);
         if (added) add_scaled(state, added + token * work->width, 1, work->width);
@@ -148,6 +150,7 @@ static void end_sublayer(const Work *work, const Sublayer *sublayer, int is_feed
     int64_t inner = sublayer->out.inputs;
     FOR_SHARE(token, work->tokens) {
         float *hidden = work->outputs + token * work->stride;
+        if (token + 1 < end) prefetch((char *)(hidden + work->stride), 4 * inner);
         if (is_feed_forward) activate(work->stack->activation, hidden, inner);
         if (is_feed_forward && sublayer->in.outputs == 2 * inner)  // gated
             for (int64_t i = 0; i < inner; i++) hidden[i] *= hidden[inner + i];
@@ -246,7 +249,7 @@ static Outcome check_store(const Stack *stack, Store store, int64_t slot, int64_
     int64_t each_cell = stack->layers.length * 2 * stack->heads * stack->head_width;
     REQUIRE(store.keys_values.storage <= FLOAT16);
     REQUIRE(store.keys_values.bytes
-            >= store.slots * store.capacity * each_cell * value_bytes(store));
+            >= store.slots * store.capacity * each_cell * value_bytes(store.keys_values.storage));
     REQUIRE(is_index(slot, store.slots));
     REQUIRE(0 <= cells && cells <= store.capacity);
     return SUCCESS;
@@ -255,7 +258,7 @@ static Outcome check_store(const Stack *stack, Store store, int64_t slot, int64_
 // A slot of a decoder's cache must hold this many target tokens, and a packed source.
 static Outcome check_slot(const Stack *stack, const Cache *cache, int64_t slot, int64_t cells,
                           int64_t source_length) {
-    REQUIRE(cache->target.keys_values.storage == FLOAT32 && source_length >= 0);
+    REQUIRE(source_length >= 0);
     TRY(check_store(stack, cache->target, slot, cells));
     return check_store(stack, cache->source, slot,
                        source_capacity(source_length, stack->head_width));

@@ -216,8 +216,8 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
             sum += level;
         }
         Word *last = staged + ROUND_UP(steps, LINE) * TILE_ROWS;
-        // Rounding would hide a NaN, which must reach the scores to be reported.
-        last[ROW_SCALE].real = isnan(dot(values, values, size)) ? NAN : scale;
+        // Rounding hides a NaN, so the scale carries it on to the scores, to be reported.
+        last[ROW_SCALE].real = scale;
         last[ROW_SUM].group = sum;
         words = levels;
     }

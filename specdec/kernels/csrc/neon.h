@@ -30,6 +30,9 @@ INLINE void add_products(Floats sums[2], Floats low, Floats high, const float *i
     sums[1] = vfmaq_n_f32(sums[1], high, *input);
 }
 
+INLINE Floats interleaved(Floats a, Floats b, int half) {
+    return half ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
+}
 INLINE float sum_of_lanes(Floats lanes) { return vaddvq_f32(lanes); }
 INLINE float max_of_lanes(Floats lanes) { return vmaxvq_f32(lanes); }
 

@@ -4,6 +4,12 @@
 
 #include "vectors.h"
 
+// A staged input: a float, or several quantised values.
+typedef union {
+    float real;
+    int32_t group;
+} Word;
+
 INLINE float dot(const float *a, const float *b, int64_t size) {
     Floats sums = {0};
     int64_t i = 0;
@@ -14,15 +20,18 @@ INLINE float dot(const float *a, const float *b, int64_t size) {
     return sum;
 }
 
-// It is never 0, so that it can be divided by.
+// It is never 0, so that it can be divided by, and it is NaN if any value is. Magnitudes have the
+// order of their bits, with NaN above infinity.
 INLINE float largest_magnitude(const float *row, int64_t size) {
-    Floats tops = broadcast(1e-30f);
-    int64_t i = 0;
-    for (; i + LANES <= size; i += LANES)
-        tops = greater((Floats)(*(const Ints *)(row + i) & INT32_MAX), tops);
-    float top = max_of_lanes(tops);
-    for (; i < size; i++) top = MAX(fabsf(row[i]), top);
-    return top;
+    Word top = {1e-30f};
+    int32_t bits = top.group;
+#pragma omp simd reduction(max : bits)
+    for (int64_t i = 0; i < size; i++) {
+        int32_t own = ((const int32_t *)row)[i] & INT32_MAX;
+        bits = MAX(own, bits);
+    }
+    top.group = bits;
+    return top.real;
 }
 
 // NaNs are left out. `size` is a multiple of LANES.
@@ -69,11 +78,18 @@ INLINE Floats activated(Activation kind, Floats x) {
     return x / (1 + exponentials(-1.59576912f * x * (1 + 0.044715f * x * x)));
 }
 
-static void activate(Activation kind, float *row, int64_t size) {
+INLINE void activate_as(Activation kind, float *row, int64_t size) {
     int64_t i = 0;
     for (; i + LANES <= size; i += LANES)
         *(Floats *)(row + i) = activated(kind, *(Floats *)(row + i));
     for (; i < size; i++) row[i] = activated(kind, broadcast(row[i]))[0];
+}
+
+static void activate(Activation kind, float *row, int64_t size) {
+    // A constant takes the choice out of the loop, for the two kinds that most models have.
+    if (kind == RELU) activate_as(RELU, row, size);
+    else if (kind == GELU) activate_as(GELU, row, size);
+    else activate_as(kind, row, size);
 }
 
 // The sum of e^(x - top), whose terms also go to `terms` unless that is NULL. `size` is a multiple
@@ -88,13 +104,19 @@ INLINE float sum_of_exponentials(const float *row, int64_t size, float top, floa
     return sum_of_lanes(sums);
 }
 
+// The softmax of a row whose maximum is `top`, in place. Returns the sum that it divided by.
+INLINE float normalize_exponentials(float *row, int64_t size, float top) {
+    float sum = sum_of_exponentials(row, size, top, row);
+    for (int64_t i = 0; i < size; i += LANES) *(Floats *)(row + i) *= 1 / sum;
+    return sum;
+}
+
 // Works in place, and returns the log-sum-exp. The row must have room for a whole last vector.
 INLINE float softmax(float *row, int64_t count) {
     int64_t size = ROUND_UP(count, LANES);
     for (int64_t i = count; i < size; i++) row[i] = -INFINITY;
-    float top = maximum(row, size), sum = sum_of_exponentials(row, size, top, row);
-    for (int64_t i = 0; i < size; i += LANES) *(Floats *)(row + i) *= 1 / sum;
-    return top + logf(sum);
+    float top = maximum(row, size);
+    return top + logf(normalize_exponentials(row, size, top));
 }
 
 // Copy a row, optionally subtracting its mean. Returns 1 / (the root mean square of the copy).

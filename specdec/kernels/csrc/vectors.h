@@ -8,6 +8,7 @@
 //                             calls, `total_of_nibbles` gives each lane's sum.
 //   add_products              sums += *input * {low, high}, rounded once.
 //   lesser, greater           Each gives its second argument where either is NaN.
+//   interleaved               The lanes of two vectors in turns, from the low or high half of each.
 //   broadcast, nearest_ints, sum_of_lanes, max_of_lanes, load_halves, write_halves, half_of
 //   spin                      Tell the CPU that this thread is waiting in a loop.
 //   has_instructions          Whether this CPU runs the build.

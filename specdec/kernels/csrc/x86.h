@@ -86,10 +86,18 @@ INLINE void add_products(Floats sums[2], Floats low, Floats high, const float *i
 INLINE Floats load_halves(const void *at) {
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256(at));
 }
+INLINE Floats interleaved(Floats a, Floats b, int half) {
+    Ints lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(a, (__m512i)(lanes + 8 * half), b);
+}
 INLINE float sum_of_lanes(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 INLINE float max_of_lanes(Floats lanes) { return _mm512_reduce_max_ps(lanes); }
 #else
 INLINE Floats load_halves(const void *at) { return (Floats)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE Floats interleaved(Floats a, Floats b, int half) {
+    __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+}
 #define REDUCE(lanes, combine)                                                             \
     __m128 four = combine(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1)); \
     __m128 two = combine(four, _mm_movehl_ps(four, four));                                 \
