@@ -263,6 +263,20 @@ def test_both_backends_draw_the_same_samples(build, both_backends, tiny):
     assert native == plain
 
 
+@pytest.mark.parametrize("head_width", [2, 7, 40, 64])
+def test_attention_over_long_sources_adds_little_to_int8s_error(head_width, both_backends, tiny):
+    """From 128 tokens on, x86 multiplies in 16 bits."""
+    model = tiny("t5", num_layers=1, d_kv=head_width)
+    generators = *both_backends(model, dtype="int8"), specdec.load(model, device="cpu")
+    sources = [[4 + (7 * i) % 90 for i in range(length)] for length in (127, 128, 129, 333)]
+    with torch.inference_mode():
+        native, plain, exact = (each._engine.model.encode(sources) for each in generators)
+        alone = generators[0]._engine.model.encode(sources[-1:])
+    assert torch.equal(alone, native[-333:])
+    for part in torch.arange(len(native)).split(list(map(len, sources))):
+        assert (native - plain)[part].norm() < 0.5 * (plain - exact)[part].norm()
+
+
 def test_int8_is_close_to_float32_on_both_backends(both_backends):
     full = specdec.load(VERIFIER, device="cpu").generate(CAPTIONS)
     for generator in both_backends(VERIFIER, dtype="int8", drafter=DRAFTER):

@@ -73,6 +73,7 @@ def test_requests_of_random_sizes_stay_within_the_buffers(tiny, tmp_path):
         # No last position, and heads that are narrower than a panel.
         (t5, "float32", ["hint", "copy", "self", attached[t5], "auto"], WAYS),
         (small_t5, "float32", ["copy", "self", attached[small_t5]], ["long source"]),
+        (small_t5, "int8", ["copy"], ["long source", *WAYS]),
         # Sources and outputs up to the last position, which the smaller model meets sooner.
         (bart, "float16", ["self", tiny("bart", seed=1, max_position_embeddings=20)], WAYS),
         # The output's vocabulary is the smaller.

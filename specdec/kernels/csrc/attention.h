@@ -65,12 +65,11 @@ INLINE void key_columns(StridedView keys, int64_t first, int64_t count, Floats c
     }
 }
 
-INLINE void pack_as(Storage storage, KeyValues memory, StridedView from, int64_t gap,
-                    int64_t width) {
+INLINE void pack_keys(Storage storage, StridedView from, int64_t width, char *packed) {
     int64_t size = value_bytes(storage);
     for (int64_t key = 0; key < from.count; key += PANEL) {
         StridedView keys = {row_of(from, key), from.stride, MIN(from.count - key, PANEL)};
-        char *to = (char *)memory.keys + size * key * width;
+        char *to = packed + size * key * width;
         for (int64_t first = 0; first < width; first += LANES) {
             Floats columns[LANES][2];
             if (first + LANES <= width) key_columns(keys, first, LANES, columns);
@@ -80,6 +79,12 @@ INLINE void pack_as(Storage storage, KeyValues memory, StridedView from, int64_t
                 store_values(storage, (float *)columns[i], PANEL, to);
         }
     }
+}
+
+INLINE void pack_as(Storage storage, KeyValues memory, StridedView from, int64_t gap,
+                    int64_t width) {
+    int64_t size = value_bytes(storage);
+    pack_keys(storage, from, width, memory.keys);
     for (int64_t key = 0; key < from.count; key++)
         store_values(storage, row_of(from, key) + gap, width,
                      (char *)memory.values + size * key * width);
@@ -103,9 +108,9 @@ INLINE Floats biases_from(const Head *head, int64_t offset) {
     return biases;
 }
 
-// Scale the scores of the query at `position`, add the position bias, and take the softmax. The
-// scores must have room for a whole last vector.
-INLINE void attention_weights(const Head *head, float *scores, int64_t keys, int64_t position) {
+// Scale the scores of the query at `position`, add the position bias, and fill the last vector
+// with -infinity. Returns the highest score.
+INLINE float finish_scores(const Head *head, float *scores, int64_t keys, int64_t position) {
     Floats tops = broadcast(-INFINITY), lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (int64_t key = 0; key < keys; key += LANES) {
@@ -114,7 +119,26 @@ INLINE void attention_weights(const Head *head, float *scores, int64_t keys, int
         if (key + LANES > keys) own = where(lanes < (float)(keys - key), own, broadcast(-INFINITY));
         *(Floats *)(scores + key) = own, tops = greater(own, tops);
     }
-    normalize_exponentials(scores, ROUND_UP(keys, LANES), max_of_lanes(tops));
+    return max_of_lanes(tops);
+}
+
+INLINE void attention_weights(const Head *head, float *scores, int64_t keys, int64_t position) {
+    float top = finish_scores(head, scores, keys, position);
+    normalize_exponentials(scores, ROUND_UP(keys, LANES), top);
+}
+
+// Multiply the queries in a tile's inputs by packed keys: [rows, keys in whole panels].
+INLINE void score_keys(Microkernel *microkernel, int rows, Tile tile, KeyValues memory,
+                       float *scores) {
+    int64_t size = value_bytes(memory.storage);
+    tile.output_stride = ROUND_UP(memory.length, PANEL);
+    for (int64_t key = 0; key < memory.length; key += PANEL) {
+        tile.weights = (char *)memory.keys + size * key * tile.steps;
+        tile.step_bytes = tile.fetch_step = size * MIN(memory.length - key, PANEL);
+        tile.fetch = tile.weights + memory.ahead;
+        tile.outputs = scores + key;
+        microkernel(rows, &tile);
+    }
 }
 
 // `full_attention` reads keys and values in whole panels.
@@ -133,15 +157,7 @@ static void full_attention(const Head *head, StridedView queries, KeyValues memo
     for (int64_t top = 0; top < queries.count; top += TILE_ROWS) {
         int rows = MIN(queries.count - top, TILE_ROWS);
         float *own = queries.first + top * queries.stride;
-        Tile by_keys = {(Word *)own, queries.stride, width, .output_stride = padded};
-        int64_t ahead = top ? 0 : memory.ahead;
-        for (int64_t key = 0; key < padded; key += PANEL) {
-            by_keys.weights = (char *)memory.keys + size * key * width;
-            by_keys.step_bytes = by_keys.fetch_step = size * MIN(memory.length - key, PANEL);
-            by_keys.fetch = by_keys.weights + ahead;
-            by_keys.outputs = scores + key;
-            microkernel(rows, &by_keys);
-        }
+        score_keys(microkernel, rows, (Tile){(Word *)own, queries.stride, width}, memory, scores);
         for (int row = 0; row < rows; row++)
             attention_weights(head, scores + row * padded, memory.length, top + row);
         Tile by_values = {(Word *)scores,
@@ -153,12 +169,13 @@ static void full_attention(const Head *head, StridedView queries, KeyValues memo
                           .output_stride = PANEL};
         for (int64_t i = 0; i < width; i += PANEL) {
             by_values.weights = (char *)memory.values + size * i;
-            by_values.fetch = by_values.weights + ahead;
+            by_values.fetch = by_values.weights + memory.ahead;
             microkernel(rows, &by_values);
             for (int row = 0; row < rows; row++)
                 memcpy(own + row * queries.stride + i, mixed + row * PANEL,
                        4 * MIN(width - i, PANEL));
         }
+        memory.ahead = 0;
     }
 }
 

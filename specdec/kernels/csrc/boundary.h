@@ -19,8 +19,8 @@ typedef enum {
 
 typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
 
-// Only the GEMM itself uses FLOAT16_TO_EXPAND.
-typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND } Storage;
+// Only the GEMM itself uses FLOAT16_TO_EXPAND and INT16.
+typedef enum { FLOAT32, FLOAT16, INT8, INT4, FLOAT16_TO_EXPAND, INT16 } Storage;
 
 // An entry point checks its arguments before it writes anything. If it refuses them,
 // `failed_check` is the text of the condition that does not hold.

@@ -1,6 +1,6 @@
 // A whole stack of Transformer layers in one call. It mirrors model/layers.py.
 #pragma once
-#include "attention.h"
+#include "int16_attention.h"
 
 // One pass through a stack. `run_stack` in boundary.h describes `paths` and `positions`.
 typedef struct {
@@ -76,6 +76,13 @@ static void gemm_staged(const Work *work, const Matrix *matrix) {
 static void pack_and_attend(const Work *work, const Head *head, StridedView queries,
                             StridedView keys, int64_t gap) {
     float *values = work->scratch + attention_scratch(work->longest);
+#ifdef HAS_INT16_PRODUCTS
+    int is_int8 = work->stack->layers.data->feed_forward.in.packed.storage == INT8;
+    if (is_int8 && keys.count >= FEWEST_INT16_KEYS && head->width % 2 == 0) {
+        int16_attention(head, queries, keys, gap, work->scratch, values);
+        return;
+    }
+#endif
     KeyValues memory = {values + keys.count * head->width, values, keys.count, FLOAT32};
     pack_kv(memory, keys, gap, head->width);
     full_attention(head, queries, memory, work->scratch);

@@ -7,7 +7,7 @@
 
 static const int64_t panel_step_bytes[] = {
     [FLOAT32] = 4 * PANEL, [FLOAT16] = 2 * PANEL,           [INT8] = GROUP * PANEL,
-    [INT4] = sizeof(Ints), [FLOAT16_TO_EXPAND] = 2 * PANEL,
+    [INT4] = sizeof(Ints), [FLOAT16_TO_EXPAND] = 2 * PANEL, [INT16] = 4 * PANEL,
 };
 
 // Inputs are staged (copied, and in int8 quantised) before a GEMM, as one Word for each step. Each
@@ -58,6 +58,17 @@ INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stri
         }
         return;
     }
+#ifdef HAS_INT16_PRODUCTS
+    if (storage == INT16) {
+        Ints low = ((const Ints *)weights)[0], high = ((const Ints *)weights)[1];
+        EACH_ROW {
+            int32_t pair = inputs[row * stride].group;
+            sums->wholes[row][0] = multiply_add_pairs(sums->wholes[row][0], low, pair);
+            sums->wholes[row][1] = multiply_add_pairs(sums->wholes[row][1], high, pair);
+        }
+        return;
+    }
+#endif
     const Floats *whole = (const Floats *)weights;
     Floats low = storage == FLOAT32 ? whole[0] : load_halves(weights);
     Floats high = storage == FLOAT32 ? whole[1] : load_halves(weights + 2 * LANES);
@@ -124,6 +135,7 @@ INLINE void run_tile(int rows, Storage storage, int is_staged, const Tile *tile)
     EACH_ROW {
         for (int half = 0; half < 2; half++) {
             Floats sum = sums.reals[row][half];
+            if (storage == INT16) sum = __builtin_convertvector(sums.wholes[row][half], Floats);
             if (is_staged) sum = sum * scales[half] + biases[half];
             ((Floats *)(outputs + row * stride))[half] = sum;
         }
@@ -150,6 +162,9 @@ MICROKERNEL(expanding_tile, FLOAT16_TO_EXPAND, 1)
 // Attention's inputs are not staged, and it has no scales or biases.
 MICROKERNEL(strided_float32_tile, FLOAT32, 0)
 MICROKERNEL(strided_float16_tile, FLOAT16, 0)
+#ifdef HAS_INT16_PRODUCTS
+MICROKERNEL(strided_int16_tile, INT16, 0)
+#endif
 
 // It updates its sums only once a block, so they need not be in registers.
 static void int4_tile(int rows, const Tile *tile) {

@@ -6,6 +6,8 @@
 //                             each weight, and `sum_staged` subtracts its effect.
 //   multiply_add_nibbles      The same for four 4-bit weights and int8 inputs. After at most eight
 //                             calls, `total_of_nibbles` gives each lane's sum.
+//   multiply_add_pairs        The same for two int16 weights and inputs. It exists only where it
+//                             beats floats, as HAS_INT16_PRODUCTS says.
 //   add_products              sums += *input * {low, high}, rounded once.
 //   lesser, greater           Each gives its second argument where either is NaN.
 //   interleaved               The lanes of two vectors in turns, from the low or high half of each.

@@ -9,13 +9,23 @@
 
 #ifdef WITH_AVX512
 #define INTRINSIC(name) _mm512_##name
-#define DOT_PRODUCT _mm512_dpbusd_epi32
+#define DOT_PRODUCT(name) _mm512_##name##_epi32
 typedef __m512i Register;
 #else
 #define INTRINSIC(name) _mm256_##name
-#define DOT_PRODUCT _mm256_dpbusd_avx_epi32
+#define DOT_PRODUCT(name) _mm256_##name##_avx_epi32
 typedef __m256i Register;
 #endif
+
+#define HAS_INT16_PRODUCTS
+INLINE Ints multiply_add_pairs(Ints sums, Ints weights, int32_t inputs) {
+#ifdef WITH_VNNI
+    return (Ints)DOT_PRODUCT(dpwssd)((Register)sums, (Register)weights,
+                                     INTRINSIC(set1_epi32)(inputs));
+#else
+    return sums + (Ints)INTRINSIC(madd_epi16)((Register)weights, INTRINSIC(set1_epi32)(inputs));
+#endif
+}
 
 #if defined(WITH_VNNI)
 #define GROUP 4
@@ -24,7 +34,8 @@ typedef int8_t Quantized;
 #define WEIGHT_OFFSET 128
 INLINE Ints load_bytes(const void *at) { return *(const Ints *)at ^ (int32_t)0x80808080; }
 INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
-    return (Ints)DOT_PRODUCT((Register)sums, (Register)weights, INTRINSIC(set1_epi32)(inputs));
+    return (Ints)DOT_PRODUCT(dpbusd)((Register)sums, (Register)weights,
+                                     INTRINSIC(set1_epi32)(inputs));
 }
 #else
 // Without VNNI, the 8-bit multiply-add saturates. The 16-bit one is exact and just as fast.
@@ -35,15 +46,12 @@ typedef int16_t Quantized;
 INLINE Ints load_bytes(const void *at) {
     return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(at));
 }
-INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
-    return sums + (Ints)_mm512_madd_epi16((__m512i)weights, _mm512_set1_epi32(inputs));
-}
 #else
 INLINE Ints load_bytes(const void *at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(at)); }
-INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
-    return sums + (Ints)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(inputs));
-}
 #endif
+INLINE Ints multiply_add(Ints sums, Ints weights, int32_t inputs) {
+    return multiply_add_pairs(sums, weights, inputs);
+}
 #endif
 
 // Without VNNI, a lane holds two 16-bit sums, which eight calls cannot overflow.
