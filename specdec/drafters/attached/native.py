@@ -76,6 +76,8 @@ class NativeAttachedDrafter(Proposer):
         self._drafts = NativeDrafts(library.draft_attached)
         stack = weights.model.config.stack
         self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
+        # This cache is too small to gain from float16, which would change some drafts.
+        self._cache.target = self._cache.target.float()
         # By slot: the tokens whose anchors it holds. Its candidates are in `cache.encoded`.
         self._tokens: dict[int, list[int]] = {}
         self._new_slots: set[int] = set()
