@@ -69,6 +69,10 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
         int64_t next = t + 1 < gemm->tiles ? gemm->rows * (t + 1) / gemm->tiles : gemm->rows;
         tile->inputs = gemm->staged + t * tile_words(tile->steps);
         tile->outputs = gemm->outputs + row * tile->output_stride + panel * PANEL;
+        // Another thread has often read these lines last, and a store would have to wait for them.
+        for (int64_t i = 0; team.threads > 1 && i < next - row; i++)
+            for (int column = 0; column < PANEL; column += LINE)
+                prefetch_to_write(tile->outputs + i * tile->output_stride + column);
         microkernels[storage](next - row, tile);
         tile->fetch += tile->steps * tile->fetch_step, row = next;
         if (tile->expanded) storage = FLOAT32, tile->weights = (const char *)tile->expanded;

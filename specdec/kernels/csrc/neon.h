@@ -44,6 +44,8 @@ INLINE uint16_t half_of(float value) {
     return vget_lane_u16((uint16x4_t)vcvt_f16_f32(broadcast(value)), 0);
 }
 
+INLINE void prefetch_to_write(const float *at) { __builtin_prefetch(at, 1); }
+
 INLINE void spin(void) { __asm__ volatile("yield"); }
 
 static int has_instructions(void) {

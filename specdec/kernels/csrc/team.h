@@ -71,29 +71,33 @@ static void close_arena(Arena *arena) {
 // Tasks that a thread takes from its own share, and then from the others'. Cores differ in speed
 // from moment to moment, and with fixed shares the faster would wait for the slower.
 typedef struct {
-    int64_t count, may_steal, owner, owners_left, next, end;
+    // The tasks that only this thread may take.
+    int64_t next, private_end;
+    // Whose share it takes from after those, how many shares are left, and where that share ends.
+    int64_t count, owner, owners_left, end;
 } Tasks;
 
 // Every thread calls this, and then `barrier`. Stealing is only worth it for long tasks.
 static Tasks deal(int64_t count, int may_steal) {
-    int64_t first = SHARE_START(count, team.thread);
-    may_steal &= team.threads > 1;
-    if (may_steal)
-        atomic_store_explicit(&team.next_tasks[team.thread].value, first, memory_order_relaxed);
-    return (Tasks){count,        may_steal, team.thread,
-                   team.threads, first,     SHARE_START(count, team.thread + 1)};
+    int64_t first = SHARE_START(count, team.thread), end = SHARE_START(count, team.thread + 1);
+    if (!may_steal || team.threads == 1) return (Tasks){first, end};
+    // An atomic update waits for the results of the task before it to reach the cache. So only the
+    // last quarter of a share can be stolen.
+    int64_t private_end = end - (end - first + 3) / 4;
+    atomic_store_explicit(&team.next_tasks[team.thread].value, private_end, memory_order_relaxed);
+    return (Tasks){first, private_end, count, team.thread, team.threads, end};
 }
 
 // -1 once all are taken.
 INLINE int64_t next_task(Tasks *tasks) {
-    if (!tasks->may_steal) return tasks->next < tasks->end ? tasks->next++ : -1;
-    while (1) {
+    if (tasks->next < tasks->private_end) return tasks->next++;
+    for (; tasks->owners_left; tasks->owners_left--) {
         int64_t task = atomic_fetch_add(&team.next_tasks[tasks->owner].value, 1);
         if (task < tasks->end) return task;
-        if (!--tasks->owners_left) return -1;
         tasks->owner = (tasks->owner + 1) % team.threads;
         tasks->end = SHARE_START(tasks->count, tasks->owner + 1);
     }
+    return -1;
 }
 
 // A thread that loses its core holds up the others at every barrier. So when the threads get fewer

@@ -12,6 +12,7 @@
 //   lesser, greater           Each gives its second argument where either is NaN.
 //   interleaved               The lanes of two vectors in turns, from the low or high half of each.
 //   broadcast, nearest_ints, sum_of_lanes, max_of_lanes, load_halves, write_halves, half_of
+//   prefetch_to_write         Fetch a cache line, and take it from the other cores.
 //   spin                      Tell the CPU that this thread is waiting in a loop.
 //   has_instructions          Whether this CPU runs the build.
 #pragma once

@@ -120,6 +120,9 @@ INLINE void write_halves(Floats values, uint16_t *to) {
 }
 INLINE uint16_t half_of(float value) { return _cvtss_sh(value, 0); }
 
+// Compilers emit this only with a flag, but every CPU with AVX2 accepts it.
+INLINE void prefetch_to_write(const float *at) { __asm__("prefetchw %0" : : "m"(*at)); }
+
 INLINE void spin(void) { _mm_pause(); }
 
 // Older compilers do not know these two features by name.
