@@ -18,13 +18,12 @@ from specdec.api import Generator
 from specdec.decoding.acceptance import Strict
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings
-from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.drafters.independent.drafter import decode_alone
 from specdec.drafters.independent.model import SpecDrafter
 from specdec.errors import SpecDecError, out_of_memory_advice
 from specdec.job import Finished
 from specdec.loaders.fairseq.checkpoint import default_rules
 from specdec.loaders.fairseq.data_bin import EOS, PAD, UNK
-from specdec.model.recording import Graphs
 from specdec.options import Options
 from specdec.preprocess import Source
 
@@ -162,8 +161,7 @@ class DrafterGenerator(BatchGenerator):
         requests = [
             Request(each.tokens, cast(LogitRules, each.rules), settings) for each in sources
         ]
-        drafter = IndependentDrafter(self._model, Graphs(self._model.device, records=False))
-        drafter.decode_alone(requests, self._block_size)
+        decode_alone(self._model, requests, self._block_size)
         return requests
 
 

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # Written last, so that an interrupted install is tried again.
 stamp=.venv/installed-from
-wanted=$({ pwd; cat constraints.txt pyproject.toml setup.py specdec/kernels/{header.py,csrc/*} specdec/drafters/{.,*}/*.h; } | cksum)
+wanted=$({ pwd; cat scripts/setup.sh constraints.txt pyproject.toml setup.py specdec/kernels/{header.py,csrc/*} specdec/drafters/{.,*}/*.h; } | cksum)
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
 
 if ! command -v "${CXX:-c++}" >/dev/null; then
@@ -30,6 +30,10 @@ install=("${pip[@]}" install --constraint constraints.txt)
 "${pip[@]}" wheel --no-deps --wheel-dir .venv/wheels "$(grep '^fairseq==' constraints.txt)" &
 # torch goes first, so that no other package chooses its build.
 "${install[@]}" "$(grep '^torch==' constraints.txt)"
+# A CUDA build of torch brings its own Triton. With a CPU build, the tests interpret the kernels.
+if [[ $(uname) == Linux ]] && ! .venv/bin/python -c 'import triton' 2>/dev/null; then
+    "${install[@]}" triton==3.6.0
+fi
 # This is for the dependencies. The C code is compiled once, by the last install.
 CC=false "${install[@]}" --editable '.[ctranslate2,dev,server]'
 wait $!

@@ -3,6 +3,7 @@ import runpy
 import shutil
 from functools import cache
 from pathlib import Path
+from traceback import extract_tb, format_exception
 
 import pytest
 import torch
@@ -13,9 +14,14 @@ from tiny import save_tiny
 
 import specdec
 from specdec.cli.main import main
+from specdec.engine.scheduler import Scheduler
+from specdec.errors import SpecDecError, is_out_of_memory
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():  # Triton reads this when anything first imports it
+    os.environ["TRITON_INTERPRET"] = "1"
 
 STARTUP = Path(__file__).with_name("startup")
 runpy.run_path(STARTUP / "sitecustomize.py")
@@ -36,6 +42,26 @@ def same_threads():
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def no_pass_fails_unseen(monkeypatch):
+    """The scheduler retries a failed pass request by request, which would hide a batch's bug."""
+    bugs, recover = [], Scheduler.recover
+
+    def watched(scheduler, batch, error):
+        is_planted = (
+            Path(__file__).parent in Path(extract_tb(error.__traceback__)[-1].filename).parents
+        )
+        if not (
+            is_planted or is_out_of_memory(error) or isinstance(error, SpecDecError | ValueError)
+        ):
+            bugs.append("".join(format_exception(error)))
+        recover(scheduler, batch, error)
+
+    monkeypatch.setattr(Scheduler, "recover", watched)
+    yield
+    assert not bugs, bugs[0]
 
 
 @pytest.fixture(scope="session")

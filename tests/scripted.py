@@ -56,22 +56,22 @@ def running_row(source, tokens, limit, threshold=0.0, rules=None, slot=0):
 
 def before_each_pass(monkeypatch, watch):
     """Call `watch(cache, blocks)` before each pass of a step, in PyTorch or in C."""
-    decode, inputs, verify = EncoderDecoder.decode, TorchStep._inputs, NativeStep.verify
+    decode, inputs, verify = EncoderDecoder.decode, TorchStep._message, NativeStep.verify
 
-    def watched_decode(model, cache, blocks):
+    def watched_decode(model, cache, blocks, *rest):
         watch(cache, blocks)
-        return decode(model, cache, blocks)
+        return decode(model, cache, blocks, *rest)
 
-    def watched_inputs(step, rows, blocks):
+    def watched_inputs(step, rows, blocks, *rest):
         watch(step.cache, blocks)
-        return inputs(step, rows, blocks)
+        return inputs(step, rows, blocks, *rest)
 
     def watched_verify(step, rows, blocks, most_passes=1):
         watch(step.cache, blocks)
         return verify(step, rows, blocks)
 
     monkeypatch.setattr(EncoderDecoder, "decode", watched_decode)
-    monkeypatch.setattr(TorchStep, "_inputs", watched_inputs)
+    monkeypatch.setattr(TorchStep, "_message", watched_inputs)
     monkeypatch.setattr(NativeStep, "verify", watched_verify)
 
 

@@ -4,6 +4,7 @@ Its tensors are ordinary ones whose storage is marked, and they say that their d
 So the code under test takes the branches that it takes on a real GPU, and records its graphs.
 """
 
+import os
 import traceback
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -197,6 +198,8 @@ def simulated_gpu():
         "CUDAGraph": lambda: Graph(gpu),
         "graph": recording,
     }
-    with patch.multiple(torch.cuda, **cuda), gpu:
+    # Triton's interpreter is tested apart, as it takes only tensors that admit to be on the CPU.
+    without_triton = patch.dict(os.environ, SPECDEC_TRITON="0")
+    with patch.multiple(torch.cuda, **cuda), without_triton, gpu:
         yield gpu
     assert not gpu.faults, "\n".join(sorted(gpu.faults))

@@ -1,18 +1,85 @@
 """The three acceptance rules: strict, relaxed and sampling."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.request import Request
-from specdec.decoding.sampler import Sampler, draw
-from specdec.model.blocks import Block
+from specdec.decoding.drafting import Row
+from specdec.decoding.ranking import top_tokens
+from specdec.decoding.sampler import SamplingSettings, draw, race_size
+from specdec.decoding.tensor_blocks import Trees
+from specdec.model.blocks import Block, Ragged
+from specdec.model.cache import Extent
+from specdec.model.recording import Graphs
 
-Drafts = Sequence[tuple[Request, Block]]
+_LARGEST_GAP = torch.finfo(torch.float32).max
+
+
+class Verdicts(NamedTuple):
+    """[rows, size] each."""
+
+    # Whether a draft token is acceptable if those before it are. The root's verdict is not read.
+    acceptable: Tensor
+    # The token that the verifier adds if the accepted path ends here.
+    following: Tensor
+
+
+class Draws(NamedTuple):
+    """A pass's random numbers. A draw depends on its position, so a tree has one for each depth."""
+
+    shaping: SamplingSettings
+    is_recorded: bool
+    # [rows, depths, numbers] each: see `Sampler`. The drafter's come only for a rejection test.
+    verifying: Tensor
+    drafting: Tensor | None
+    # [tokens, vocabulary]: the distribution that the drafter drew each next token from, or zeros.
+    stated: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls,
+        rows: Sequence[Row],
+        blocks: Sequence[Block],
+        deferred: Mapping[int, int],
+        extent: Extent,
+        vocab_size: int,
+        graphs: Graphs,
+    ) -> "Draws":
+        """On the host. `deferred` has, by slot, how deep the drafts that are yet to come may be."""
+        settings = rows[0].request.settings
+        assert settings.sampling
+        reaches = [max(map(len, b.paths)) + deferred.get(b.slot, 0) for b in blocks]
+        shape = len(extent.sizes), max(extent.sizes if graphs.records else reaches)
+        verifying = np.ones((*shape, 1 + race_size(vocab_size)), np.float32)
+        tests = settings.acceptance.is_lossy or any(block.distributions for block in blocks)
+        drafting = verifying[..., 1:].copy() if tests else None
+        for row, block, reach in zip(rows, blocks, reaches, strict=True):
+            sampler, index = row.request.draft_sampler, row.slot - extent.first
+            assert sampler
+            for depth, position in enumerate(range(len(row.tokens), len(row.tokens) + reach)):
+                verifying[index, depth] = sampler.verifying_numbers(position, vocab_size)
+                if drafting is not None and (depth < reach - 1 or block.distributions):
+                    drafting[index, depth] = sampler.drafting_numbers(position, vocab_size)
+        tested = None if drafting is None else torch.from_numpy(drafting)
+        return cls(settings.sampling.shaping, graphs.records, torch.from_numpy(verifying), tested)
+
+    @staticmethod
+    def stated_by(blocks: Sequence[Block], extent: Extent, graphs: Graphs) -> Tensor | None:
+        first = next((q for block in blocks for q in block.distributions.values()), None)
+        if first is None:
+            return None
+        nothing = first.new_empty(0, len(first), dtype=torch.float32, device=graphs.device)
+        by_slot = extent.rows({block.slot: block.distributions for block in blocks}, {})
+        parts = [
+            stated[index][None].to(nothing) if index in stated else nothing
+            for stated, size in zip(by_slot, extent.sizes, strict=True)
+            for index in range(size)
+        ]
+        return graphs.joined(parts, [1] * len(parts))
 
 
 class AcceptanceRule(Hashable, Protocol):
@@ -20,18 +87,10 @@ class AcceptanceRule(Hashable, Protocol):
     def is_lossy(self) -> bool:
         """Whether the draft can change the verifier's output, or its distribution."""
 
-    def judge(
-        self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
-    ) -> tuple[Tensor, Tensor]:
+    def judge(self, scores: Tensor, layout: Ragged, trees: Trees, draws: Draws | None) -> Verdicts:
         """Judge every draft token of a pass as if those before it were accepted.
 
         scores: [tokens, vocabulary], for what follows each token, after the logit rules.
-        drafted: [draft tokens], their ids. The verdict on a block's root is not read.
-        parents: [draft tokens], the row of `scores` that each one is judged by.
-        drafts: where they came from. Their blocks, end to end, are the rows of `scores`.
-
-        Returns whether each draft token is acceptable, [draft tokens], and the token that the
-        verifier adds if the accepted path ends at a row of `scores`, [tokens].
         """
 
 
@@ -41,11 +100,8 @@ class Strict:
 
     is_lossy: ClassVar[bool] = False
 
-    def judge(
-        self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
-    ) -> tuple[Tensor, Tensor]:
-        best = top_tokens(scores)
-        return drafted == best.index_select(0, parents), best
+    def judge(self, scores: Tensor, layout: Ragged, trees: Trees, draws: Draws | None) -> Verdicts:
+        return _agreeing(trees, layout.pad(top_tokens(scores)))
 
 
 @dataclass(frozen=True)
@@ -56,15 +112,13 @@ class Relaxed:
     tau: float
     is_lossy: ClassVar[bool] = True
 
-    def judge(
-        self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
-    ) -> tuple[Tensor, Tensor]:
-        best = top_tokens(scores)
-        draft_scores = scores[parents, drafted]
-        better_tokens = (scores[parents] > draft_scores[:, None]).sum(dim=-1)
+    def judge(self, scores: Tensor, layout: Ragged, trees: Trees, draws: Draws | None) -> Verdicts:
+        rivals = scores.index_select(0, layout.unpad(trees.places.gather(1, trees.parents)))
+        drafted = rivals.gather(1, layout.unpad(trees.tokens)[:, None])
+        is_high = (rivals > drafted).sum(dim=1) < self.beta
         # A gap in logits is the same gap in log-probabilities. A banned token's is infinite.
-        gaps = scores[parents, best[parents]] - draft_scores
-        return (better_tokens < self.beta) & (gaps <= self.tau) & gaps.isfinite(), best
+        is_near = rivals.amax(dim=1) - drafted[:, 0] <= min(self.tau, _LARGEST_GAP)
+        return Verdicts(layout.pad(is_high & is_near), layout.pad(top_tokens(scores)))
 
 
 @dataclass(frozen=True)
@@ -83,55 +137,37 @@ class Sampling:
     def is_lossy(self) -> bool:
         return self.lenience < 1
 
-    def judge(
-        self, scores: Tensor, drafted: Tensor, parents: Tensor, drafts: Drafts = ()
-    ) -> tuple[Tensor, Tensor]:
-        # For each row of `scores`: its request's sampler, and the position of the token to draw.
-        draws: list[tuple[Sampler, int]] = []
-        stated: dict[int, Tensor] = {}
-        for request, block in drafts:
-            sampler, root = request.draft_sampler, len(draws)
-            assert sampler
-            draws += [(sampler, len(request.tokens) + len(path) - 1) for path in block.paths]
-            stated |= {root + i: q for i, q in self._distributions(block, scores).items()}
+    def judge(self, scores: Tensor, layout: Ragged, trees: Trees, draws: Draws | None) -> Verdicts:
+        assert draws
 
-        weights = draws[0][0].settings.distribution(scores)
-        streams = [sampler.verifying_stream(position) for sampler, position in draws]
-        # Drawn even where they are not needed, so that the draws after them do not vary.
-        uniforms = [stream.random() for stream in streams]
-        if rows := list(stated):
-            weights[rows] = self._after_rejection_test(
-                weights[rows],
-                torch.stack([q.to(weights) for q in stated.values()]),
-                [draws[row][0].drafting_stream(draws[row][1]) for row in rows],
-                weights.new_tensor([uniforms[row] for row in rows]),
+        def by_token(by_depth: Tensor) -> Tensor:
+            return layout.unpad(by_depth.take_along_dim(trees.depths[..., None], dim=1))
+
+        weights = draws.shaping.distribution(scores, may_wait=not draws.is_recorded)
+        verifying = by_token(draws.verifying)
+        if draws.drafting is not None:
+            q = draws.stated
+            if self.is_lossy:
+                points = _point_masses(trees, layout, scores)
+                q = points if q is None else q.where(q.any(dim=1, keepdim=True), points)
+            assert q is not None
+            weights = self._after_rejection_test(
+                weights, q, by_token(draws.drafting), verifying[:, :1]
             )
-        next_tokens = draw(weights, streams)
-        return drafted == next_tokens.index_select(0, parents), next_tokens
-
-    def _distributions(self, block: Block, scores: Tensor) -> dict[int, Tensor]:
-        """By index in the block: q for the token that follows."""
-        if self.lenience == 1:
-            return block.distributions
-        point_masses: dict[int, Tensor] = {}
-        for token, parent in zip(block.tokens[1:], block.parents[1:], strict=True):
-            if parent not in point_masses:  # in a tree, only the first child is favoured
-                point_masses[parent] = torch.zeros_like(scores[0])
-                point_masses[parent][token] = 1
-        return point_masses | block.distributions
+        return _agreeing(trees, layout.pad(draw(weights, verifying[:, 1:])))
 
     def _after_rejection_test(
-        self, p: Tensor, q: Tensor, streams: Sequence[np.random.Generator], uniforms: Tensor
+        self, p: Tensor, q: Tensor, numbers: Tensor, uniforms: Tensor
     ) -> Tensor:
         """What is left to draw from: q's token if it stays, or else the residual distribution.
 
-        p and q are [n, vocabulary], and `uniforms` are [n].
+        p and q are [n, vocabulary], and `uniforms` are [n, 1]. Where q is all zeros, p is left.
         """
         q = q.clamp(min=0)
         q = (q / q.sum(dim=1, keepdim=True)).nan_to_num(0)
-        tokens = draw(q, streams)[:, None]
+        tokens = draw(q, numbers)[:, None]
         p_token, q_token = p.gather(1, tokens), q.gather(1, tokens)
-        stays = (q_token > 0) & (uniforms[:, None] * self.lenience * q_token < p_token)
+        stays = (q_token > 0) & (uniforms * self.lenience * q_token < p_token)
         point_mass = torch.zeros_like(p).scatter_(1, tokens, 1)
         return point_mass.where(stays, residual(p, self.lenience * q))
 
@@ -142,7 +178,16 @@ def residual(p: Tensor, q: Tensor) -> Tensor:
     return left.where(left.sum(dim=1, keepdim=True) > 0, p)
 
 
-def top_tokens(scores: Tensor) -> Tensor:
-    if scores.is_cpu:  # NumPy's argmax is vectorised, and eight times as fast
-        return torch.from_numpy(scores.numpy().argmax(axis=-1))
-    return scores.argmax(dim=-1)
+def _agreeing(trees: Trees, following: Tensor) -> Verdicts:
+    """A draft token is acceptable if it is the token that follows its parent."""
+    if following.shape[1] == 1:  # a root's verdict is not read
+        return Verdicts(trees.ancestors[:, 0], following)
+    return Verdicts(trees.tokens == following.gather(1, trees.parents), following)
+
+
+def _point_masses(trees: Trees, layout: Ragged, like: Tensor) -> Tensor:
+    """[tokens, vocabulary]: a 1 at each token's first child. In a tree, only that is favoured."""
+    is_child = (trees.parents[:, None] == trees.indices[..., None]) & (trees.depths > 0)[:, None]
+    has_child, first = is_child.max(dim=2)
+    children = layout.unpad(trees.tokens.gather(1, first))[:, None]
+    return torch.zeros_like(like).scatter_(1, children, layout.unpad(has_child)[:, None].float())

@@ -6,22 +6,19 @@ beams to look.
 """
 
 import time
-from collections.abc import Container, Hashable, Iterable, Sequence
-from itertools import islice
-from typing import ClassVar, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from specdec.decoding.beam_search import Candidate, Node, Search
 from specdec.decoding.drafting import Row, Workspace
 from specdec.decoding.members import BatchDrafter, Members
-from specdec.decoding.packing import check_rules, request_list
+from specdec.decoding.packing import check_rules
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan, overflow_error
-from specdec.decoding.tensor_rules import ruled_scores
-from specdec.kernels.bindings import buffer, call, zeros
 from specdec.model.recording import Graphs
-from specdec.model.transformer import EncoderDecoder
 
 # The logits of at most this many nodes are in memory at once.
 NODES_AT_ONCE = 256
@@ -42,22 +39,25 @@ class Guess(NamedTuple):
     node: Node
 
 
-class BeamStep:
-    """For either backend."""
+class Scored(NamedTuple):
+    # [any, width]
+    states: Tensor
+    # For each node: its row of the states, and its best next tokens.
+    rows: Iterable[int]
+    candidates: Iterable[list[Candidate]]
 
-    is_reusable: ClassVar[bool] = False
+
+class BeamStep(ABC):
+    """All but the scoring, which beam_scoring.py has for each backend."""
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
-        self.model, self.cache = members.model, members.model.new_cache()
+        self.model, self.graphs = members.model, graphs
+        self.cache = members.model.new_cache(graphs)
         self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
         self._searches: dict[int, Search] = {}
         # By the drafter's slot: the search that used it last, which of `auto`'s drafters that
         # asked, and the tokens that it was shown.
         self._shown: dict[int, tuple[Search, int, list[int]]] = {}
-
-    @staticmethod
-    def batch_key(request: Request) -> Hashable:
-        return request.settings.beams and request.settings.beams.size
 
     def start(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -105,23 +105,23 @@ class BeamStep:
 
     def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:
         pairs = list(zip(searches, nodes, strict=True))
-        states = self.model.decode(self.cache, [search.block(own) for search, own in pairs])
-        flat = [(search, node) for search, own in pairs for node in own]
         keeps_states = any(search.request.settings.keeps_states for search in searches)
-        if keeps_states or self.drafter.members.reads_states:
-            for row, (_, node) in enumerate(flat):
-                node.pass_states, node.row = states, row
+        keeps_states |= self.drafter.members.reads_states
         needed = max(search.candidates_needed for search in searches)
-        needed = min(needed, self.model.config.decoder.vocab_size)
-        in_c = self.model.native and not any(search.rules.renormalizes for search in searches)
-        best_candidates = _native_candidates if in_c else _best_candidates
-        for first in range(0, len(flat), NODES_AT_ONCE):
-            part = slice(first, first + NODES_AT_ONCE)
-            found = best_candidates(self.model, states[part], flat[part], needed)
-            for (search, node), candidates in zip(flat[part], found, strict=True):
-                node.candidates = search.usable(node, candidates)
-                if error := overflow_error([candidates[0].log_prob]):
-                    search.request.error = error
+        scored = self.scored(pairs, min(needed, self.model.config.decoder.vocab_size))
+        states = self.graphs.kept(scored.states) if keeps_states else None
+        flat = [(search, node) for search, own in pairs for node in own]
+        for (search, node), row, candidates in zip(
+            flat, scored.rows, scored.candidates, strict=True
+        ):
+            node.pass_states, node.row = states, row
+            node.candidates = search.usable(node, candidates)
+            if error := overflow_error([candidates[0].log_prob]):
+                search.request.error = error
+
+    @abstractmethod
+    def scored(self, nodes: list[tuple[Search, list[Node]]], count: int) -> Scored:
+        """One pass over each search's nodes, for the `count` best tokens after each node."""
 
     def _guess(self, searches: dict[Search, Row]) -> list[list[Guess]]:
         """Each search's guesses, the likeliest first, which puts each after its parent."""
@@ -152,7 +152,6 @@ class BeamStep:
                 asked[branch.slot] = guess, branch
         ordered = [asked[slot] for slot in sorted(asked)]
         blocks = self.drafter.draft([branch for _, branch in ordered]) if ordered else []
-        assert isinstance(blocks, list)
 
         guesses = []
         for (guess, _), block in zip(ordered, blocks, strict=True):
@@ -192,36 +191,6 @@ class BeamStep:
         states = guess.node.states(max(seen - 1, 0)) if self.drafter.members.reads_states else []
         threshold = row.threshold / guess.path_prob
         return Row(row.request, slot, tokens, states, row.drafter, limit, threshold)
-
-
-def _best_candidates(
-    model: EncoderDecoder, states: Tensor, nodes: list[tuple[Search, Node]], count: int
-) -> Iterable[list[Candidate]]:
-    """Each node's best next tokens, from the nodes' [nodes, width] states.
-
-    As in transformers' beam search, the logit rules act on log-probabilities.
-    """
-    log_probs = model.logits(states).log_softmax(dim=-1)
-    scores = ruled_scores(log_probs, ((search.rules, node.tokens) for search, node in nodes))
-    if rows := [row for row, (search, _) in enumerate(nodes) if search.rules.renormalizes]:
-        # A row whose tokens are all banned stays so.
-        scores[rows] -= scores[rows].logsumexp(-1, keepdim=True).nan_to_num(neginf=0)
-    best, tokens = scores.topk(count)
-    columns = tokens.tolist(), best.tolist(), log_probs.gather(1, tokens).tolist()
-    return (list(map(Candidate, *own)) for own in zip(*columns, strict=True))
-
-
-def _native_candidates(
-    model: EncoderDecoder, states: Tensor, nodes: list[tuple[Search, Node]], count: int
-) -> Iterable[list[Candidate]]:
-    """The same in one call to the C code."""
-    native = model.native
-    assert native
-    requests = request_list(Row(s.request, s.request.slot, node.tokens, []) for s, node in nodes)
-    found = zeros("Candidate", len(nodes) * count)
-    call(native.library.best_candidates, native.decoder, requests, buffer(states), count, found)
-    candidates = (Candidate(each.token, each.score, each.log_prob) for each in found.data)
-    return (list(islice(candidates, count)) for _ in nodes)
 
 
 def _predicted(search: Search, steps: int) -> list[Guess]:

@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from specdec.decoding.drafting import (
-    Description,
-    NewProposer,
-    PaddedDraft,
-    Proposer,
-    Row,
-    Workspace,
-)
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row, Workspace
 from specdec.decoding.request import Request
 from specdec.decoding.step import Plan
+from specdec.decoding.tensor_blocks import PaddedDraft, Trees, fill
+from specdec.decoding.tensor_drafting import Histories, RowTensors, TensorProposer
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
@@ -38,6 +35,17 @@ class Members:
         return self._loaded[index]
 
 
+class Deferred(NamedTuple):
+    """A draft that the device is yet to make, and that the host will never see."""
+
+    member: int
+    # By slot, for the rows that it drafts for.
+    limits: dict[int, int]
+    depth: int
+    # Those of `TensorProposer.draft`, on the host. None if there is nothing to draft.
+    arguments: tuple | None
+
+
 class BatchDrafter:
     """Asks each row's member, and cuts the drafts down to what is worth verifying.
 
@@ -47,36 +55,85 @@ class BatchDrafter:
     def __init__(self, members: Members, workspace: Workspace) -> None:
         self.members, self._workspace = members, workspace
         self._vocab_size = members.model.config.decoder.vocab_size
+        self.histories = Histories(members.model, workspace.graphs)
         # By the member's index.
-        self.proposers: dict[int, Proposer] = {}
+        self.proposers: dict[int, Proposer | TensorProposer] = {}
         self._started_slots: dict[int, set[int]] = defaultdict(set)
 
     def forget(self, slots: Sequence[int]) -> None:
         """These slots now hold other outputs."""
         for started in self._started_slots.values():
             started.difference_update(slots)
+        for slot in slots:
+            self.histories.lengths.pop(slot, None)
 
-    def draft(self, rows: Sequence[Row], may_stay: bool = False) -> list[Block] | PaddedDraft:
-        """Trimmed blocks. With `may_stay`, a draft that is on the device stays there, untrimmed."""
+    def draft(self, rows: Sequence[Row], deferred: Deferred | None = None) -> list[Block]:
+        """Trimmed blocks. The rows of the `deferred` member get empty blocks."""
         blocks: dict[Row, Block] = {}
         for (index, _), own in self._groups(rows).items():
-            draft = self._ready(index, own).draft(own)
-            if isinstance(draft, PaddedDraft):
-                if may_stay:
-                    return draft
-                draft = draft.blocks(own)
-            blocks.update(zip(own, map(self._trimmed, draft, own), strict=True))
+            if not deferred or index != deferred.member:
+                proposer = self._ready(index, own)
+                if isinstance(proposer, Proposer):
+                    drafts = proposer.draft(own)
+                else:
+                    drafts = self._fetched(proposer, own)
+                blocks.update(zip(own, map(self._trimmed, drafts, own), strict=True))
         return [blocks.get(row) or row.empty_block() for row in rows]
 
-    def blocks(self, plan: Plan) -> list[Block]:
+    def blocks(self, plan: Plan, deferred: Deferred | None = None) -> list[Block]:
         """Each row's block for the next pass."""
-        blocks = self.draft(plan.rows)
-        assert isinstance(blocks, list)
-        if plan.prune([block.path_probs[1:] for block in blocks], len(blocks)):
+        blocks = self.draft(plan.rows, deferred)
+        # Padding is almost free in a graph, so there nothing is pruned.
+        prunes = not self._workspace.graphs.records
+        if prunes and plan.prune([block.path_probs[1:] for block in blocks], len(blocks)):
             blocks = list(map(self._trimmed, blocks, plan.rows))
         return [
             with_forced_prefix(b, row.request) for b, row in zip(blocks, plan.rows, strict=True)
         ]
+
+    def defer(self, rows: Sequence[Row]) -> Deferred | None:
+        """Where passes are recorded: prepare the draft of the first member that runs on the device.
+
+        A trace shows the rejected tokens, so under a trace no draft is deferred.
+        """
+        if not self._workspace.graphs.records or any(row.request.settings.traces for row in rows):
+            return None
+        for (index, _), own in self._groups(rows).items():
+            if isinstance(proposer := self._ready(index, own), TensorProposer):
+                free = [row for row in own if not forced_draft(row.request)]
+                asked, arguments = self._prepared(proposer, free)
+                depth = arguments[0].depth if arguments else 0
+                return Deferred(index, {row.slot: row.limit for row in asked}, depth, arguments)
+        return None
+
+    def fill(self, trees: Trees, deferred: Deferred, arguments: tuple | None) -> None:
+        """Make the deferred draft, from its arguments on the device, and write it into `trees`."""
+        if arguments:
+            proposer, graphs = self.proposers[deferred.member], self._workspace.graphs
+            graphs.run("draft", _draft_into, trees, proposer, self.histories, *arguments)
+
+    def _fetched(self, proposer: TensorProposer, rows: Sequence[Row]) -> list[Block]:
+        """The draft of a member that runs on the device, for the host."""
+        blocks, graphs = {row.slot: row.empty_block() for row in rows}, self._workspace.graphs
+        asked, arguments = self._prepared(proposer, rows)
+        if arguments:
+            draft = graphs.run("draft", proposer.draft, self.histories, *graphs.send(arguments))
+            draft.add_to([blocks[row.slot] for row in asked], arguments[0].first_slot)
+        return list(blocks.values())
+
+    def _prepared(
+        self, proposer: TensorProposer, rows: Sequence[Row]
+    ) -> tuple[list[Row], tuple | None]:
+        """The rows that the member can draft for, and the arguments of its draft."""
+        self.histories.update(rows, self.members.reads_states)
+        limits = ((row, min(proposer.most_tokens(row), row.limit)) for row in rows)
+        asked = [row if n == row.limit else replace(row, limit=n) for row, n in limits if n > 0]
+        if not asked:
+            return asked, None
+        arguments = proposer.prepare(asked, self.histories)
+        longest = max(len(row.tokens) for row in asked)
+        self.histories.reserve(arguments[0].slots.stop, longest + arguments[0].depth)
+        return asked, arguments
 
     def _groups(self, rows: Sequence[Row]) -> Mapping[tuple[int, Hashable], Sequence[Row]]:
         """By member. In PyTorch, one draft also has one set of rules, and one block size."""
@@ -88,10 +145,9 @@ class BatchDrafter:
                 rules, settings = row.request.rules, row.request.settings
                 kind = self.members.model.native or (rules.shared_part(), settings.block_size)
                 groups[row.drafter, kind].append(row)
-        # In a graph there is one group, and every slot needs its row.
-        return dict.fromkeys(groups, rows) if self._workspace.graphs.records else groups
+        return groups
 
-    def _ready(self, index: int, rows: Sequence[Row]) -> Proposer:
+    def _ready(self, index: int, rows: Sequence[Row]) -> Proposer | TensorProposer:
         if index not in self.proposers:
             self.proposers[index] = self.members.load(index)(self._workspace)
         started = self._started_slots[index]
@@ -118,6 +174,14 @@ class BatchDrafter:
         # A draw counts even if its token is dropped. Otherwise the samples would be biased.
         kept.distributions = {i: q for i, q in block.distributions.items() if i < len(kept.tokens)}
         return kept
+
+
+def _draft_into(
+    trees: Trees, proposer: TensorProposer, histories: Histories, rows: RowTensors, *arguments: Any
+) -> PaddedDraft:
+    draft = proposer.draft(histories, rows, *arguments)
+    fill(trees, draft, rows.limits, rows.thresholds, rows.rules.eos)
+    return draft
 
 
 def forced_draft(request: Request) -> Sequence[int]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -32,8 +31,6 @@ from specdec.model.recording import Graphs
 
 class NativeStep:
     """Takes any drafter. Requests share the pass, whatever their rules."""
-
-    is_reusable: ClassVar[bool] = False
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self.model = model = members.model

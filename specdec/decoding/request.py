@@ -42,6 +42,14 @@ class Settings:
     # Whether beams are ranked as in fairseq: see `beam_search.py`.
     ranks_like_fairseq: bool = False
 
+    @property
+    def allows_trees(self) -> bool:
+        """Whether the independent drafter drafts a tree, of which more is accepted than of a chain.
+
+        A block size asks for the paper's chain, and under a lossy rule the draft decides the text.
+        """
+        return self.block_size is None and not self.acceptance.is_lossy
+
 
 class Output(NamedTuple):
     # Without the start token.

@@ -3,12 +3,15 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from specdec.model.blocks import to_device
 
 # A draw picks a bucket of this many tokens, and then a token in it.
 _BUCKET = 256
@@ -32,10 +35,15 @@ class SamplingSettings:
     def bounded_temperature(self) -> float:
         return min(max(self.temperature, _COLDEST), _HOTTEST)
 
-    def distribution(self, scores: Tensor) -> Tensor:
+    @property
+    def shaping(self) -> "SamplingSettings":
+        """Without the seed, which `distribution` does not read."""
+        return replace(self, seed=0)
+
+    def distribution(self, scores: Tensor, may_wait: bool = True) -> Tensor:
         """[n, vocabulary] scores -> float32 probabilities: temperature, top-k, then top-p.
 
-        Tokens that tie with the last one kept are kept too.
+        Tokens that tie with the last one kept are kept too. A graph may not wait for the device.
         """
         scores = scores.float()
         if self.top_k and self.top_k < scores.shape[1]:
@@ -43,7 +51,9 @@ class SamplingSettings:
         if self.temperature != 1:
             scores = (scores - scores.amax(dim=1, keepdim=True)) / self.bounded_temperature
         probabilities = scores.softmax(dim=1)
-        return _nucleus(probabilities, self.top_p) if self.top_p < 1 else probabilities
+        if self.top_p == 1:
+            return probabilities
+        return _nucleus(probabilities, self.top_p, _LIKELY_NUCLEUS if may_wait else scores.shape[1])
 
     def sampler(self, number: int, sample: int, source: Sequence[int]) -> "Sampler":
         """For one of the samples of the input with this number."""
@@ -67,13 +77,33 @@ class Sampler:
         [token], [distribution] = sample_drafts([self], scores[None], [history])
         return token, distribution
 
-    def drafting_stream(self, position: int) -> np.random.Generator:
+    def drafting_numbers(self, position: int, vocab_size: int) -> np.ndarray:
+        """For the drafter's `draw` at this position."""
         # A new stream for each pass: rejected draws affect the next draft's length, so using
         # them again would bias the samples.
-        return np.random.default_rng([self.key, _DRAFTING, position, self.passes])
+        stream = np.random.default_rng([self.key, _DRAFTING, position, self.passes])
+        return race_numbers(stream, vocab_size)
 
-    def verifying_stream(self, position: int) -> np.random.Generator:
-        return np.random.default_rng([self.key, _VERIFYING, position])
+    def verifying_numbers(self, position: int, vocab_size: int) -> np.ndarray:
+        """A uniform number for the rejection test, then those for the verifier's `draw`."""
+        return _verifying_numbers(self.key, position, vocab_size)
+
+
+# A draft looks at the same positions in several passes.
+@lru_cache(maxsize=1024)
+def _verifying_numbers(key: int, position: int, vocab_size: int) -> np.ndarray:
+    stream = np.random.default_rng([key, _VERIFYING, position])
+    return np.concatenate([[stream.random()], race_numbers(stream, vocab_size)], dtype=np.float32)
+
+
+def race_size(vocab_size: int) -> int:
+    """A number for each token of a bucket, and one for each bucket."""
+    return _BUCKET + -(-vocab_size // _BUCKET)
+
+
+def race_numbers(stream: np.random.Generator, vocab_size: int) -> np.ndarray:
+    """The inverses of exponential variates."""
+    return 1 / stream.standard_exponential(race_size(vocab_size))
 
 
 def sample_drafts(
@@ -84,27 +114,33 @@ def sample_drafts(
     for settings in {sampler.settings for sampler in samplers}:
         rows = [row for row, sampler in enumerate(samplers) if sampler.settings == settings]
         distributions[rows] = settings.distribution(scores[rows])
-    streams = [s.drafting_stream(len(h)) for s, h in zip(samplers, histories, strict=True)]
-    return draw(distributions, streams).tolist(), distributions
+    pairs = zip(samplers, histories, strict=True)
+    numbers = [
+        sampler.drafting_numbers(len(history), scores.shape[1]) for sampler, history in pairs
+    ]
+    return draw(
+        distributions, to_device(numbers, scores.device, np.float32)
+    ).tolist(), distributions
 
 
-def draw(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+def draw(weights: Tensor, numbers: Tensor) -> Tensor:
     """A token from each row of [n, vocabulary] weights, which need not sum to 1.
+
+    `numbers` holds each row's `race_numbers`.
 
     The largest weight over an exponential variate wins. Rounding, which differs from batch to
     batch, almost never changes that winner, where it would often move a cumulative sum's.
     """
     count, size = weights.shape
     buckets = F.pad(weights, (0, -size % _BUCKET)).view(count, -1, _BUCKET)
-    variates = [stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams]
-    inverses = torch.from_numpy(1 / np.array(variates)).to(weights)
-    bucket = (buckets.sum(dim=2) * inverses[:, _BUCKET:]).argmax(dim=1)
-    return bucket * _BUCKET + (buckets[range(count), bucket] * inverses[:, :_BUCKET]).argmax(dim=1)
+    bucket = (buckets.sum(dim=2) * numbers[:, _BUCKET:]).argmax(dim=1)
+    within = buckets.take_along_dim(bucket[:, None, None], dim=1)[:, 0]
+    return bucket * _BUCKET + (within * numbers[:, :_BUCKET]).argmax(dim=1)
 
 
-def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    """The fewest tokens that hold `top_p`, normalised."""
-    size, count = probabilities.shape[1], _LIKELY_NUCLEUS
+def _nucleus(probabilities: Tensor, top_p: float, count: int) -> Tensor:
+    """The fewest tokens that hold `top_p`, normalised. It looks among the best `count` first."""
+    size = probabilities.shape[1]
     while True:
         likeliest = probabilities.topk(min(count, size)).values
         short = likeliest.cumsum(dim=1) < top_p

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -53,9 +53,6 @@ class Step(Protocol):
     It owns the batch's KV cache and drafter state.
     """
 
-    # Whether it is worth keeping for the next batch once its own batch is empty.
-    is_reusable: ClassVar[bool]
-
     @property
     def cache(self) -> KVCache: ...
 
@@ -77,13 +74,13 @@ class Accepted(NamedTuple):
     # Those draft tokens, then the verifier's correction or bonus token, unless they end in EOS.
     tokens: list[int]
     log_probs: list[float]
-    # The rows of the pass's states that chose `tokens`.
-    rows: slice | list[int]
+    # Where the states that chose `tokens` are.
+    rows: slice
 
     def add_to(
         self, request: Request, states: Tensor, drafter_reads_states: bool, passes: int = 1
     ) -> None:
-        """`states` are those of the whole pass, [tokens, width]."""
+        """`states` is the [any, width] tensor that `rows` indexes."""
         if error := overflow_error(self.log_probs):
             request.error = error
             return

@@ -1,127 +1,143 @@
-"""The PyTorch step. On a GPU, drafting and verifying are a graph each, and the host waits once."""
+"""The PyTorch step. On a GPU, drafting and verifying are a graph each.
+
+A batch's cache, histories and drafts stay on the device. In a pass, the host sends one tensor with
+lengths and limits, and waits once, for one tensor with the accepted tokens.
+"""
 
 import time
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import ClassVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.decoding.acceptance import Drafts
-from specdec.decoding.drafting import PaddedDraft, Row, RowTensors, Workspace, rows_by_slot
-from specdec.decoding.members import BatchDrafter, Members, forced_draft, with_forced_prefix
+from specdec.decoding.acceptance import Draws
+from specdec.decoding.drafting import Row, Workspace
+from specdec.decoding.members import BatchDrafter, Deferred, Members
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
-from specdec.decoding.verification import Judge, Trees, read_summary
-from specdec.model.blocks import Block
-from specdec.model.cache import Extent
+from specdec.decoding.tensor_blocks import Trees
+from specdec.decoding.tensor_rules import FREE, forced_ahead
+from specdec.decoding.verification import Judge, accept, read_summary
+from specdec.model.blocks import Block, Ragged, on_host
+from specdec.model.cache import close_gaps
+from specdec.model.cuda import DeviceClock
 from specdec.model.passes import Pass
-from specdec.model.recording import DeviceClock, Graphs
+from specdec.model.recording import Graphs
 
 
 class TorchStep:
     """Takes any drafter and any acceptance rule. It pads only if its `Graphs` records."""
 
-    is_reusable: ClassVar[bool] = False
+    is_greedy: ClassVar[bool] = True
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self._model, self._graphs = members.model, graphs
-        self.cache = graphs.new_cache(members.model.config.decoder, members.model.dtype)
-        self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
+        self.cache = members.model.new_cache(graphs)
+        self.drafter = BatchDrafter(members, Workspace(self.cache, graphs, self.is_greedy))
+        self._histories = self.drafter.histories
+
+    @property
+    def stores(self) -> tuple:
+        return self.cache, self._histories
 
     @staticmethod
     def batch_key(request: Request) -> Hashable:
-        return Judge.key(request), request.settings.block_size
+        return Judge.key(request), request.settings.block_size, request.settings.keeps_states
 
     def start(self, requests: Sequence[Request]) -> None:
         self.drafter.forget([request.slot for request in requests])
 
     def run(self, plan: Plan) -> PassReport:
         began, drafting, rows = time.perf_counter(), DeviceClock(self._model.device), plan.rows
-        draft = self._draft(plan)
-        drafting.mark()
-        extent, tensors = self._inputs(rows, draft)
-        verify = self._verify
-        if rows[0].request.sampler:  # the draws need the blocks, and so cannot be recorded
-            assert isinstance(draft, list)
-            drafts = [(row.request, block) for row, block in zip(rows, draft, strict=True)]
-            verify = partial(verify, drafts=drafts)
-        settings = Judge.of(rows[0].request, self._model.device), extent
-        summary, states = self._graphs.run(verify, settings, tensors, self.cache.stores)
+        graphs, histories, first = self._graphs, self._histories, rows[0].request
+        judge = Judge.of(first, self._model.device)
+        reads_states = self.drafter.members.reads_states or first.settings.keeps_states
+        # Where passes are not recorded, histories that nothing reads are not worth their time.
+        if keeps_histories := graphs.records or reads_states or judge.rules.reads_history:
+            histories.update(rows, with_states=False)
 
-        by_row, size = summary.tolist(), max(extent.sizes)  # the one wait for the device
+        deferred = self.drafter.defer(rows)
+        blocks = self.drafter.blocks(plan, deferred)
+        message = self._message(rows, blocks, deferred, judge)
+        extent, size = message[0].extent, max(message[0].extent.sizes)
+        if keeps_histories:
+            histories.reserve(extent.slots.stop, max(len(row.tokens) for row in rows) + size + 1)
+        message, arguments = graphs.send((message, deferred and deferred.arguments))
+        if deferred:
+            self.drafter.fill(message[1], deferred, arguments)
+        drafting.mark()
+        stated = Draws.stated_by(blocks, extent, graphs) if first.sampler else None
+        summary = graphs.run("verify", self._verify, judge, keeps_histories, *message, stated)
+
+        by_row = summary.tolist()  # the one wait for the device
         draft_seconds = drafting.seconds()
         seconds = draft_seconds, time.perf_counter() - began - draft_seconds
         path_probs, counts = [], []
-        for index, row in enumerate(rows):
+        for row, block in zip(rows, blocks, strict=True):
             request, own = row.request, by_row[row.slot - extent.first]
-            accepted = read_summary(own[size:], row.slot - extent.first, request)
+            accepted = read_summary(own[size:], request)
             if request.settings.traces:
-                assert isinstance(draft, list)
-                request.trace.append(accepted.traced(draft[index]))
+                request.trace.append(accepted.traced(block))
             self.cache.lengths[row.slot] += len(accepted.path)
-            accepted.add_to(request, states, self.drafter.members.reads_states)
+            if keeps_histories:
+                histories.lengths[row.slot] += len(accepted.tokens)
+            states = histories.states[row.slot] if reads_states else histories.states
+            accepted.add_to(request, states, reads_states)
             path_probs.append([path_prob for path_prob in own[1:size] if path_prob >= 0])
             counts.append(len(accepted.path) - 1)
         return PassReport(path_probs, counts, len(rows) + sum(map(len, path_probs)), *seconds)
 
-    def _draft(self, plan: Plan) -> list[Block] | PaddedDraft:
-        if not self._graphs.records:
-            return self.drafter.blocks(plan)
-        # Padding is almost free in a graph, so nothing is pruned.
-        requests = [row.request for row in plan.rows]
-        needs_blocks = any(each.settings.traces or forced_draft(each) for each in requests)
-        draft = self.drafter.draft(plan.rows, may_stay=not needs_blocks)
-        return list(map(with_forced_prefix, draft, requests)) if isinstance(draft, list) else draft
+    def _message(
+        self, rows: list[Row], blocks: list[Block], deferred: Deferred | None, judge: Judge
+    ) -> tuple[Pass, Trees, Tensor | None, Draws | None]:
+        limits, depth = (deferred.limits, deferred.depth) if deferred else ({}, 0)
+        sizes = {block.slot: len(block.tokens) + limits.get(block.slot, 0) for block in blocks}
+        extent = self.cache.extent(sizes)
+        size, idle = max(extent.sizes), Block.root(0, blocks[0].tokens[0])
+        trees = Trees.of(extent.rows({block.slot: block for block in blocks}, idle), extent.sizes)
 
-    def _inputs(
-        self, rows: list[Row], draft: list[Block] | PaddedDraft
-    ) -> tuple[Extent, list[Tensor]]:
-        """The tensors are the fields of `RowTensors`, then those of `Trees` or of the draft."""
-        if isinstance(draft, list):
-            extent = self.cache.extent({block.slot: len(block.tokens) for block in draft})
-            blocks, size = extent.rows({block.slot: block for block in draft}), max(extent.sizes)
-            drafted = list(Trees.of(blocks, size, self._model.device))
-        else:
-            longest = draft.tokens.shape[1]
-            extent = self.cache.extent({row.slot: 1 + min(row.limit, longest) for row in rows})
-            order, size = extent.rows({r.slot: i for i, r in enumerate(rows)}), max(extent.sizes)
-            drafted = [F.pad(p, (0, size - 1 - longest), value=-1) for p in draft.select(order)]
-        return extent, [*RowTensors.of(rows_by_slot(extent, rows), size, self._graphs), *drafted]
+        ahead = {row.slot: forced_ahead(row.request.rules, len(row.tokens), size) for row in rows}
+        forced = None
+        # One graph serves all passes in which the rules' kernel runs anyway.
+        if judge.rules.needs_forced(ahead.values(), always=self._graphs.records):
+            forced = on_host(extent.rows(ahead, [FREE] * size))
+
+        draws = None
+        if rows[0].request.sampler:
+            vocab_size = self._model.config.decoder.vocab_size
+            draws = Draws.of(
+                rows, blocks, dict.fromkeys(limits, depth), extent, vocab_size, self._graphs
+            )
+        return Pass.chains(extent, self.cache), trees, forced, draws
 
     def _verify(
-        self, judge: Judge, extent: Extent, *tensors: Tensor, drafts: Drafts = ()
-    ) -> tuple[Tensor, Tensor]:
-        """Verify, accept and commit.
-
-        Returns each row's path probabilities beside its summary, and the accepted paths' states.
-        """
-        model, rows, drafted = self._model, RowTensors(*tensors[:4]), tensors[4:]
-        if len(drafted) == len(Trees._fields):
-            trees = Trees(*drafted)
-        else:
-            vocab_size = model.config.decoder.vocab_size
-            trees = Trees.trimmed(PaddedDraft(*drafted), rows, judge.rules, vocab_size)
-        starts = rows.sizes[:, 0] - 1
-        inputs = Pass(extent, starts, rows.sizes[:, 2], trees.ancestors)
-        states = model.run_pass(self.cache, inputs, trees.tokens)
-        path, state_rows, summary = judge.verdicts(
-            model.logits(states), inputs.layout, trees, rows, self._graphs, drafts
+        self,
+        judge: Judge,
+        keeps_histories: bool,
+        inputs: Pass,
+        trees: Trees,
+        forced: Tensor | None,
+        draws: Draws | None,
+        stated: Tensor | None,
+    ) -> Tensor:
+        """Verify, accept and commit. Returns the summary of `accept`."""
+        model, extent, starts = self._model, inputs.extent, inputs.starts
+        states = model.run_pass(self.cache, inputs._replace(ancestry=trees.ancestry), trees.tokens)
+        logits, layout = model.logits(states), Ragged(extent.sizes, starts.device)
+        stores = tuple(s[extent.slots] for s in self._histories.stores) if keeps_histories else ()
+        histories = stores[0] if stores else self._histories.tokens
+        draws = draws and draws._replace(stated=stated)
+        verdicts = judge.verdicts(logits, layout, trees, starts, forced, histories, draws)
+        temperature = judge.log_prob_temperature
+        paths, summary = accept(
+            stores, starts, trees, verdicts, layout, states, logits, temperature, self._graphs
         )
-        if path.shape[1] > 1:  # move the path's keys and values together, behind the root's
-            slots = extent.first + torch.arange(len(path), device=path.device)[:, None]
-            cells = starts[:, None] + torch.arange(1, path.shape[1], device=path.device)
-            store = self.cache.target
-            store[:, slots, :, :, cells] = store[:, slots, :, :, starts[:, None] + path[:, 1:]]
-        return torch.cat([trees.path_probs, summary], dim=1), states.index_select(
-            0, state_rows.flatten()
-        )
+        if paths.shape[1] > 1:
+            close_gaps(self.cache.target[:, extent.slots], starts, paths)
+        return summary
 
 
-class RecordedStep(TorchStep):
-    """The same step, for the batches that are recorded as graphs."""
+class SamplingStep(TorchStep):
+    """The same step. Its drafters may differ, so it never inherits a greedy batch's."""
 
-    # A graph takes far longer to record than a line to decode.
-    is_reusable: ClassVar[bool] = True
+    is_greedy: ClassVar[bool] = False

@@ -8,22 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.decoding.drafting import (
-    Description,
-    NewProposer,
-    PaddedDraft,
-    Proposer,
-    Row,
-    RowTensors,
-    rows_by_slot,
-)
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row, Workspace
+from specdec.decoding.ranking import top_k
 from specdec.decoding.request import shared_length
-from specdec.decoding.tensor_rules import TensorRules, tensor_rules
+from specdec.decoding.tensor_blocks import PaddedDraft
+from specdec.decoding.tensor_drafting import Histories, RowTensors, TensorProposer
 from specdec.drafters.trees import Chain
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.opening import AnyCheckpoint
-from specdec.model.blocks import Block, to_device
-from specdec.model.cache import Extent
+from specdec.model.blocks import Block, bucket, on_host
+from specdec.model.cache import KVCache
 from specdec.model.passes import Pass
 from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
@@ -35,11 +29,14 @@ _GRAPH_CHAIN_LENGTH = 3
 def smaller_model(checkpoint: AnyCheckpoint) -> Description:
     def load(verifier: EncoderDecoder) -> NewProposer:
         model, size = checkpoint.load_model(verifier.backend), verifier.config.decoder.vocab_size
-        return lambda workspace: (
-            RecordedChains(model, size, workspace.graphs)
-            if workspace.graphs.records
-            else AutoregressiveDrafter(model, size)
-        )
+
+        def new(workspace: Workspace) -> Proposer | TensorProposer:
+            is_one_graph = workspace.graphs.records and workspace.is_greedy
+            return (RecordedChains if is_one_graph else AutoregressiveDrafter)(
+                model, size, workspace.graphs
+            )
+
+        return new
 
     return Description(
         checkpoint.name,
@@ -53,14 +50,14 @@ def smaller_model(checkpoint: AnyCheckpoint) -> Description:
 class AutoregressiveDrafter(Proposer):
     """The host reads each token, so it can draw it, or stop at a doubtful one."""
 
-    def __init__(self, model: EncoderDecoder, verifier_vocab_size: int) -> None:
-        self._model, self._verifier_vocab_size = model, verifier_vocab_size
-        self._cache = model.new_cache()
+    def __init__(self, model: EncoderDecoder, verifier_vocab_size: int, graphs: Graphs) -> None:
+        self._model, self._verifier_vocab_size, self._graphs = model, verifier_vocab_size, graphs
+        self._cache = model.new_cache(graphs)
         # By slot: the tokens that are in the cache.
         self._cached: dict[int, list[int]] = {}
 
     def start(self, rows: Sequence[Row]) -> None:
-        self._model.start(self._cache, [row.slot for row in rows], _sources(self._model, rows))
+        _start(self._model, self._cache, rows, self._graphs)
         self._cached |= {row.slot: [] for row in rows}
 
     def draft(self, rows: Sequence[Row]) -> list[Block]:
@@ -87,73 +84,78 @@ class AutoregressiveDrafter(Proposer):
             unseen = chain.history[len(self._cached[chain.row.slot]) :]
             blocks.append(Block.chain(chain.row.slot, _within(unseen, vocab_size)))
         ends = [end - 1 for end in accumulate(len(block.tokens) for block in blocks)]
-        logits = self._model.logits(self._model.decode(self._cache, blocks)[ends])
+        logits = self._model.logits(self._model.decode(self._cache, blocks, self._graphs)[ends])
         for chain, block in zip(chains, blocks, strict=True):
             self._cache.keep(block.slot, block.paths[-1])
             self._cached[block.slot] = list(chain.history)
         return _resized(logits, self._verifier_vocab_size)
 
 
-class RecordedChains(Proposer):
+class RecordedChains(TensorProposer):
     """A greedy chain in one graph."""
 
     def __init__(self, model: EncoderDecoder, verifier_vocab_size: int, graphs: Graphs) -> None:
         self._model, self._verifier_vocab_size, self._graphs = model, verifier_vocab_size, graphs
-        self.cache = graphs.new_cache(model.config.decoder, model.dtype)
+        self.cache = model.new_cache(graphs)
+
+    @property
+    def stores(self) -> tuple:
+        return self._model, self.cache
 
     def start(self, rows: Sequence[Row]) -> None:
-        self._model.start(self.cache, [row.slot for row in rows], _sources(self._model, rows))
+        _start(self._model, self.cache, rows, self._graphs)
 
-    def draft(self, rows: Sequence[Row]) -> PaddedDraft:
-        cache, device, rules = self.cache, self._model.device, rows[0].request.rules
-        # The rows' limits mask the excess, so one graph serves an output to its end.
-        count = min(
-            rows[0].request.settings.block_size or _GRAPH_CHAIN_LENGTH, rules.max_new_tokens
-        )
+    def most_tokens(self, row: Row) -> int:
+        return row.request.settings.block_size or _GRAPH_CHAIN_LENGTH
+
+    def prepare(self, rows: Sequence[Row], histories: Histories) -> tuple:
+        cache, tensors = self.cache, RowTensors.of(rows, self._graphs, self.most_tokens(rows[0]))
         # The host never sees the drafts, so the accepted tokens are read again.
         unread = {row.slot: row.tokens[cache.lengths[row.slot] :] for row in rows}
-        extent = cache.extent({slot: len(tokens) for slot, tokens in unread.items()}, spare=count)
-        described = {
-            slot: [cache.source_lengths[slot], len(own), *own, *[0] * (extent.sizes[0] - len(own))]
-            for slot, own in unread.items()
-        }
-        inputs = [to_device(extent.rows(described), device)]
-        inputs += RowTensors.of(rows_by_slot(extent, rows), count, self._graphs)
-        settings = tensor_rules(rules, device), extent
-        draft = PaddedDraft(*self._graphs.run(self._chains, settings, inputs, cache.stores))
+        # With at least this size, one graph serves however many tokens the last pass accepted.
+        sizes = {slot: max(len(tokens), 1 + tensors.depth) for slot, tokens in unread.items()}
+        extent = cache.extent(sizes, cells=bucket(max(sizes.values())) + tensors.depth)
+        inputs, by_row = Pass.chains(extent, cache), extent.rows(unread)
+        tokens = [own + own[-1:] * (extent.sizes[0] - len(own)) for own in by_row]
         cache.lengths |= {row.slot: len(row.tokens) for row in rows}
-        return draft.select([row.slot for row in rows])
+        return tensors, inputs, on_host(tokens), on_host([len(own) - 1 for own in by_row])
 
-    def _chains(
-        self, rules: TensorRules, extent: Extent, described: Tensor, *tensors: Tensor
+    def draft(
+        self, histories: Histories, rows: RowTensors, inputs: Pass, tokens: Tensor, newest: Tensor
     ) -> PaddedDraft:
-        """A row of `described` is the source's length, a number of unread tokens, and those."""
-        model, rows, tokens = self._model, RowTensors(*tensors), described[:, 2:]
-        (source_lengths, unread), lengths = described[:, :2].unbind(1), rows.sizes[:, 0]
-        slots, histories = torch.arange(len(tokens), device=tokens.device), rows.histories
-        steps = []
+        """`tokens` are the rows' unread ones, and `newest` has the index of each row's last."""
+        model, rules, written = self._model, rows.rules, histories.tokens[rows.slots]
+        assert rows.forced is not None
+        positions = rows.lengths - 1
+        steps: list[tuple[Tensor, Tensor]] = []
         for forced in rows.forced.unbind(1):
-            inputs = Pass.chains(extent, lengths - unread, source_lengths)
             known = tokens.clamp(max=model.config.decoder.vocab_size - 1)
-            states = inputs.layout.pad(model.run_pass(self.cache, inputs, known))[slots, unread - 1]
+            states = model.run_pass(self.cache, inputs, known)
+            if not steps:
+                states = states.unflatten(0, tokens.shape).take_along_dim(newest[:, None, None], 1)[
+                    :, 0
+                ]
+                inputs = inputs._replace(starts=inputs.starts + newest)
             logits = _resized(model.logits(states), self._verifier_vocab_size)
-            steps.append(rules.scores(logits, histories, lengths, forced).softmax(1).max(dim=1))
-            tokens = steps[-1].indices[:, None]
+            steps.append(top_k(rules.scores(logits, written, positions, forced), 1, True))
+            tokens, positions = steps[-1][1], positions + 1
             if rules.reads_history:
-                histories = histories.scatter(1, lengths[:, None], tokens)
-            lengths, unread = lengths + 1, torch.ones_like(unread)
-            extent = extent._replace(sizes=(1,) * len(tokens))
-        confidence, drafted = (torch.stack(each, dim=1) for each in zip(*steps, strict=True))
+                written = written.scatter(1, positions[:, None], tokens)
+            extent = inputs.extent._replace(sizes=(1,) * len(tokens))
+            inputs = inputs._replace(extent=extent, starts=inputs.starts + 1)
+        confidence, drafted = (torch.cat(each, dim=1) for each in zip(*steps, strict=True))
         return PaddedDraft.chains(drafted, confidence)
 
 
-def _sources(model: EncoderDecoder, rows: Sequence[Row]) -> list[list[int]]:
+def _start(model: EncoderDecoder, cache: KVCache, rows: Sequence[Row], graphs: Graphs) -> None:
     encoder = model.config.encoder
-    return [_within(r.request.source[: encoder.max_positions], encoder.vocab_size) for r in rows]
+    sources = [_within(r.request.source[: encoder.max_positions], encoder.vocab_size) for r in rows]
+    model.start(cache, [row.slot for row in rows], sources, graphs)
 
 
 def _resized(logits: Tensor, vocab_size: int) -> Tensor:
-    return F.pad(logits, (0, vocab_size - logits.shape[1]), value=-math.inf)
+    spare = vocab_size - logits.shape[1]
+    return F.pad(logits, (0, spare), value=-math.inf) if spare else logits
 
 
 def _within(tokens: list[int], vocab_size: int) -> list[int]:

@@ -10,24 +10,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.decoding.drafting import (
-    Description,
-    NewProposer,
-    PaddedDraft,
-    Proposer,
-    Row,
-    Workspace,
-    padded_rows,
-)
+from specdec.decoding.drafting import Description, NewProposer, Row, Workspace
+from specdec.decoding.ranking import top_k
+from specdec.decoding.tensor_blocks import PaddedDraft
+from specdec.decoding.tensor_drafting import Histories, RowTensors, TensorProposer
 from specdec.errors import check_format, failing_as
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
 from specdec.loaders.identity import VerifierIdentity
-from specdec.model.blocks import Block, to_device
 from specdec.model.build import build_small_model
 from specdec.model.transformer import EncoderDecoder
 
@@ -62,7 +57,7 @@ class BlockwiseHeads(nn.Module):
         return states[:, None] + self.down(hidden).unflatten(1, (self.config.block_size, -1))
 
 
-class BlockwiseDrafter(Proposer):
+class BlockwiseDrafter(TensorProposer):
     """For either backend. As in the paper, its guesses ignore the logit rules."""
 
     def __init__(
@@ -70,25 +65,24 @@ class BlockwiseDrafter(Proposer):
     ) -> None:
         self._heads, self._verifier, self._graphs = heads, verifier, workspace.graphs
 
-    def draft(self, rows: Sequence[Row]) -> list[Block] | PaddedDraft:
-        # Before its first pass, a row has no state. It borrows one, and its guesses are discarded.
-        if not (ready := next((row for row in rows if len(row.tokens) > 1), None)):
-            return [row.empty_block() for row in rows]
-        graphs, padded = self._graphs, padded_rows(rows, self._graphs)
-        last = torch.cat([(r if len(r.tokens) > 1 else ready).last_states(1) for r in padded])
-        is_new = to_device([len(row.tokens) == 1 for row in padded], graphs.device, bool)
-        depth = graphs.size(max(row.limit for row in rows))
-        return PaddedDraft(*graphs.run(self._chains, (depth,), [last, is_new])).select(
-            range(len(rows))
-        )
+    @property
+    def stores(self) -> tuple:
+        return (self._heads,)
 
-    def _chains(self, depth: int, last: Tensor, is_new: Tensor) -> PaddedDraft:
-        """From each row's last decoder state, [rows, width]."""
-        states = self._heads(last.float())[:, :depth].to(self._verifier.dtype)
-        logits = self._verifier.logits(states.flatten(0, 1).contiguous())
-        confidence, guesses = logits.unflatten(0, states.shape[:2]).softmax(dim=2).max(dim=2)
-        draft = PaddedDraft.chains(guesses, confidence)
-        return draft._replace(path_probs=draft.path_probs.masked_fill(is_new[:, None], -1))
+    def most_tokens(self, row: Row) -> int:
+        """Before its first pass, a row has no state."""
+        return row.limit if len(row.tokens) > 1 else 0
+
+    def prepare(self, rows: Sequence[Row], histories: Histories) -> tuple:
+        return (RowTensors.of(rows, self._graphs, self._heads.config.block_size),)
+
+    def draft(self, histories: Histories, rows: RowTensors, *_: Any) -> PaddedDraft:
+        last = histories.states[rows.slots].take_along_dim(rows.lengths[:, None, None] - 1, dim=1)
+        states = self._heads(last[:, 0].float())[:, : rows.depth].to(self._verifier.dtype)
+        confidence, guesses = top_k(
+            self._verifier.logits(states.flatten(0, 1).contiguous()), 1, True
+        )
+        return PaddedDraft.chains(guesses.view(-1, rows.depth), confidence.view(-1, rows.depth))
 
 
 def heads_loss(

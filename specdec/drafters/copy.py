@@ -44,16 +44,17 @@ class _Origin(NamedTuple):
 
 def copy_drafter(target_ids: Callable[[], Sequence[int] | None]) -> Description:
     """`target_ids` gives each source token's id in the output, where the two differ."""
-    return Description("copy", lambda model: _load(_source_of(target_ids()), model))
+    return Description("copy", lambda model: _load(source_origin(target_ids()), model))
 
 
-def _source_of(target_ids: Sequence[int] | None) -> _Origin:
+def source_origin(target_ids: Sequence[int] | None) -> _Origin:
     return _Origin(lambda request: request.source_as(target_ids), _GOES_ON)
 
 
 def _load(origin: _Origin, model: EncoderDecoder) -> NewProposer:
-    native = model.native
-    return lambda _: NativeCopyDrafter(native.library, origin) if native else CopyDrafter(origin)
+    """A GPU waits for this draft, so its host uses the C code too."""
+    library = model.native.library if model.native else model.backend.host_library
+    return lambda _: NativeCopyDrafter(library, origin) if library else CopyDrafter(origin)
 
 
 _HINT = _Origin(lambda request: request.hint, _GOES_ON_IN_A_HINT, _STARTS_ALIKE)
@@ -105,8 +106,8 @@ class _Source:
 
 
 class CopyDrafter(Proposer):
-    def __init__(self, origin: _Origin | None = None) -> None:
-        self._origin = origin or _source_of(None)
+    def __init__(self, origin: _Origin) -> None:
+        self._origin = origin
         # By slot. A source is indexed only once it is drafted from.
         self._sources: dict[int, _Source] = {}
 
@@ -132,8 +133,8 @@ class CopyDrafter(Proposer):
 class NativeCopyDrafter(Proposer):
     """The same drafts from one call to the C code."""
 
-    def __init__(self, library: Library, origin: _Origin | None) -> None:
-        self._drafts, self._origin = NativeDrafts(library.draft_copies), origin or _source_of(None)
+    def __init__(self, library: Library, origin: _Origin) -> None:
+        self._drafts, self._origin = NativeDrafts(library.draft_copies), origin
         self._model = struct(
             "CopyModel",
             goes_on=self._origin.goes_on,

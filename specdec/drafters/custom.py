@@ -191,7 +191,7 @@ class CustomDrafter(Proposer):
         return OutputRow(
             slot=self._shown[row.slot],
             tokens=list(row.tokens),
-            states=row.last_states(unseen),
+            states=row.last_states(unseen).clone(),  # a later request overwrites the slot's
             limit=row.limit,
             min_confidence=row.threshold,
             rules=row.request.rules,

@@ -1,98 +1,144 @@
-"""Grow a batch's trees of the likeliest continuations in PyTorch. trees.h does so in C."""
+"""Grow a batch's trees of the likeliest continuations in PyTorch. trees.h does so in C.
 
+A tree grows a depth at a time. No node is likelier than its parent, so the likeliest form a tree.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.decoding.drafting import PaddedDraft, RowTensors
-from specdec.decoding.tensor_rules import TensorRules
+from specdec.decoding.tensor_blocks import PaddedDraft
+from specdec.decoding.tensor_drafting import Histories, RowTensors
 from specdec.kernels.bindings import C
-from specdec.model.blocks import Ragged
+from specdec.kernels.fusion import fused
+from specdec.model.blocks import Ragged, on_host
 from specdec.model.recording import Graphs
 
 MOST_GUESSES: int = C.MOST_GUESSES
 # A graph cannot count the nodes that are worth extending, so it extends this many at each depth.
-_RECORDED_FRONTIER = 4
+RECORDED_FRONTIER = 4
+
+
+class Frontier(NamedTuple):
+    """The newest nodes whose children could still be among the likeliest.
+
+    In a graph, copies of the root with a path probability of 0 fill each row.
+    """
+
+    layout: Ragged
+    # [rows, widest]: each node's index in its tree.
+    indices: Tensor
+    # [nodes] each. An origin is the parent's place in the last frontier, which the roots lack.
+    path_probs: Tensor
+    tokens: Tensor | None
+    origins: Tensor | None
+    # [nodes, any], if a logit rule reads them.
+    histories: Tensor | None
 
 
 class TensorTree:
-    """Grows a depth at a time. No node is likelier than its parent, so the best form a tree.
+    def __init__(
+        self, roots: PaddedDraft, rows: RowTensors, histories: Histories, graphs: Graphs
+    ) -> None:
+        """`roots` are from `bare_roots`."""
+        self._rows, self._graphs, self._nodes = rows, graphs, roots
+        layout = Ragged([1] * len(rows.limits), graphs.device)
+        own = histories.tokens[rows.slots] if rows.rules.reads_history else None
+        self.frontier = Frontier(layout, roots.parents, roots.path_probs[:, 0], None, None, own)
+        self.depth = 0
 
-    The frontier is the newest nodes whose children could still be among the likeliest.
-    """
+    def grow(self, probabilities: Tensor, tokens: Tensor, by_row: bool = False) -> bool:
+        """Take the [nodes, guesses] guesses of each frontier node, or those of each row.
 
-    def __init__(self, rows: RowTensors, rules: TensorRules, count: int, graphs: Graphs) -> None:
-        """A tree keeps at most `count` nodes, and gets as deep as `rows.forced` reaches."""
-        self._rows, self._rules, self._count, self._graphs = rows, rules, count, graphs
-        self._depth, self._limits = 0, rows.sizes[:, 3:]
-        # [rows, nodes]: the root, then the likeliest first. A dropped node has a path_prob of -1.
-        self._tokens = self._parents = torch.zeros_like(self._limits)
-        self._path_probs = torch.ones_like(self._limits, dtype=torch.float64)
-        # The frontier's layout. Then each node's index, [rows, widest], and its path probability
-        # and history, end to end.
-        self.frontier = Ragged([1] * len(self._limits), graphs.device)
-        self._indices, self._weights = self._parents, self._path_probs[:, 0]
-        self._histories = rows.histories
-
-    def grow(self, probabilities: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Take each frontier node's guesses, [nodes, guesses] each.
-
-        Returns, for each node of the new frontier, its parent's place in the old frontier and its
-        token. Returns None once the trees are whole.
+        Returns whether the trees can grow further.
         """
-        rows, old, guesses = self._rows, self.frontier, tokens.shape[1]
-        lengths = rows.sizes[:, 0][old.rows] + self._depth
-        probabilities, tokens = self._allowed(probabilities.double(), tokens, lengths)
-        children = old.pad(probabilities * self._weights[:, None]).flatten(1)
-        children = children.where((children > 0) & (children >= rows.thresholds[:, None]), -1)
-
-        known = self._tokens.shape[1]
-        ranked, order = torch.cat([self._path_probs, children], dim=1).sort(
-            dim=1, descending=True, stable=True
-        )
-        parents = torch.cat([self._parents, self._indices.repeat_interleave(guesses, dim=1)], dim=1)
-        kept = order[:, : 1 + self._count]
-        ranks = torch.arange(kept.shape[1], device=kept.device)
-        self._parents = order.argsort(dim=1).gather(1, parents.gather(1, kept))
-        self._tokens = torch.cat([self._tokens, old.pad(tokens).flatten(1)], dim=1).gather(1, kept)
-        self._path_probs = ranked[:, : 1 + self._count].where(ranks <= self._limits, -1)
-        self._depth += 1
-        if self._depth == rows.forced.shape[1]:
-            return None
-
-        is_open = (kept >= known) & (self._path_probs > 0) & (ranks < self._limits)
-        is_open &= ~self._rules.is_eos(self._tokens)
-        self.frontier = new = self._graphs.layout(
-            is_open.sum(dim=1), min(_RECORDED_FRONTIER, len(ranks))
-        )
-        if not new.shape[1]:
-            return None
-        self._indices = is_open.byte().argsort(dim=1, descending=True, stable=True)[
-            :, : new.shape[1]
-        ]
-        nodes = new.rows, new.unpad(self._indices)
-        self._weights, tokens = (self._path_probs * is_open)[nodes], self._tokens[nodes]
-        places = old.pad(torch.arange(len(lengths), device=kept.device))
-        origins = places[new.rows, (kept[nodes] - known).clamp(min=0) // guesses]
-        if self._rules.reads_history:
-            self._histories = self._histories[origins].scatter(
-                1, lengths[origins, None], tokens[:, None]
-            )
-        return origins, tokens
+        given = probabilities, tokens, by_row, self._rows, self.depth, self._graphs
+        self._nodes, frontier = grown(self._nodes, self.frontier, *given)
+        self.frontier, self.depth = frontier or self.frontier, self.depth + 1
+        return frontier is not None and self.depth < self._rows.depth
 
     def draft(self) -> PaddedDraft:
-        return PaddedDraft(self._tokens[:, 1:], self._parents[:, 1:], self._path_probs[:, 1:])
+        return PaddedDraft(*(part[:, 1:] for part in self._nodes))
 
-    def _allowed(
-        self, probabilities: Tensor, tokens: Tensor, lengths: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The guesses under the logit rules."""
-        forced = self._rows.forced[:, self._depth][self.frontier.rows]
-        if (bans := self._rules.bans(self._histories, lengths, forced)) is not None:
+
+def bare_roots(rows: RowTensors) -> PaddedDraft:
+    """On the host. They come with the message, as making them would take three launches."""
+    zeros = on_host(np.zeros((len(rows.limits), 1)))
+    return PaddedDraft(zeros, zeros, on_host(np.ones(zeros.shape), np.float64))
+
+
+@fused()
+def grown(
+    nodes: PaddedDraft,
+    old: Frontier,
+    probabilities: Tensor,
+    tokens: Tensor,
+    by_row: bool,
+    rows: RowTensors,
+    depth: int,
+    graphs: Graphs,
+) -> tuple[PaddedDraft, Frontier | None]:
+    """The trees with one more depth, and their frontier. `nodes` hold the root at index 0."""
+    layout, guesses, limits = old.layout, tokens.shape[1], rows.limits[:, None]
+    if by_row:
+        probabilities, tokens = probabilities[layout.rows], tokens[layout.rows]
+    probabilities, tokens = _allowed(probabilities.double(), tokens, old, rows, depth)
+    children = layout.pad(probabilities * old.path_probs[:, None]).flatten(1)
+    children = children.where(children >= rows.thresholds[:, None].clamp(min=1e-300), -1)
+
+    known = nodes.tokens.shape[1]
+    candidates = torch.cat([nodes.path_probs, children], dim=1)
+    ranked, order = candidates.sort(dim=1, descending=True, stable=True)
+    parents = torch.cat([nodes.parents, old.indices.repeat_interleave(guesses, dim=1)], dim=1)
+    kept = order[:, : 1 + rows.most_tokens]
+    ranks = torch.arange(kept.shape[1], device=kept.device)
+    nodes = PaddedDraft(
+        torch.cat([nodes.tokens, layout.pad(tokens).flatten(1)], dim=1).gather(1, kept),
+        order.argsort(dim=1).gather(1, parents.gather(1, kept)),
+        ranked[:, : 1 + rows.most_tokens].where(ranks <= limits, -1),
+    )
+    if depth + 1 == rows.depth and not graphs.records:
+        return nodes, None
+
+    is_open = (kept >= known) & (nodes.path_probs > 0) & (ranks < limits)
+    is_open &= ~rows.rules.is_eos(nodes.tokens)
+    new = graphs.layout(is_open.sum(dim=1), min(RECORDED_FRONTIER, len(ranks)))
+    if not new.shape[1]:
+        return nodes, None
+    are_open, indices = is_open.sort(dim=1, descending=True, stable=True)
+    indices = indices[:, : new.shape[1]] * are_open[:, : new.shape[1]]
+    path_probs, tokens, sources = (
+        new.unpad(part.gather(1, indices))
+        for part in (nodes.path_probs * is_open, nodes.tokens, kept)
+    )
+    places = layout.pad(torch.arange(len(probabilities), device=kept.device))
+    origins, histories = places[new.rows, (sources - known).clamp(min=0) // guesses], None
+    if old.histories is not None:
+        ends = rows.lengths[new.rows, None] + depth
+        histories = old.histories[origins].scatter(1, ends, tokens[:, None])
+    return nodes, Frontier(new, indices, path_probs, tokens, origins, histories)
+
+
+def _allowed(
+    probabilities: Tensor, tokens: Tensor, frontier: Frontier, rows: RowTensors, depth: int
+) -> tuple[Tensor, Tensor]:
+    """The guesses under the logit rules."""
+    owners = frontier.layout.rows
+    forced = None if rows.forced is None else rows.forced[owners, depth]
+    if not rows.rules.are_idle:
+        histories = tokens if frontier.histories is None else frontier.histories
+        bans = rows.rules.bans(histories, rows.lengths[owners] + (depth - 1), forced)
+        if bans is not None:
             lost = probabilities * (tokens[..., None] == bans[:, None]).any(dim=2)
             probabilities = (probabilities - lost) / (1 - lost.sum(1, keepdim=True)).clamp(min=1e-6)
-        is_free = forced[:, None] < 0
-        certain = F.pad(probabilities.new_ones(1), (0, tokens.shape[1] - 1))
-        return probabilities.clamp(max=1).where(is_free, certain), tokens.where(
-            is_free, forced[:, None]
-        )
+    probabilities = probabilities.clamp(max=1)
+    if forced is None:
+        return probabilities, tokens
+    is_free, certain = (
+        forced[:, None] < 0,
+        F.pad(probabilities.new_ones(1), (0, tokens.shape[1] - 1)),
+    )
+    return probabilities.where(is_free, certain), tokens.where(is_free, forced[:, None])

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from specdec.decoding.acceptance import top_tokens
 from specdec.decoding.drafting import Row
+from specdec.decoding.ranking import top_tokens
 from specdec.decoding.sampler import sample_drafts
 from specdec.decoding.tensor_rules import banned_tokens, ruled_scores
 from specdec.model.blocks import Block

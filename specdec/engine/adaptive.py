@@ -11,11 +11,10 @@ import math
 from collections.abc import Sequence
 
 from specdec.decoding.step import PassReport
-from specdec.engine.costs import PassCosts
+from specdec.engine.costs import LONGEST_DRAFT, PassCosts
 
-LONGEST_DRAFT = 15
 # The longest draft, and the lowest threshold.
-_FOR_A_REQUEST, _FOR_A_BEAM = (LONGEST_DRAFT, 0.03), (6, 0.2)
+_FOR_A_BEAM = 6, 0.2
 # A typical draft's length, and how many tokens a pass is hoped to make from such a draft.
 _TYPICAL_DRAFT, _HOPED_TOKENS = 7, 6.0
 # A trial's hope, and a drafter's probabilities, count as much as this many measured tokens.
@@ -24,8 +23,6 @@ _PRIOR_TOKENS = 3.0
 _DECAY = 0.98
 # About what Python takes for a round with drafts.
 _ROUND_SECONDS = 3e-4
-# Where passes are not timed: what a draft is taken to cost, in plain passes.
-_ASSUMED_DRAFT_COST = 0.1
 # Drafts must beat plain decoding by this factor, as a part of a step's time is not measured.
 _MARGIN = 1.05
 # In passes: the first wait for trials, a later wait as a multiple of the passes so far, and the
@@ -65,7 +62,8 @@ class AdaptiveLength:
 
     def plan(self, requests: int) -> tuple[int, float]:
         """Before drafting: the limit, and the path probability at which a typical token pays."""
-        limit, lowest = _FOR_A_REQUEST if self._beams == 1 else _FOR_A_BEAM
+        for_a_request = self._costs.longest_draft, self._costs.least_path_prob
+        limit, lowest = for_a_request if self._beams == 1 else _FOR_A_BEAM
         rows = requests * self._beams
         drafted = rows * _TYPICAL_DRAFT
         token_cost = (self._costs.of(rows + drafted) - self._costs.of(rows)) / drafted
@@ -84,7 +82,7 @@ class AdaptiveLength:
             # Plain decoding runs many passes a step, so a step's bookkeeping is the draft's cost.
             cost *= 1 + (report.draft_seconds + report.other_seconds) / report.verify_seconds
         else:
-            cost += _ASSUMED_DRAFT_COST
+            cost += costs.draft
         # No draft repays more than this, and a longer time may be a stall of the machine.
         spent = min(cost / costs.of(requests * self._beams), 1 + LONGEST_DRAFT)
         self._made = _DECAY * self._made + 1 + accepted / requests

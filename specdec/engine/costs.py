@@ -2,27 +2,35 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
+import torch
 
 from specdec.decoding.acceptance import Strict
-from specdec.decoding.drafting import Row
+from specdec.decoding.drafting import Description, Proposer, Row
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
+from specdec.decoding.step import Plan
+from specdec.decoding.torch_step import TorchStep
+from specdec.model.blocks import Block
+from specdec.model.cache import FIRST_CAPACITY, KVCache
 from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 from specdec.timing import in_turns
 
+LONGEST_DRAFT = 15
 # Below this many weights in a pass, Python takes much of its time, which is uneven.
 _WORTH_TIMING = 16_000_000
 _SOURCE_LENGTH, _MOST_ROUNDS, _AGREEMENT = 32, 6, 1.3
 _TIMED_TOKENS = (1, 3, 6, 12, 24)
+# Rows, and the tokens in each.
+_TIMED_GPU_PASSES = ((1, 1), (1, 16), (4, 16), (16, 16))
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,11 @@ class PassCosts:
     costs: tuple[float, ...]
     # Seconds for a one-token pass, if the costs were timed.
     seconds: float = math.inf
+    # Otherwise: what a draft is taken to cost, in plain passes.
+    draft: float = 0.0
+    # The most tokens in a draft whose length adapts, and their least path probability.
+    longest_draft: int = LONGEST_DRAFT
+    least_path_prob: float = 0.03
 
     @property
     def are_timed(self) -> bool:
@@ -55,14 +68,25 @@ def _costs(costs: PassCosts, tokens: int, most_added: int) -> list[float]:
     return [costs.of(tokens + added) for added in range(most_added + 1)]
 
 
-_ASSUMED = {
-    "cpu": PassCosts((1, 6, 12, 24), (1.0, 1.3, 1.8, 3.0)),
-    "cuda": PassCosts((1, 128, 512), (1.0, 1.2, 2.5)),
-}
+_ASSUMED_ON_A_CPU = PassCosts((1, 6, 12, 24), (1.0, 1.3, 1.8, 3.0), draft=0.1)
+# An attached draft has about 0.6 times the launches of a pass of t5-base.
+_ASSUMED_ON_A_GPU = PassCosts(
+    (1, 128, 512), (1.0, 1.2, 2.5), draft=0.6, longest_draft=31, least_path_prob=0.005
+)
 
 
 def assumed_costs(model: EncoderDecoder) -> PassCosts:
-    return _ASSUMED[model.device.type]
+    return _ASSUMED_ON_A_GPU if model.backend.is_gpu else _ASSUMED_ON_A_CPU
+
+
+def may_be_timed(model: EncoderDecoder) -> bool:
+    """Whether the text stays the same if timings decide the drafts, and so the shapes of passes.
+
+    In the C code, a shape cannot change a score. A GPU's GEMMs round differently for each shape,
+    which in 16 bits often breaks a tie another way, and in float32 almost never does.
+    """
+    is_recorded = model.device.type == "cuda" and model.backend.uses_graphs
+    return bool(model.native) or (is_recorded and model.dtype == torch.float32)
 
 
 def is_worth_timing(model: EncoderDecoder) -> bool:
@@ -72,25 +96,10 @@ def is_worth_timing(model: EncoderDecoder) -> bool:
     return weights >= _WORTH_TIMING
 
 
-def timed_costs(model: EncoderDecoder) -> PassCosts:
-    """Only for the C code, where the size of a block cannot change a score.
-
-    PyTorch's kernels round differently for each shape, so there timing would make outputs vary.
-    """
-    step = NativeStep(Members(model, ()), Graphs(model.device, records=False))
-    step.cache.open([0], [_SOURCE_LENGTH])
-    step.cache.source.zero_()
-    request = Request([0] * _SOURCE_LENGTH, LogitRules(0, (), 2), Settings(Strict()))
-    row = Row(request, 0, request.tokens, [])
-
-    def run(count: int, _: int) -> None:
-        block = row.empty_block()
-        for _ in range(count - 1):
-            block.add(0, 0, 1.0)
-        step.verify([row], [block])
-
+def timed_costs(model: EncoderDecoder, graphs: Graphs) -> PassCosts:
+    passes = _native_passes(model) if model.native else _recorded_passes(model, graphs)
     rounds = []
-    for timed in in_turns({n: partial(run, n) for n in _TIMED_TOKENS}, range(_MOST_ROUNDS)):
+    for timed in in_turns(passes, range(_MOST_ROUNDS)):
         rounds.append([each.seconds for each in timed.values()])
         best, *others = np.sort(rounds, axis=0)
         # The engine keeps these costs for life, so on a busy machine it goes on until they repeat.
@@ -98,5 +107,53 @@ def timed_costs(model: EncoderDecoder) -> PassCosts:
             break
     # Noise only makes a timing too long, and no token costs more than a whole pass.
     best = np.minimum.accumulate(best[::-1])[::-1]
-    costs = np.minimum(best / best[0], _TIMED_TOKENS)
-    return PassCosts(_TIMED_TOKENS, tuple(costs.tolist()), float(best[0]))
+    costs = np.minimum(best / best[0], list(passes))
+    return replace(
+        assumed_costs(model),
+        tokens=tuple(passes),
+        costs=tuple(costs.tolist()),
+        seconds=float(best[0]),
+    )
+
+
+class _Filler(Proposer):
+    """Fills each block to its limit, with children of the root."""
+
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        blocks = [row.empty_block() for row in rows]
+        for row, block in zip(rows, blocks, strict=True):
+            for _ in range(row.limit):
+                block.add(0, 0, 1.0)
+        return blocks
+
+
+def _rows(cache: KVCache, count: int, size: int) -> list[Row]:
+    """Requests that have just started in the cache's first slots, for blocks of this size."""
+    cache.open(range(count), [_SOURCE_LENGTH] * count)
+    rules, settings = LogitRules(0, (), FIRST_CAPACITY), Settings(Strict())
+    requests = [Request([0] * _SOURCE_LENGTH, rules, settings) for _ in range(count)]
+    return [Row(r, slot, r.tokens, [], limit=size - 1) for slot, r in enumerate(requests)]
+
+
+def _native_passes(model: EncoderDecoder) -> dict[int, Callable[[int], object]]:
+    """A function that runs a pass, for each number of tokens."""
+    step = NativeStep(Members(model, ()), model.unpadded)
+    rows = {size: _rows(step.cache, 1, size) for size in _TIMED_TOKENS}
+    step.cache.source.zero_()
+
+    def run(size: int, _: int) -> None:
+        step.verify(rows[size], _Filler().draft(rows[size]))
+
+    return {size: partial(run, size) for size in rows}
+
+
+def _recorded_passes(model: EncoderDecoder, graphs: Graphs) -> dict[int, Callable[[int], object]]:
+    """The same. The first run of each records a graph, and so is never the fastest."""
+    members = Members(model, [Description("filler", lambda _: lambda _: _Filler())])
+
+    def runner(count: int, size: int) -> Callable[[int], object]:
+        step = TorchStep(members, graphs)
+        plan = Plan(_rows(step.cache, count, size))
+        return lambda _: step.run(plan)
+
+    return {count * size: runner(count, size) for count, size in _TIMED_GPU_PASSES}

@@ -13,13 +13,12 @@ from weakref import WeakSet
 import torch
 
 from specdec.decoding import rescoring
-from specdec.decoding.acceptance import Relaxed, Strict
-from specdec.decoding.beam import BeamStep
+from specdec.decoding.beam_scoring import NativeBeamStep, TorchBeamStep
 from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Step
-from specdec.decoding.torch_step import RecordedStep, TorchStep
+from specdec.decoding.torch_step import SamplingStep, TorchStep
 from specdec.drafters.choice import DrafterChoice
 from specdec.engine.memory import MemoryBudget
 from specdec.engine.policy import DraftPolicy
@@ -34,16 +33,16 @@ from specdec.options import check_threads
 
 
 def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
-    settings = request.settings
-    if settings.beams:
-        return BeamStep
-    if model.backend.uses_graphs and isinstance(settings.acceptance, Strict | Relaxed):
-        return RecordedStep
-    return NativeStep if model.native else TorchStep
+    if request.settings.beams:
+        in_c = model.native and not request.rules.renormalizes
+        return NativeBeamStep if in_c else TorchBeamStep
+    if model.native:
+        return NativeStep
+    return SamplingStep if request.sampler else TorchStep
 
 
 def _new_step(members: Members, graphs: Graphs, kind: type) -> Step:
-    return kind(members, graphs if kind is RecordedStep else Graphs(graphs.device, records=False))
+    return kind(members, graphs)
 
 
 @dataclass
@@ -78,10 +77,10 @@ class Engine:
         with at_most_threads(max_threads):
             self._members = members = Members(model, drafter.members)
             self.budget = MemoryBudget(model, members.token_bytes)
-        self.graphs = Graphs(model.device)
+        self.graphs = Graphs(model.device, model.backend.uses_graphs, model.backend.fusion)
         new_step = partial(_new_step, members, self.graphs)
         self._scheduler = Scheduler(self.budget, partial(step_type, model), new_step)
-        self._policy = DraftPolicy(members)
+        self._policy = DraftPolicy(members, self.graphs)
         # To time a part of the work, replace it with a new one first.
         self.times = Times()
 
@@ -248,9 +247,12 @@ class Engine:
                 self._encode(step, new)
                 step.start(new)
             plan = self._policy.plan(requests, type(step))
+            recordings = self.graphs.recordings
             report = step.run(plan)
-            self._policy.record(plan, report)
             self.times.add(report)
+            if self.graphs.recordings != recordings:  # its time says nothing about the drafter
+                report = report._replace(draft_seconds=0.0)
+            self._policy.record(plan, report)
         except Exception as error:
             self._scheduler.recover(batch, error)
         else:
@@ -261,7 +263,7 @@ class Engine:
     def _encode(self, step: Step, requests: list[Request]) -> None:
         began = time.perf_counter()
         slots, sources = [r.slot for r in requests], [r.source for r in requests]
-        encoded = self.model.start(step.cache, slots, sources)
+        encoded = self.model.start(step.cache, slots, sources, self.graphs)
         for request, states in zip(requests, encoded, strict=True):
             request.encoder_states = states
         if self.model.device.type == "cuda":

@@ -8,7 +8,7 @@ import torch
 
 from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
 from specdec.decoding.request import Request, Settings
-from specdec.engine.adaptive import LONGEST_DRAFT
+from specdec.engine.costs import LONGEST_DRAFT
 from specdec.engine.policy import MOST_ADAPTIVE_TOKENS, drafting_slots
 from specdec.model.blocks import bucket
 from specdec.model.cache import FIRST_CAPACITY
@@ -110,7 +110,9 @@ class MemoryBudget:
         adaptive = load.adaptive_requests
         rows = min((1 + LONGEST_DRAFT) * adaptive, max(2 * adaptive, MOST_ADAPTIVE_TOKENS))
         rows += min((1 + LONGEST_DRAFT) * slots * load.beams, NODES_AT_ONCE)
-        logits = (load.logit_rows + _LOGIT_COPIES * rows) * self._logit_bytes
+        # Padding a batch and its blocks to powers of two can double each.
+        padding = 4 if self._rounds_up else 1
+        logits = padding * (load.logit_rows + _LOGIT_COPIES * rows) * self._logit_bytes
         return caches + logits + slots * load.beams**2 * _CANDIDATE_BYTES
 
     def batch_capacity(self, request: Request) -> int:
@@ -124,7 +126,7 @@ class MemoryBudget:
 def default_batch_size(model: EncoderDecoder) -> int:
     """Large enough that a pass spends its time on arithmetic, and not on reading weights."""
     if not model.native:
-        return _DEFAULT_BATCH_SIZES[model.device.type]
+        return _DEFAULT_BATCH_SIZES["cuda" if model.backend.is_gpu else "cpu"]
     size = 4 * model.native.balanced_tokens(torch.get_num_threads())
     return min(max(size, _SMALLEST_NATIVE_BATCH), _LARGEST_NATIVE_BATCH)
 

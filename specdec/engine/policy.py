@@ -21,11 +21,19 @@ from specdec.decoding.drafting import Row
 from specdec.decoding.members import Members, forced_draft
 from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Plan
-from specdec.engine.adaptive import LONGEST_DRAFT, AdaptiveLength, Selection, hoped_speed_up
-from specdec.engine.costs import PassCosts, assumed_costs, is_worth_timing, timed_costs
+from specdec.engine.adaptive import AdaptiveLength, Selection, hoped_speed_up
+from specdec.engine.costs import (
+    LONGEST_DRAFT,
+    PassCosts,
+    assumed_costs,
+    is_worth_timing,
+    may_be_timed,
+    timed_costs,
+)
 from specdec.engine.reproducible import Misses
 from specdec.errors import is_out_of_memory
 from specdec.model.blocks import bucket
+from specdec.model.recording import Graphs
 
 logger = logging.getLogger(__name__)
 
@@ -64,19 +72,18 @@ class PolicyPlan(Plan):
 
 
 class DraftPolicy:
-    def __init__(self, members: Members) -> None:
-        self._members, self._model = members, members.model
+    def __init__(self, members: Members, graphs: Graphs) -> None:
+        self._members, self._model, self._graphs = members, members.model, graphs
         self._described = described = members.descriptions
         self._samples = any(each.samples for each in described)
         # The drafters' indices, in the order in which to try them.
         self._usual = [i for i, each in enumerate(described) if not each.needs_hint]
         self._with_hints = [i for i, each in enumerate(described) if each.needs_hint] + self._usual
-        cheap = [i for i in self._usual if not described[i].token_cost(self._model)] or self._usual
-        # A graph has one drafter for its whole batch, so there a request keeps to the first.
-        self._reproducible = cheap[:1] if self._model.backend.uses_graphs else cheap
+        cheap = [i for i in self._usual if not described[i].token_cost(self._model)]
+        self._reproducible = cheap or self._usual
         # A tiny model's timings are uneven, so if the user named its drafter, nothing is timed.
         is_worth_it = members.are_several or is_worth_timing(self._model)
-        self._times_passes = bool(self._model.native) and is_worth_it
+        self._times_passes = may_be_timed(self._model) and is_worth_it
 
         # By the number of threads.
         self._costs: dict[int, PassCosts] = {}
@@ -163,8 +170,7 @@ class DraftPolicy:
 
     def _assign(self, row: Row, drafter: int, limit: int, threshold: float) -> None:
         if self._described[drafter].needs_hint and not row.request.hint:
-            # A graph has one drafter for its whole batch.
-            drafter, limit = self._usual[0], 0 if self._model.backend.uses_graphs else limit
+            drafter = self._usual[0]
         if limit and self._load(drafter):
             # The correction or bonus token must fit under the length limit too.
             row.limit = min(limit, row.request.rules.max_new_tokens - len(row.tokens))
@@ -203,7 +209,7 @@ class DraftPolicy:
         key = step_type, beams, threads, size, block_size, is_timed, *drafters
         if key not in self._selections:
             if is_timed and threads not in self._costs:
-                self._costs[threads] = timed_costs(self._model)
+                self._costs[threads] = timed_costs(self._model, self._graphs)
             costs = self._costs[threads] if is_timed else assumed_costs(self._model)
             lengths = {
                 index: AdaptiveLength(costs, self._hope(index, costs, size * beams), beams)

@@ -61,7 +61,7 @@ class Scheduler:
         self._numbers = count()
         # In the order of their turns.
         self._batches: dict[Hashable, Batch] = {}
-        # An empty batch whose step is reusable.
+        # An empty batch whose cache is reusable.
         self._spare: Batch | None = None
 
     @property
@@ -97,7 +97,7 @@ class Scheduler:
                 del self._tickets[batch.waiting.popleft()]
             if not (batch.running or batch.waiting):
                 del self._batches[key]
-                if batch.step.is_reusable and key is not batch:
+                if batch.step.cache.is_reusable and key is not batch:
                     batch.step.cache.forget_sources()
                     self._spare = batch
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from specdec.errors import SpecDecError, option
 from specdec.kernels.bindings import Library, find_library
+from specdec.kernels.fusion import Fusion, simulates_gpu
 from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 from specdec.options import DTYPES
@@ -26,8 +27,12 @@ class Backend:
     precision: torch.dtype
     # The C code, if it is in use.
     library: Library | None
-    # Whether greedy decoding is recorded as CUDA graphs.
+    # Whether the device is a GPU, or a CPU that simulates one.
+    is_gpu: bool
+    # Whether passes are padded, and on a GPU recorded as CUDA graphs.
     uses_graphs: bool
+    # The Triton kernels, if they are in use.
+    fusion: Fusion | None = field(default=None, compare=False)
     _kernels: dict[torch.dtype, list[Kernel]] = field(default_factory=dict, compare=False)
 
     @classmethod
@@ -42,12 +47,19 @@ class Backend:
         if device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, and text brings hundreds.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        wants_graphs = os.environ.get("SPECDEC_STATIC", str(int(device.type == "cuda"))) == "1"
-        wants_c = device.type == "cpu" and os.environ.get("SPECDEC_NATIVE") != "0"
+        is_gpu = device.type == "cuda" or simulates_gpu()
+        wants_graphs = os.environ.get("SPECDEC_STATIC", str(int(is_gpu))) == "1"
         # On a CPU, graphs in float16 are a rehearsal of a GPU's arithmetic.
-        library = find_library() if wants_c and not (wants_graphs and dtype == "float16") else None
+        library = None if is_gpu or (wants_graphs and dtype == "float16") else _library()
         uses_graphs = wants_graphs and library is None
-        return cls(device, getattr(torch, dtype), library, uses_graphs)
+        fuses = is_gpu and uses_graphs and os.environ.get("SPECDEC_TRITON") != "0"
+        precision = getattr(torch, dtype)
+        return cls(device, precision, library, is_gpu, uses_graphs, Fusion() if fuses else None)
+
+    @property
+    def host_library(self) -> Library | None:
+        """The C code beside a GPU, for drafters that run on the host."""
+        return _library() if self.is_gpu else None
 
     @property
     def precision_name(self) -> str:
@@ -61,8 +73,7 @@ class Backend:
     def kernels(self, dtype: torch.dtype) -> list[Kernel]:
         """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
         if dtype not in self._kernels:
-            on_cpu = self.device.type == "cpu"
-            self._kernels[dtype] = cpu_kernels(dtype, self.library) if on_cpu else []
+            self._kernels[dtype] = [] if self.is_gpu else cpu_kernels(dtype, self.library)
         return self._kernels[dtype]
 
     def compute_dtype(self, stored: torch.dtype, for_encoder: bool = False) -> torch.dtype:
@@ -94,6 +105,10 @@ class Backend:
         return partial(F.linear, weight=weight, bias=bias)
 
 
+def _library() -> Library | None:
+    return None if os.environ.get("SPECDEC_NATIVE") == "0" else find_library()
+
+
 def choose_device(
     name: str | torch.device | None, dtype: str = "float32", default_gpu: int | None = None
 ) -> torch.device:
@@ -106,10 +121,10 @@ def choose_device(
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise SpecDecError(f"{option('device')} must be cpu, cuda or cuda:N, not {name!r}")
+    if dtype == "int8" and (device.type == "cuda" or simulates_gpu()):
+        raise SpecDecError(f"{option('dtype')} int8 is for CPUs: on a GPU, use float16 or bfloat16")
     if device.type == "cpu":
         return device
-    if dtype == "int8":
-        raise SpecDecError(f"{option('dtype')} int8 is for CPUs: on a GPU, use float16 or bfloat16")
     if device.index is None and default_gpu is not None:
         device = torch.device("cuda", default_gpu)
     if (device.index or 0) >= torch.cuda.device_count():

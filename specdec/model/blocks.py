@@ -1,8 +1,8 @@
-"""How a pass's tokens are laid out: the one format of a draft, and its masks and padding."""
+"""How a pass's tokens are laid out: the one format of a draft, and its padding."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,28 +14,50 @@ def bucket(size: int, least: int = 1) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
+def on_host(values: Sequence | np.ndarray, dtype: type = np.int64) -> Tensor:
+    return torch.from_numpy(np.asarray(values, dtype))
+
+
 def to_device(
     values: Sequence | np.ndarray, device: torch.device, dtype: type = np.int64
 ) -> Tensor:
     """Without waiting for the device."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    tensor = on_host(values, dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Ragged:
     """Converts between flat [tokens, ...] and padded [rows, longest, ...] tensors."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.shape = (len(lengths), max(lengths))
-        self.is_full = min(lengths) == max(lengths)
-        # [tokens] each: where the flat tokens lie in the padded tensor.
+    def __init__(
+        self, sizes: Sequence[int], device: torch.device, lengths: Tensor | None = None
+    ) -> None:
+        """`lengths` is [rows]: how many of each row's tokens are real, if not all of them are."""
+        self.sizes, self.device, self._lengths = sizes, device, lengths
+        self.shape = (len(sizes), max(sizes))
+        self.is_full = min(sizes) == self.shape[1]
+
+    @property
+    def lengths(self) -> Tensor | None:
+        """[rows], or None if the padded tensor holds no padding."""
+        if self._lengths is None and not self.is_full:
+            self._lengths = to_device(self.sizes, self.device)
+        return self._lengths
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """[tokens]: the row of each flat token."""
         if self.is_full:  # made on the device, as a CUDA graph needs
-            indices = torch.arange(math.prod(self.shape), device=device)
-            longest = max(self.shape[1], 1)
-            self.rows, self.columns = indices // longest, indices % longest
-        else:
-            filled = np.arange(max(lengths)) < np.array(lengths)[:, None]
-            self.rows, self.columns = to_device(filled.nonzero(), device).unbind()
+            rows = torch.arange(self.shape[0], device=self.device)
+            return rows[:, None].expand(self.shape).flatten()
+        return to_device(np.arange(self.shape[0]).repeat(self.sizes), self.device)
+
+    @cached_property
+    def columns(self) -> Tensor:
+        """[tokens]: each flat token's place in its row."""
+        if self.is_full:
+            return torch.arange(self.shape[1], device=self.device).expand(self.shape).flatten()
+        return to_device([column for size in self.sizes for column in range(size)], self.device)
 
     def pad(self, flat: Tensor) -> Tensor:
         if self.is_full:
@@ -46,23 +68,6 @@ class Ragged:
 
     def unpad(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1) if self.is_full else padded[self.rows, self.columns]
-
-
-def padding_bias(lengths: Sequence[int], like: Tensor) -> Tensor | None:
-    """Hides each row's padding from attention: [rows, 1, 1, longest], or None if there is none."""
-    if min(lengths) == max(lengths):
-        return None
-    return bias_past(torch.tensor(lengths, device=like.device), max(lengths), like.dtype)
-
-
-def bias_past(lengths: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
-    """The same from [rows] lengths: [rows, 1, 1, keys]."""
-    visible = torch.arange(keys, device=lengths.device) < lengths[:, None]
-    return hide_unless(visible, dtype)[:, None, None]
-
-
-def hide_unless(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
 
 
 @dataclass(slots=True)
@@ -138,12 +143,16 @@ def tokens_and_positions(
     return both[0], both[1]
 
 
-def ancestors_of(blocks: Sequence[Block], size: int) -> np.ndarray:
+def ancestors_of(blocks: Sequence[Block], size: int, cells: int) -> np.ndarray:
     """[blocks, size, cells]: whether each cell is on each token's path."""
-    cells = max(size, *(block.cells for block in blocks))
     ancestors = np.zeros((len(blocks), size, cells), bool)
-    for own, block in zip(ancestors, blocks, strict=True):
-        own[len(block.paths) :, 0] = True  # padding must see something too, or its softmax is 0/0
-        for token, path in zip(own, block.paths, strict=False):
-            token[path] = True
+    ancestors[:, :, 0] = True  # padding sees the root, as its softmax would be 0/0 otherwise
+    ancestors.flat[
+        [
+            (row * size + token) * cells + cell
+            for row, block in enumerate(blocks)
+            for token, path in enumerate(block.paths)
+            for cell in path
+        ]
+    ] = True
     return ancestors

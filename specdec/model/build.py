@@ -12,6 +12,7 @@ from specdec.hardware import release_freed_memory
 from specdec.kernels.linear import Int8Embedding, pack
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
+from specdec.model.layers import Widened
 from specdec.model.transformer import EncoderDecoder, Stack
 
 # Gives the tensor for one of a model's parameter names, in the shape asked for.
@@ -28,17 +29,6 @@ class _NoInitialization(TorchFunctionMode):
         if getattr(function, "__module__", None) == "torch.nn.init":
             return kwargs["tensor"]
         return function(*args, **kwargs or {})
-
-
-class _Widened(nn.Module):
-    """A float32 layer in a float16 model."""
-
-    def __init__(self, layer: nn.Module, gives: torch.dtype) -> None:
-        super().__init__()
-        self.layer, self.gives = layer, gives
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.layer(inputs.float()).to(self.gives)
 
 
 def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend) -> Model:
@@ -62,9 +52,9 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
             setattr(module, name, parameter)
         if isinstance(module, nn.Linear):
             packed = pack(module, backend.kernels(dtype if dtype == torch.int8 else computed))
-            model.set_submodule(module_name, _Widened(packed, stored) if is_wide else packed)
+            model.set_submodule(module_name, Widened(packed, stored) if is_wide else packed)
         elif is_wide:
-            model.set_submodule(module_name, _Widened(module, dtype))
+            model.set_submodule(module_name, Widened(module, dtype))
     if dtype == torch.int8:
         _quantize_embeddings(model)
     for parameter in model.parameters():

@@ -5,16 +5,17 @@ import mmap
 import sys
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specdec.kernels.bindings import Fields, Library, Pointer, stored, struct
-from specdec.model.blocks import bucket
+from specdec.kernels.fusion import fused
+from specdec.model.blocks import Ragged, bucket
 from specdec.model.config import StackConfig
 
 Item = TypeVar("Item")
@@ -36,6 +37,10 @@ class Extent(NamedTuple):
     # Whether a row's source may be shorter than `source`.
     pads_sources: bool = True
 
+    @property
+    def slots(self) -> slice:
+        return slice(self.first, self.first + len(self.sizes))
+
     def rows(self, by_slot: Mapping[int, Item], idle: Item | None = None) -> list[Item]:
         """An item for every row. By default, an idle slot repeats a busy slot's item."""
         idle = next(iter(by_slot.values())) if idle is None else idle
@@ -48,6 +53,9 @@ class KVCache:
     `target` and `source` are [layers, slots, 2, heads, capacity, head_width]. A pass writes its
     tokens just past a slot's length and `keep` then commits some of them, so rejecting is free.
     """
+
+    # Whether it is worth keeping for the next batch once its own batch is empty.
+    is_reusable: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -85,6 +93,25 @@ class KVCache:
         self.lengths.update(dict.fromkeys(slots, 0))
         self._closed -= set(slots)
 
+    def load(
+        self,
+        sources: Mapping[int, tuple[int, ...]],
+        encode: Callable[[dict[int, tuple[int, ...]]], Mapping[int, Tensor]],
+    ) -> None:
+        """Open these slots. A source that the cache holds, or that comes twice, is only copied.
+
+        `encode` stores the other sources, and returns what `encoded` is to hold for each slot.
+        """
+        self.open(list(sources), list(map(len, sources.values())))
+        held = {source: slot for slot, (source, _) in self.encoded.items()}
+        self.share_sources({slot: held[s] for slot, s in sources.items() if s in held})
+        new = {source: slot for slot, source in sources.items() if source not in held}
+        made = encode({slot: source for source, slot in new.items()})
+        self.encoded |= {slot: (source, made[slot]) for source, slot in new.items()}
+        self.share_sources(
+            {slot: new[s] for slot, s in sources.items() if new.get(s, slot) != slot}
+        )
+
     def close(self, slot: int) -> None:
         """The slot's request has finished. Its source stays, for a later request to share."""
         self._closed.add(slot)
@@ -98,13 +125,11 @@ class KVCache:
         if length > self.target.shape[4]:
             self.target = self._enlarged(self.target, 0, max(length, 2 * self.target.shape[4]))
 
-    def store_sources(
-        self, layer: int, slots: Sequence[int], lengths: Sequence[int], memory: Tensor
-    ) -> None:
-        """Cross-attention's keys and values, end to end: [tokens, 2, heads, head_width]."""
+    def store_sources(self, memories: Iterable[Tensor], slots: Tensor, layout: Ragged) -> None:
+        """Each layer's keys and values, [tokens, 2, heads, head_width], into the [rows] slots."""
         assert self._library is None, "the C code stores them itself"
-        for slot, own in zip(slots, memory.split(list(lengths)), strict=True):
-            self.source[layer, slot, :, :, : len(own)] = own.movedim(0, 2)
+        for store, memory in zip(self.source, memories, strict=True):
+            store[slots, :, :, : layout.shape[1]] = layout.pad(memory).movedim(1, 3)
 
     def native(self) -> Pointer:
         """The `Cache` for the C code. It is valid until the cache next grows."""
@@ -129,14 +154,34 @@ class KVCache:
             self.source[:, slot, :, :, : held.shape[3]] = held
         self.encoded |= encoded
 
-    def extent(self, sizes: Mapping[int, int], spare: int = 0) -> Extent:
-        """Make room for these numbers of tokens, by slot, and for `spare` more in each."""
+    def extent(self, sizes: Mapping[int, int], cells: int = 0) -> Extent:
+        """Make room for these numbers of tokens, by slot, and for at least `cells` in each row."""
         slots = range(min(sizes), max(sizes) + 1)
-        keys = max(self.lengths[slot] for slot in sizes) + max(sizes.values()) + spare
-        self.reserve(keys)
+        keys = self._reserve_in(slots, max(cells, *sizes.values()))
         sources = {self.source_lengths[slot] for slot in sizes}
         by_row = tuple(sizes.get(slot, 0) for slot in slots)
         return Extent(slots.start, by_row, keys, max(sources), len(sources) > 1)
+
+    def lengths_in(self, extent: Extent) -> tuple[list[int], list[int]]:
+        """Each row's cached length and source length. An unused slot has one source token."""
+        slots = range(extent.first, extent.slots.stop)
+        sources = [self.source_lengths[slot] if self._is_open(slot) else 1 for slot in slots]
+        return self._starts(slots), [min(length, extent.source) for length in sources]
+
+    def room_for_cells(self, count: int) -> int:
+        return count
+
+    def _is_open(self, slot: int) -> bool:
+        return slot in self.lengths and slot not in self._closed
+
+    def _starts(self, slots: range) -> list[int]:
+        return [self.lengths[slot] if self._is_open(slot) else 0 for slot in slots]
+
+    def _reserve_in(self, slots: range, cells: int) -> int:
+        """An idle row's padding is written past its length too, where it does no harm."""
+        keys = max(self._starts(slots)) + cells
+        self.reserve(keys)
+        return keys
 
     @property
     def stores(self) -> tuple[Tensor, Tensor]:
@@ -177,24 +222,62 @@ class KVCache:
 class PaddedCache(KVCache):
     """For CUDA graphs. Its sizes are powers of two, so it seldom moves and few graphs serve."""
 
+    # Its graphs take far longer to record than a line to decode.
+    is_reusable: ClassVar[bool] = True
+
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
         super().open(slots, source_lengths)
         count = bucket(max(slots) + 1)
         self.source, self.target = (self._enlarged(s, count, 0) for s in (self.source, self.target))
+
+    def store_sources(self, memories: Iterable[Tensor], slots: Tensor, layout: Ragged) -> None:
+        super().store_sources(memories, slots, layout)
         # An idle row may have overflowed here unseen, and attention's mask does not hide NaN.
-        for slot in slots:
+        self.target.index_fill_(1, slots, 0)
+
+    def share_sources(self, origins: Mapping[int, int]) -> None:
+        super().share_sources(origins)
+        for slot in origins:
             self.target[:, slot].zero_()
 
-    def extent(self, sizes: Mapping[int, int], spare: int = 0) -> Extent:
-        """Every slot up to a power of two has a row, and all rows have the same size."""
-        size = bucket(max(sizes.values()))
-        keys = self.room_for(max(self.lengths[slot] for slot in sizes) + size + spare)
-        self.reserve(keys)
-        source = self.room_for(max(self.source_lengths[slot] for slot in sizes))
-        return Extent(0, (size,) * bucket(max(sizes) + 1), keys, source)
+    def extent(self, sizes: Mapping[int, int], cells: int = 0) -> Extent:
+        """Every slot up to a power of two has a row, and all rows have the same size.
+
+        The kernels stop at each row's length, so one extent can cover all keys.
+        """
+        slots, size = range(bucket(max(sizes) + 1)), bucket(max(sizes.values()))
+        self._reserve_in(slots, max(cells, size))
+        return Extent(0, (size,) * len(slots), self.target.shape[4], self.source.shape[4])
+
+    def reserve(self, length: int) -> None:
+        super().reserve(self.room_for(length))
 
     def room_for(self, length: int) -> int:
         return bucket(length, FIRST_CAPACITY)
+
+    def room_for_cells(self, count: int) -> int:
+        return bucket(count, FIRST_CAPACITY // 2)
+
+
+@fused(writes=lambda store, *_: [store])
+def close_gaps(store: Tensor, starts: Tensor, paths: Tensor) -> None:
+    """`KVCache.keep` on the device, for [rows] starts and [rows, steps] paths of rising cells.
+
+    `store` has a slot for each row. Past its end, a path holds each step's own index.
+    """
+    rows = torch.arange(len(paths), device=paths.device)[:, None]
+    cells = starts[:, None] + torch.arange(1, paths.shape[1], device=paths.device)
+    store[:, rows, :, :, cells] = store[:, rows, :, :, starts[:, None] + paths[:, 1:]]
+
+
+def resized(tensor: Tensor, *sizes: int) -> Tensor:
+    """With these first dimensions. It keeps the values that still fit, and the rest are zeros."""
+    if tensor.shape[: len(sizes)] == sizes:
+        return tensor
+    new = tensor.new_zeros(*sizes, *tensor.shape[len(sizes) :])
+    common = tuple(map(slice, map(min, sizes, tensor.shape)))
+    new[common] = tensor[common]
+    return new
 
 
 def store_fields(store: Tensor) -> Fields:

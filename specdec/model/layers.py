@@ -1,16 +1,20 @@
 """Transformer layers and position signals: trainable modules over flat [tokens, width] states."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.model.blocks import Ragged
+from specdec.kernels.fusion import fused
+from specdec.model.attention import Mask, attend
 from specdec.model.config import ModelConfig, RelativePositions, StackConfig
+
+# The residual stream: states, and a change that is yet to be added. One kernel adds and normalises.
+Stream = tuple[Tensor, Tensor | None]
 
 # In place: a long source's second copy would be handed back to the system after every layer.
 _tanh_gelu = partial(torch.ops.aten.gelu_, approximate="tanh")
@@ -27,36 +31,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a stack's tokens attend to. Biases are added to the scores; -inf hides a key."""
+class Context(NamedTuple):
+    """What a stack's tokens attend to."""
 
-    layout: Ragged
-    # Broadcasts to [rows, heads, longest, keys].
-    bias: Tensor | None
+    mask: Mask
     # Decoder only. [layers, rows, 2, heads, keys, head_width]: cached keys and values.
     past: Tensor | None = None
-    # [tokens]: where along `past`'s keys each new token is written.
-    cells: Tensor | None = None
-    # Like `past` and `bias`, over the source.
+    # Like `past` and `mask`, over the source.
     source: Tensor | None = None
-    source_bias: Tensor | None = None
-    # Gives what one layer adds to `bias`.
-    layer_bias: Callable[[int], Tensor] | None = None
+    source_mask: Mask | None = None
 
-    def with_relative_bias(self, tables: Tensor | None, queries: Tensor, keys: Tensor) -> "Context":
-        """`tables` is from `RelativeBias.by_offset`. The positions are as in `offset_bias`."""
-        if tables is None:
-            return self
-        if len(tables) > 1:  # all layers' biases at once would take too much memory
-            return replace(self, layer_bias=lambda layer: offset_bias(tables[layer], queries, keys))
-        return replace(self, bias=self._plus(offset_bias(tables[0], queries, keys)))
 
-    def bias_of(self, layer: int) -> Tensor | None:
-        return self._plus(self.layer_bias(layer)) if self.layer_bias else self.bias
+class Widened(nn.Module):
+    """A float32 layer in a float16 model."""
 
-    def _plus(self, bias: Tensor) -> Tensor:
-        return (bias if self.bias is None else self.bias + bias).contiguous()
+    def __init__(self, layer: nn.Module, gives: torch.dtype) -> None:
+        super().__init__()
+        self.layer, self.gives = layer, gives
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.layer(inputs.float()).to(self.gives)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
@@ -76,22 +70,10 @@ class Attention(nn.Module):
         self.out = nn.Linear(self.inner_width, config.width, config.bias)
 
     def attend(
-        self, queries: Tensor, memory: Tensor, bias: Tensor | None, layout: Ragged
+        self, queries: Tensor, new: Tensor | None, stored: Tensor | None, mask: Mask, layer: int
     ) -> Tensor:
-        """[tokens, heads, head_width] over [rows, 2, heads, keys, head_width] -> [tokens, width]"""
-        keys, values = memory.unbind(1)
-        queries = layout.pad(queries).transpose(1, 2)
-        dropout = self.dropout if self.training else 0.0
-        if self.training and torch.is_autocast_enabled("cpu"):
-            # On a CPU, the fused kernel's backward pass can be ten times slower in bfloat16.
-            scores = queries * self.scale @ keys.mT
-            scores = scores if bias is None else scores + bias.to(scores.dtype)
-            mixed = F.dropout(scores.softmax(dim=-1), dropout) @ values
-        else:
-            mixed = F.scaled_dot_product_attention(
-                queries, keys, values, bias, dropout, scale=self.scale
-            )
-        return self.out(layout.unpad(mixed.transpose(1, 2)).flatten(1))
+        dropout = self.dropout if self.training else None
+        return self.out(attend(queries, new, stored, mask, layer, self.scale, dropout))
 
 
 class SelfAttention(Attention):
@@ -101,12 +83,8 @@ class SelfAttention(Attention):
 
     def forward(self, states: Tensor, context: Context, layer: int) -> Tensor:
         qkv = self.qkv(states).view(-1, 3, *self.head_shape)
-        if context.past is None:
-            memory = context.layout.pad(qkv[:, 1:]).movedim(1, 3)
-        else:
-            memory = context.past[layer]
-            memory[context.layout.rows, :, :, context.cells] = qkv[:, 1:]
-        return self.attend(qkv[:, 0], memory, context.bias_of(layer), context.layout)
+        past = None if context.past is None else context.past[layer]
+        return self.attend(qkv[:, 0], qkv[:, 1:], past, context.mask, layer)
 
 
 class CrossAttention(Attention):
@@ -121,8 +99,9 @@ class CrossAttention(Attention):
 
     def forward(self, states: Tensor, context: Context, layer: int) -> Tensor:
         assert context.source is not None
+        assert context.source_mask
         queries = self.query(states).view(-1, *self.head_shape)
-        return self.attend(queries, context.source[layer], context.source_bias, context.layout)
+        return self.attend(queries, None, context.source[layer], context.source_mask, layer)
 
 
 class FeedForward(nn.Module):
@@ -136,12 +115,27 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(inner, config.width, config.bias)
 
     def forward(self, states: Tensor) -> Tensor:
-        if self.gated:
-            gate, inner = self.up(states).chunk(2, dim=-1)
-            inner = self.activation(gate.clone()) * inner
-        else:
-            inner = self.activation(self.up(states))
+        dtype = torch.float32 if isinstance(self.down, Widened) else None
+        inner = self.up(states)
+        # By itself, an activation is one kernel already.
+        is_alone = not (self.gated or dtype)
+        inner = (
+            self.activation(inner)
+            if is_alone
+            else activate(inner, self.activation, self.gated, dtype)
+        )
         return self.down(F.dropout(inner, self.dropout) if self.training else inner)
+
+
+@fused()
+def activate(
+    inner: Tensor, activation: Callable[[Tensor], Tensor], gated: bool, dtype: torch.dtype | None
+) -> Tensor:
+    """Applies the gate, if `inner` has one in its first half, and converts to `dtype`."""
+    parts = inner.chunk(2, dim=-1) if gated else [inner]
+    inner = activation(parts[0].clone())
+    inner = inner * parts[1] if gated else inner
+    return inner.to(dtype) if dtype else inner
 
 
 class Layer(nn.Module):
@@ -160,39 +154,49 @@ class Layer(nn.Module):
         self.feed_forward = FeedForward(config, stack)
         self.feed_forward_norm = make_norm(config)
 
-    def forward(self, states: Tensor, context: Context, layer: int) -> Tensor:
-        states = self._add(self.self_attention, self.self_attention_norm, states, context, layer)
+    def forward(self, stream: Stream, context: Context, layer: int) -> Stream:
+        stream = self._add(self.self_attention, self.self_attention_norm, stream, context, layer)
         if self.is_decoder:
-            states = self._add(
-                self.cross_attention, self.cross_attention_norm, states, context, layer
+            stream = self._add(
+                self.cross_attention, self.cross_attention_norm, stream, context, layer
             )
-        return self._add(self.feed_forward, self.feed_forward_norm, states)
+        return self._add(self.feed_forward, self.feed_forward_norm, stream)
 
-    def _add(self, sublayer: nn.Module, norm: nn.Module, states: Tensor, *rest: object) -> Tensor:
-        change = sublayer(norm(states) if self.pre_norm else states, *rest)
-        states = states + (F.dropout(change, self.dropout) if self.training else change)
-        return states if self.pre_norm else norm(states)
+    def _add(self, sublayer: nn.Module, norm: nn.Module, stream: Stream, *rest: object) -> Stream:
+        states, inputs = add_norm(*stream, norm) if self.pre_norm else (stream[0], stream[0])
+        change = sublayer(inputs, *rest)
+        change = F.dropout(change, self.dropout) if self.training else change
+        return (states, change) if self.pre_norm else (add_norm(states, change, norm)[1], None)
+
+
+@fused()
+def add_norm(states: Tensor, change: Tensor | None, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """The sum and its norm, [tokens, width] each."""
+    states = states if change is None else states + change
+    return states, norm(states)
 
 
 def run_layers(
-    layers: Iterable[nn.Module], states: Tensor, context: Context, positions: Tensor | None = None
+    layers: Iterable[nn.Module],
+    final_norm: nn.Module,
+    stream: Stream,
+    context: Context,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """[tokens, width] in and out. `positions` are added again before each layer after the first."""
+    states, change = stream
     for index, layer in enumerate(layers):
         if index and positions is not None:
             states = states + positions
-        states = layer(states, context, index)
-    return states
+        states, change = layer((states, change), context, index)
+    return add_norm(states, change, final_norm)[1]
 
 
-def offset_bias(table: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """[heads, 2 * reach + 1], [rows, queries] and [rows, keys] -> [rows, heads, queries, keys].
-
-    A key that is out of reach gets the bias at the nearer end of the table.
-    """
-    reach = table.shape[1] // 2
-    offsets = key_positions[:, None, :] - query_positions[:, :, None]
-    return table[:, offsets.clamp(-reach, reach) + reach].movedim(0, 1)
+def project_sources(layers: Iterable[nn.Module], states: Tensor) -> Iterator[Tensor]:
+    """From an encoder's states: each decoder layer's [tokens, 2, heads, head_width] memory."""
+    for layer in layers:
+        assert isinstance(layer, Layer)
+        yield layer.cross_attention.project_source(states)
 
 
 def marian_sinusoids(count: int, width: int) -> Tensor:

@@ -1,88 +1,106 @@
-"""A decoder pass in PyTorch: where its tokens go in the cache, and what each of them sees."""
+"""What the host tells the device of a pass: a decoder's over blocks, or an encoder's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from specdec.model.blocks import Block, Ragged, ancestors_of, bias_past, hide_unless, to_device
+from specdec.model.attention import Ancestry, Mask, TreeMask
+from specdec.model.blocks import Block, Ragged, ancestors_of, on_host
 from specdec.model.cache import Extent, KVCache
 from specdec.model.layers import Context
+from specdec.model.recording import Graphs
+
+# An encoder is at full speed with this many tokens. More only add padding and memory.
+_ENCODER_TOKENS = {"cpu": 1024, "cuda": 4096}
+_SHORTEST_PADDED_SOURCE = 32
 
 
-class Pass:
+class Pass(NamedTuple):
     """No shape depends on a tensor's values, so a pass can be recorded as a CUDA graph."""
 
-    def __init__(
-        self,
-        extent: Extent,
-        starts: Tensor,
-        source_lengths: Tensor,
-        ancestors: Tensor,
-        cells: tuple[Tensor, Tensor] | None = None,
-    ) -> None:
-        """starts, source_lengths: [rows]. A row's new cells are counted from its start.
-
-        ancestors: [rows, tokens, cells], whether a cell is on a token's path. Its own cell is.
-        cells: each token's cell, [all tokens], and each cell's depth, [rows, cells]. By default, a
-            token's cell is its index.
-        """
-        self._extent, self._source_lengths = extent, source_lengths
-        self.layout = Ragged(extent.sizes, starts.device)
-        keys = torch.arange(extent.keys, device=starts.device)
-        if ancestors.shape[2] == 1:  # each row has one token, which sees all before it
-            self._cells = starts if self.layout.is_full else starts[self.layout.rows]
-            # [rows, tokens], [rows, keys] and [rows, tokens, keys]
-            self.positions, self._key_positions = starts[:, None], keys[None]
-            self._visible = keys <= self.positions[..., None]
-            return
-        depths = ancestors.sum(dim=2) - 1
-        own_cells, cell_depths = cells or (self.layout.columns, depths)
-        self._cells = starts[self.layout.rows] + own_cells
-        # In a tree, a token's position differs from its cell.
-        self.positions = starts[:, None] + depths
-        offsets = keys - starts[:, None]
-        within = offsets.clamp(0, ancestors.shape[2] - 1)
-        is_new = offsets == within
-        on_path = ancestors.gather(2, within[:, None].expand(-1, ancestors.shape[1], -1))
-        self._visible = (offsets < 0)[:, None] | (on_path & is_new[:, None])
-        self._key_positions = (starts[:, None] + cell_depths.gather(1, within)).where(is_new, keys)
+    extent: Extent
+    # [rows] each. A row's new cells are counted from its start.
+    starts: Tensor
+    source_lengths: Tensor
+    # None if each row's tokens form a chain.
+    ancestry: Ancestry | None = None
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], cache: KVCache) -> "Pass":
-        """The blocks are in rising order of slot."""
-        reach = max(block.cells - len(block.tokens) for block in blocks)
-        extent = cache.extent({block.slot: len(block.tokens) for block in blocks}, max(reach, 0))
-        rows, device = extent.rows({block.slot: block for block in blocks}), cache.target.device
-        ancestors = ancestors_of(rows, max(extent.sizes))
-        depths = np.zeros((len(rows), ancestors.shape[2]), np.int64)
-        for row, block in zip(depths, rows, strict=True):
+    def chains(cls, extent: Extent, cache: KVCache) -> "Pass":
+        """On the host, as is the result of `of`."""
+        starts, source_lengths = cache.lengths_in(extent)
+        return cls(extent, on_host(starts), on_host(source_lengths))
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], cache: KVCache) -> tuple["Pass", Tensor]:
+        """For blocks whose paths may have any cells. Also returns their tokens, [rows, longest]."""
+        # Padding is written to a spare cell, after all others.
+        cells = cache.room_for_cells(max(block.cells for block in blocks) + 1)
+        extent = cache.extent({block.slot: len(block.tokens) for block in blocks}, cells)
+        idle = Block(0, blocks[0].tokens[:1], [], [], [])
+        rows, size = extent.rows({block.slot: block for block in blocks}, idle), max(extent.sizes)
+        tokens, depths, own_cells = np.zeros((3, len(rows), size), np.int64)
+        cell_depths, own_cells[:] = np.zeros((len(rows), cells), np.int64), cells - 1
+        for row, block in enumerate(rows):
+            count = len(block.paths)
+            # Padding repeats a real token, as one that the model never meets might overflow.
+            tokens[row] = block.tokens + block.tokens[:1] * (size - len(block.tokens))
+            depths[row, :count] = [len(path) - 1 for path in block.paths]
+            own_cells[row, :count] = [path[-1] for path in block.paths]
             for path in block.paths:
-                row[path] = range(len(path))
-        lengths = [(cache.lengths[block.slot], cache.source_lengths[block.slot]) for block in rows]
-        starts, source_lengths = to_device(lengths, device).unbind(1)
-        cells = to_device([path[-1] for block in blocks for path in block.paths], device)
-        on_device = to_device(ancestors, device, bool), (cells, to_device(depths, device))
-        return cls(extent, starts, source_lengths, *on_device)
-
-    @classmethod
-    def chains(cls, extent: Extent, starts: Tensor, source_lengths: Tensor) -> "Pass":
-        """In each row, a token follows the one before it."""
-        steps = torch.arange(max(extent.sizes), device=starts.device)
-        ancestors = (steps <= steps[:, None]).expand(len(starts), -1, -1)
-        return cls(extent, starts, source_lengths, ancestors)
-
-    def context(self, cache: KVCache, relative_bias: Tensor | None, dtype: torch.dtype) -> Context:
-        first, sizes, keys, source, pads_sources = self._extent
-        slots = slice(first, first + len(sizes))
-        source_bias = bias_past(self._source_lengths, source, dtype) if pads_sources else None
-        context = Context(
-            self.layout,
-            hide_unless(self._visible, dtype)[:, None].contiguous(),
-            past=cache.target[:, slots, :, :, :keys],
-            cells=self._cells,
-            source=cache.source[:, slots, :, :, :source],
-            source_bias=source_bias,
+                cell_depths[row, path] = range(len(path))
+        ancestors = ancestors_of(rows, size, cells)
+        ancestry = Ancestry(
+            on_host(ancestors, bool), *map(on_host, (depths, own_cells, cell_depths))
         )
-        return context.with_relative_bias(relative_bias, self.positions, self._key_positions)
+        return cls.chains(extent, cache)._replace(ancestry=ancestry), on_host(tokens)
+
+    def context(self, cache: KVCache, relative_bias: Tensor | None) -> Context:
+        extent, layout = self.extent, Ragged(self.extent.sizes, self.starts.device)
+        return Context(
+            TreeMask(layout, self.starts, self.ancestry, relative_bias),
+            cache.target[:, extent.slots, :, :, : extent.keys],
+            cache.source[:, extent.slots, :, :, : extent.source],
+            Mask(layout, self.source_lengths if extent.pads_sources else None),
+        )
+
+
+class Sources(NamedTuple):
+    """A group of sources that are read together."""
+
+    # How many tokens each row has, with its padding.
+    sizes: tuple[int, ...]
+    # [rows] each.
+    slots: Tensor
+    lengths: Tensor
+    # [tokens], end to end.
+    tokens: Tensor
+
+    @property
+    def layout(self) -> Ragged:
+        return Ragged(self.sizes, self.tokens.device, self.lengths)
+
+
+def source_groups(
+    by_slot: Mapping[int, Sequence[int]], graphs: Graphs, limit: int | None = None
+) -> Iterator[tuple[list[int], Sources]]:
+    """Each group's slots, and its sources on the device. Padding stops at `limit` tokens.
+
+    A padded group repeats its first source, and so has more rows than slots.
+    """
+    slots = list(by_slot)
+    longest = graphs.size(max(map(len, by_slot.values()), default=1), _SHORTEST_PADDED_SOURCE)
+    at_once = max(_ENCODER_TOKENS[graphs.device.type] // longest, 1)
+    longest = min(longest, limit or longest)
+    for first in range(0, len(slots), at_once):
+        group = slots[first : first + at_once]
+        rows = group + group[:1] * (graphs.size(len(group)) - len(group))
+        sources = [by_slot[slot] for slot in rows]
+        lengths = list(map(len, sources))
+        if graphs.records:
+            sources = [[*source, *[source[-1]] * (longest - len(source))] for source in sources]
+        tensors = map(on_host, (rows, lengths, list(chain.from_iterable(sources))))
+        yield group, graphs.send(Sources(tuple(map(len, sources)), *tensors))

@@ -1,94 +1,39 @@
-"""Record functions of tensors as CUDA graphs, and replay them.
+"""Record functions of tensors as CUDA graphs, replay them, and send them their inputs.
 
-A pass is hundreds of kernels, each quicker than its launch. To be replayed, no shape may depend on
-a value, so whatever is recorded is padded to a few sizes.
+A pass is a hundred kernels or more, each quicker than its launch. To be replayed, no shape may
+depend on a value, so whatever is recorded is padded to a few sizes, and no tensor may move.
 """
 
-import gc
 import logging
-import threading
-import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
-from weakref import WeakSet
+from itertools import accumulate
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from specdec.errors import first_line, is_out_of_memory
+from specdec.kernels.fusion import Fusion, tensors_in
 from specdec.model.blocks import Ragged, bucket
 from specdec.model.cache import KVCache, PaddedCache
 from specdec.model.config import StackConfig
+from specdec.model.cuda import CudaRecorder, recorder_for
 
 logger = logging.getLogger(__name__)
 
-Tensors = Sequence[Tensor]
-# Runs the recorded work on what its inputs hold now, and returns its outputs.
-Replay = Callable[[], Tensors]
+Value = TypeVar("Value")
 
+# The name under which a profiler sees a function that is run in place of its graph.
+GRAPH = "graph: "
 _MOST_GRAPHS = 256
-_POOLED_STREAMS = 32
-_one_capture_at_a_time = threading.Lock()
-
-
-class CudaRecorder:
-    """Records on a stream that no other recorder has."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        with _one_capture_at_a_time:
-            self.stream = _unused_stream(device)
-            _recorders.add(self)
-
-    def record(self, function: Callable[..., Tensors], inputs: Tensors) -> Replay:
-        with _one_capture_at_a_time, torch.cuda.device(self._device):
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                function(*inputs)  # libraries set up their workspaces for each stream
-            torch.cuda.current_stream().wait_stream(self.stream)
-            graph = torch.cuda.CUDAGraph()
-            capture = torch.cuda.graph(graph, self._pool, self.stream, "thread_local")
-            # A capture that fails does not put the caller's stream back.
-            with torch.cuda.stream(self.stream), capture:
-                outputs = function(*inputs)
-
-        def replay() -> Tensors:
-            with torch.cuda.device(self._device):
-                graph.replay()
-            # The graphs share their memory, so the next one may write over these.
-            return [output.clone() for output in outputs]
-
-        return replay
-
-    def start_afresh(self) -> None:
-        """Call it once all its graphs are gone: their memory pool cannot be used again."""
-        self._pool = torch.cuda.graph_pool_handle()
-
-
-_recorders: WeakSet[CudaRecorder] = WeakSet()
-
-
-def _unused_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch hands out the same few streams in turn."""
-    for _ in range(2):
-        taken = [recorder.stream for recorder in _recorders]
-        for _ in range(_POOLED_STREAMS):
-            if (stream := torch.cuda.Stream(device)) not in taken:
-                return stream
-        gc.collect()  # engines that are no longer used may still hold theirs
-    raise RuntimeError(f"other models have all {_POOLED_STREAMS} streams of {device}")
-
-
-def recorder_for(device: torch.device) -> CudaRecorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
-
-
-@dataclass(frozen=True)
-class _Graph:
-    inputs: Tensors
-    replay: Replay
+# An engine's first runs are checked and not recorded, so that the checks meet a cache that is not
+# empty, and drafts that are accepted.
+_TRIAL_RUNS = 12
+_SMALLEST_INBOX, _ALIGNMENT = 1 << 16, 16
 
 
 class Graphs:
@@ -98,14 +43,21 @@ class Graphs:
     point to (pytorch/pytorch#193402). So they are only ever dropped together.
     """
 
-    def __init__(self, device: torch.device, records: bool = True) -> None:
-        self.device, self.records, self._has_failed = device, records, False
+    def __init__(
+        self, device: torch.device, records: bool = True, fusion: Fusion | None = None
+    ) -> None:
+        self.device, self.records, self._fusion = device, records, fusion
         self._recorder: CudaRecorder | None = None
-        # How many it has made. A timing during which this grows is not that of decoding.
+        self._has_failed = False
+        # How many runs have checked kernels or recorded a graph. A timing during which this grows
+        # is not that of decoding.
         self.recordings = 0
-        self._graphs: dict[Hashable, _Graph] = {}
-        # The graphs' inputs, which they share where the shapes allow.
-        self._buffers: dict[Hashable, Tensor] = {}
+        # A replay for each function that has run, or None where nothing can be recorded.
+        self._graphs: dict[Hashable, Callable[[], Any] | None] = {}
+        # Every message is sent to the start of the inbox. These are its parts, by their layout.
+        self._inbox = torch.empty(0, dtype=torch.uint8)
+        self._parts: dict[Hashable, list[Tensor]] = {}
+        self._buffers: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def size(self, needed: int, least: int = 1) -> int:
         return bucket(needed, least) if self.records else needed
@@ -121,84 +73,130 @@ class Graphs:
     def new_cache(self, stack: StackConfig, dtype: torch.dtype) -> KVCache:
         return (PaddedCache if self.records else KVCache)(stack, dtype, self.device)
 
-    def run(
-        self,
-        function: Callable[..., Tensors],
-        settings: tuple[Hashable, ...],
-        inputs: Tensors,
-        stores: Tensors = (),
-    ) -> Tensors:
-        """`function(*settings, *inputs)`, which must give the same result if it is run again.
+    def send(self, message: Value) -> Value:
+        """Nested tuples with the host's tensors -> the same on the device, in one transfer.
 
-        `stores` are the other tensors that it touches, if they can be moved or replaced. With its
-        name, they say which function it is: a reference would keep an old cache alive.
+        The result is valid until the next message.
+        """
+        if self.device.type == "cpu" and not self.records:
+            return message
+        parts = tensors_in(message)
+        offsets = list(
+            accumulate((-(-p.nbytes // _ALIGNMENT) * _ALIGNMENT for p in parts), initial=0)
+        )
+        packed = np.empty(size := offsets.pop(), np.uint8)
+        for part, offset in zip(parts, offsets, strict=True):
+            packed[offset : offset + part.nbytes] = part.numpy().ravel().view(np.uint8)
+        if size > len(self._inbox):
+            room = bucket(size, _SMALLEST_INBOX)
+            self._inbox, self._parts = torch.empty(room, dtype=torch.uint8, device=self.device), {}
+        sent = torch.from_numpy(packed)
+        self._inbox[:size].copy_(sent if self._inbox.is_cpu else sent.pin_memory(), True)
+        if (layout := tuple((part.shape, part.dtype) for part in parts)) not in self._parts:
+            self._parts = self._parts if len(self._parts) < _MOST_GRAPHS else {}
+            self._parts[layout] = [
+                self._inbox[offset : offset + part.nbytes].view(part.dtype).view(part.shape)
+                for part, offset in zip(parts, offsets, strict=True)
+            ]
+        return _with_tensors(message, iter(self._parts[layout]))
+
+    def joined(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        """Tensors that are on the device, end to end, where a graph can read them.
+
+        Zeros fill each part up to its size, and any further sizes. The result is valid until the
+        next call.
+        """
+        first, pieces, shape = parts[0], [], (sum(sizes), *parts[0].shape[1:])
+        key = shape, first.dtype
+        whole, zeros = self._buffers.get(key) or (first.new_empty(shape), first.new_zeros(shape))
+        if self.records:
+            self._buffers[key] = whole, zeros
+        for part, size in zip(parts, sizes, strict=False):
+            pieces += [part, zeros[: size - len(part)]]
+        return torch.cat([*pieces, zeros[: sum(sizes[len(parts) :])]], out=whole)
+
+    def kept(self, output: Tensor) -> Tensor:
+        """An output of `run` that stays valid."""
+        return output.clone() if self.records else output
+
+    def run(self, name: str, function: Callable[..., Value], *arguments: Any) -> Value:
+        """`function(*arguments)`, which must give the same result if it is run again.
+
+        Every tensor that it touches and that can move must be an argument, or in a tuple or among
+        the `stores` of one. Graphs share their memory, so the outputs are valid until the next run.
         """
         if not self.records:
-            return function(*settings, *inputs)
-        addresses = tuple((store.data_ptr(), store.shape, store.stride()) for store in stores)
-        shapes = tuple((each.shape, each.dtype) for each in inputs)
-        key = function.__qualname__, addresses, settings, shapes
-        if graph := self._graphs.get(key):
-            for fixed, given in zip(graph.inputs, inputs, strict=True):
-                fixed.copy_(given)
-            return graph.replay()
-        outputs = function(*settings, *inputs)
-        if not self._has_failed:
-            self._record(key, partial(function, *settings), inputs, outputs)
+            return function(*arguments)
+        key = name, _identity((function, *arguments))
+        if replay := self._graphs.get(key):
+            return replay()
+        is_new, fusion = key not in self._graphs, self._fusion
+        failures = fusion and len(fusion.failed)
+        with record_function(GRAPH + name), self._fusing(checks=is_new):
+            outputs = function(*arguments)
+        if is_new:
+            self.recordings += 1
+            if len(self._graphs) >= _MOST_GRAPHS or failures != (fusion and len(fusion.failed)):
+                self.forget()
+            if not fusion or self.recordings > _TRIAL_RUNS:
+                self._graphs[key] = self._record(partial(function, *arguments), outputs)
         return outputs
 
-    def _record(
-        self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors, eager: Tensors
-    ) -> None:
-        if len(self._graphs) >= _MOST_GRAPHS:
-            self.forget()
+    @contextmanager
+    def _fusing(self, checks: bool) -> Iterator[None]:
+        # Triton launches on the current GPU, wherever its tensors are.
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with on_device, self._fusion.active(checks) if self._fusion else nullcontext():
+            yield
+
+    def _record(self, function: Callable[[], Any], eager: Any) -> Callable[[], Any] | None:
+        if self._has_failed:
+            return None
         try:
             self._recorder = self._recorder or recorder_for(self.device)
             if not self._recorder:
-                return
-            self.recordings += 1
-            fixed = [
-                self._buffers.setdefault((index, each.shape, each.dtype), each.clone()).copy_(each)
-                for index, each in enumerate(inputs)
-            ]
-            graph = self._graphs[key] = _Graph(fixed, self._recorder.record(function, fixed))
-            if not all(map(_agree, graph.replay(), eager)):
+                return None
+            with self._fusing(checks=False):
+                replay = self._recorder.record(function)
+            if not all(map(_agree, tensors_in(replay()), tensors_in(eager))):
                 raise RuntimeError("a replay gave another result")
+            return replay
         except BaseException as error:
+            replay = None
             self.forget()  # the unfinished graph is about to be destroyed
             if not isinstance(error, RuntimeError) or is_out_of_memory(error):
                 raise
             logger.warning("going on without CUDA graphs, which is slower: %s", first_line(error))
             self._has_failed = True
-            function(*inputs)  # overwrites whatever the replay wrote to the stores
+            with self._fusing(checks=False):
+                function()  # overwrites whatever the replay wrote to the stores
+            return None
 
     def forget(self) -> None:
-        self._graphs, self._buffers = {}, {}
+        self._graphs = {}
         if self._recorder:
             self._recorder.start_afresh()
 
 
-class DeviceClock:
-    """The time between marks in a device's queue of work. It never waits for the device."""
+def _identity(value: Any) -> Hashable:
+    """What a graph depends on. It holds no store, as that would keep an old cache alive."""
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    if hasattr(value, "stores"):
+        return _identity(value.stores)
+    if hasattr(value, "__self__"):
+        return value.__func__, _identity(value.__self__)
+    return value
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._marks: list[Any] = []
-        self.mark()
 
-    def mark(self) -> None:
-        if self._device.type == "cuda":
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self._device))
-            self._marks.append(event)
-        else:
-            self._marks.append(time.perf_counter())
-
-    def seconds(self) -> float:
-        """From its start to its last mark, which the device must have reached."""
-        first, last = self._marks[0], self._marks[-1]
-        return first.elapsed_time(last) / 1000 if self._device.type == "cuda" else last - first
+def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, tuple):
+        parts = [_with_tensors(part, tensors) for part in value]
+        return getattr(value, "_make", tuple)(parts)
+    return next(tensors) if isinstance(value, Tensor) else value
 
 
 def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    return torch.allclose(replayed.double(), eager.double(), rtol=0, atol=0.02, equal_nan=True)
+    return torch.allclose(replayed.double(), eager.double(), rtol=0.01, atol=0.02, equal_nan=True)

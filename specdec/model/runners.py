@@ -19,11 +19,11 @@ from specdec.kernels.bindings import (
     integers,
     struct,
 )
-from specdec.model.blocks import Block, Ragged, cells_needed, padding_bias
+from specdec.model.attention import Mask
+from specdec.model.blocks import Block, Ragged, cells_needed
 from specdec.model.cache import KVCache, store_fields
 from specdec.model.config import StackConfig
-from specdec.model.layers import ACTIVATIONS, Context, run_layers
-from specdec.model.passes import Pass
+from specdec.model.layers import ACTIVATIONS, Context, Stream, run_layers
 
 _C_ACTIVATIONS = {
     ACTIVATIONS["relu"]: C.RELU,
@@ -32,8 +32,8 @@ _C_ACTIVATIONS = {
     ACTIVATIONS["silu"]: C.SILU,
 }
 
-# Cross-attention's [layers, rows, 2, heads, longest, head_width], and each row's length.
-Source = tuple[Tensor, Sequence[int]]
+# Cross-attention's [layers, rows, 2, heads, longest, head_width], and the sources' layout.
+Source = tuple[Tensor, Ragged]
 
 
 class LayerRunner(Protocol):
@@ -44,24 +44,21 @@ class LayerRunner(Protocol):
     """
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        """An empty cache, in the layout that `decode` reads."""
+        """An empty cache, in the layout that this runner reads."""
 
     def bidirectional(
         self,
         states: Tensor,
-        lengths: Sequence[int],
+        layout: Ragged,
         source: Source | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         """Sequences whose tokens all see each other. For `positions`, see `run_layers`."""
 
-    def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
-        """Blocks whose tokens see the cache and their own ancestors."""
-
 
 class TorchRunner:
     def __init__(self, layers: Iterable[Any], final_norm: nn.Module, bias: Tensor | None) -> None:
-        self._layers, self._final_norm, self._bias = layers, final_norm, bias
+        self._layers, self._final_norm, self.bias = layers, final_norm, bias
 
     def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
         return KVCache(config, dtype, device)
@@ -69,25 +66,17 @@ class TorchRunner:
     def bidirectional(
         self,
         states: Tensor,
-        lengths: Sequence[int],
+        layout: Ragged,
         source: Source | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        layout, bias = Ragged(lengths, states.device), padding_bias(lengths, like=states)
-        context = Context(layout, bias)
+        context = Context(Mask(layout, layout.lengths, self.bias))
         if source:
-            source_bias = padding_bias(source[1], like=states)
-            context = Context(layout, bias, source=source[0], source_bias=source_bias)
-        steps = torch.arange(max(lengths), device=states.device)[None]
-        context = context.with_relative_bias(self._bias, steps, steps)
-        return self._final_norm(run_layers(self._layers, states, context, positions))
+            context = Context(context.mask, None, source[0], Mask(layout, source[1].lengths))
+        return self.run((states, None), context, positions)
 
-    def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
-        return self.run(states, cache, Pass.of(blocks, cache))
-
-    def run(self, states: Tensor, cache: KVCache, inputs: Pass) -> Tensor:
-        context = inputs.context(cache, self._bias, states.dtype)
-        return self._final_norm(run_layers(self._layers, states, context))
+    def run(self, stream: Stream, context: Context, positions: Tensor | None = None) -> Tensor:
+        return run_layers(self._layers, self._final_norm, stream, context, positions)
 
 
 class NativeRunner:
@@ -122,20 +111,21 @@ class NativeRunner:
     def bidirectional(
         self,
         states: Tensor,
-        lengths: Sequence[int],
+        layout: Ragged,
         source: Source | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         stores: Fields = {}
-        details: list[Fields] = [{}] * len(lengths)
+        details: list[Fields] = [{}] * len(layout.sizes)
         if source:
             stores = {"source": store_fields(source[0].contiguous())}
-            details = [{"slot": row, "source_length": n} for row, n in enumerate(source[1])]
-        sequences = sequence_list(lengths, details)
+            details = [{"slot": row, "source_length": n} for row, n in enumerate(source[1].sizes)]
+        sequences = sequence_list(layout.sizes, details)
         added = buffer(None if positions is None else positions.contiguous())
         return self._run(states, struct("Cache", **stores), sequences, ABSENT, added)
 
     def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
+        """Blocks whose tokens see the cache and their own ancestors."""
         cache.reserve(cells_needed(blocks, cache.lengths))
         details = [
             {

@@ -1,22 +1,21 @@
 """The encoder-decoder."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
+from specdec.model.attention import TreeMask
 from specdec.model.backend import Backend
-from specdec.model.blocks import Block, Ragged, tokens_and_positions
+from specdec.model.blocks import Block, Ragged, to_device, tokens_and_positions
 from specdec.model.cache import KVCache
 from specdec.model.config import AbsolutePositions, ModelConfig
-from specdec.model.layers import Context, Layer, RelativeBias, make_norm, run_layers
+from specdec.model.layers import Layer, RelativeBias, make_norm, project_sources
 from specdec.model.native import NativeModel, check_input
-from specdec.model.passes import Pass
+from specdec.model.passes import Pass, Sources, source_groups
+from specdec.model.recording import Graphs
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
-
-# A CPU is at full speed with this many tokens. More only add padding and page faults.
-_CPU_ENCODER_TOKENS = 1024
 
 
 class Stack(nn.Module):
@@ -51,11 +50,8 @@ class Stack(nn.Module):
     def bias_by_offset(self) -> Tensor | None:
         return self.relative_bias.by_offset() if self.relative_bias else None
 
-    def forward(self, tokens: Tensor, positions: Tensor, context: Context) -> Tensor:
-        """[tokens] ids at [tokens] positions -> [tokens, width]."""
-        return self.final_norm(run_layers(self.layers, self.embed(tokens, positions), context))
-
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
+        """[tokens] ids -> [tokens, width]. Only absolute `positions` need to be given."""
         states = self.embedding(tokens)
         if self._scale is not None:
             states = states * self._scale
@@ -98,75 +94,92 @@ class EncoderDecoder(nn.Module):
         """What its cache holds for each token of a source or an output."""
         return self.config.decoder.cached_values * self.dtype.itemsize
 
-    def new_cache(self) -> KVCache:
+    def new_cache(self, graphs: Graphs | None = None) -> KVCache:
+        if graphs and graphs.records:
+            return graphs.new_cache(self.config.decoder, self.dtype)
         return self.decoder.runner.new_cache(self.config.decoder, self.dtype, self.device)
+
+    @cached_property
+    def unpadded(self) -> Graphs:
+        return Graphs(self.device, records=False)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
         """The sources' encoder states, end to end: [tokens, width]."""
-        lengths = [len(source) for source in sources]
-        layout = Ragged(lengths, self.device)
-        tokens = torch.tensor([token for source in sources for token in source], device=self.device)
-        positions = layout.columns
+        tokens = to_device([token for source in sources for token in source], self.device)
+        return self._encode(tokens, Ragged([len(source) for source in sources], self.device))
+
+    def start(
+        self,
+        cache: KVCache,
+        slots: Sequence[int],
+        sources: Sequence[Sequence[int]],
+        graphs: Graphs | None = None,
+    ) -> Sequence[Tensor]:
+        """Encode sources into these slots. Returns each one's states, [source length, width]."""
+        wanted = dict(zip(slots, map(tuple, sources), strict=True))
+        cache.load(wanted, partial(self._store, cache, graphs or self.unpadded))
+        return [cache.encoded[slot][1] for slot in slots]
+
+    def _store(
+        self, cache: KVCache, graphs: Graphs, sources: Mapping[int, tuple[int, ...]]
+    ) -> dict[int, Tensor]:
+        by_slot: dict[int, Tensor] = {}
+        for slots, group in source_groups(sources, graphs, self.config.encoder.max_positions):
+            own = [sources[slot] for slot in slots]
+            if native := self.native:
+                for source in own:
+                    check_input(source, len(source), self.config.encoder)
+                given = None if native.encoder else self.encode(own).contiguous()
+                states = native.encode(cache, slots, own, given)
+            else:
+                states = graphs.kept(graphs.run("encode", self._read, cache, group))
+            parts = zip(slots, own, states.split(group.sizes), strict=False)
+            by_slot |= {slot: part[: len(source)] for slot, source, part in parts}
+        return by_slot
+
+    def _read(self, cache: KVCache, sources: Sources) -> Tensor:
+        layout = sources.layout
+        states = self._encode(sources.tokens, layout)
+        cache.store_sources(project_sources(self.decoder.layers, states), sources.slots, layout)
+        return states
+
+    def _encode(self, tokens: Tensor, layout: Ragged) -> Tensor:
+        positions = None if self.encoder.positions is None else layout.columns
         if self.encoder.unpositioned_token is not None:
             counted = layout.pad(tokens != self.encoder.unpositioned_token).cumsum(1)
             positions = (layout.unpad(counted) - 1).clamp(min=0)
         states = self.encoder.embed(tokens, positions)
-        return self.encoder.runner.bidirectional(states, lengths).to(self.dtype)
+        return self.encoder.runner.bidirectional(states, layout).to(self.dtype)
 
-    def start(
-        self, cache: KVCache, slots: Sequence[int], sources: Sequence[Sequence[int]]
-    ) -> Sequence[Tensor]:
-        """Encode sources into these slots. Returns each one's states, [source length, width].
-
-        A source that the cache holds, or that comes twice, is not encoded again.
-        """
-        cache.open(slots, [len(source) for source in sources])
-        wanted = dict(zip(slots, map(tuple, sources), strict=True))
-        held = {source: slot for slot, (source, _) in cache.encoded.items()}
-        cache.share_sources({slot: held[s] for slot, s in wanted.items() if s in held})
-        new = {source: slot for slot, source in wanted.items() if source not in held}
-        at_once = len(sources)
-        if self.device.type == "cpu":
-            at_once = max(_CPU_ENCODER_TOKENS // max(map(len, sources)), 1)
-        for first in range(0, len(new), at_once):
-            group = slice(first, first + at_once)
-            self._start_together(cache, list(new.values())[group], list(new)[group])
-        cache.share_sources({slot: new[s] for slot, s in wanted.items() if s in new})
-        return [cache.encoded[slot][1] for slot in slots]
-
-    def _start_together(
-        self, cache: KVCache, slots: Sequence[int], sources: Sequence[tuple[int, ...]]
-    ) -> None:
-        lengths = [len(source) for source in sources]
-        if native := self.native:
-            for source in sources:
-                check_input(source, len(source), self.config.encoder)
-            given = None if native.encoder else self.encode(sources).contiguous()
-            states = native.encode(cache, slots, sources, given)
-        else:
-            states = self.encode(sources)
-            for index, layer in enumerate(self.decoder.layers):
-                assert isinstance(layer, Layer)
-                memory = layer.cross_attention.project_source(states)
-                cache.store_sources(index, slots, lengths, memory)
-        for slot, source, own_states in zip(slots, sources, states.split(lengths), strict=True):
-            cache.encoded[slot] = source, own_states
-
-    def decode(self, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
+    def decode(
+        self, cache: KVCache, blocks: Sequence[Block], graphs: Graphs | None = None
+    ) -> Tensor:
         """One pass. Returns the blocks' states end to end, [tokens, width].
 
         The new keys and values count only once `cache.keep` has committed them.
         """
-        states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
-        return self.decoder.runner.decode(states, cache, blocks)
+        if isinstance(runner := self.decoder.runner, NativeRunner):
+            states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
+            return runner.decode(states, cache, blocks)
+        graphs = graphs or self.unpadded
+        inputs, tokens = graphs.send(Pass.of(blocks, cache))
+        states = graphs.run("decode", self.run_pass, cache, inputs, tokens)
+        if not graphs.records:
+            return states
+        size = tokens.shape[1]
+        return torch.cat([states[b.slot * size :][: len(b.tokens)] for b in blocks])
 
     def run_pass(self, cache: KVCache, inputs: Pass, tokens: Tensor) -> Tensor:
         """The same in PyTorch, from [rows, longest] tokens that are on the device."""
-        runner, positions = self.decoder.runner, inputs.layout.unpad(inputs.positions)
+        runner, positions = self.decoder.runner, None
         assert isinstance(runner, TorchRunner)
+        context = inputs.context(cache, runner.bias)
+        mask = context.mask
+        assert isinstance(mask, TreeMask)
         if limit := self.config.decoder.max_positions:  # only padding goes past it
-            positions = positions.clamp(max=limit - 1)
-        return runner.run(self.decoder.embed(inputs.layout.unpad(tokens), positions), cache, inputs)
+            positions = mask.layout.unpad(mask.positions).clamp(max=limit - 1)
+        states = self.decoder.embed(mask.layout.unpad(tokens), positions)
+        return runner.run((states, None), context)
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> float32 [tokens, vocabulary]."""

@@ -5,6 +5,8 @@ import torch
 from tiny import SENTENCES
 
 from specdec.decoding.acceptance import Relaxed, Strict
+from specdec.decoding.tensor_blocks import Trees
+from specdec.model.blocks import Block, Ragged
 
 SCORES = torch.tensor([[4.0, 5.0, 4.5, 1.0, -math.inf]])
 
@@ -21,9 +23,13 @@ SCORES = torch.tensor([[4.0, 5.0, 4.5, 1.0, -math.inf]])
     ],
 )
 def test_which_tokens_are_acceptable(rule, acceptable):
-    verdicts, own = rule.judge(SCORES, torch.arange(5), torch.zeros(5, dtype=torch.long))
-    assert verdicts.nonzero().flatten().tolist() == acceptable
-    assert own.tolist() == [1]
+    block = Block.root(0, 0)
+    for token in range(5):
+        block.add(token, 0, 1.0)
+    layout, trees = Ragged([6], SCORES.device), Trees.of([block], [6])
+    verdicts, own = rule.judge(SCORES.repeat(6, 1), layout, trees, None)
+    assert verdicts[0, 1:].nonzero().flatten().tolist() == acceptable
+    assert own.tolist() == [[1] * 6]
 
 
 def test_relaxed_output_does_not_depend_on_the_rest_of_the_batch(bart):

@@ -24,8 +24,9 @@ from specdec.decoding.request import Request, Settings
 from specdec.decoding.sampler import Sampler, SamplingSettings, draw
 from specdec.decoding.step import Plan
 from specdec.decoding.torch_step import TorchStep
-from specdec.drafters.copy import CopyDrafter, NativeCopyDrafter
+from specdec.drafters.copy import CopyDrafter, NativeCopyDrafter, source_origin
 from specdec.kernels.bindings import find_library
+from specdec.model.blocks import on_host
 from specdec.model.recording import Graphs
 from specdec.options import BeamSettings
 
@@ -148,10 +149,8 @@ def test_its_random_streams_are_numpys(key, model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SamplingSettings, "sampler", lambda *_: Sampler(sampling, key))
         [native] = decoded(NativeStep, model("t5", True), [request], [])
-    streams = [native.sampler.verifying_stream(position) for position in range(1, 151)]
-    for stream in streams:
-        stream.random()
-    assert native.tokens[1:] == draw(torch.ones(150, VOCABULARY), streams).tolist()
+    numbers = [native.sampler.verifying_numbers(place, VOCABULARY)[1:] for place in range(1, 151)]
+    assert native.tokens[1:] == draw(torch.ones(150, VOCABULARY), on_host(numbers, "f")).tolist()
 
 
 @given(
@@ -162,7 +161,8 @@ def test_its_random_streams_are_numpys(key, model):
     threshold=st.sampled_from([1e-4, 0.05]),
 )
 def test_both_copy_drafters_make_the_same_drafts(source, output, rules, limit, threshold):
-    drafters = CopyDrafter(), NativeCopyDrafter(find_library(), None)
+    origin = source_origin(None)
+    drafters = CopyDrafter(origin), NativeCopyDrafter(find_library(), origin)
     for length in sorted({0, len(output) // 4, len(output)}):
         row = running_row(source, [0, *output[:length]], limit, threshold, rules)
         for drafter in () if length else drafters:

@@ -16,7 +16,7 @@ from scripted import following
 from tiny import DATA, SENTENCES
 
 import specdec
-from specdec.decoding.sampler import SamplingSettings, draw
+from specdec.decoding.sampler import SamplingSettings, draw, race_numbers
 from specdec.model.transformer import EncoderDecoder
 
 SEEDED = {"sample": True, "seed": 7, "max_new_tokens": 12}
@@ -79,9 +79,9 @@ def test_temperature_0_and_its_like_are_greedy(narrow, drafted, reference):
 
 @pytest.mark.parametrize("batch_size", [1, 3, 16])
 def test_samples_of_a_source_share_one_encoder_pass(batch_size, drafted, monkeypatch):
-    encoded, start = [], EncoderDecoder._start_together
+    encoded, start = [], EncoderDecoder._store
     monkeypatch.setattr(
-        EncoderDecoder, "_start_together", lambda *given: encoded.extend(given[-1]) or start(*given)
+        EncoderDecoder, "_store", lambda *given: encoded.extend(given[-1]) or start(*given)
     )
     texts = [SENTENCES[0], "", *SENTENCES[1:3]]
     results = drafted.generate(texts, num_samples=5, batch_size=batch_size, **SEEDED)
@@ -115,7 +115,9 @@ def test_draws_across_and_within_buckets():
     chances = {0: 0.05, 255: 0.3, 256: 0.1, 300: 0.25, 301: 0.2, 599: 0.1}
     weights = torch.zeros(600)
     weights[list(chances)] = 7 * torch.tensor(list(chances.values()))
-    drawn = draw(weights.expand(4000, -1), [np.random.default_rng(0)] * 4000)
+    stream = np.random.default_rng(0)
+    numbers = np.array([race_numbers(stream, weights.shape[-1]) for _ in range(4000)], np.float32)
+    drawn = draw(weights.expand(4000, -1), torch.from_numpy(numbers))
     assert p_value(drawn.tolist(), chances) > SIGNIFICANCE
 
 

@@ -24,8 +24,10 @@ import specdec
 from specdec.decoding import acceptance
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.tensor_rules import ruled_scores
-from specdec.decoding.torch_step import RecordedStep
-from specdec.model import backend, recording
+from specdec.decoding.torch_step import TorchStep
+from specdec.kernels.fusion import tensors_in
+from specdec.model import backend, cuda, recording
+from specdec.model.cache import PaddedCache
 
 # A CUDA graph can hold none of these: they copy from the host, or wait for the device.
 UNRECORDABLE = ("lift_fresh", "_local_scalar_dense", "nonzero", "unique", "masked_select")
@@ -36,12 +38,19 @@ class Tracer:
 
     traced: ClassVar[list] = []
 
-    def record(self, function, inputs):
-        trace = make_fx(lambda *tensors: function(*tensors))(*inputs)
+    def record(self, function):
+        outputs = function()
+        trace = make_fx(lambda: tensors_in(function()))()
         operators = {str(node.target) for node in trace.graph.nodes}
         assert not [name for name in operators if any(bad in name for bad in UNRECORDABLE)]
         self.traced.append(function.func)
-        return lambda: trace(*inputs)
+
+        def replay():
+            for output, new in zip(tensors_in(outputs), trace(), strict=True):
+                output.copy_(new)
+            return outputs
+
+        return replay
 
     def start_afresh(self):
         pass
@@ -92,7 +101,7 @@ def test_it_is_greedy(name, kind, load, tiny, reference, tmp_path):
             texts, generator.generate(texts, batch_size=batch_size, **cut, **rules), strict=True
         ):
             assert_greedy(result, reference(name).greedy(text, **rules))
-    assert isinstance(spare_step(generator), RecordedStep)
+    assert isinstance(spare_step(generator).cache, PaddedCache)
 
 
 @pytest.mark.parametrize(("drafter", "size"), [("none", None), ("copy", 2), (DRAFTER, 3)])
@@ -203,18 +212,19 @@ def test_draft_and_verify_are_one_graph_each_and_one_read(
     expected = load(model, drafter, static=False).generate(CAPTIONS[:2], **options)
     generator = load(model, drafter)
     generator.generate(CAPTIONS[:2], **options)
-    assert len({each.__name__ for each in traced}) == 1 + (kind != "copy")
+    drafting = {"copy": set(), "model": {"_draft_into"}}.get(kind, {"_read_sources", "_draft_into"})
+    assert {each.__name__ for each in traced} == {"_read", "_verify"} | drafting
 
-    reads, recorded, advance, tolist = [], len(traced), RecordedStep.run, torch.Tensor.tolist
+    reads, recorded, advance, tolist = [], len(traced), TorchStep.run, torch.Tensor.tolist
 
     def counting(*arguments):
         with monkeypatch.context() as during:
             during.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t))
-            for name in ("item", "cpu", "numpy", "__bool__", "__int__", "__index__"):
+            for name in ("item", "cpu", "__bool__", "__int__", "__index__"):
                 during.setattr(torch.Tensor, name, None)
             return advance(*arguments)
 
-    monkeypatch.setattr(RecordedStep, "run", counting)
+    monkeypatch.setattr(TorchStep, "run", counting)
     results = generator.generate(CAPTIONS[:2], **options)
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
     # The copy drafter's bans are integers, and never on the device.
@@ -229,13 +239,13 @@ class Counted(Tracer):
     def __init__(self):
         self.alive, self.recorded = weakref.WeakSet(), 0
 
-    def record(self, function, inputs):
+    def record(self, function):
         # A dropped graph takes the cuBLAS workspace with it, so none may outlive another.
         assert len(self.alive) == self.recorded
 
         def replay():
             assert len(self.alive) == self.recorded
-            return function(*inputs)
+            return function()
 
         self.alive.add(replay)
         self.recorded += 1
@@ -258,11 +268,11 @@ def test_batches_that_shrink_use_the_same_graphs(load, recorders):
     for _ in range(2):  # until the cache has stopped growing
         generator.generate(CAPTIONS[:8], block_size=3, batch_size=8)
     counts = []
-    for size in (7, 6, 5, 3, 1, 8, 7, 6, 5, 3, 1):
+    for size in (8, 7, 6, 5, 3, 1) * 3:
         generator.generate(CAPTIONS[:size], block_size=3, batch_size=size)
         counts.append(recorders[0].recorded)
     assert counts == sorted(counts)
-    assert counts[4] == counts[-1] < 16
+    assert counts[11] == counts[-1] < 16
 
 
 @pytest.mark.parametrize("most", [3, 256])
@@ -285,20 +295,20 @@ def test_engines_share_no_stream_of_pytorchs_pool(monkeypatch):
     pool = itertools.cycle(range(32))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(recording, "_recorders", weakref.WeakSet())
-    kept = [recording.CudaRecorder("cuda")]
-    assert all(recording.CudaRecorder("cuda").stream != kept[0].stream for _ in range(70))
-    kept += [recording.CudaRecorder("cuda") for _ in range(31)]
+    monkeypatch.setattr(cuda, "_recorders", weakref.WeakSet())
+    kept = [cuda.CudaRecorder("cuda")]
+    assert all(cuda.CudaRecorder("cuda").stream != kept[0].stream for _ in range(70))
+    kept += [cuda.CudaRecorder("cuda") for _ in range(31)]
     with pytest.raises(RuntimeError, match="all 32 streams"):
-        recording.CudaRecorder("cuda")
+        cuda.CudaRecorder("cuda")
 
 
 def test_tune_times_the_step_that_decodes(load, command, monkeypatch):
-    def with_known_times(*arguments, run=RecordedStep.run):
+    def with_known_times(*arguments, run=TorchStep.run):
         return run(*arguments)._replace(draft_seconds=1.0, verify_seconds=4.0)
 
     monkeypatch.setenv("SPECDEC_STATIC", "1")
-    monkeypatch.setattr(RecordedStep, "run", with_known_times)
+    monkeypatch.setattr(TorchStep, "run", with_known_times)
     flags = ["--drafter", DRAFTER, "--block-size", 2, "--timed-lines", 2, "--device", "cpu"]
     code, out, err = command("tune", VERIFIER, "-i", DATA / "captions.en", *flags)
     assert code == 0, err
@@ -311,10 +321,10 @@ def test_a_faulty_graph_is_given_up_with_a_warning(
     fault, load, tiny, reference, monkeypatch, caplog
 ):
     class Faulty(Tracer):
-        def record(self, function, inputs):
+        def record(self, function):
             if fault == "recording":
                 raise RuntimeError("operation not permitted when stream is capturing")
-            return lambda: [output + 1 for output in function(*inputs)]
+            return lambda: function() + 1
 
     monkeypatch.setattr(recording, "recorder_for", lambda device: Faulty())
     [result] = load(tiny("bart")).generate(SENTENCES[:1], max_new_tokens=9)

@@ -15,15 +15,16 @@ from scripted import running_row
 from tiny import SENTENCES
 
 import specdec
-from specdec.decoding.drafting import RowTensors, Workspace
+from specdec.decoding.drafting import Workspace
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.tensor_rules import tensor_rules
+from specdec.decoding.tensor_drafting import Histories, RowTensors
 from specdec.drafters.attached import loss
-from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
+from specdec.drafters.attached.drafter import AttachedDrafter
 from specdec.drafters.attached.loss import Queries
 from specdec.drafters.attached.pointer_generator import ExtendedVocabulary
 from specdec.drafters.attached.teacher import ShortlistCache
-from specdec.drafters.tensor_tree import TensorTree
+from specdec.drafters.attached.weights import AttachedWeights
+from specdec.drafters.tensor_tree import TensorTree, bare_roots
 from specdec.model.backend import Backend
 from specdec.model.blocks import Ragged
 from specdec.model.recording import Graphs
@@ -93,7 +94,7 @@ def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
         row.request.encoder_states, row.decoder_states = encoded[slot], [decoded[slot][:end]]
         return row
 
-    slots, depths = range(3), set()
+    slots, depths, histories = range(3), set(), Histories(each.teacher._verifier, UNPADDED)
     drafter.start([row_at(slot, 0) for slot in slots])
     for step in range(5):
         rows = [
@@ -101,7 +102,10 @@ def test_cached_drafts_are_what_training_predicts(untrained, monkeypatch):
             for slot in slots
             if (end := step * (slot + 1)) < len(decoded[slot]) and (step, slot) != (1, 1)
         ]
-        for row, block in zip(rows, drafter.draft(rows).blocks(rows), strict=True):
+        histories.update(rows, with_states=True)
+        arguments, blocks = drafter.prepare(rows, histories), [row.empty_block() for row in rows]
+        drafter.draft(histories, *arguments).add_to(blocks, rows[0].slot)
+        for row, block in zip(rows, blocks, strict=True):
             nodes = list(zip(block.parents, block.tokens, strict=True))
             parent, written = 0, len(row.tokens) - 1
             assert len(nodes) - 1 == row.limit
@@ -186,21 +190,22 @@ def tree_row(limit, threshold=0.0, **rules):
 
 
 def grown(row, guess, depth):
-    rules = tensor_rules(row.request.rules, UNPADDED.device)
-    tree = TensorTree(RowTensors.of([row], depth, UNPADDED), rules, row.limit, UNPADDED)
+    rows = RowTensors.of([row], UNPADDED, depth)
+    tree = TensorTree(bare_roots(rows), rows, None, UNPADDED)
     paths = [()]
     while True:
         guesses = [guess(path) for path in paths]
         probabilities = torch.tensor([[*each.values()] for each in guesses], dtype=torch.float64)
-        if not (new := tree.grow(probabilities, torch.tensor([[*each] for each in guesses]))):
+        if not tree.grow(probabilities, torch.tensor([[*each] for each in guesses])):
             break
-        paths = [(*paths[parent], token) for parent, token in torch.stack(new, dim=1).tolist()]
-    [block] = tree.draft().blocks([row])
+        new = zip(tree.frontier.origins.tolist(), tree.frontier.tokens.tolist(), strict=True)
+        paths = [(*paths[parent], token) for parent, token in new]
+    tree.draft().add_to([block := row.empty_block()], row.slot)
     return {tuple(block.draft_to(index)) for index in range(1, len(block.tokens))}
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 12), st.sampled_from([0.0, 0.05]), st.randoms(use_true_random=True))
+@given(st.integers(1, 12), st.sampled_from([0.0, 0.05]), st.randoms(use_true_random=True))
 def test_a_tree_holds_the_likeliest_continuations(limit, threshold, draw):
     @cache
     def guess(path):

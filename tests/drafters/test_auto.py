@@ -39,7 +39,7 @@ def switch_at_every_pass(monkeypatch):
     monkeypatch.setattr(adaptive.Selection, "choose", choose)
     monkeypatch.setattr(policy, "_most_plain_passes", lambda _: 3)
     monkeypatch.setattr(policy, "_SETTLING_TOKENS", 0)
-    monkeypatch.setattr(policy, "timed_costs", policy.assumed_costs)
+    monkeypatch.setattr(policy, "timed_costs", lambda model, _: policy.assumed_costs(model))
 
 
 @needs_c

@@ -7,7 +7,7 @@ from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.decoding.logit_rules import LogitRules
-from specdec.drafters.copy import CopyDrafter
+from specdec.drafters.copy import CopyDrafter, source_origin
 
 START, EOS = 0, 2
 FILLER = list(range(100, 300))
@@ -16,7 +16,7 @@ FILLER = list(range(100, 300))
 def copied(source, output, limit=3, min_confidence=0.0, **rules):
     rules = LogitRules(START, (EOS,), 100, **rules)
     row = running_row(source, [START, *output], limit, min_confidence, rules, slot=3)
-    drafter = CopyDrafter()
+    drafter = CopyDrafter(source_origin(None))
     drafter.start([row])
     [block] = drafter.draft([row])
     end = 0

@@ -165,8 +165,8 @@ def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypat
     good, bad = request_for(generator, **options), request_for(generator, "a", **options)
     start = model.start
 
-    def overflows(cache, slots, sources):
-        states = start(cache, slots, sources)
+    def overflows(cache, *rest):
+        states = start(cache, *rest)
         cache.source[:, bad.slot] = math.nan
         return states
 
@@ -177,7 +177,9 @@ def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypat
     assert (good.outputs[0].tokens, len(sizes)) == (expected, good.passes)
 
 
-@pytest.mark.parametrize(("graphs", "options"), [("0", {}), ("0", {"beam": 2}), ("1", {})])
+@pytest.mark.parametrize(
+    ("graphs", "options"), [("0", {}), ("0", {"beam": 2}), ("1", {}), ("1", {"beam": 2})]
+)
 def test_an_overflow_leaves_no_nan_for_later_requests(graphs, options, tiny, monkeypatch):
     monkeypatch.setenv("SPECDEC_NATIVE", "0")  # the C code never reads a hidden cell
     monkeypatch.setenv("SPECDEC_STATIC", graphs)
@@ -185,15 +187,15 @@ def test_an_overflow_leaves_no_nan_for_later_requests(graphs, options, tiny, mon
     options, texts = options | {"batch_size": 2}, ["abcd", "abc", "ab", "a"]
     expected, model = [solo(generator, text, **options) for text in texts], generator._engine.model
     bad, *good = [request_for(generator, text, **options) for text in [SENTENCES[0], *texts]]
-    encode = model.encode
+    encode = model._encode
 
-    def overflows(sources):
-        states = encode(sources)
-        if list(sources[0]) == bad.source:
+    def overflows(tokens, layout):
+        states = encode(tokens, layout)
+        if tokens[: len(bad.source)].tolist() == bad.source:
             states[: len(bad.source)] = math.nan
         return states
 
-    monkeypatch.setattr(model, "encode", overflows)
+    monkeypatch.setattr(model, "_encode", overflows)
     list(generator._engine.run([bad, *good]))
     assert "not numbers" in str(bad.error)
     assert [request.outputs[0].tokens for request in good] == expected

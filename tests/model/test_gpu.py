@@ -10,7 +10,7 @@ from reference import assert_greedy, assert_same_beams
 from tiny import DATA, SENTENCES
 
 import specdec
-from specdec.decoding.torch_step import RecordedStep
+from specdec.decoding.torch_step import TorchStep
 
 PAIR = DATA.parent / "checkpoints" / "multi30k.en-de"
 
@@ -61,7 +61,7 @@ def test_graphs_are_used_and_a_pass_waits_once(kind, dtype, tmp_path, caplog, mo
         first = generator.generate(SENTENCES, **options)
     assert "without CUDA graphs" not in caplog.text
 
-    waits, advance = [], RecordedStep.run
+    waits, advance = [], TorchStep.run
 
     def watched(*arguments):
         with warnings.catch_warnings(record=True) as caught:
@@ -74,7 +74,7 @@ def test_graphs_are_used_and_a_pass_waits_once(kind, dtype, tmp_path, caplog, mo
         waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
         return report
 
-    monkeypatch.setattr(RecordedStep, "run", watched)
+    monkeypatch.setattr(TorchStep, "run", watched)
     assert generator.generate(SENTENCES, **options) == first
     assert set(waits) == {1}
 

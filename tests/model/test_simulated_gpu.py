@@ -17,7 +17,7 @@ from specdec.decoding.acceptance import Strict
 from specdec.decoding.request import Request, Settings
 from specdec.drafters.blockwise import BlockwiseConfig, BlockwiseHeads, BlockwiseRecord
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
-from specdec.drafters.independent.drafter import IndependentDrafter
+from specdec.drafters.independent.drafter import decode_alone
 from specdec.drafters.ngram import Ngrams, serialized
 from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
@@ -182,9 +182,7 @@ def test_the_independent_drafter_decodes_without_a_verifier():
         model = SpecDrafterCheckpoint(StoredModel.read(DRAFTER)).load_model(Backend.choose())
         rules = replace(open_verifier(VERIFIER).rules, max_new_tokens=7)
         request = Request([10, 11, 12, 2], rules, Settings(Strict()))
-        IndependentDrafter(model, Graphs(model.device, records=False)).decode_alone(
-            [request], block_size=3
-        )
+        decode_alone(model, [request], block_size=3)
         return request.outputs[0].tokens
 
     expected = output()
@@ -233,4 +231,4 @@ def test_the_simulation_finds_each_kind_of_fault(function, fault):
         return [function(x)]
 
     with pytest.raises(AssertionError, match=fault), simulated_gpu():
-        Graphs(torch.device("cuda")).run(as_a_graph, (), [torch.ones(3, device="cuda")])
+        Graphs(torch.device("cuda")).run("test", as_a_graph, torch.ones(3, device="cuda"))

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.drafting import Description, NewProposer
-from specdec.drafters.attached.drafter import AttachedDrafter, AttachedWeights
+from specdec.drafters.attached.drafter import AttachedDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.native import NativeAttachedDrafter, weights_struct
+from specdec.drafters.attached.weights import AttachedWeights
 from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from specdec.drafters.attached.model import RECENT_TOKENS, AttachedModel
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, ExtendedVocabulary
-from specdec.model.blocks import Ragged, padding_bias
+from specdec.model.attention import GivenMask, Mask
+from specdec.model.blocks import Ragged
 from specdec.model.layers import Context
 
 # A sampled softmax over about this many tokens keeps the output layer from dominating the cost.
@@ -121,10 +122,9 @@ def predict(
     anchors = model.anchors(batch.decoder_states.roll(1, dims=0), embedded[:, 0], exists[:, 0])
     positions = queries.layout.pad(queries.positions)
     context = Context(
-        queries.layout,
-        model.attention_bias(queries.visible(), positions, positions),
+        GivenMask(queries.layout, model.attention_bias(queries.visible(), positions, positions)),
         source=torch.stack([sources.pad(memory).movedim(1, 3) for memory in keys_values]),
-        source_bias=padding_bias(batch.source_lengths, like=anchors),
+        source_mask=Mask(queries.layout, sources.lengths),
     )
     hidden = model.backbone(
         F.embedding(queries.anchors, anchors), queries.depths, queries.positions, context

@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.attached.pointer_generator import NO_TOKEN, CopyCandidates, PointerGenerator
-from specdec.model.blocks import Ragged, hide_unless
+from specdec.model.attention import hide_unless
+from specdec.model.blocks import Ragged
 from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
-from specdec.model.layers import Context, FeedForward, Layer, run_layers
+from specdec.model.layers import Context, FeedForward, Layer, project_sources, run_layers
 
 # The head sees this many of the preceding tokens.
 RECENT_TOKENS = 2
@@ -28,9 +29,9 @@ _SINUSOID_BASE = 1000
 _FIRST_SLOPE, _SLOPE_RATIO = 0.5, 0.25
 _FURTHEST_KEY = 2048
 # The hash of a pair of tokens.
-_BIGRAM_FACTORS, _BIGRAM_MODULUS = (1_103_515_245, 742_938_285), 2**31 - 1
+BIGRAM_FACTORS, BIGRAM_MODULUS = (1_103_515_245, 742_938_285), 2**31 - 1
 # A bigram's vector is seldom updated, so it must move further each time than the other weights.
-_BIGRAM_GAIN = 8
+BIGRAM_GAIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,27 +170,31 @@ class AttachedModel(nn.Module):
         encoder_states: Tensor,
         shortlist: tuple[Tensor, Tensor],
         layout: Ragged,
+        for_drafting: bool = False,
     ) -> tuple[list[Tensor], CopyCandidates]:
         """Prepare concatenated sources for cross-attention and for copying.
 
         Returns each layer's keys and values, [tokens, 2, heads, head_width], and the candidates.
+        For drafting, only a position's own token gets a vector, and no shape depends on a value.
         """
         scores, shortlist_ids = shortlist
         candidate_ids = torch.cat([tokens[:, None], shortlist_ids], dim=1)
-        distinct, inverse = candidate_ids.unique(return_inverse=True)
-        vectors = token_vectors(embedding, distinct)
-        translations = F.embedding_bag(
-            inverse[:, 1:], vectors, mode="sum", per_sample_weights=scores.float().softmax(dim=1)
-        )
+        weights = scores.float().softmax(dim=1)
+        if for_drafting:
+            translations = (weights[:, None] @ token_vectors(embedding, shortlist_ids))[:, 0]
+            outputs = self.output_vectors(embedding, tokens)[:, None]
+        else:  # a batch's candidates repeat often
+            distinct, inverse = candidate_ids.unique(return_inverse=True)
+            vectors = token_vectors(embedding, distinct)
+            translations = F.embedding_bag(
+                inverse[:, 1:], vectors, mode="sum", per_sample_weights=weights
+            )
+            outputs = F.embedding(inverse, self.output_vectors(embedding, distinct))
         states = self._dropout(self.encoder_input(encoder_states) + self.embed(embedding, tokens))
         states = states + self.gloss_input(self.token_input(translations))
         states = self.source_norm(states + self._sinusoids(layout.columns))
-        keys_values = []
-        for layer in self.layers:
-            assert isinstance(layer, Layer)
-            keys_values.append(layer.cross_attention.project_source(states))
-        outputs = F.embedding(inverse, self.output_vectors(embedding, distinct))
-        return keys_values, self.pointer.candidates(states, candidate_ids, scores, outputs, layout)
+        candidates = self.pointer.candidates(states, candidate_ids, scores, outputs, layout)
+        return list(project_sources(self.layers, states)), candidates
 
     def anchors(self, decoder_states: Tensor, embedded: Tensor, has_state: Tensor) -> Tensor:
         """The anchors, [tokens, width]. `has_state` is false for the start token."""
@@ -213,7 +218,8 @@ class AttachedModel(nn.Module):
         self, anchors: Tensor, depths: Tensor, positions: Tensor, context: Context
     ) -> Tensor:
         """Run the layers on each query's anchor, depth and output position -> [queries, width]."""
-        return run_layers(self.layers, self.queries(anchors, depths, positions), context)
+        queries = self.queries(anchors, depths, positions)
+        return run_layers(self.layers, nn.Identity(), (queries, None), context)
 
     def read_recent(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         """What the head takes from the preceding tokens: [queries, width].
@@ -223,9 +229,9 @@ class AttachedModel(nn.Module):
         states = self.recent_input(embedded.flatten(1))
         if self.bigrams is None:
             return states
-        hashes = (tokens[:, 0] + 1) * _BIGRAM_FACTORS[0] + (tokens[:, 1] + 1) * _BIGRAM_FACTORS[1]
-        rows = hashes % _BIGRAM_MODULUS % self.config.bigrams
-        return states + _BIGRAM_GAIN * F.embedding(rows, self.bigrams.squeeze(1))
+        hashes = (tokens[:, 0] + 1) * BIGRAM_FACTORS[0] + (tokens[:, 1] + 1) * BIGRAM_FACTORS[1]
+        rows = hashes % BIGRAM_MODULUS % self.config.bigrams
+        return states + BIGRAM_GAIN * F.embedding(rows, self.bigrams.squeeze(1))
 
     def head(
         self,
@@ -240,12 +246,23 @@ class AttachedModel(nn.Module):
         recent: [queries, width], from `read_recent`.
         coverage: [queries, channels, longest source], after all the preceding tokens.
         """
-        states = states + self._dropout(recent)
-        log_probs, context = self.pointer.attend(states, coverage, candidates, layout)
-        states = states + self._dropout(context)
+        states, log_probs = self.point(states, recent, coverage, candidates, layout)
         states = states + self._dropout(self.feed_forward(self.feed_forward_norm(states)))
         states = self.final_norm(states)
         return states, self.pointer.logits(states, log_probs, candidates, layout)
+
+    def point(
+        self,
+        states: Tensor,
+        recent: Tensor,
+        coverage: Tensor,
+        candidates: CopyCandidates,
+        layout: Ragged,
+    ) -> tuple[Tensor, Tensor]:
+        """The first half of `head`: the states, and the pointer's log-probabilities."""
+        states = states + self._dropout(recent)
+        log_probs, context = self.pointer.attend(states, coverage, candidates, layout)
+        return states + self._dropout(context), log_probs
 
     def sinusoid_rates(self) -> Tensor:
         """[width / 2]"""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specdec.decoding.drafting import Proposer, Row
 from specdec.decoding.request import Request, shared_length
-from specdec.drafters.attached.drafter import AttachedWeights
+from specdec.drafters.attached.weights import AttachedWeights
 from specdec.drafters.native import NativeDrafts
 from specdec.kernels.bindings import (
     Fields,
@@ -38,7 +38,7 @@ def weights_struct(weights: Any, verifier_decoder: Stack) -> Pointer:
         frequent=buffer(model.vocabulary),
         frequent_biases=buffer(model.vocabulary_bias),
         places=buffer(model.places.weight),
-        rates=buffer(model.sinusoid_rates()),
+        rates=buffer(weights.sinusoid_rates),
         bigrams=buffer(model.bigrams),
         bigram_count=config.bigrams,
         block_size=config.block_size,
@@ -118,9 +118,7 @@ class NativeAttachedDrafter(Proposer):
             cache.encoded[slot] = source, self._read_source(slot, row.request)
 
     def _read_source(self, slot: int, request: Request) -> Tensor:
-        last = len(self._weights.embedding) - 1  # the encoder's table may be the larger
-        source = request.source_as(self._weights.target_ids)
-        tokens = integers([min(token, last) for token in source])
+        tokens = integers(self._weights.source_of(request))
         length = self._library.memory_length(self._native, tokens.length)
         memory = torch.empty(length, dtype=torch.int64)
         buffers = tokens, buffer(request.encoder_states), buffer(memory)

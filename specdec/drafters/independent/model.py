@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.model.blocks import Ragged, bias_past, padding_bias
+from specdec.model.attention import Mask
+from specdec.model.blocks import Ragged
 from specdec.model.config import ModelConfig
-from specdec.model.layers import Context, Layer, run_layers
+from specdec.model.layers import project_sources
 from specdec.model.transformer import Stack
 
 # fairseq's `<unk>`. Its embedding is a mask's input if there is no soft copy and no anchor.
@@ -87,20 +88,29 @@ class SpecDrafter(nn.Module):
         assert self.config.model.decoder.max_positions
         return self.config.model.decoder.max_positions
 
+    def mask_count(self, history: Sequence[int]) -> int:
+        """How many masks follow an output, which is given with its start token."""
+        return max(min(self.config.block_size, self.max_positions - (len(history) - 1)), 0)
+
     def encode(self, tokens: Tensor, lengths: list[int]) -> EncodedSources:
         """`tokens` holds the sources end to end, [sum(lengths)]."""
-        assert self.encoder.positions is not None
         layout = Ragged(lengths, self.device)
+        memories, copied = self.memories(tokens, layout)
+        attended = torch.stack([layout.pad(memory).movedim(1, 3) for memory in memories])
+        return EncodedSources(lengths, attended, layout.pad(copied).transpose(1, 2))
+
+    def memories(self, tokens: Tensor, layout: Ragged) -> tuple[list[Tensor], Tensor]:
+        """Keys and values: each layer's, as from `project_sources`, and the soft copy's.
+
+        The soft copy's are [tokens, 2, width].
+        """
+        assert self.encoder.positions is not None
         embeddings = self.encoder.embedding(tokens) * self.encoder.embedding_scale
         positioned = embeddings + self.encoder.positions(layout.columns)
-        # The runner may overwrite its input.
-        states = self.encoder.runner.bidirectional(self._dropped(positioned.clone()), lengths)
-        attended = []
-        for layer in self.decoder.layers:
-            assert isinstance(layer, Layer)
-            attended.append(layout.pad(layer.cross_attention.project_source(states)).movedim(1, 3))
-        copied = layout.pad(torch.stack([positioned, embeddings], dim=1)).transpose(1, 2)
-        return EncodedSources(lengths, torch.stack(attended), copied)
+        copied = torch.stack([positioned, embeddings], dim=1)
+        # The runner may overwrite its input, so that is copied first.
+        states = self.encoder.runner.bidirectional(self._dropped(positioned), layout)
+        return list(project_sources(self.decoder.layers, states)), copied
 
     def decode(
         self, sources: EncodedSources, tokens: Tensor, masked: Tensor, lengths: list[int]
@@ -110,39 +120,12 @@ class SpecDrafter(nn.Module):
         tokens, masked: [sum(lengths)]. A masked token's id is not looked at.
         """
         layout = Ragged(lengths, self.device)
-        source_bias = padding_bias(sources.lengths, like=sources.copied)
-        inputs, positions = self._embed(layout, sources.copied, source_bias, tokens, masked)
-        source = sources.attended, sources.lengths
-        return self.decoder.runner.bidirectional(self._dropped(inputs), lengths, source, positions)
+        source = sources.attended, Ragged(sources.lengths, self.device)
+        inputs, positions = self.embed(tokens, masked, layout, sources.copied, source[1])
+        return self.decoder.runner.bidirectional(self._dropped(inputs), layout, source, positions)
 
-    def decode_padded(
-        self,
-        attended: Tensor,
-        copied: Tensor,
-        source_lengths: Tensor,
-        tokens: Tensor,
-        lengths: Tensor,
-        layout: Ragged,
-    ) -> Tensor:
-        """`decode` with all on the device: [rows, longest] tokens -> [rows, longest, width] states.
-
-        `attended` and `copied` come from `EncodedSources`. Lengths are [rows], and a mask is -1.
-        """
-        flat = layout.unpad(tokens)
-        source_bias = bias_past(source_lengths, copied.shape[2], copied.dtype)
-        inputs, positions = self._embed(layout, copied, source_bias, flat, flat < 0)
-        bias = bias_past(lengths, tokens.shape[1], copied.dtype)
-        context = Context(layout, bias, source=attended, source_bias=source_bias)
-        states = run_layers(self.decoder.layers, inputs, context, positions)
-        return layout.pad(self.decoder.final_norm(states))
-
-    def _embed(
-        self,
-        layout: Ragged,
-        copied: Tensor,
-        source_bias: Tensor | None,
-        tokens: Tensor,
-        masked: Tensor,
+    def embed(
+        self, tokens: Tensor, masked: Tensor, layout: Ragged, copied: Tensor, sources: Ragged
     ) -> tuple[Tensor, Tensor]:
         """The first layer's inputs, and the positions that are in them: [tokens, width] each."""
         assert self.decoder.positions is not None
@@ -152,7 +135,8 @@ class SpecDrafter(nn.Module):
         if self.copy_query is not None:
             queries = layout.pad(self.copy_query(positions))[:, None]
             keys, values = copied.split(1, dim=1)
-            copies = F.scaled_dot_product_attention(queries, keys, values, source_bias, scale=1.0)
+            bias = Mask(layout, sources.lengths).bias(0, copied.shape[2], copied.dtype)
+            copies = F.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
             masks = layout.unpad(copies[:, 0])
         if self.distances is not None:
             anchors = self._anchors(embeddings, masked, layout.columns)
