@@ -18,6 +18,7 @@ from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 import requests
@@ -30,6 +31,7 @@ from specdec.evaluation.bench.page import speed_against_quality
 from specdec.evaluation.bench.report import Json, by_batch_size, title
 from specdec.evaluation.bench.run import PLAIN
 from specdec.evaluation.harness import Measurement, System, comparison, in_groups, run_experiment
+from specdec.evaluation.harness.launches import count_launches, launch_row
 from specdec.evaluation.harness.ours import Ours
 from specdec.evaluation.harness.worker import converted_for_ctranslate2, in_own_process
 from specdec.evaluation.markdown import Row, markdown, number, ratio
@@ -65,6 +67,20 @@ HEADLINE = {
 SAMPLING_TASKS = {
     "en→de": (TO_GERMAN, NEWS, 16, "news/wmt-parallel.de.gz", None),
     "CNN/DailyMail": ("summarize: ", ARTICLES, 3, "cnndm/train.target.gz", 100),
+}
+# The model, the drafter, the inputs and their number, and the options.
+ONE_BY_ONE = Options(target_lang="de", batch_size=1)
+LAUNCHES = {
+    "t5-small": (T5_SMALL, "auto", NEWS, 60, ONE_BY_ONE),
+    "t5-base": (T5_BASE, "auto", NEWS, 40, ONE_BY_ONE),
+    "t5-base, batch size 32": (T5_BASE, "auto", NEWS, 96, replace(ONE_BY_ONE, batch_size=32)),
+    "Multi30k, independent drafter": (
+        str(PAIR / "verifier.pt"),
+        str(PAIR / "drafter.pt"),
+        CAPTIONS[4],
+        100,
+        Options(batch_size=1),
+    ),
 }
 # How many lines each number of the server's clients shares.
 CLIENTS = {1: 24, 4: 48, 16: 96, 64: 192}
@@ -295,6 +311,21 @@ class Tables:
         for command in (prepare, decode):
             subprocess.run(list(map(str, command)), env=os.environ | settings, check=True)
         return (work / "results.md").read_text("utf-8").split("\n\n", 1)[1].strip()
+
+    def launches(self) -> str:
+        rows = []
+        for work, (model, drafter, text, count, options) in LAUNCHES.items():
+            with patch.dict(os.environ, SPECDEC_SIMULATE_GPU="1"):
+                plain = _load(model, "none", "float32")
+            lines = self._lines(text, count)
+            turns = in_groups(lines, 1) if options.batch_size == 1 else [lines]
+            baseline = count_launches(Ours(plain, options), turns)
+            drafted = count_launches(Ours(plain.with_drafter(drafter), options), turns)
+            rows += [
+                {"Work": work, "Drafts": "no"} | launch_row(baseline, baseline),
+                {"Work": "", "Drafts": "yes"} | launch_row(drafted, baseline),
+            ]
+        return markdown(rows)
 
     def _lines(self, name: str, count: int) -> list[str]:
         lines = (self.corpora / name).read_text("utf-8").split("\n")

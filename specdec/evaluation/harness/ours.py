@@ -14,6 +14,8 @@ from specdec.loaders.opening import commit_of, open_verifier
 from specdec.options import Options, TextFiles
 from specdec.preprocess import Source, decoding_settings
 
+_MOST_TRIES = 4
+
 
 class Ours:
     """Decodes texts or token ids. If the options give no batch size, a turn is one batch."""
@@ -21,7 +23,9 @@ class Ours:
     def __init__(self, generator: Generator, options: Options) -> None:
         self.generator, self.options = generator, options.seeded()
 
-    def __call__(self, inputs: Sequence[str | Input | Source | list[int]]) -> Measurement:
+    def __call__(
+        self, inputs: Sequence[str | Input | Source | list[int]], is_timed: bool = True
+    ) -> Measurement:
         options = replace(self.options, batch_size=self.options.batch_size or len(inputs))
         given = [Source(x, number=n) if isinstance(x, list) else x for n, x in enumerate(inputs)]
 
@@ -30,7 +34,9 @@ class Ours:
                 job = self.generator.submit(given, options, cuts=True)
             return lambda: list(job.in_order())
 
-        finished, cost = timed(self.generator, decoding)
+        finished, cost = (
+            timed(self.generator, decoding) if is_timed else (decoding()(), Measurement())
+        )
         outputs = [each.outputs[0].tokens for each in finished]
         lengths = [each.accepted_lengths for each in finished]
         passes = sum(map(len, lengths))
@@ -45,7 +51,7 @@ def timed(
 
     A CUDA graph is recorded once in a model's life, so work that recorded one is timed again.
     """
-    for _ in range(2):
+    for _ in range(_MOST_TRIES):
         work, recorded = prepare(), generator.graphs_recorded
         generator.take_times()
         began = time.perf_counter()
