@@ -223,7 +223,9 @@ class DraftPolicy:
         if not self._members.are_several:
             return hoped_speed_up(costs, rows, 0.0, 0.0)
         described = self._described[drafter]
-        return hoped_speed_up(costs, rows, described.token_cost(self._model), described.row_seconds)
+        # A GPU drafts for all rows at once.
+        row_seconds = 0.0 if self._model.backend.is_gpu else described.row_seconds
+        return hoped_speed_up(costs, rows, described.token_cost(self._model), row_seconds)
 
 
 def drafting_slots(beams: int) -> int:

@@ -139,8 +139,11 @@ class HalfStoredLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != torch.float32:
             return self.forward(inputs.float()).to(inputs.dtype)
-        outputs = torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+        # `op` skips a search of the arguments, which takes a third of a small layer's time.
+        outputs = torch.ops.quantized.linear_dynamic_fp16.op(inputs, self.packed)
         return outputs if self.undo_scale is None else outputs.mul_(self.undo_scale)
+
+    __call__ = forward  # nothing hooks into a packed layer
 
 
 class OneDnnLinear(nn.Module):

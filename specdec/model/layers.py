@@ -1,4 +1,7 @@
-"""Transformer layers and position signals: trainable modules over flat [tokens, width] states."""
+"""Transformer layers and position signals: trainable modules over flat [tokens, width] states.
+
+A layer's parts are called by `forward`, as looking for hooks takes a twentieth of a small pass.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -164,7 +167,7 @@ class Layer(nn.Module):
 
     def _add(self, sublayer: nn.Module, norm: nn.Module, stream: Stream, *rest: object) -> Stream:
         states, inputs = add_norm(*stream, norm) if self.pre_norm else (stream[0], stream[0])
-        change = sublayer(inputs, *rest)
+        change = sublayer.forward(inputs, *rest)
         change = F.dropout(change, self.dropout) if self.training else change
         return (states, change) if self.pre_norm else (add_norm(states, change, norm)[1], None)
 
@@ -173,7 +176,7 @@ class Layer(nn.Module):
 def add_norm(states: Tensor, change: Tensor | None, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """The sum and its norm, [tokens, width] each."""
     states = states if change is None else states + change
-    return states, norm(states)
+    return states, norm.forward(states)
 
 
 def run_layers(
@@ -188,7 +191,7 @@ def run_layers(
     for index, layer in enumerate(layers):
         if index and positions is not None:
             states = states + positions
-        states, change = layer((states, change), context, index)
+        states, change = layer.forward((states, change), context, index)
     return add_norm(states, change, final_norm)[1]
 
 
