@@ -15,7 +15,7 @@ from specdec.decoding.request import Request
 from specdec.decoding.tensor_rules import RuleInputs, TensorRules, tensor_rules
 from specdec.kernels.bindings import buffer, call, zeros
 from specdec.model.blocks import bucket
-from specdec.model.cache import FIRST_CAPACITY
+from specdec.model.cache import FIRST_CAPACITY, PaddedCache
 from specdec.model.passes import Pass
 
 
@@ -35,7 +35,7 @@ class TorchBeamStep(BeamStep):
         graphs, blocks = self.graphs, [search.block(own) for search, own in nodes]
         contexts = [(search.rules, node.tokens) for search, own in nodes for node in own]
         rules, rows = tensor_rules(contexts[0][0], graphs.device), [*range(len(contexts))]
-        if graphs.records:
+        if isinstance(self.cache, PaddedCache):
             inputs, tokens = Pass.of(blocks, self.cache)
             size = tokens.shape[1]
             rows = [b.slot * size + index for b in blocks for index in range(len(b.tokens))]
@@ -55,6 +55,7 @@ class TorchBeamStep(BeamStep):
     def _pass(
         self, rules: TensorRules, count: int, inputs: Pass, tokens: Tensor, contexts: RuleInputs
     ) -> tuple[Tensor, Tensor]:
+        assert isinstance(self.cache, PaddedCache)
         states = self.model.run_pass(self.cache, inputs, tokens)
         return states, self._best(rules, count, states, contexts)
 

@@ -26,6 +26,7 @@ from specdec.kernels.bindings import (
     zeros,
 )
 from specdec.model.blocks import Block
+from specdec.model.native_cache import NativeCache
 from specdec.model.recording import Graphs
 
 
@@ -34,8 +35,10 @@ class NativeStep:
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self.model = model = members.model
+        cache = model.new_cache()
         assert model.native
-        self.cache, self._native = model.new_cache(), model.native
+        assert isinstance(cache, NativeCache)
+        self.cache, self._native = cache, model.native
         self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
         # Allocating the results for each pass would take a few microseconds.
         self._results_for = lru_cache(maxsize=16)(_new_results)
@@ -80,7 +83,7 @@ class NativeStep:
             most_passes = 1
         cache, count, native = self.cache, len(blocks), self._native
         room = max(most_passes, *sizes)
-        cache.reserve(max(len(row.tokens) for row in rows) - 1 + room)
+        cache.reserve({row.slot: len(row.tokens) - 1 + room for row in rows})
         states = torch.empty(most_passes * tokens, self.model.config.width, dtype=torch.float32)
         outputs, (steps, added, log_probs, counts) = self._results_for(count, room)
         call(

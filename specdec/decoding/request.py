@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["eos", "length"]
 _NO_STATES = torch.empty(0, 0)
+# Few translations have more tokens than this times their source's.
+_OUTPUT_RATIO = 1.25
+# The cells that a draft takes, and those that each beam has to itself.
+_CELLS_AHEAD, _CELLS_A_BEAM = 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +130,13 @@ class Request:
     @property
     def is_finished(self) -> bool:
         return bool(self.outputs) or self.error is not None or self.is_aborted
+
+    @property
+    def expected_cells(self) -> int:
+        """How much of the KV cache its output is likely to fill. The limit is mostly far more."""
+        length = min(round(_OUTPUT_RATIO * len(self.source)), self.rules.max_new_tokens)
+        beams = self.settings.beams
+        return length + _CELLS_AHEAD + (_CELLS_A_BEAM * beams.size if beams else 0)
 
     @property
     def draft_sampler(self) -> Sampler | None:

@@ -32,7 +32,7 @@ class TorchStep:
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self._model, self._graphs = members.model, graphs
-        self.cache = members.model.new_cache(graphs)
+        self.cache = graphs.new_cache(self._model.config.decoder, self._model.dtype)
         self.drafter = BatchDrafter(members, Workspace(self.cache, graphs, self.is_greedy))
         self._histories = self.drafter.histories
 

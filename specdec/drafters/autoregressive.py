@@ -96,7 +96,7 @@ class RecordedChains(TensorProposer):
 
     def __init__(self, model: EncoderDecoder, verifier_vocab_size: int, graphs: Graphs) -> None:
         self._model, self._verifier_vocab_size, self._graphs = model, verifier_vocab_size, graphs
-        self.cache = model.new_cache(graphs)
+        self.cache = graphs.new_cache(model.config.decoder, model.dtype)
 
     @property
     def stores(self) -> tuple:

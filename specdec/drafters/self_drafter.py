@@ -20,6 +20,7 @@ from specdec.model.backend import Backend
 from specdec.model.blocks import Block
 from specdec.model.layers import ACTIVATIONS
 from specdec.model.native import decoder_fields
+from specdec.model.native_cache import NativeCache
 from specdec.model.runners import NativeRunner
 from specdec.model.transformer import EncoderDecoder
 
@@ -104,10 +105,11 @@ class SelfDrafter(Proposer):
 
     def __init__(self, decoder: RoundedDecoder, workspace: Workspace) -> None:
         self._decoder, self._drafts = decoder, NativeDrafts(decoder.library.draft_self)
+        assert isinstance(workspace.cache, NativeCache)
         self._cache = workspace.cache
 
     def draft(self, rows: Sequence[Row]) -> list[Block]:
-        self._cache.reserve(max(len(row.tokens) + row.limit for row in rows))
+        self._cache.reserve({row.slot: len(row.tokens) + row.limit for row in rows})
         # With lenience, the rejection test needs the distribution behind each token.
         stated = {
             row: torch.empty(row.limit, self._decoder.vocab_size, dtype=torch.float32)

@@ -139,7 +139,8 @@ def _native_passes(model: EncoderDecoder) -> dict[int, Callable[[int], object]]:
     """A function that runs a pass, for each number of tokens."""
     step = NativeStep(Members(model, ()), model.unpadded)
     rows = {size: _rows(step.cache, 1, size) for size in _TIMED_TOKENS}
-    step.cache.source.zero_()
+    step.cache.make_room([0])
+    step.cache.sources[0].zero_()
 
     def run(size: int, _: int) -> None:
         step.verify(rows[size], _Filler().draft(rows[size]))

@@ -264,6 +264,7 @@ class Engine:
         began = time.perf_counter()
         slots, sources = [r.slot for r in requests], [r.source for r in requests]
         encoded = self.model.start(step.cache, slots, sources, self.graphs)
+        step.cache.expect({request.slot: request.expected_cells for request in requests})
         for request, states in zip(requests, encoded, strict=True):
             request.encoder_states = states
         if self.model.device.type == "cuda":

@@ -21,8 +21,8 @@ _DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 _CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
 # How many copies of its logits a pass holds at once.
 _LOGIT_COPIES, _LOGIT_COPIES_SAMPLING = 3, 8
-# Python's objects for one candidate of one beam, and the cells that a beam is expected to fill.
-_CANDIDATE_BYTES, _CELLS_A_BEAM = 300, 8
+# Python's objects for one candidate of one beam.
+_CANDIDATE_BYTES = 300
 
 
 class Footprint(NamedTuple):
@@ -132,13 +132,8 @@ def default_batch_size(model: EncoderDecoder) -> int:
 
 
 def expected_cells(request: Request) -> int:
-    """How much of the output cache to set aside when a request starts.
-
-    An output is taken to be as long as its source. Its limit would waste most of the budget.
-    """
-    beams = request.settings.beams
-    length = min(len(request.source), request.rules.max_new_tokens)
-    return bucket(length + (_CELLS_A_BEAM * beams.size if beams else 0), FIRST_CAPACITY)
+    """How much of the output cache to set aside when a request starts."""
+    return bucket(request.expected_cells, FIRST_CAPACITY)
 
 
 def needed_cells(request: Request) -> int:

@@ -129,10 +129,6 @@ class Block:
         return max(map(max, self.paths)) + 1
 
 
-def cells_needed(blocks: Sequence[Block], cached: Mapping[int, int]) -> int:
-    return max(cached[block.slot] + block.cells for block in blocks)
-
-
 def tokens_and_positions(
     blocks: Sequence[Block], cached: Mapping[int, int], device: torch.device
 ) -> tuple[Tensor, Tensor]:

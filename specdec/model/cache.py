@@ -1,29 +1,21 @@
-"""The keys and values that a decoder keeps between passes, and the memory that they lie in."""
+"""The keys and values that a decoder keeps between passes. native_cache.py has the C code's."""
 
 import math
-import mmap
-import sys
-import weakref
-from collections import deque
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import ClassVar, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.bindings import Fields, Library, Pointer, stored, struct
 from specdec.kernels.fusion import fused
 from specdec.model.blocks import Ragged, bucket
 from specdec.model.config import StackConfig
+from specdec.model.pages import recycled_bytes
 
 Item = TypeVar("Item")
 
 FIRST_CAPACITY = 64
-_WORTH_KEEPING = 4 << 20
-# Buffers of finished caches: enough for a source, a target and its enlargement.
-_spares: deque[mmap.mmap] = deque(maxlen=3)
 
 
 class Extent(NamedTuple):
@@ -47,48 +39,25 @@ class Extent(NamedTuple):
         return [by_slot.get(self.first + row, idle) for row in range(len(self.sizes))]
 
 
-class KVCache:
+class KVCache(ABC):
     """Preallocated keys and values, with one length for each slot of the batch.
 
-    `target` and `source` are [layers, slots, 2, heads, capacity, head_width]. A pass writes its
-    tokens just past a slot's length and `keep` then commits some of them, so rejecting is free.
+    A pass writes its tokens just past a slot's length and then commits some of them, so rejecting
+    is free.
     """
 
     # Whether it is worth keeping for the next batch once its own batch is empty.
     is_reusable: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        stack: StackConfig,
-        dtype: torch.dtype,
-        device: torch.device,
-        library: Library | None = None,
-    ) -> None:
-        """For the C code, a head's source keys lie as [capacity / panel, head_width, panel]."""
-        self._library = library
-        shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
-        self.target = torch.zeros(shape, dtype=dtype, device=device)
-        self.source = torch.zeros(shape, dtype=dtype, device=device)
+    def __init__(self) -> None:
         self.lengths: dict[int, int] = {}
         self.source_lengths: dict[int, int] = {}
         # By slot: the source that it holds, and what was made of it, such as the encoder's states.
         self.encoded: dict[int, tuple[tuple[int, ...], Tensor]] = {}
         self._closed: set[int] = set()
-        self._native: tuple[Tensor, Tensor, Pointer] | None = None
 
     def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
-        """Empty these slots, and make room for their sources."""
-        in_use = self.source_lengths.keys() - self._closed - set(slots)
-        room = self.room_for(max([*source_lengths, *map(self.source_lengths.__getitem__, in_use)]))
-        if max(slots) >= self.source.shape[1]:  # new slots need no room for finished sources
-            self.source = self.source[:, :, :, :, :room]
-            self.encoded = {
-                slot: held
-                for slot, held in self.encoded.items()
-                if self.room_for(len(held[0])) <= room
-            }
-        self.source = self._enlarged(self.source, max(slots) + 1, room)
-        self.target = self._enlarged(self.target, max(slots) + 1, FIRST_CAPACITY)
+        """Empty these slots, for sources of these lengths."""
         self.source_lengths.update(zip(slots, source_lengths, strict=True))
         self.lengths.update(dict.fromkeys(slots, 0))
         self._closed -= set(slots)
@@ -98,7 +67,7 @@ class KVCache:
         sources: Mapping[int, tuple[int, ...]],
         encode: Callable[[dict[int, tuple[int, ...]]], Mapping[int, Tensor]],
     ) -> None:
-        """Open these slots. A source that the cache holds, or that comes twice, is only copied.
+        """Open these slots. A source that the cache holds, or that comes twice, is shared.
 
         `encode` stores the other sources, and returns what `encoded` is to hold for each slot.
         """
@@ -120,6 +89,56 @@ class KVCache:
         """Free the encoder's states of a cache that is kept while no request uses it."""
         self.encoded = {}
 
+    def expect(self, cells: Mapping[int, int]) -> None:  # noqa: B027
+        """By slot: how many cells its output is likely to fill."""
+
+    def keep(self, slot: int, path: Sequence[int]) -> None:
+        """Commit the tokens at these rising indices of the slot's latest block."""
+        start = self.lengths[slot]
+        if path[-1] != len(path) - 1:  # a tree's path has gaps to close
+            block = self.target_of(slot)[:, :, :, start:]
+            block[:, :, :, : len(path)] = block[:, :, :, list(path)]
+        self.lengths[slot] = start + len(path)
+
+    def room_for(self, length: int) -> int:
+        """The capacity that a source of this length takes."""
+        return length
+
+    @abstractmethod
+    def target_of(self, slot: int) -> Tensor:
+        """[layers, 2, heads, capacity, head_width]"""
+
+    @abstractmethod
+    def share_sources(self, origins: Mapping[int, int]) -> None:
+        """`origins` maps each slot to the one whose source it is to have."""
+
+
+class TensorCache(KVCache):
+    """For PyTorch. `target` and `source` are [layers, slots, 2, heads, capacity, head_width]."""
+
+    def __init__(self, stack: StackConfig, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        shape = (stack.layers, 0, 2, stack.heads, 0, stack.head_width)
+        self.target = torch.zeros(shape, dtype=dtype, device=device)
+        self.source = torch.zeros(shape, dtype=dtype, device=device)
+
+    def open(self, slots: Sequence[int], source_lengths: Sequence[int]) -> None:
+        in_use = self.source_lengths.keys() - self._closed - set(slots)
+        room = self.room_for(max([*source_lengths, *map(self.source_lengths.__getitem__, in_use)]))
+        if max(slots) >= self.source.shape[1]:  # new slots need no room for finished sources
+            self.source = self.source[:, :, :, :, :room]
+            self.encoded = {
+                slot: held
+                for slot, held in self.encoded.items()
+                if self.room_for(len(held[0])) <= room
+            }
+        self.source = self._enlarged(self.source, max(slots) + 1, room)
+        self.target = self._enlarged(self.target, max(slots) + 1, FIRST_CAPACITY)
+        super().open(slots, source_lengths)
+
+    def target_of(self, slot: int) -> Tensor:
+        return self.target[:, slot]
+
     def reserve(self, length: int) -> None:
         """Make room for `length` target tokens. It doubles, so a high limit costs nothing."""
         if length > self.target.shape[4]:
@@ -127,22 +146,10 @@ class KVCache:
 
     def store_sources(self, memories: Iterable[Tensor], slots: Tensor, layout: Ragged) -> None:
         """Each layer's keys and values, [tokens, 2, heads, head_width], into the [rows] slots."""
-        assert self._library is None, "the C code stores them itself"
         for store, memory in zip(self.source, memories, strict=True):
             store[slots, :, :, : layout.shape[1]] = layout.pad(memory).movedim(1, 3)
 
-    def native(self) -> Pointer:
-        """The `Cache` for the C code. It is valid until the cache next grows."""
-        known = self._native
-        if not (known and known[0] is self.target and known[1] is self.source):
-            cache = struct(
-                "Cache", target=store_fields(self.target), source=store_fields(self.source)
-            )
-            known = self._native = self.target, self.source, cache
-        return known[2]
-
     def share_sources(self, origins: Mapping[int, int]) -> None:
-        """Copy sources between slots. `origins` maps each slot to the one to copy from."""
         encoded = {slot: self.encoded[origin] for slot, origin in origins.items()}
         copies = {}
         for slot, origin in origins.items():
@@ -187,39 +194,22 @@ class KVCache:
     def stores(self) -> tuple[Tensor, Tensor]:
         return self.target, self.source
 
-    def keep(self, slot: int, path: Sequence[int]) -> None:
-        """Commit the tokens at these rising indices of the slot's latest block."""
-        start = self.lengths[slot]
-        if path[-1] != len(path) - 1:  # a tree's path has gaps to close
-            block = self.target[:, slot, :, :, start:]
-            block[:, :, :, : len(path)] = block[:, :, :, list(path)]
-        self.lengths[slot] = start + len(path)
-
-    def room_for(self, length: int) -> int:
-        """The C code reads keys and values in whole panels, so it needs some padding."""
-        if self._library is None:
-            return length
-        return self._library.source_capacity(length, self.source.shape[5])
-
     def _enlarged(self, store: Tensor, slots: int, capacity: int) -> Tensor:
         layers, old_slots, _, heads, old_capacity, head_width = store.shape
         if slots <= old_slots and capacity <= old_capacity:
             return store
-        self._native = None  # it would keep the old one alive
         shape = (layers, max(slots, old_slots), 2, heads, max(capacity, old_capacity), head_width)
         if store.is_cpu:
             larger = recycled_bytes(math.prod(shape) * store.itemsize).view(store.dtype).view(shape)
         else:
             larger = store.new_empty(shape)
-        if self._library is None:
-            larger.zero_()  # PyTorch's attention multiplies even hidden values by their weight of 0
-        # Finished slots are not copied, as pages that stay untouched cost no memory.
+        larger.zero_()  # attention multiplies even hidden values by their weight of 0
         for slot in set(range(old_slots)) - (self._closed if store is self.target else set()):
             larger[:, slot, :, :, :old_capacity] = store[:, slot]
         return larger
 
 
-class PaddedCache(KVCache):
+class PaddedCache(TensorCache):
     """For CUDA graphs. Its sizes are powers of two, so it seldom moves and few graphs serve."""
 
     # Its graphs take far longer to record than a line to decode.
@@ -278,47 +268,3 @@ def resized(tensor: Tensor, *sizes: int) -> Tensor:
     common = tuple(map(slice, map(min, sizes, tensor.shape)))
     new[common] = tensor[common]
     return new
-
-
-def store_fields(store: Tensor) -> Fields:
-    """A `Store` for the C code, from [layers, slots, 2, heads, capacity, head_width]."""
-    return {"keys_values": stored(store), "slots": store.shape[1], "capacity": store.shape[4]}
-
-
-def recycled_bytes(size: int) -> Tensor:
-    """Uninitialised bytes, if possible from an earlier cache: fresh pages are slow to fault in.
-
-    While a buffer waits it is marked as free, so the kernel can take it back if it needs to.
-    """
-    if size < _WORTH_KEEPING or sys.platform != "linux":
-        return torch.empty(size, dtype=torch.uint8)
-    pages = _take_spare(size) or _fresh_pages(size)
-    array = np.frombuffer(pages, np.uint8, size)
-    weakref.finalize(array, _leave, pages).atexit = False
-    return torch.from_numpy(array)
-
-
-def _take_spare(size: int) -> mmap.mmap | None:
-    for pages in sorted(_spares.copy(), key=len):
-        if len(pages) >= size:
-            with suppress(ValueError, IndexError):  # another thread took it first
-                _spares.remove(pages)
-                return pages
-    return None
-
-
-def _fresh_pages(size: int) -> mmap.mmap:
-    _spares.clear()  # they are too small, and would stay resident beside the new pages
-    try:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError from error
-    with suppress(OSError):  # huge pages take an eighth of the time to fill
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
-
-
-def _leave(pages: mmap.mmap) -> None:
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_FREE)
-        _spares.append(pages)

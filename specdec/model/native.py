@@ -20,8 +20,8 @@ from specdec.kernels.bindings import (
     stored,
     struct,
 )
-from specdec.model.cache import KVCache
 from specdec.model.config import StackConfig
+from specdec.model.native_cache import NativeCache
 from specdec.model.runners import NativeRunner, norm_fields, sequence_list
 
 
@@ -53,7 +53,7 @@ class NativeModel:
 
     def encode(
         self,
-        cache: KVCache,
+        cache: NativeCache,
         slots: Sequence[int],
         sources: Sequence[Sequence[int]],
         states: Tensor | None = None,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdec.model.attention import Ancestry, Mask, TreeMask
 from specdec.model.blocks import Block, Ragged, ancestors_of, on_host
-from specdec.model.cache import Extent, KVCache
+from specdec.model.cache import Extent, TensorCache
 from specdec.model.layers import Context
 from specdec.model.recording import Graphs
 
@@ -29,13 +29,13 @@ class Pass(NamedTuple):
     ancestry: Ancestry | None = None
 
     @classmethod
-    def chains(cls, extent: Extent, cache: KVCache) -> "Pass":
+    def chains(cls, extent: Extent, cache: TensorCache) -> "Pass":
         """On the host, as is the result of `of`."""
         starts, source_lengths = cache.lengths_in(extent)
         return cls(extent, on_host(starts), on_host(source_lengths))
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], cache: KVCache) -> tuple["Pass", Tensor]:
+    def of(cls, blocks: Sequence[Block], cache: TensorCache) -> tuple["Pass", Tensor]:
         """For blocks whose paths may have any cells. Also returns their tokens, [rows, longest]."""
         # Padding is written to a spare cell, after all others.
         cells = cache.room_for_cells(max(block.cells for block in blocks) + 1)
@@ -58,7 +58,7 @@ class Pass(NamedTuple):
         )
         return cls.chains(extent, cache)._replace(ancestry=ancestry), on_host(tokens)
 
-    def context(self, cache: KVCache, relative_bias: Tensor | None) -> Context:
+    def context(self, cache: TensorCache, relative_bias: Tensor | None) -> Context:
         extent, layout = self.extent, Ragged(self.extent.sizes, self.starts.device)
         return Context(
             TreeMask(layout, self.starts, self.ancestry, relative_bias),

@@ -19,7 +19,7 @@ from torch.profiler import record_function
 from specdec.errors import first_line, is_out_of_memory
 from specdec.kernels.fusion import Fusion, tensors_in
 from specdec.model.blocks import Ragged, bucket
-from specdec.model.cache import KVCache, PaddedCache
+from specdec.model.cache import PaddedCache, TensorCache
 from specdec.model.config import StackConfig
 from specdec.model.cuda import CudaRecorder, recorder_for
 
@@ -70,8 +70,8 @@ class Graphs:
         """The same for each of the [rows] counts."""
         return Ragged([bound] * len(counts) if self.records else counts.tolist(), self.device)
 
-    def new_cache(self, stack: StackConfig, dtype: torch.dtype) -> KVCache:
-        return (PaddedCache if self.records else KVCache)(stack, dtype, self.device)
+    def new_cache(self, stack: StackConfig, dtype: torch.dtype) -> TensorCache:
+        return (PaddedCache if self.records else TensorCache)(stack, dtype, self.device)
 
     def send(self, message: Value) -> Value:
         """Nested tuples with the host's tensors -> the same on the device, in one transfer.

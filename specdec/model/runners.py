@@ -20,10 +20,10 @@ from specdec.kernels.bindings import (
     struct,
 )
 from specdec.model.attention import Mask
-from specdec.model.blocks import Block, Ragged, cells_needed
-from specdec.model.cache import KVCache, store_fields
+from specdec.model.blocks import Block, Ragged
 from specdec.model.config import StackConfig
 from specdec.model.layers import ACTIVATIONS, Context, Stream, run_layers
+from specdec.model.native_cache import NativeCache, store_list
 
 _C_ACTIVATIONS = {
     ACTIVATIONS["relu"]: C.RELU,
@@ -43,9 +43,6 @@ class LayerRunner(Protocol):
     [tables, heads, 2 * reach + 1], which is indexed by a key's position minus the query's.
     """
 
-    def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        """An empty cache, in the layout that this runner reads."""
-
     def bidirectional(
         self,
         states: Tensor,
@@ -59,9 +56,6 @@ class LayerRunner(Protocol):
 class TorchRunner:
     def __init__(self, layers: Iterable[Any], final_norm: nn.Module, bias: Tensor | None) -> None:
         self._layers, self._final_norm, self.bias = layers, final_norm, bias
-
-    def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        return KVCache(config, dtype, device)
 
     def bidirectional(
         self,
@@ -103,10 +97,10 @@ class NativeRunner:
         # Beside int8 weights, keys and values in float32 would be most of what a batch's pass
         # reads, and their rounding to 16 bits is slight beside that of the weights.
         is_int8 = first.feed_forward.up.weight_dtype == torch.int8
-        self._cache_dtype = torch.float16 if is_int8 else None
+        self._cache_dtype = torch.float16 if is_int8 else torch.float32
 
-    def new_cache(self, config: StackConfig, dtype: torch.dtype, device: torch.device) -> KVCache:
-        return KVCache(config, self._cache_dtype or dtype, device, self._library)
+    def new_cache(self, config: StackConfig) -> NativeCache:
+        return NativeCache(config, self._cache_dtype, self._library)
 
     def bidirectional(
         self,
@@ -118,15 +112,15 @@ class NativeRunner:
         stores: Fields = {}
         details: list[Fields] = [{}] * len(layout.sizes)
         if source:
-            stores = {"source": store_fields(source[0].contiguous())}
+            stores = {"source": store_list(each.contiguous() for each in source[0].unbind(1))}
             details = [{"slot": row, "source_length": n} for row, n in enumerate(source[1].sizes)]
         sequences = sequence_list(layout.sizes, details)
         added = buffer(None if positions is None else positions.contiguous())
         return self._run(states, struct("Cache", **stores), sequences, ABSENT, added)
 
-    def decode(self, states: Tensor, cache: KVCache, blocks: Sequence[Block]) -> Tensor:
+    def decode(self, states: Tensor, cache: NativeCache, blocks: Sequence[Block]) -> Tensor:
         """Blocks whose tokens see the cache and their own ancestors."""
-        cache.reserve(cells_needed(blocks, cache.lengths))
+        cache.reserve({block.slot: cache.lengths[block.slot] + block.cells for block in blocks})
         details = [
             {
                 "slot": slot,

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from specdec.model.attention import TreeMask
 from specdec.model.backend import Backend
 from specdec.model.blocks import Block, Ragged, to_device, tokens_and_positions
-from specdec.model.cache import KVCache
+from specdec.model.cache import KVCache, TensorCache
 from specdec.model.config import AbsolutePositions, ModelConfig
 from specdec.model.layers import Layer, RelativeBias, make_norm, project_sources
 from specdec.model.native import NativeModel, check_input
+from specdec.model.native_cache import NativeCache
 from specdec.model.passes import Pass, Sources, source_groups
 from specdec.model.recording import Graphs
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
@@ -95,9 +96,9 @@ class EncoderDecoder(nn.Module):
         return self.config.decoder.cached_values * self.dtype.itemsize
 
     def new_cache(self, graphs: Graphs | None = None) -> KVCache:
-        if graphs and graphs.records:
-            return graphs.new_cache(self.config.decoder, self.dtype)
-        return self.decoder.runner.new_cache(self.config.decoder, self.dtype, self.device)
+        if isinstance(self.decoder.runner, NativeRunner):
+            return self.decoder.runner.new_cache(self.config.decoder)
+        return (graphs or self.unpadded).new_cache(self.config.decoder, self.dtype)
 
     @cached_property
     def unpadded(self) -> Graphs:
@@ -124,9 +125,12 @@ class EncoderDecoder(nn.Module):
         self, cache: KVCache, graphs: Graphs, sources: Mapping[int, tuple[int, ...]]
     ) -> dict[int, Tensor]:
         by_slot: dict[int, Tensor] = {}
+        if isinstance(cache, NativeCache):
+            cache.make_room(sources)
         for slots, group in source_groups(sources, graphs, self.config.encoder.max_positions):
             own = [sources[slot] for slot in slots]
             if native := self.native:
+                assert isinstance(cache, NativeCache)
                 for source in own:
                     check_input(source, len(source), self.config.encoder)
                 given = None if native.encoder else self.encode(own).contiguous()
@@ -137,7 +141,7 @@ class EncoderDecoder(nn.Module):
             by_slot |= {slot: part[: len(source)] for slot, source, part in parts}
         return by_slot
 
-    def _read(self, cache: KVCache, sources: Sources) -> Tensor:
+    def _read(self, cache: TensorCache, sources: Sources) -> Tensor:
         layout = sources.layout
         states = self._encode(sources.tokens, layout)
         cache.store_sources(project_sources(self.decoder.layers, states), sources.slots, layout)
@@ -159,8 +163,10 @@ class EncoderDecoder(nn.Module):
         The new keys and values count only once `cache.keep` has committed them.
         """
         if isinstance(runner := self.decoder.runner, NativeRunner):
+            assert isinstance(cache, NativeCache)
             states = self.decoder.embed(*tokens_and_positions(blocks, cache.lengths, self.device))
             return runner.decode(states, cache, blocks)
+        assert isinstance(cache, TensorCache)
         graphs = graphs or self.unpadded
         inputs, tokens = graphs.send(Pass.of(blocks, cache))
         states = graphs.run("decode", self.run_pass, cache, inputs, tokens)
@@ -169,7 +175,7 @@ class EncoderDecoder(nn.Module):
         size = tokens.shape[1]
         return torch.cat([states[b.slot * size :][: len(b.tokens)] for b in blocks])
 
-    def run_pass(self, cache: KVCache, inputs: Pass, tokens: Tensor) -> Tensor:
+    def run_pass(self, cache: TensorCache, inputs: Pass, tokens: Tensor) -> Tensor:
         """The same in PyTorch, from [rows, longest] tokens that are on the device."""
         runner, positions = self.decoder.runner, None
         assert isinstance(runner, TorchRunner)

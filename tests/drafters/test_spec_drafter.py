@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 
 import specdec
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
-from specdec.drafters.independent.model import EncodedSources, SpecDrafter
+from specdec.drafters.independent.model import SpecDrafter
 from specdec.drafters.independent.training import (
     GlancingSchedule,
     count_passes,
@@ -57,11 +57,10 @@ def assert_gives_the_authors_logits(model):
     cases = AUTHORS["cases"]
     inputs = [case["accepted"] + [-1] * case["block_size"] for case in cases]
     together = encode(model, [case["source"] for case in cases])
-    one_by_one = EncodedSources.join([encode(model, [case["source"]]) for case in cases])
-    tokens = flat(inputs)
-    for sources in (together, one_by_one):
-        states = model.decode(sources, tokens, tokens < 0, [len(row) for row in inputs])
-        expected = flat(case["logits"] for case in cases)
+    for sources, rows in [(together, range(len(cases))), (together.select([1]), [1])]:
+        tokens, lengths = flat(inputs[row] for row in rows), [len(inputs[row]) for row in rows]
+        states = model.decode(sources, tokens, tokens < 0, lengths)
+        expected = flat(cases[row]["logits"] for row in rows)
         torch.testing.assert_close(model.output(states[tokens < 0]), expected, atol=1e-4, rtol=0)
 
 

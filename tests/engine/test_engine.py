@@ -167,7 +167,8 @@ def test_a_request_that_overflows_costs_no_other_a_pass(options, tiny, monkeypat
 
     def overflows(cache, *rest):
         states = start(cache, *rest)
-        cache.source[:, bad.slot] = math.nan
+        source = cache.sources[bad.slot] if model.native else cache.source[:, bad.slot]
+        source.fill_(math.nan)
         return states
 
     monkeypatch.setattr(model, "start", overflows)

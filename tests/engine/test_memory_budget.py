@@ -9,6 +9,7 @@ from scripted import before_each_pass, drain, request_for
 
 import specdec
 from specdec.engine import memory
+from specdec.model.native_cache import NativeCache
 
 
 @pytest.fixture
@@ -24,6 +25,15 @@ def within(tiny, monkeypatch):
     return loaded
 
 
+def held_by(cache):
+    """In bytes, with the dead parts of buffers that are still in use."""
+    is_native = isinstance(cache, NativeCache)
+    tensors = [*cache.sources.values(), *cache.targets.values()] if is_native else cache.stores
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
 @pytest.mark.parametrize("options", [{}, {"beam": 4}])
 def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny, monkeypatch):
     options = {"min_new_tokens": 150, "max_new_tokens": 150, "batch_tokens": 1000, **options}
@@ -32,7 +42,7 @@ def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny
 
     def watched(batch):
         requests, cache = step(batch), batch.step.cache
-        held.append((len(requests), cache.source.nbytes + cache.target.nbytes))
+        held.append((len(requests), held_by(cache)))
         return requests
 
     monkeypatch.setattr(generator._engine, "_run_pass", watched)
@@ -45,9 +55,9 @@ def test_the_caches_stay_within_the_budget_as_outputs_grow(options, within, tiny
 
 def test_short_sources_count_with_their_padding(within, monkeypatch):
     generator, held = within(1 << 20), []
-    before_each_pass(monkeypatch, lambda c, _: held.append(c.source.nbytes + c.target.nbytes))
+    before_each_pass(monkeypatch, lambda c, _: held.append(held_by(c)))
     generator.generate(["a"] * 200, batch_size=200, batch_tokens=1000, max_new_tokens=2)
-    assert 1 << 18 < max(held) <= 1 << 20
+    assert 1 << 16 < max(held) <= 1 << 20
 
 
 def test_a_request_over_the_budget_runs_alone_and_is_not_starved(within):

@@ -36,17 +36,28 @@ SETS_A_SIZE = (
 )
 
 
-def buffers_in(value, name):
+def slot_of(entry_point, arguments):
+    """A slot of the cache that the call uses."""
+    for kind, argument in zip(ffi.typeof(entry_point).args, arguments, strict=True):
+        if kind.cname in ("RequestList", "SequenceList"):
+            return argument.data[0].slot
+    return next((each for each in arguments if isinstance(each, int)), None)
+
+
+def buffers_in(value, name, slot=None, unused=()):
     """Yields (name, buffer) for every buffer that can be reached from a C value."""
     kind = ffi.typeof(value) if isinstance(value, ffi.CData) else None
     if kind and kind.kind == "pointer" and value:
-        yield from buffers_in(value[0], name)
+        yield from buffers_in(value[0], name, slot, unused)
     elif kind and kind.kind == "struct":
         fields = [field for field, _ in kind.fields]
         if fields[1] not in ("length", "bytes"):
             for field in fields:
                 owner = kind.cname.removeprefix("struct ")
-                yield from buffers_in(getattr(value, field), f"{owner}.{field}")
+                yield from buffers_in(getattr(value, field), f"{owner}.{field}", slot, unused)
+        elif name.startswith("Cache."):  # a call checks only the slots that it uses
+            if slot is not None and slot < value.length and name not in unused:
+                yield from buffers_in(value.data[slot], name)
         elif getattr(value, fields[1]):
             yield name, value
             if kind.cname.endswith("List"):
@@ -116,8 +127,10 @@ def test_every_buffer_that_is_one_short_is_refused(watch_calls):
     refused = defaultdict(set)
 
     def shorten_each(entry_name, entry_point, arguments):
+        slot = slot_of(entry_point, arguments)
+        unused = ["Cache.target"] if entry_name in ("encode", "read_source") else []
         for kind, argument in zip(ffi.typeof(entry_point).args, arguments, strict=True):
-            for name, found in buffers_in(argument, f"{entry_name}.{kind.cname}"):
+            for name, found in buffers_in(argument, f"{entry_name}.{kind.cname}", slot, unused):
                 if name.endswith(SETS_A_SIZE):
                     continue
                 size = ffi.typeof(found).fields[1][0]

@@ -22,7 +22,7 @@ from specdec.kernels.bindings import (
 )
 from specdec.model.blocks import Block
 from specdec.model.native import embedding_fields, key_value_matrices
-from specdec.model.runners import norm_fields, sublayer_fields
+from specdec.model.runners import NativeRunner, norm_fields, sublayer_fields
 from specdec.model.transformer import Stack
 
 
@@ -75,9 +75,10 @@ class NativeAttachedDrafter(Proposer):
         self._library, self._weights, self._native = library, weights, native
         self._drafts = NativeDrafts(library.draft_attached)
         stack = weights.model.config.stack
-        self._cache = weights.runner.new_cache(stack, torch.float32, weights.device)
+        assert isinstance(weights.runner, NativeRunner)
+        self._cache = weights.runner.new_cache(stack)
         # This cache is too small to gain from float16, which would change some drafts.
-        self._cache.target = self._cache.target.float()
+        self._cache.target_dtype = torch.float32
         # By slot: the tokens whose anchors it holds. Its candidates are in `cache.encoded`.
         self._tokens: dict[int, list[int]] = {}
         self._new_slots: set[int] = set()
@@ -90,7 +91,7 @@ class NativeAttachedDrafter(Proposer):
 
     def draft(self, rows: Sequence[Row]) -> list[Block]:
         cache, anchors = self._cache, []
-        cache.reserve(max(len(row.tokens) for row in rows) + self._native.block_size)
+        cache.reserve({row.slot: len(row.tokens) + self._native.block_size for row in rows})
         for row in rows:
             slot, tokens, cached = row.slot, row.tokens, cache.lengths[row.slot]
             anchors.append(
@@ -119,6 +120,7 @@ class NativeAttachedDrafter(Proposer):
 
     def _read_source(self, slot: int, request: Request) -> Tensor:
         tokens = integers(self._weights.source_of(request))
+        self._cache.make_room([slot])
         length = self._library.memory_length(self._native, tokens.length)
         memory = torch.empty(length, dtype=torch.int64)
         buffers = tokens, buffer(request.encoder_states), buffer(memory)

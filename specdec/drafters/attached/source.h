@@ -223,7 +223,7 @@ Outcome read_source(const Attached *model, const Cache *cache, int64_t slot, Tok
     TRY(check_attached(model));
     // Every draft comes after this call, so this long list is checked only here.
     REQUIRE(are_indices(model->frequent.data, model->frequent.length, vocabulary));
-    TRY(check_slot(model->stack, cache, slot, 0, length));
+    TRY(check_source(model->stack, cache, slot, length));
     REQUIRE(are_in_vocabulary(tokens, vocabulary));
     REQUIRE(encoded.length >= length * model->embedding.width);
     REQUIRE(memory.length >= memory_length(model, length));

@@ -6,9 +6,8 @@ typedef struct {
     const Independent *model;
     // Its `source` has a slot for each request.
     Pass pass;
-    // [requests, 2, capacity, width]: the soft copy's keys and values.
-    const float *copied;
-    const int64_t *source_lengths;
+    // For each request, [2, source length, width]: the soft copy's keys and values.
+    const FloatBuffer *copied;
     const Request *requests;
     const Drafts *drafts;
     // For each request: whether its draft is a tree, and not a chain.
@@ -25,13 +24,12 @@ static void embed_mask(const IndependentJob *job, int64_t index, int64_t distanc
     const Independent *model = job->model;
     const Embedding *embedding = &model->decoder.embedding;
     Tokens history = job->requests[index].history;
-    int64_t width = embedding->width, length = job->source_lengths[index];
+    int64_t width = embedding->width, length = job->pass.source.data[index].capacity;
     float vector[width];
     memset(to, 0, sizeof(vector));
     if (model->copy_queries.data) {
         const float *query = model->copy_queries.data + (history.length - 1 + distance) * width;
-        const float *keys = job->copied + index * 2 * job->pass.source.capacity * width;
-        const float *values = keys + job->pass.source.capacity * width;
+        const float *keys = job->copied[index].data, *values = keys + length * width;
         float *weights = job->work.scratch + team.thread * job->work.scratch_each;
         for (int64_t pos = 0; pos < length; pos++)
             weights[pos] = dot(query, keys + pos * width, width);
@@ -85,7 +83,7 @@ static void independent_job(void *arguments) {
     for (int64_t index = 0, first = 0; index < count && !team.thread; index++) {
         int64_t known = job->requests[index].history.length - 1;
         int64_t size = MIN(known + block_size, embedding->max_positions);
-        job->sequences[index] = (Sequence){first, size, index, 0, job->source_lengths[index]};
+        job->sequences[index] = (Sequence){first, size, index, 0, job->pass.source.data[index].capacity};
         first += size;
     }
     barrier();
@@ -135,27 +133,26 @@ static Outcome check_independent(const Independent *model) {
     return SUCCESS;
 }
 
-Outcome draft_independent(const Independent *model, const Store *attended, FloatBuffer copied,
-                          IntBuffer source_lengths, IntBuffer branches, RequestList requests,
-                          const Drafts *drafts, int64_t threads) {
+Outcome draft_independent(const Independent *model, StoreList attended, FloatBufferList copied,
+                          IntBuffer branches, RequestList requests, const Drafts *drafts,
+                          int64_t threads) {
     const Embedding *embedding = &model->decoder.embedding;
     int64_t count = requests.length, tokens = 0, width = embedding->width;
     TRY(check_independent(model));
     TRY(check_drafts(requests, ANY_VOCABULARY, drafts));
-    REQUIRE(copied.length >= count * 2 * attended->capacity * width);
-    REQUIRE(source_lengths.length >= count && branches.length >= count);
-    IndependentJob job = {model,         {.sequence_count = count, .source = *attended},
-                          copied.data,   source_lengths.data,
-                          requests.data, drafts,
-                          branches.data};
+    REQUIRE(attended.length >= count && copied.length >= count && branches.length >= count);
+    IndependentJob job = {model,  {.sequence_count = count, .source = attended},
+                          copied.data, requests.data,
+                          drafts, branches.data};
     for (int64_t index = 0; index < count; index++) {
         Tokens history = requests.data[index].history;
         REQUIRE(has_positions(embedding, history.length));
         // The start token is never embedded.
         REQUIRE(are_indices(history.tokens + 1, history.length - 1, embedding->vocabulary));
         // The drafter encodes the source itself, so the length may differ from the verifier's.
-        int64_t source_length = source_lengths.data[index];
-        TRY(check_plain_source(model->decoder.stack, *attended, index, source_length));
+        int64_t source_length = attended.data[index].capacity;
+        TRY(check_plain_source(model->decoder.stack, attended, index, source_length));
+        REQUIRE(copied.data[index].length >= 2 * source_length * width);
         int64_t size = history.length + model->block_size;
         tokens += size, job.longest = MAX(job.longest, MAX(size, source_length));
     }

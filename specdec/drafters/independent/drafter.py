@@ -36,8 +36,8 @@ def independent_drafter(name: str, checkpoint: SpecDrafterCheckpoint) -> Descrip
         return lambda _: NativeIndependentDrafter(model, weights)
 
     config = checkpoint.config.model
-    # In C, each source is held twice: by itself, and joined with the others of its batch.
-    values = 2 * (config.decoder.cached_values + 2 * config.width)
+    # Its keys and values, and those of the soft copy.
+    values = config.decoder.cached_values + 2 * config.width
     return Description(
         name,
         load,

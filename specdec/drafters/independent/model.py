@@ -51,21 +51,6 @@ class EncodedSources:
             self.copied[..., : max(lengths), :].index_select(0, index),
         )
 
-    @classmethod
-    def join(cls, parts: Sequence["EncodedSources"]) -> "EncodedSources":
-        if len(parts) == 1:
-            return parts[0]
-        lengths = [length for part in parts for length in part.lengths]
-
-        def padded(tensor: Tensor) -> Tensor:
-            return F.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[-2]))
-
-        return cls(
-            lengths,
-            torch.cat([padded(part.attended) for part in parts], dim=1),
-            torch.cat([padded(part.copied) for part in parts]),
-        )
-
 
 class SpecDrafter(nn.Module):
     def __init__(self, config: SpecDrafterConfig) -> None:

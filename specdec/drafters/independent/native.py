@@ -4,23 +4,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from specdec.decoding.drafting import Proposer, Row
-from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources, SpecDrafter
+from specdec.drafters.independent.model import MASK_TOKEN, EncodedSources
 from specdec.drafters.native import NativeDrafts
-from specdec.kernels.bindings import Pointer, buffer, integers, struct
+from specdec.kernels.bindings import Pointer, array_of, buffer, integers, struct
 from specdec.model.blocks import Block, to_device
-from specdec.model.cache import store_fields
 from specdec.model.native import decoder_fields
+from specdec.model.native_cache import store_list
 
 
 class NativeIndependentDrafter(Proposer):
     """The same drafts from one call to the C code."""
 
     def __init__(self, model: Any, weights: Pointer) -> None:
-        self._model, self._weights, self._sources = model, weights, _Sources(model)
+        self._model, self._weights = model, weights
         self._drafts = NativeDrafts(model.output.library.draft_independent)
+        # Each slot's source, and the sources' encodings. Equal sources are encoded once.
+        self._sources: dict[int, tuple[int, ...]] = {}
+        self._encoded: dict[tuple[int, ...], EncodedSources] = {}
 
     def start(self, rows: Sequence[Row]) -> None:
-        self._sources.start(rows)
+        model, longest = self._model, self._model.config.model.encoder.max_positions
+        self._sources |= {row.slot: tuple(row.request.source[:longest]) for row in rows}
+        in_use = dict.fromkeys(self._sources.values())
+        self._encoded = {source: self._encoded[source] for source in in_use.keys() & self._encoded}
+        if new := [source for source in in_use if source not in self._encoded]:
+            tokens = to_device([token for source in new for token in source], model.device)
+            encoded = model.encode(tokens, [len(source) for source in new])
+            self._encoded |= {source: encoded.select([row]) for row, source in enumerate(new)}
 
     def draft(self, rows: Sequence[Row]) -> list[Block]:
         fitting = [row for row in rows if self._model.mask_count(row.tokens)]
@@ -28,13 +38,12 @@ class NativeIndependentDrafter(Proposer):
         return [next(blocks) if row in fitting else row.empty_block() for row in rows]
 
     def _draft(self, rows: list[Row]) -> list[Block]:
-        sources = self._sources.of(rows)
+        sources = [self._encoded[self._sources[row.slot]] for row in rows]
         return self._drafts.blocks(
             rows,
             self._weights,
-            struct("Store", **store_fields(sources.attended.contiguous())),
-            buffer(sources.copied.contiguous()),
-            integers(sources.lengths),
+            store_list(each.attended[:, 0] for each in sources),
+            array_of("FloatBuffer", [buffer(each.copied) for each in sources]),
             integers([row.request.settings.allows_trees for row in rows]),
         )
 
@@ -50,30 +59,3 @@ def weights_struct(model: Any) -> Pointer:
         mask_token=MASK_TOKEN,
         block_size=model.config.block_size,
     )
-
-
-class _Sources:
-    """Caches the drafter's encoding of a batch's sources. Equal sources are encoded once."""
-
-    def __init__(self, model: SpecDrafter) -> None:
-        self._model = model
-        self._encoded: dict[tuple[int, ...], EncodedSources] = {}
-        self._by_slot: dict[int, tuple[int, ...]] = {}
-        # The last pass's sources and their joined encodings, which the next pass usually needs too.
-        self._last: tuple[list[tuple[int, ...]], EncodedSources] | None = None
-
-    def start(self, rows: Sequence[Row]) -> None:
-        model, longest = self._model, self._model.config.model.encoder.max_positions
-        self._by_slot |= {row.slot: tuple(row.request.source[:longest]) for row in rows}
-        in_use = dict.fromkeys(self._by_slot.values())
-        self._encoded = {source: self._encoded[source] for source in in_use.keys() & self._encoded}
-        if new := [source for source in in_use if source not in self._encoded]:
-            tokens = to_device([token for source in new for token in source], model.device)
-            encoded = model.encode(tokens, [len(source) for source in new])
-            self._encoded |= {source: encoded.select([row]) for row, source in enumerate(new)}
-
-    def of(self, rows: Sequence[Row]) -> EncodedSources:
-        sources = [self._by_slot[row.slot] for row in rows]
-        if self._last is None or self._last[0] != sources:
-            self._last = sources, EncodedSources.join([self._encoded[each] for each in sources])
-        return self._last[1]

@@ -42,6 +42,7 @@ typedef struct { void *data; int64_t bytes; Storage storage; } Stored;
 
 typedef struct { const FloatBuffer *data; int64_t length; } FloatBufferList;
 typedef struct { const struct Matrix *data; int64_t length; } MatrixList;
+typedef struct { const struct Store *data; int64_t length; } StoreList;
 typedef struct { const struct Layer *data; int64_t length; } LayerList;
 typedef struct { const struct Sequence *data; int64_t length; } SequenceList;
 typedef struct { const struct Request *data; int64_t length; } RequestList;
@@ -118,14 +119,14 @@ typedef struct {
     Norm final_norm;
 } Stack;
 
-// [layers, slots, 2, heads, capacity, head_width], as in model/cache.py.
-typedef struct {
+// One slot's [layers, 2, heads, capacity, head_width], as in model/native_cache.py.
+typedef struct Store {
     Stored keys_values;
-    int64_t slots, capacity;
+    int64_t capacity;
 } Store;
 
 typedef struct {
-    Store target, source;
+    StoreList target, source;
 } Cache;
 
 // The tokens of a pass are concatenated. This is one sequence's share, such as a request's block.
@@ -342,12 +343,12 @@ typedef struct {
     int64_t mask_token, block_size;
 } Independent;
 
-// `attended` has a slot for each request, and `copied` has the soft copy's keys and values:
-// [requests, 2, capacity, width]. `branches` says whether each draft is a tree or a chain. Each
-// request must have room for a mask.
-Outcome draft_independent(const Independent *model, const Store *attended, FloatBuffer copied,
-                          IntBuffer source_lengths, IntBuffer branches, RequestList requests,
-                          const Drafts *drafts, int64_t threads);
+// For each request, `attended` has a source that fills its capacity, and `copied` has the soft
+// copy's keys and values, [2, capacity, width]. `branches` says whether each draft is a tree or a
+// chain. Each request must have room for a mask.
+Outcome draft_independent(const Independent *model, StoreList attended, FloatBufferList copied,
+                          IntBuffer branches, RequestList requests, const Drafts *drafts,
+                          int64_t threads);
 
 // ---- The attached drafter: drafters/attached/source.h and drafter.h.
 

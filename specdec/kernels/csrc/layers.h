@@ -8,7 +8,7 @@ typedef struct {
     int64_t sequence_count;
     const int64_t *paths;
     const float *positions;
-    Store target, source;
+    StoreList target, source;
 } Pass;
 
 INLINE int64_t width_of(const Stack *stack) { return stack->layers.data->feed_forward.in.inputs; }
@@ -42,11 +42,11 @@ static Work take_work(Arena *arena, const Stack *stack, int64_t tokens, int64_t 
     return work;
 }
 
-INLINE KeyValues stored_kv(Store store, const Stack *stack, int64_t layer, int64_t slot,
+INLINE KeyValues stored_kv(StoreList slots, const Stack *stack, int64_t layer, int64_t slot,
                            int64_t head, int64_t length) {
+    Store store = slots.data[slot];
     int64_t size = store.capacity * stack->head_width * value_bytes(store.keys_values.storage);
-    char *keys = (char *)store.keys_values.data
-                 + ((layer * store.slots + slot) * 2 * stack->heads + head) * size;
+    char *keys = (char *)store.keys_values.data + (layer * 2 * stack->heads + head) * size;
     return (KeyValues){keys, keys + stack->heads * size, length, store.keys_values.storage};
 }
 
@@ -195,10 +195,11 @@ static void run_layers(Work own, const Pass *pass, float *states) {
 }
 
 static Work take_work_for(Arena *arena, const Stack *stack, const Pass *pass, int64_t threads) {
-    int64_t longest = pass->target.capacity;
+    int64_t longest = 0;
     for (int64_t index = 0; index < pass->sequence_count; index++) {
         const Sequence *seq = &pass->sequences[index];
         longest = MAX(longest, MAX(seq->count, seq->source_length));
+        if (pass->paths) longest = MAX(longest, pass->target.data[seq->slot].capacity);
     }
     return take_work(arena, stack, token_count(pass), longest, !pass->paths, threads);
 }
@@ -252,29 +253,36 @@ static Outcome check_key_values(const Stack *stack, MatrixList key_values) {
     return SUCCESS;
 }
 
-static Outcome check_store(const Stack *stack, Store store, int64_t slot, int64_t cells) {
+static Outcome check_store(const Stack *stack, StoreList slots, int64_t slot, int64_t cells) {
+    REQUIRE(is_index(slot, slots.length));
+    Store store = slots.data[slot];
     int64_t each_cell = stack->layers.length * 2 * stack->heads * stack->head_width;
     REQUIRE(store.keys_values.storage <= FLOAT16);
     REQUIRE(store.keys_values.bytes
-            >= store.slots * store.capacity * each_cell * value_bytes(store.keys_values.storage));
-    REQUIRE(is_index(slot, store.slots));
+            >= store.capacity * each_cell * value_bytes(store.keys_values.storage));
     REQUIRE(0 <= cells && cells <= store.capacity);
     return SUCCESS;
 }
 
-// A slot of a decoder's cache must hold this many target tokens, and a packed source.
+// A slot of a decoder's cache must have room for a packed source of this length.
+static Outcome check_source(const Stack *stack, const Cache *cache, int64_t slot, int64_t length) {
+    REQUIRE(length >= 0);
+    return check_store(stack, cache->source, slot, source_capacity(length, stack->head_width));
+}
+
+// The same, and for this many target tokens.
 static Outcome check_slot(const Stack *stack, const Cache *cache, int64_t slot, int64_t cells,
                           int64_t source_length) {
-    REQUIRE(source_length >= 0);
     TRY(check_store(stack, cache->target, slot, cells));
-    return check_store(stack, cache->source, slot,
-                       source_capacity(source_length, stack->head_width));
+    return check_source(stack, cache, slot, source_length);
 }
 
 // A source for bidirectional attention, which is not packed.
-static Outcome check_plain_source(const Stack *stack, Store source, int64_t slot, int64_t length) {
-    REQUIRE(source.keys_values.storage == FLOAT32);
-    return check_store(stack, source, slot, length);
+static Outcome check_plain_source(const Stack *stack, StoreList source, int64_t slot,
+                                  int64_t length) {
+    TRY(check_store(stack, source, slot, length));
+    REQUIRE(source.data[slot].keys_values.storage == FLOAT32);
+    return SUCCESS;
 }
 
 // The sequences must lie end to end, and `states` must have a row for each of their tokens.
@@ -311,7 +319,7 @@ Outcome run_stack(const Stack *stack, const Cache *cache, SequenceList sequences
     for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++) {
         if (paths.data) {
             TRY(check_slot(stack, cache, seq->slot, seq->cached, seq->source_length));
-            TRY(check_paths(paths, seq, cache->target.capacity - seq->cached));
+            TRY(check_paths(paths, seq, cache->target.data[seq->slot].capacity - seq->cached));
         } else if (reads_source(stack->layers.data)) {
             TRY(check_plain_source(stack, cache->source, seq->slot, seq->source_length));
         }

@@ -163,7 +163,7 @@ Outcome encode(const Encoder *encoder, const Stack *stack, MatrixList key_values
     TRY(check_key_values(stack, key_values));
     TRY(check_sequences(sequences, states, width));
     for (const Sequence *seq = sequences.data; seq < sequences.data + sequences.length; seq++)
-        TRY(check_slot(stack, cache, seq->slot, 0, seq->count));
+        TRY(check_source(stack, cache, seq->slot, seq->count));
     if (encoder) TRY(check_encoder(encoder, width, sequences, tokens));
 
     Pass pass = {sequences.data, sequences.length, .source = cache->source};

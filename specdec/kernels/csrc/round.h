@@ -156,7 +156,8 @@ static void commit(const Round *round, int64_t index) {
     const Sequence *seq = &round->layout.sequences[index];
     const int64_t *rows = round->accepted->rows.data + index * round->accepted->room;
     int64_t length = round->accepted->counts.data[index];
-    int64_t bytes = stack->head_width * value_bytes(round->layout.pass.target.keys_values.storage);
+    Storage storage = round->layout.pass.target.data[seq->slot].keys_values.storage;
+    int64_t bytes = stack->head_width * value_bytes(storage);
     if (rows[length - 1] - seq->first == length - 1) return;
     int64_t width = round->work.width;
     for (int64_t step = 1; !team.thread && step < length; step++)

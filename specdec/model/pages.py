@@ -1,0 +1,54 @@
+"""Memory for caches on a CPU: huge pages, which one cache hands on to the next."""
+
+import mmap
+import sys
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_WORTH_KEEPING = 4 << 20
+# Buffers of finished caches: enough for a source, a target and its enlargement.
+_spares: deque[mmap.mmap] = deque(maxlen=3)
+
+
+def recycled_bytes(size: int) -> Tensor:
+    """Uninitialised bytes, if possible from an earlier cache: fresh pages are slow to fault in.
+
+    While a buffer waits it is marked as free, so the kernel can take it back if it needs to.
+    """
+    if size < _WORTH_KEEPING or sys.platform != "linux":
+        return torch.empty(size, dtype=torch.uint8)
+    pages = _take_spare(size) or _fresh_pages(size)
+    array = np.frombuffer(pages, np.uint8, size)
+    weakref.finalize(array, _leave, pages).atexit = False
+    return torch.from_numpy(array)
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
+    for pages in sorted(_spares.copy(), key=len):
+        if len(pages) >= size:
+            with suppress(ValueError, IndexError):  # another thread took it first
+                _spares.remove(pages)
+                return pages
+    return None
+
+
+def _fresh_pages(size: int) -> mmap.mmap:
+    _spares.clear()  # they are too small, and would stay resident beside the new pages
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError from error
+    with suppress(OSError):  # huge pages take an eighth of the time to fill
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def _leave(pages: mmap.mmap) -> None:
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_FREE)
+        _spares.append(pages)
