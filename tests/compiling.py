@@ -40,12 +40,14 @@ def main(architecture, folder):
     triton.runtime.driver.set_active(Driver(int(architecture)))
     os.environ["SPECDEC_SIMULATE_GPU"] = "1"
     rules = {"no_repeat_ngram_size": 3, "repetition_penalty": 1.2, "bad_words_ids": [[5, 6]]}
+    # Triton compiles an argument of 1 as a constant. Marian's rules have such a word.
+    ones = {"no_repeat_ngram_size": 1, "bad_words_ids": [[5]]}
     widest = save_tiny("t5-gated", Path(folder, "widest"), d_kv=128, num_heads=1)
     cases = [
         (T5, "t5-small.en-de", {"target_lang": "de", "block_size": 15, **rules}, CAPTIONS[0] * 3),
-        (VERIFIER, DRAFTER, {}, CAPTIONS[0]),
+        (VERIFIER, DRAFTER, ones, CAPTIONS[0]),
         (VERIFIER, soft_copying_drafter(Path(folder, "copying.pt")), {"block_size": 8}, "A dog."),
-        (widest, "none", {"beam": 4}, "A dog."),
+        (widest, "none", {"beam": 4, **ones}, "A dog."),
     ]
     shared = {dtype: {} for dtype in FLOATS}
     for dtype, found in shared.items():

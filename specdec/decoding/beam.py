@@ -109,7 +109,7 @@ class BeamStep(ABC):
         keeps_states |= self.drafter.members.reads_states
         needed = max(search.candidates_needed for search in searches)
         scored = self.scored(pairs, min(needed, self.model.config.decoder.vocab_size))
-        states = self.graphs.kept(scored.states) if keeps_states else None
+        states = self.graphs.copy_out(scored.states) if keeps_states else None
         flat = [(search, node) for search, own in pairs for node in own]
         for (search, node), row, candidates in zip(
             flat, scored.rows, scored.candidates, strict=True

@@ -42,7 +42,7 @@ class Deferred(NamedTuple):
     # By slot, for the rows that it drafts for.
     limits: dict[int, int]
     depth: int
-    # Those of `TensorProposer.draft`, on the host. None if there is nothing to draft.
+    # The arguments of `TensorProposer.draft`, on the host. None if there is nothing to draft.
     arguments: tuple | None
 
 

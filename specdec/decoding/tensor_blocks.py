@@ -36,7 +36,7 @@ class Trees(NamedTuple):
         indices = [*range(size)]
         for block, own, first in zip(blocks, sizes, accumulate(sizes, initial=0), strict=False):
             spare = size - len(block.tokens)
-            # A token that the model never meets might overflow, so padding is none such.
+            # Padding repeats the root, as a token that the model never meets might overflow.
             tokens, zeros = block.tokens + block.tokens[:1] * spare, [0] * spare
             depths = [len(path) - 1 for path in block.paths] + zeros
             places = [*range(first, first + own)] + [0] * (size - own)

@@ -135,7 +135,7 @@ class TensorProposer(ABC):
         """These rows are about to get their first draft, so their slots begin afresh."""
 
     def most_tokens(self, row: Row) -> int:
-        """That it can draft for this row now."""
+        """The most tokens that the drafter can draft for this row now."""
         return row.limit
 
     @abstractmethod

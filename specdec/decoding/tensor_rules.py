@@ -53,7 +53,7 @@ class TensorRules:
         self.bad_words = to_device(words, device)
 
     def needs_forced(self, forced: Iterable[Sequence[int]], always: bool = False) -> bool:
-        """Whether these differ from None. With `always`, they do unless the rules are idle."""
+        """Whether `scores` needs the forced tokens. With `always`, any active rule needs them."""
         if self.given.begin_suppress_tokens or (always and not self.are_idle):
             return True
         return max(map(max, forced)) >= 0

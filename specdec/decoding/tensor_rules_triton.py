@@ -104,9 +104,11 @@ def _listed(tokens, count, entry, applies):
 def banned(bans, entry, history, length, forced):
     """For each history: the token that each entry bans, or -1. `TensorRules.bans`, as a tile.
 
-    entry: [1, entries]. history: [n, 1] pointers. length, forced: the same for all, or [n, 1].
+    entry: [1, entries]. history: [n, 1] pointers. `length` and `forced` hold for all of them.
     """
     for_all = tl.full(history.shape, True, tl.int1)
+    # Triton makes an argument of 1 a constant, and cannot compile a loop `while 1 < 1`.
+    one = tl.minimum(length, 1)
     # Each rule has its own range of entries, so the largest token is the only one.
     token = _listed(bans.suppressed, bans.suppressed_count, entry, length > 0)
     entry -= bans.suppressed_count
@@ -122,7 +124,7 @@ def banned(bans, entry, history, length, forced):
 
     word = bans.words + (entry + 1) * bans.longest_word - 1
     is_word = (entry >= 0) & (entry < bans.word_count)
-    fits, back = is_word & for_all, 1
+    fits, back = is_word & for_all, one
     while back < bans.longest_word:
         wanted = tl.load(word - back, is_word, _NO_TOKEN)
         written = tl.load(history + length - back, back <= length, -2)
@@ -133,7 +135,7 @@ def banned(bans, entry, history, length, forced):
 
     # Here an entry is the position of a token that would repeat the n-gram that ends there.
     is_end = (bans.ngram > 0) & (entry >= bans.ngram - 1) & (entry < length)
-    repeats, back = is_end & for_all, 1
+    repeats, back = is_end & for_all, one
     while back < bans.ngram:
         written = tl.load(history + length - back, back <= length, -2)
         repeats &= tl.load(history + entry - back, repeats, _NO_TOKEN) == written

@@ -60,7 +60,7 @@ class Judge(NamedTuple):
         return self.acceptance.judge(logits, layout, trees, draws)
 
 
-@fused(writes=lambda stores, *_: stores)
+@fused(writes=lambda stores, *_: stores, is_uneven=True)
 def accept(
     stores: tuple[Tensor, ...],
     starts: Tensor,

@@ -137,7 +137,9 @@ def _grow(
         first += _TILE
     lost = tl.where(is_banned > 0, probability, 0)
     probability = (probability - lost) / tl.maximum(1 - tl.sum(lost, 1, keep_dims=True), 1e-6)
-    probability = tl.where(forced < 0, tl.minimum(probability, 1), (guess == 0).to(tl.float64))
+    probability = tl.where(
+        forced < 0, tl.where(probability > 1, 1, probability), (guess == 0).to(tl.float64)
+    )
     token = tl.where(forced < 0, token, forced)
     prob = probability * tl.load(old_path_probs + owner)
     prob = tl.where((prob > 0) & (prob >= tl.load(thresholds + row)), prob, -1)

@@ -149,12 +149,16 @@ def _native_passes(model: EncoderDecoder) -> dict[int, Callable[[int], object]]:
 
 
 def _recorded_passes(model: EncoderDecoder, graphs: Graphs) -> dict[int, Callable[[int], object]]:
-    """The same. The first run of each records a graph, and so is never the fastest."""
+    """Like `_native_passes`, for passes that run as graphs."""
     members = Members(model, [Description("filler", lambda _: lambda _: _Filler())])
 
     def runner(count: int, size: int) -> Callable[[int], object]:
         step = TorchStep(members, graphs)
         plan = Plan(_rows(step.cache, count, size))
+        recordings = -1
+        while recordings != graphs.recordings:  # until its kernels are checked, and it is recorded
+            recordings = graphs.recordings
+            step.run(plan)
         return lambda _: step.run(plan)
 
     return {count * size: runner(count, size) for count, size in _TIMED_GPU_PASSES}

@@ -61,8 +61,8 @@ class Scheduler:
         self._numbers = count()
         # In the order of their turns.
         self._batches: dict[Hashable, Batch] = {}
-        # An empty batch whose cache is reusable.
-        self._spare: Batch | None = None
+        # By the type of its step: an empty batch whose cache is reusable.
+        self._spares: dict[type, Batch] = {}
 
     @property
     def has_work(self) -> bool:
@@ -99,7 +99,7 @@ class Scheduler:
                 del self._batches[key]
                 if batch.step.cache.is_reusable and key is not batch:
                     batch.step.cache.forget_sources()
-                    self._spare = batch
+                    self._spares[type(batch.step)] = batch
 
     def retire(self, batch: Batch) -> None:
         """Let its running requests finish, but never use its cache for another.
@@ -121,7 +121,7 @@ class Scheduler:
         lacks_memory = is_out_of_memory(error)
         if lacks_memory:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors of the pass
-            self._spare = None
+            self._spares = {}
         size = len(batch.running) // 2 if lacks_memory else 1
         if len(batch.running) == 1:
             for request in requests:
@@ -143,7 +143,7 @@ class Scheduler:
 
     def restart_all(self) -> None:
         """After an interrupt, which may have come at any point."""
-        self._batches, self._spare = {}, None
+        self._batches, self._spares = {}, {}
         self._start_again(list(self._tickets))
 
     def _start_again(self, requests: list[Request]) -> None:
@@ -160,9 +160,8 @@ class Scheduler:
         size = min(self._tickets[request].batch_size or size, size)
         kind = self._step_type(request)
         if (key := (size, kind, kind.batch_key(request))) not in self._batches:
-            if self._spare and type(self._spare.step) is kind:
-                self._batches[key] = Batch(size, self._spare.step, self._spare.footprint)
-                self._spare = None
+            if spare := self._spares.pop(kind, None):
+                self._batches[key] = Batch(size, spare.step, spare.footprint)
             else:
                 self._batches[key] = Batch(size, self._new_step(kind))
         self._batches[key].waiting.append(request)

@@ -28,9 +28,10 @@ Result = TypeVar("Result")
 
 # The names under which a profiler sees a kernel's launch, and the work of checking a kernel.
 KERNEL, CHECK = "triton: ", "check"
-# The largest error that rounding explains, beside the size of a value and of its row.
+# The largest error that rounding explains, as a share of a value's size plus its row's mean size.
 _TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _USUAL_TOLERANCE = 2e-3
+_LARGEST_INEXACT = 30.0
 
 
 def simulates_gpu() -> bool:
@@ -48,6 +49,8 @@ class Operation:
     writes: Callable[..., Sequence[Tensor]]
     # Whether it returns values in falling order and their indices, whose order a tie leaves open.
     ranks: bool
+    # Whether its rows mix small values with large ones that are exact, such as token ids or masks.
+    is_uneven: bool
 
     @cached_property
     def kernel(self) -> Callable[..., Any]:
@@ -59,12 +62,14 @@ _active: ContextVar[tuple["Fusion", bool] | None] = ContextVar("active", default
 
 
 def fused(
-    writes: Callable[..., Sequence[Tensor]] = lambda *_: (), ranks: bool = False
+    writes: Callable[..., Sequence[Tensor]] = lambda *_: (),
+    ranks: bool = False,
+    is_uneven: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """The operation takes its arguments by position."""
 
     def decorate(plain: Callable[..., Result]) -> Callable[..., Result]:
-        operation = Operation(plain, writes, ranks)
+        operation = Operation(plain, writes, ranks, is_uneven)
 
         @wraps(plain)
         def call(*arguments: Any) -> Result:
@@ -147,7 +152,7 @@ class Fusion:
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """Those of a tensor, or of nested tuples."""
+    """All tensors in `value`, which may be nested tuples."""
     if isinstance(value, tuple):
         return [tensor for part in value for tensor in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
@@ -181,13 +186,16 @@ def _is_close(operation: Operation, arguments: tuple, result: Any, expected: lis
         is_tied[..., 1:] |= is_tied[..., :-1].clone()
         is_tied[..., -1] = True
         found = [values, expected_indices.where(is_tied, indices)]
-    return all(_are_near(*pair).all() for pair in zip(found, expected, strict=True))
+    # A whole cache may be among them, which is exact, and too large for arithmetic.
+    pairs = (pair for pair in zip(found, expected, strict=True) if not torch.equal(*pair))
+    return all(_are_near(*pair, operation.is_uneven).all() for pair in pairs)
 
 
-def _are_near(found: Tensor, expected: Tensor) -> Tensor:
+def _are_near(found: Tensor, expected: Tensor, is_uneven: bool = False) -> Tensor:
     if not expected.is_floating_point():
         return found == expected
     sizes = expected.float().abs().nan_to_num(posinf=0)
     tolerance = _TOLERANCES.get(expected.dtype, _USUAL_TOLERANCE)
-    allowed = tolerance * (sizes + sizes.mean(dim=-1, keepdim=True)) + 1e-6
+    sizes = sizes + sizes.mean(dim=-1, keepdim=True)
+    allowed = tolerance * (sizes.clamp(max=_LARGEST_INEXACT) if is_uneven else sizes) + 1e-6
     return (found == expected) | ((found.float() - expected.float()).abs() <= allowed)

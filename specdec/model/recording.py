@@ -67,7 +67,7 @@ class Graphs:
         return bound if self.records else int(counts.max())
 
     def layout(self, counts: Tensor, bound: int) -> Ragged:
-        """The same for each of the [rows] counts."""
+        """Rows of [rows] `counts` tokens. In a graph, every row has `bound`."""
         return Ragged([bound] * len(counts) if self.records else counts.tolist(), self.device)
 
     def new_cache(self, stack: StackConfig, dtype: torch.dtype) -> TensorCache:
@@ -115,8 +115,8 @@ class Graphs:
             pieces += [part, zeros[: size - len(part)]]
         return torch.cat([*pieces, zeros[: sum(sizes[len(parts) :])]], out=whole)
 
-    def kept(self, output: Tensor) -> Tensor:
-        """An output of `run` that stays valid."""
+    def copy_out(self, output: Tensor) -> Tensor:
+        """A copy that the next `run` cannot overwrite."""
         return output.clone() if self.records else output
 
     def run(self, name: str, function: Callable[..., Value], *arguments: Any) -> Value:
@@ -136,9 +136,11 @@ class Graphs:
             outputs = function(*arguments)
         if is_new:
             self.recordings += 1
-            if len(self._graphs) >= _MOST_GRAPHS or failures != (fusion and len(fusion.failed)):
+            # Other graphs may hold a kernel that has just failed, and this run mixed both forms.
+            has_failed = failures != (fusion and len(fusion.failed))
+            if has_failed or len(self._graphs) >= _MOST_GRAPHS:
                 self.forget()
-            if not fusion or self.recordings > _TRIAL_RUNS:
+            if not fusion or (self.recordings > _TRIAL_RUNS and not has_failed):
                 self._graphs[key] = self._record(partial(function, *arguments), outputs)
         return outputs
 
@@ -173,7 +175,7 @@ class Graphs:
             return None
 
     def forget(self) -> None:
-        self._graphs = {}
+        self._graphs, self._buffers = {}, {}
         if self._recorder:
             self._recorder.start_afresh()
 
@@ -199,4 +201,4 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    return torch.allclose(replayed.double(), eager.double(), rtol=0.01, atol=0.02, equal_nan=True)
+    return torch.allclose(replayed.double(), eager.double(), rtol=0, atol=0.02, equal_nan=True)

@@ -100,8 +100,9 @@ class EncoderDecoder(nn.Module):
             return self.decoder.runner.new_cache(self.config.decoder)
         return (graphs or self.unpadded).new_cache(self.config.decoder, self.dtype)
 
-    @cached_property
+    @property
     def unpadded(self) -> Graphs:
+        """A new one each time, as engines on the same weights must not share its inbox."""
         return Graphs(self.device, records=False)
 
     def encode(self, sources: Sequence[Sequence[int]]) -> Tensor:
@@ -136,7 +137,7 @@ class EncoderDecoder(nn.Module):
                 given = None if native.encoder else self.encode(own).contiguous()
                 states = native.encode(cache, slots, own, given)
             else:
-                states = graphs.kept(graphs.run("encode", self._read, cache, group))
+                states = graphs.copy_out(graphs.run("encode", self._read, cache, group))
             parts = zip(slots, own, states.split(group.sizes), strict=False)
             by_slot |= {slot: part[: len(source)] for slot, source, part in parts}
         return by_slot

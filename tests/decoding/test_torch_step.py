@@ -78,7 +78,7 @@ def traced(monkeypatch):
 
 
 def spare_step(generator):
-    return generator._engine._scheduler._spare.step
+    return generator._engine._scheduler._spares[TorchStep].step
 
 
 def drafter_named(kind, name, tiny, folder):
@@ -406,3 +406,11 @@ def test_the_rules_are_those_of_transformers(histories, rules):
         else:
             expected = torch.where(torch.arange(6) == forced, 0.0, -torch.inf)[None]
         torch.testing.assert_close(found, expected[0])
+
+
+def test_switching_between_ways_of_decoding_records_nothing_again(load):
+    generator, counts = load(VERIFIER, "none"), []
+    for options in [{}, {"beam": 2}, {"sample": True, "seed": 1}] * 3:
+        generator.generate(CAPTIONS[:2], max_new_tokens=4, **options)
+        counts.append(generator.graphs_recorded)
+    assert 0 < counts[0] < counts[5] == counts[-1]

@@ -155,6 +155,26 @@ def test_a_faulty_kernel_is_given_up_with_one_warning(fault, on_gpu, tiny, monke
     assert "without the Triton kernel attend" in warning
 
 
+@pytest.mark.parametrize(
+    ("column", "error"), [(-1, 0.1), (1, 1)], ids=["log-probability", "length"]
+)
+def test_large_token_ids_hide_no_error_of_acceptance(column, error, on_gpu, monkeypatch, caplog):
+    from specdec.decoding import verification_triton
+
+    def faulty(*arguments, kernel=verification_triton.accept):
+        paths, summary = kernel(*arguments)
+        summary[:, column] += error
+        return paths, summary
+
+    def kernels(operation):
+        return faulty if operation.plain.__name__ == "accept" else lambda *_: NotImplemented
+
+    monkeypatch.setattr(fusion.Operation, "kernel", property(kernels))
+    [result] = on_gpu(VERIFIER, drafter="none").generate(["A dog."], target_prefix="Skateboard")
+    assert result.token_ids[0] > 200
+    assert "without the Triton kernel accept" in caplog.text
+
+
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_the_variable_alone_simulates_a_gpu(has_triton, tiny):
     """In a fresh process, where nothing has chosen Triton's interpreter yet."""

@@ -132,7 +132,7 @@ def cover(
     return coverage
 
 
-@fused()
+@fused(is_uneven=True)
 def point(
     weights: AttachedWeights,
     hidden: Tensor,

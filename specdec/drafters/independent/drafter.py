@@ -84,7 +84,8 @@ class IndependentDrafter(TensorProposer):
         # The model always gets as many masks as it was trained with, even for a shorter draft.
         known = {row.slot: len(row.tokens) - 1 for row in rows}
         totals = {row.slot: known[row.slot] + model.mask_count(row.tokens) for row in rows}
-        lengths = sizes = [totals.get(slot, graphs.records) for slot in slots]
+        idle_length = 1 if graphs.records else 0
+        lengths = sizes = [totals.get(slot, idle_length) for slot in slots]
         if graphs.records:
             width = min(graphs.size(max(lengths), _SHORTEST_GRAPH_INPUT), model.max_positions)
             sizes = [width] * len(slots)
