@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 _WORTH_KEEPING = 4 << 20
+# Linux's value. A Python that was built for an old Linux, as conda's is, lacks `mmap.MADV_FREE`.
+_MADV_FREE = 8
 # Buffers of finished caches: enough for a source, a target and its enlargement.
 _spares: deque[mmap.mmap] = deque(maxlen=3)
 
@@ -50,5 +52,5 @@ def _fresh_pages(size: int) -> mmap.mmap:
 
 def _leave(pages: mmap.mmap) -> None:
     with suppress(OSError):
-        pages.madvise(mmap.MADV_FREE)
+        pages.madvise(_MADV_FREE)
         _spares.append(pages)

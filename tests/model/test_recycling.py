@@ -15,7 +15,8 @@ SIZE = 8 << 20
 
 
 @pytest.fixture(autouse=True)
-def no_spares():
+def no_spares(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_FREE", raising=False)  # as in conda's Python
     pages._spares.clear()
 
 
