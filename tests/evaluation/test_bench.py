@@ -220,3 +220,32 @@ def test_mistakes(flags, message, tiny, capfd, monkeypatch):
     out, err = capfd.readouterr()
     assert not out
     assert message in err.splitlines()[-1]
+
+
+def test_a_systems_process_says_that_it_lacks_its_kernels(command, tiny, tmp_path, monkeypatch):
+    (tmp_path / "triton.py").write_text("raise ImportError('no Triton')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SPECDEC_SIMULATE_GPU", "1")
+    flags = ["--limit", 1, "--max-new-tokens", 3, "--drafter", "none", "--device", "cpu", "--peers"]
+    code, _, err = command("bench", tiny("t5"), "-i", SAMPLE, *flags)
+    assert code == 0, err
+    assert err.count("going on without Triton") == 1
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_recording_is_left_out_of_a_timing_or_owned_up_to(endless, tiny, monkeypatch, caplog):
+    """A decode of one pass takes the most tries to get past an engine's checked runs."""
+    monkeypatch.setenv("SPECDEC_SIMULATE_GPU", "1")
+    generator, counts = specdec.load(tiny("t5"), drafter="none", device="cpu"), []
+    generator.backend.fusion.dry_run = lambda *_: None
+
+    def work():
+        if endless:
+            generator._engine.graphs.forget()
+        before = generator.graphs_recorded
+        generator.generate(["A dog."], max_new_tokens=1)
+        counts.append(generator.graphs_recorded - before)
+
+    ours.timed(generator, lambda: work)
+    assert counts[0]
+    assert bool(counts[-1]) == ("a timing includes recording" in caplog.text) == endless

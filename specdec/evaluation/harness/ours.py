@@ -1,5 +1,6 @@
 """specdec as a system of the harness."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -14,7 +15,10 @@ from specdec.loaders.opening import commit_of, open_verifier
 from specdec.options import Options, TextFiles
 from specdec.preprocess import Source, decoding_settings
 
-_MOST_TRIES = 4
+logger = logging.getLogger(__name__)
+
+# An engine's first dozen runs are checked, and a one-pass decode has only two of them.
+_MOST_TRIES = 12
 
 
 class Ours:
@@ -59,6 +63,8 @@ def timed(
         seconds = time.perf_counter() - began
         if generator.graphs_recorded == recorded:
             break
+    else:
+        logger.warning("a timing includes recording CUDA graphs, as new shapes kept coming")
     parts = asdict(generator.take_times())
     passes = parts.pop("passes")
     return result, Measurement(turn_seconds=[seconds], batch_passes=passes, parts=parts)

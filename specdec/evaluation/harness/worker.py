@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from specdec.hardware import peak_memory
 
 # The pause before a turn: idle OpenMP threads spin for a moment, and would slow the next system.
 _SETTLING_SECONDS = 0.05
+# Only the child can know that it gave up a kernel or its graphs, or that it timed a recording.
+_HEARD = ("specdec.kernels.fusion", "specdec.model.recording", f"{__package__}.ours")
 
 # Set in the child process only.
 _system: System
@@ -51,9 +54,12 @@ def converted_for_ctranslate2(model: str, *files_and_commit: object) -> Iterator
 
 
 def _silence_child() -> None:
-    """Leave warnings and Ctrl-C to the parent process."""
+    """Leave Ctrl-C and most warnings to the parent process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.disable(logging.WARNING)
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_VERBOSITY="error")
+    logging.getLogger().setLevel(logging.ERROR)
+    for name in _HEARD:
+        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def _load(factory: str, *arguments: object) -> None:
