@@ -1,17 +1,25 @@
 # For gpu.sh: gather what an offline node lacks, and install it there.
-# The node has Python 3.12, torch, transformers and a C++ compiler.
+# The node has Python 3.12, torch with its Triton, transformers and a C++ compiler.
 
-# All that specdec, fairseq and the GPU tests import, beyond what torch and transformers bring.
+# Newer pips reject the metadata of omegaconf 2.0.
+old_pip='pip<24.1'
+# All that the stages import, beyond what torch and transformers bring. They translate no documents.
 packed_wheels=(
-    absl-py bitarray cffi click cloudpickle colorama contourpy cycler Cython defusedxml fonttools
-    hydra-core hypothesis iniconfig joblib kiwisolver lxml matplotlib mock nltk omegaconf pillow
-    pluggy portalocker protobuf pycparser pyparsing pytest python-dateutil sacrebleu sacremoses
-    sentencepiece six sortedcontainers subword-nmt tabulate
-    # Newer pips reject the metadata of omegaconf 2.0, and older setuptools that of specdec.
-    'pip<24.1' 'setuptools>=77,<81'
+    absl-py babel bitarray cffi click cloudpickle colorama contourpy cycler Cython defusedxml
+    execnet fonttools hydra-core hypothesis iniconfig joblib kiwisolver lxml matplotlib mock nltk
+    omegaconf pillow pluggy portalocker protobuf pycparser pyparsing pytest pytest-xdist
+    python-dateutil sacrebleu sacremoses sentencepiece six sortedcontainers subword-nmt tabulate
+    # An older setuptools rejects the metadata of specdec.
+    "$old_pip" 'setuptools>=77,<81'
 )
 # These are plain Python, but published only as source.
 built_wheels=(antlr4-python3-runtime rouge_score)
+# Large files that no stage loads, or that have a twin in plain Python.
+left_out=(
+    'site/Cython/*.so' 'site/fontTools/*.'{c,so} 'site/lxml/objectify.*' 'site/PIL/_avif.*'
+    'site/pillow.libs/lib'{avif,harfbuzz}'*' 'site/babel/locale-data/'{'[!er]*','e[!n]*','*_*'}
+    'site/matplotlib/mpl-data/'{sample_data,fonts/ttf/DejaVu{Serif,SansMono}'-*'} '*.exe' '*.pyi'
+)
 packages=packages.tar.xz
 multi30k_url=https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/raw
 
@@ -34,8 +42,9 @@ make_pack() {
         fi
     done
 
-    "$root/scripts/setup.sh"
-    local pip=("$root/.venv/bin/python" -m pip --quiet)
+    "${PYTHON:-python3}" -m venv "$sources/venv"
+    local pip=("$sources/venv/bin/python" -m pip --quiet --disable-pip-version-check)
+    "${pip[@]}" install "$old_pip"
     local pinned=(--no-deps --constraint "$root/constraints.txt")
     "${pip[@]}" wheel "${pinned[@]}" --wheel-dir "$sources" "${built_wheels[@]}"
     "${pip[@]}" install "${pinned[@]}" --target "$sources/site" --no-compile --python-version 3.12 \
@@ -44,7 +53,8 @@ make_pack() {
     mkdir "$sources/fairseq"
     tar -xf "$sources"/fairseq-*.tar.gz -C "$sources/fairseq" --strip-components 1 --exclude examples
     # One archive of the unpacked wheels is far smaller than the wheels.
-    tar -cJf "$pack/$packages" -C "$sources" site fairseq
+    tar -c -C "$sources" "${left_out[@]/#/--exclude=}" site fairseq |
+        xz --x86 --lzma2=preset=9 >"$pack/$packages"
     mkdir -p "$1"
     mv "$pack/multi30k" "$pack/$packages" "$1"
     echo "$1 is ready: $(du -s --si --apparent-size "$1" | cut -f1)B" >&2
@@ -68,7 +78,8 @@ install_pack() {
     mkdir "$venv/hidden"
     # If it finds torch, fairseq builds more extensions, and one of those lacks its source.
     echo 'raise ImportError' >"$venv/hidden/torch.py"
-    PYTHONPATH=$venv/hidden "${install[@]}" "$venv/fairseq"
+    PYTHONPATH=$venv/hidden "${install[@]}" "$venv/fairseq" &
     "${install[@]}" --editable "$root"
+    wait $!
     echo "$root $pack" >"$venv/installed-from"
 }

@@ -22,8 +22,18 @@ from specdec.evaluation.markdown import markdown
 from specdec.options import FLOATS, Options
 
 T5_BASE = T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
+# For rehearsals, as Triton's interpreter takes milliseconds for each head of each layer.
+TINY = T5Config(
+    vocab_size=256, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
+)
 # Each with the length of its sources.
-MODELS = {"bart-large": (BartConfig(), 800), "t5-base": (T5_BASE, 40)}
+MODELS = {"bart-large": (BartConfig(), 800), "t5-base": (T5_BASE, 40), "tiny": (TINY, 9)}
+# The ways to run greedy decoding, by their variables. The first is the baseline, and gets drafts.
+WAYS = {
+    "greedy": {"SPECDEC_STATIC": "1", "SPECDEC_TRITON": "1"},
+    "greedy, SPECDEC_TRITON=0": {"SPECDEC_STATIC": "1", "SPECDEC_TRITON": "0"},
+    "greedy, SPECDEC_STATIC=0": {"SPECDEC_STATIC": "0"},
+}
 BLOCK_SIZE, ROUNDS = 7, 3
 # By slot, a guess at the whole output.
 Guesses = dict[int, list[int]]
@@ -53,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", type=torch.device)
     parser.add_argument("--dtype", default="float16", choices=FLOATS)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=["t5-base", "bart-large"], choices=MODELS)
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--accuracies", nargs="+", type=float, default=[0.0, 0.6, 0.8])
     parser.add_argument("--tokens", type=int, default=64, help="in each output")
@@ -67,8 +77,8 @@ def main() -> None:
         words = Tokenizer(WordLevel({str(token): token for token in range(config.vocab_size)}, "0"))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
         model, plain = AutoModelForSeq2SeqLM.from_config(config), {}
-        for way, uses_graphs in (("greedy, graphs", "1"), ("greedy, no graphs", "0")):
-            os.environ["SPECDEC_STATIC"] = uses_graphs
+        for way, variables in WAYS.items():
+            os.environ.update(variables)
             plain[way] = specdec.load(
                 model, tokenizer=tokenizer, drafter="none", device=flags.device, dtype=flags.dtype
             )
@@ -78,12 +88,12 @@ def main() -> None:
                 min_new_tokens=flags.tokens, max_new_tokens=flags.tokens, batch_tokens=size * length
             )
             systems = {way: Ours(generator, options) for way, generator in plain.items()}
-            baseline = systems["greedy, graphs"]
+            baseline = systems["greedy"]
             outputs = dict(zip(map(tuple, sources), baseline(sources).outputs, strict=True))
             for accuracy in flags.accuracies:
                 drafted = baseline.generator.with_drafter(Oracle(outputs, accuracy))
                 system = Ours(drafted, replace(options, block_size=BLOCK_SIZE))
-                systems[f"{accuracy:.0%} right, graphs"] = system
+                systems[f"{accuracy:.0%} right"] = system
             report = run_experiment(systems, [sources] * ROUNDS, warm_up=size)
             print(f"SYNTHETIC {name}, batch {size}, {flags.dtype}, on {where}\n")
             print(markdown(comparison(report)), end="\n\n")

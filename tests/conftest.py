@@ -1,7 +1,9 @@
+import logging
 import os
 import runpy
 import shutil
 from functools import cache
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from traceback import extract_tb, format_exception
 
@@ -62,6 +64,18 @@ def no_pass_fails_unseen(monkeypatch):
     monkeypatch.setattr(Scheduler, "recover", watched)
     yield
     assert not bugs, bugs[0]
+
+
+@pytest.fixture
+def nothing_given_up():
+    """Decoding goes on without a faulty kernel or graph, which would hide the fault."""
+    # Unlike caplog's handler, this is in place while fairseq has the root logger.
+    logger, handler = logging.getLogger("specdec"), BufferingHandler(capacity=10**9)
+    logger.addHandler(handler)
+    yield
+    logger.removeHandler(handler)
+    messages = [record.getMessage() for record in handler.buffer]
+    assert not [message for message in messages if "going on without" in message]
 
 
 @pytest.fixture(scope="session")

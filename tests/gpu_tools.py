@@ -1,12 +1,16 @@
 """For the tests of the GPU's code. They need no fairseq, and use a GPU where there is one."""
 
+import pytest
 import torch
+from huggingface_hub import constants
 from tiny import DATA
 
 PAIR = DATA.parent / "checkpoints" / "multi30k.en-de"
 VERIFIER, DRAFTER = PAIR / "verifier.pt", PAIR / "drafter.pt"
 CAPTIONS = (DATA / "captions.en").read_text("utf-8").splitlines()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+downloads = pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="downloads t5-small")
 
 
 def soft_copying_drafter(path):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from attached_tools import Untrained
-from gpu_tools import CAPTIONS, DEVICE, DRAFTER, VERIFIER, soft_copying_drafter
+from gpu_tools import CAPTIONS, DEVICE, DRAFTER, VERIFIER, downloads, soft_copying_drafter
 from tiny import SENTENCES
 
 import specdec
@@ -102,6 +102,7 @@ def test_the_attached_drafters_kernels(on_gpu, checked, tiny, tmp_path, caplog):
     assert {"anchor_inputs", "cover", "point", "guess", "grown", "fill"} < checked
 
 
+@downloads
 def test_t5_smalls_drafter_drafts_as_in_c(on_gpu, checked, caplog):
     text, options = "The house is wonderful.", {"target_lang": "de", "block_size": 7}
     found, expected = assert_as_in_c(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu_tools import DEVICE
+from gpu_tools import DEVICE, downloads
 from scripted import running_row
 from torch import nn
 
@@ -257,6 +257,7 @@ def test_a_tree_grows(by_row, most):
     assert nodes.parents[nodes.path_probs > 0].max() > 0
 
 
+@downloads
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU compiles them in the other tests")
 @pytest.mark.parametrize(("architecture", "shared_memory"), [(80, 163 << 10), (90, 227 << 10)])
 def test_every_kernel_compiles_in_each_precision(architecture, shared_memory, tmp_path):

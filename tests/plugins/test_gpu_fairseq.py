@@ -17,7 +17,10 @@ from tiny import DATA
 
 import specdec
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("nothing_given_up"),
+]
 
 
 @pytest.mark.parametrize("precision", [[], ["--fp16", "--fp16-init-scale", 1]])
@@ -36,9 +39,7 @@ def test_specdec_train(flags, command, tmp_path):
     assert float(out.split(": ")[1].split()[0]) > 1.2
 
 
-def test_blockwise_trains_as_in_the_base_recipe_and_drafts_in_a_graph(
-    captions_bin, tmp_path, caplog
-):
+def test_blockwise_trains_as_in_the_base_recipe_and_drafts_in_a_graph(captions_bin, tmp_path):
     flags = [*PLUGIN, "--verifier", VERIFIER, "--arch", "blockwise", "--criterion", "blockwise"]
     flags += ["--optimizer", "muon", "--lr", 0.01, "--lr-scheduler", "timed", "--max-update", 60]
     flags += ["--validate-interval", 60, "--save-interval", 60, "--distributed-world-size", 1]
@@ -46,7 +47,7 @@ def test_blockwise_trains_as_in_the_base_recipe_and_drafts_in_a_graph(
     generator = specdec.load(VERIFIER, drafter=tmp_path / "checkpoint_last.pt", device="cuda")
     results = generator.generate(CAPTIONS, block_size=4)
     assert sum(len(each.token_ids) for each in results) > sum(each.passes for each in results)
-    assert "without CUDA graphs" not in caplog.text
+    assert generator.graphs_recorded
 
 
 def test_fairseq_generates():

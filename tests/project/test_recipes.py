@@ -63,6 +63,47 @@ def assert_strict_equals_greedy(work, *metrics):
     assert float(strict["Tokens per pass"]) >= 1
 
 
+def assert_targets_follow(work):
+    """gpu_targets.py reads the table and the logs that the recipe left."""
+
+    def targets():
+        done = recipe("../gpu_targets.py", work)
+        return done.returncode, [(row["Found"], row["Met"]) for row in table_rows(done.stdout)]
+
+    report = work / "results.md"
+    report.write_text(text := re.sub(r"[\d.]+x ", "2.99x ", report.read_text("utf-8")), "utf-8")
+    speeds, equal = 2 * [("2.99x", "yes")] + 2 * [("2.99x", "NO")], ("12", "yes")
+    assert targets() == (0, [*speeds, equal, equal, ("0", "yes")])
+    report.write_text(f"{text}\n## Warnings\n\n- going on without CUDA graphs", "utf-8")
+    assert targets() == (1, [*speeds, equal, equal, ("1", "NO")])
+    report.write_text(text, "utf-8")
+    [log] = (work / "logs" / "test").glob("strict-adaptive*/*.log")
+    log.write_text(re.sub(r"(?m)^D-3\t.*", r"\g<0> more", log.read_text("utf-8")), "utf-8")
+    assert targets() == (1, [*speeds, equal, ("11", "NO"), ("0", "yes")])
+
+
+def test_a_profile_lists_a_decodes_work_by_its_time():
+    done = recipe("../gpu_profile.py", VERIFIER, "--drafter", DRAFTER, "--device", "cpu")
+    plain, drafted = re.findall(r"(\d+) tokens in (\d+) passes", done.stdout)
+    assert int(plain[0]) == int(plain[1]) == int(drafted[0]) > 2 * int(drafted[1])
+    times = [float(row["µs in all"]) for row in table_rows(done.stdout, 1)]
+    assert times == sorted(times, reverse=True)
+    assert times[0] > 0
+
+
+def test_the_synthetic_table_has_each_way_to_run(monkeypatch):
+    monkeypatch.setenv("SPECDEC_SIMULATE_GPU", "1")
+    flags = ["--device", "cpu", "--dtype", "float32", "--models", "tiny", "--batch-sizes", "1"]
+    done = recipe("../synthetic.py", *flags, "--tokens", "3", "--accuracies", "1")
+    assert "going on without" not in done.stderr
+    rows = {row["System"]: row for row in table_rows(done.stdout)}
+    assert [(row["= first"], row["Tokens per pass"]) for row in rows.values()] == [
+        *3 * [("3/3", "1.00")],
+        ("3/3", "3.00"),
+    ]
+    assert "greedy, SPECDEC_TRITON=0" in rows
+
+
 def test_multi30k_goes_on_after_a_kill(tmp_path):
     work = tmp_path / "a work folder"
     flags = ["--corpus", corpus(tmp_path, "en", "de"), "--work", work]
@@ -77,6 +118,7 @@ def test_multi30k_goes_on_after_a_kill(tmp_path):
     assert "Loaded checkpoint" in second.stdout
     assert_strict_equals_greedy(work, "BLEU")
     assert "holds another run" in recipe("multi30k.sh", *flags).stderr
+    assert_targets_follow(work)
 
 
 def test_wmt(tmp_path):
