@@ -27,8 +27,6 @@ def main_table(systems: Report, scores: Mapping[str, Mapping[str, float]], hardw
         return {key: number(v, 0 if isinstance(v, int) else 2) for key, v in scores[name].items()}
 
     about = f"{_size(systems)} test examples at batch size 1, on {hardware}."
-    if systems[BEAM].peak_memory["cuda"]:
-        about += " Beam search uses no CUDA graphs, so only the last column is speculation's alone."
     return _section("Speed and quality", about, comparison(systems, _BASELINES, quality))
 
 

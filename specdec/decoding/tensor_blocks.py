@@ -83,11 +83,11 @@ class PaddedDraft(NamedTuple):
 
     def add_to(self, blocks: Sequence[Block], first_slot: int) -> None:
         """Row 0 is that of `first_slot`. On a GPU, this waits for the device."""
-        parts = [part.tolist() for part in self]
+        by_row = torch.stack([part.double() for part in self], dim=2).tolist()
         for block in blocks:
-            nodes = zip(*(part[block.slot - first_slot] for part in parts), strict=True)
-            for node in takewhile(lambda node: node[2] >= 0, nodes):
-                block.add(*node)
+            nodes = by_row[block.slot - first_slot]
+            for token, parent, path_prob in takewhile(lambda node: node[2] >= 0, nodes):
+                block.add(int(token), int(parent), path_prob)
 
 
 @fused(writes=lambda trees, *_: trees[:5])

@@ -150,9 +150,9 @@ def test_graphs_are_used_and_a_pass_waits_once(kind, way, dtype, with_drafter, m
 
     monkeypatch.setattr(step, "run", watched)
     assert generator.generate(SENTENCES, **options) == first
-    # Beam search needs the device's draft on the host: its tokens, parents and path probabilities.
+    # Beam search needs the device's draft on the host.
     fetches_drafts = way == "beams" and kind in ("attached", "independent")
-    assert 1 <= min(waits) <= max(waits) == (1 + 3 if fetches_drafts else 1)
+    assert 1 <= min(waits) <= max(waits) == 1 + fetches_drafts
 
 
 @needs_cuda
