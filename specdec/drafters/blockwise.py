@@ -16,14 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.decoding.drafting import Description, NewProposer, Row, Workspace
+from specdec.decoding.drafting import Description, NewProposer, Proposer, Row
 from specdec.decoding.ranking import top_k
 from specdec.decoding.tensor_blocks import PaddedDraft
 from specdec.decoding.tensor_drafting import Histories, RowTensors, TensorProposer
 from specdec.errors import check_format, failing_as
 from specdec.loaders.fairseq.stored import BLOCKWISE_SETTING, PREFIX, StoredModel
 from specdec.loaders.identity import VerifierIdentity
+from specdec.model.blocks import Block
 from specdec.model.build import build_small_model
+from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 
 FORMAT_VERSION = 1
@@ -57,20 +59,47 @@ class BlockwiseHeads(nn.Module):
         return states[:, None] + self.down(hidden).unflatten(1, (self.config.block_size, -1))
 
 
-class BlockwiseDrafter(TensorProposer):
-    """For either backend. As in the paper, its guesses ignore the logit rules."""
+def _guesses(
+    heads: BlockwiseHeads, verifier: EncoderDecoder, states: Tensor, depth: int
+) -> tuple[Tensor, Tensor]:
+    """From each row's last state, [rows, width]: tokens and their confidence, [rows, depth] each.
 
-    def __init__(
-        self, heads: BlockwiseHeads, verifier: EncoderDecoder, workspace: Workspace
-    ) -> None:
-        self._heads, self._verifier, self._graphs = heads, verifier, workspace.graphs
+    As in the paper, the guesses ignore the logit rules.
+    """
+    ahead = heads(states.float())[:, :depth].to(verifier.dtype)
+    confidence, tokens = top_k(verifier.logits(ahead.flatten(0, 1).contiguous()), 1, True)
+    return tokens.view(ahead.shape[:2]), confidence.view(ahead.shape[:2])
+
+
+class BlockwiseDrafter(Proposer):
+    """Reads the rows' states directly, which on a CPU is quicker than keeping `Histories`."""
+
+    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder) -> None:
+        self._heads, self._verifier = heads, verifier
+
+    def draft(self, rows: Sequence[Row]) -> list[Block]:
+        blocks = {row: row.empty_block() for row in rows}
+        # Before its first pass, a row has no state.
+        if ready := [row for row in rows if len(row.tokens) > 1]:
+            states = torch.cat([row.last_states(1) for row in ready])
+            guesses = _guesses(self._heads, self._verifier, states, max(row.limit for row in ready))
+            for row, *own in zip(ready, *(part.tolist() for part in guesses), strict=True):
+                for parent, (token, confidence) in enumerate(zip(*own, strict=True)):
+                    blocks[row].add(token, parent, blocks[row].path_probs[-1] * confidence)
+        return list(blocks.values())
+
+
+class RecordedBlockwise(TensorProposer):
+    """The same in a graph."""
+
+    def __init__(self, heads: BlockwiseHeads, verifier: EncoderDecoder, graphs: Graphs) -> None:
+        self._heads, self._verifier, self._graphs = heads, verifier, graphs
 
     @property
     def stores(self) -> tuple:
         return (self._heads,)
 
     def most_tokens(self, row: Row) -> int:
-        """Before its first pass, a row has no state."""
         return row.limit if len(row.tokens) > 1 else 0
 
     def prepare(self, rows: Sequence[Row], histories: Histories) -> tuple:
@@ -78,11 +107,7 @@ class BlockwiseDrafter(TensorProposer):
 
     def draft(self, histories: Histories, rows: RowTensors, *_: Any) -> PaddedDraft:
         last = histories.states[rows.slots].take_along_dim(rows.lengths[:, None, None] - 1, dim=1)
-        states = self._heads(last[:, 0].float())[:, : rows.depth].to(self._verifier.dtype)
-        confidence, guesses = top_k(
-            self._verifier.logits(states.flatten(0, 1).contiguous()), 1, True
-        )
-        return PaddedDraft.chains(guesses.view(-1, rows.depth), confidence.view(-1, rows.depth))
+        return PaddedDraft.chains(*_guesses(self._heads, self._verifier, last[:, 0], rows.depth))
 
 
 def heads_loss(
@@ -158,4 +183,8 @@ class StoredBlockwise:
         }
         with failing_as(f"the weights of {stored.name} do not fit its settings", RuntimeError):
             heads = build_small_model(make, tensors, verifier.backend)
-        return partial(BlockwiseDrafter, heads, verifier)
+        return lambda workspace: (
+            RecordedBlockwise(heads, verifier, workspace.graphs)
+            if workspace.graphs.records
+            else BlockwiseDrafter(heads, verifier)
+        )
