@@ -14,8 +14,6 @@ from torch import Tensor
 
 from fairseq_plugins.flags import described
 from specdec.drafters import blockwise
-from specdec.drafters.attached import loss as attached
-from specdec.drafters.attached.teacher import ShortlistCache
 from specdec.drafters.independent.training import (
     GlancingSchedule,
     count_passes,
@@ -25,6 +23,9 @@ from specdec.drafters.independent.training import (
 )
 from specdec.errors import SpecDecError
 from specdec.options import check_whole_number
+from specdec.training.attached.examples import Sample
+from specdec.training.attached.objective import Objective
+from specdec.training.attached.settings import Settings
 
 # The authors' schedule, for a run that sets no --max-update.
 _DEFAULT_UPDATES = 300_000
@@ -128,9 +129,11 @@ class AuthorsCriterion(GlancingCriterion):
 class AnchoredConfig(DrafterLossConfig):
     # A "place" is a depth in the block.
     place_decay: float = described(
-        0.6, "weight of each depth in the block, relative to the one before"
+        Settings.place_decay, "weight of each depth in the block, relative to the one before"
     )
-    state_loss: float = described(20.0, "weight of the loss for predicting the verifier's states")
+    state_loss: float = described(
+        Settings.state_loss, "weight of the loss for predicting the verifier's states"
+    )
 
 
 @register_criterion("anchored", dataclass=AnchoredConfig)
@@ -139,28 +142,17 @@ class AnchoredCriterion(DrafterCriterion):
 
     def __init__(self, cfg: AnchoredConfig, task: Any) -> None:
         super().__init__(cfg, task)
-        if not 0 < cfg.place_decay <= 1:
-            raise SpecDecError("--place-decay must be above 0, and at most 1")
-        if not 0 <= cfg.state_loss < math.inf:
-            raise SpecDecError("--state-loss must be 0 or more")
-        self.depth_decay, self.state_loss = cfg.place_decay, cfg.state_loss
-        self.shortlists = ShortlistCache()
+        settings = Settings(place_decay=cfg.place_decay, state_loss=cfg.state_loss)
+        self.objective = Objective(task.teacher, settings.place_decay, settings.state_loss)
 
     def step(self, sample: dict[str, Any], model: Any) -> Step:
-        drafter, log = model.drafter, {}
-        batch = self.task.teacher.batch(sample["sources"], sample["targets"], sample["states"])
-        embedding = self.task.teacher.embedding
-        shortlist = self.shortlists.shortlist(drafter, embedding, sample["sources"], batch)
-        with self.precision(embedding.device):
-            decay = self.depth_decay if drafter.training else 1.0
-            prediction = attached.predict(drafter, embedding, batch, shortlist, decay)
-            tokens = attached.token_loss(drafter, embedding, prediction)
-            states = attached.state_loss(drafter, model.state_guess, batch, prediction)
-            if not drafter.training:
-                lengths = batch.target_lengths
-                log["passes"] = attached.count_passes(drafter, embedding, prediction, lengths)
-        loss = tokens + self.state_loss * states
-        return loss, len(prediction.targets), log | {"loss": tokens.data}
+        examples = Sample(sample["sources"], sample["targets"], sample["states"])
+        precision = self.precision(examples.sources[0].device)
+        losses = self.objective.losses(model.drafter, model.state_guess, examples, precision)
+        log: dict[str, Any] = {"loss": losses.of_tokens}
+        if not model.drafter.training:
+            log["passes"] = self.objective.passes(model.drafter, examples, precision)
+        return losses.total, losses.queries, log
 
 
 @register_criterion("blockwise", dataclass=DrafterLossConfig)

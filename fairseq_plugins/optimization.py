@@ -15,6 +15,7 @@ from fairseq_plugins.flags import described
 from specdec.errors import SpecDecError
 from specdec.options import check_whole_number
 from specdec.training.muon import Muon
+from specdec.training.schedule import rate_share
 
 
 @dataclass
@@ -69,8 +70,8 @@ class TimedSchedule(FairseqLRScheduler):
         done = updates / cfg.max_update if cfg.max_update > 0 else 0.0
         if updates and cfg.stop_time_hours > 0:
             done = max(done, self._shared_seconds() / (3600 * cfg.stop_time_hours))
-        share = min((updates + 1) / (cfg.warmup_updates + 1), (1 - done) / cfg.decay_share, 1.0)
-        self.optimizer.set_lr(cfg.lr[0] * max(share, 0.0))
+        share = rate_share(updates, done, cfg.warmup_updates, cfg.decay_share)
+        self.optimizer.set_lr(cfg.lr[0] * share)
         return self.optimizer.get_lr()
 
     def _shared_seconds(self) -> float:

@@ -46,7 +46,7 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
-from specdec.training.distillation.folder import RECORD, open_teacher, stored_states
+from specdec.training.distillation.folder import RECORD, open_for_data, stored_states, teacher_for
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +139,8 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError("--truncate-source would change the states that the drafter reads")
         folder = Path(split_paths(self.cfg.data)[0])
         name, revision = self.cfg.verifier, self.cfg.verifier_revision
-        self.teacher = open_teacher(name, folder, task_dictionaries(self), revision)
+        checkpoint = open_for_data(name, folder, task_dictionaries(self), revision)
+        self.teacher = teacher_for(checkpoint, folder)
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)

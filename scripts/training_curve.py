@@ -38,7 +38,7 @@ def main() -> None:
         if not (folder / "config.json").exists():
             settings = f"{SETTINGS} --max-update {round(count / SENTENCES_AN_UPDATE)}"
             train = ["train", flags.model, "--distilled", flags.distilled, "-o", str(folder)]
-            command = [sys.executable, "-m", "specdec", *train, f"--fairseq-args={settings}"]
+            command = [sys.executable, "-m", "specdec", *train, *settings.split()]
             subprocess.run(command, check=True)
     if flags.trained:
         drafters[int(flags.trained[1])] = flags.trained[0]

@@ -15,6 +15,8 @@ from specdec.documents import formats
 from specdec.documents.result import DocumentResult
 from specdec.drafters.choice import DrafterChoice, choose_drafter
 from specdec.drafters.custom import Drafter
+from specdec.drafters.task import Task
+from specdec.engine.costs import is_worth_timing
 from specdec.engine.engine import Engine, Times
 from specdec.errors import SpecDecError
 from specdec.io.reading import ROW_OPTIONS, Input
@@ -189,6 +191,18 @@ class Generator:
     def logit_rules(self, options: AnyOptions) -> LogitRules:
         return self._call(options).default_rules()
 
+    def task(self, options: AnyOptions) -> Task:
+        """The task that these options ask for, as a trained drafter records it."""
+        return self._call(options).task()
+
+    def drafters_for(
+        self, inputs: Iterable[Input | Source], options: AnyOptions
+    ) -> dict[str, bool]:
+        """The names of the drafters that may serve these inputs, and whether each is trained."""
+        requests = list(map(self._call(options, cuts=True).request, inputs))
+        serving = self.drafter.serving(requests, self.backend)
+        return {each.name: each.fits is not None for each in serving}
+
     def translate(
         self,
         text: str,
@@ -337,6 +351,11 @@ class Generator:
     def drafters_used(self) -> str | None:
         """In words, what `auto` has drafted with so far. None for any other drafter."""
         return self._engine.drafters_used()
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether a pass is so short that neither int8 nor a trained drafter would shorten it."""
+        return not is_worth_timing(self.checkpoint.config)
 
     @property
     def graphs_recorded(self) -> int:

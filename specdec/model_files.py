@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from specdec.drafters.attached.checkpoint import shipped_drafters
+from specdec.drafters.library import named_drafters
 from specdec.errors import SpecDecError
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.hub import cached_folder
@@ -30,7 +30,7 @@ def check_outputs(
 
 
 def _files(checkpoint: AnyCheckpoint, drafters: Iterable[str | None]) -> Iterator[tuple[str, Path]]:
-    places: list[tuple[str, Path | None]] = list(shipped_drafters().items())
+    places: list[tuple[str, Path | None]] = list(named_drafters().items())
     if isinstance(checkpoint, FairseqCheckpoint):
         dictionaries = (each.path for each in checkpoint.dictionaries() if each.path)
         yield from ((checkpoint.name, Path(file)) for file in [*checkpoint.files(), *dictionaries])

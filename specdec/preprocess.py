@@ -9,9 +9,10 @@ from typing import Any
 from specdec.checks import text_warnings
 from specdec.decoding.acceptance import Relaxed, Sampling, Strict
 from specdec.decoding.logit_rules import LogitRules
-from specdec.decoding.request import Output, Request, Settings
+from specdec.decoding.request import Output, Request, Settings, shared_length
 from specdec.decoding.rescoring import Pair
 from specdec.decoding.sampler import SamplingSettings
+from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, option, prefixing_errors
 from specdec.io.reading import Input
 from specdec.loaders.fairseq.tokenizer import FairseqTokenizer
@@ -181,6 +182,34 @@ class Preprocessor:
         """The rules of an input that has no language or target prefix of its own."""
         rules = self._with_target_language(self.direction.target, "", self.rules)[1]
         return self._with_target_prefix(rules, None)
+
+    def task(self) -> Task:
+        """What the call's options ask of the model, for a drafter to record."""
+        source_lang, target_lang, prefix = self.direction
+        tokenizer, rules = self.tokenizer, self.default_rules()
+
+        def tokens(text: str) -> list[int]:
+            text, _ = self._with_target_language(target_lang, text, self.rules)
+            return self._encode(text, sys.maxsize, source_lang)[0]
+
+        def opening(spelling: str) -> tuple[int, ...]:
+            sources = list(map(tokens, [spelling.rstrip(), f"{spelling}The", f"{spelling}7"]))
+            return tuple(sources[0][: shared_length(sources)])
+
+        def language_among(*marks: int | None) -> int | None:
+            return next(filter(tokenizer.is_language_token, marks), None)
+
+        spellings = [prefix, prefix[:1].swapcase() + prefix[1:], prefix.lower()]
+        is_marked = prefix or tokenizer.language_place
+        pair = self._tasks.pair_for(prefix)
+        return Task(
+            prefix="" if pair else prefix,
+            source_lang=pair[0] if pair else source_lang,
+            target_lang=pair[1] if pair else target_lang,
+            openings=tuple(dict.fromkeys(map(opening, spellings))) if is_marked else ((),),
+            source_end=language_among(*tokens("")[-1:]),
+            output_start=language_among(rules.forced_first_token, rules.start_token),
+        )
 
     def count_tokens(self, text: str) -> int:
         """The length of the source that `request` would make, before truncation."""

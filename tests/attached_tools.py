@@ -17,6 +17,7 @@ class Untrained:
         generator = specdec.load(verifier, drafter="none", device="cpu")
         checkpoint = generator.checkpoint
         preprocessor = Preprocessor(checkpoint, Options(max_new_tokens=14, **options))
+        self.task = preprocessor.task()
         self.rules = preprocessor.default_rules()
         requests = generator._engine.complete([preprocessor.request(Input("", t)) for t in texts])
         self.sources = [torch.tensor(request.source) for request in requests]
@@ -39,10 +40,9 @@ class Untrained:
         initialize_drafter(self.model, checkpoint, teacher.embedding, counts, self.batch)
         torch.nn.init.normal_(self.model.bigrams, std=0.03)
 
-    def save(self, folder):
+    def save(self, folder, with_task=True):
         folder.mkdir(parents=True, exist_ok=True)
-        model = self.model
-        StoredDrafter("", model.config, self.teacher.identity, model.state_dict).write_folder(
-            folder, "# A drafter\n"
-        )
+        model, task = self.model, self.task if with_task else None
+        stored = StoredDrafter("", model.config, self.teacher.identity, model.state_dict, task)
+        stored.write_folder(folder, "# A drafter\n")
         return folder

@@ -38,6 +38,21 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_home(tmp_path_factory):
+    """Fixtures that outlast a test must not find the user's drafters either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPECDEC_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """The folder of the user's drafters, for a test that puts some there."""
+    monkeypatch.setenv("SPECDEC_HOME", str(tmp_path / "home"))
+    return tmp_path / "home" / "drafters"
+
+
 @pytest.fixture(autouse=True)
 def same_threads():
     """A test that sets PyTorch's thread count must not slow down the tests after it."""

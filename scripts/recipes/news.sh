@@ -48,12 +48,12 @@ case $name in
 t5-small.en-de)
     distill_news t5-small
     specdec train google-t5/t5-small --distilled "$work/news-by-t5-small" -o "$work/$name" \
-        --minutes 80 --threads 1 --fairseq-args="--block-size 11 --place-decay 0.65 --max-tokens 2400"
+        --minutes 80 --threads 1 --block-size 11 --place-decay 0.65 --max-tokens 2400
     ;;
 t5-base.en-de)
     distill_news t5-base
     flags=(google-t5/t5-base --distilled "$work/news-by-t5-base" --threads 2
-        --fairseq-args="--lr 0.003 --place-decay 0.65 --max-tokens 2400")
+        --lr 0.003 --place-decay 0.65 --max-tokens 2400)
     [[ -f $work/first-round/config.json ]] ||
         specdec train "${flags[@]}" -o "$work/first-round" --start-from t5-small.en-de --minutes 40
     specdec train "${flags[@]}" -o "$work/$name" --start-from "$work/first-round" --minutes 80
@@ -62,8 +62,8 @@ bart-large-cnn.summary)
     distill_articles
     # A summary copies long runs, so deep drafts pay, and it has little use for a shortlist.
     specdec train facebook/bart-large-cnn --distilled "$work/articles-by-bart" -o "$work/$name" \
-        --minutes 50 --threads 1 --fairseq-args="--block-size 15 --place-decay 0.75 --glosses 2 \
---draft-vocabulary 4096 --bigrams 0 --dropout 0.1 --max-tokens 6144"
+        --minutes 50 --threads 1 --block-size 15 --place-decay 0.75 --glosses 2 \
+        --draft-vocabulary 4096 --bigrams 0 --dropout 0.1 --max-tokens 6144
     ;;
 *)
     echo "there is no recipe for $name" >&2

@@ -82,7 +82,8 @@ def _distill(flags: Namespace, options: Options, readers: list[LineReader]) -> N
                 distillation.decode(folder, parts, bar.update)
         state = "is ready for fairseq-train" if folder.finish() else "waits for the other processes"
     total = sum(map(len, corpus.splits.values()))
-    lossy = ", with relaxed acceptance (lossy)" if options.beta > 1 else ""
+    used = f", {drafters}" if parts and (drafters := generator.drafters_used()) else ""
+    lossy = f"{used}, with relaxed acceptance (lossy)" if options.beta > 1 else ""
     print(
         f"specdec: {lines} of {total} lines decoded{lossy}; {flags.output} {state}", file=sys.stderr
     )

@@ -71,6 +71,8 @@ class DocumentRun:
             result = work(generator.decoder(progress))
         seconds = time.perf_counter() - began
         self._figures += speed_figures(progress.output_tokens, progress.passes, seconds)
+        if self.options.lossy_rule and progress.passes:  # then the drafter decides the text
+            self._figures += filter(None, [generator.drafters_used()])
         return result
 
     def write(self, result: "DocumentResult", encode: Callable[[str], bytes]) -> None:

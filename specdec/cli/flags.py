@@ -97,7 +97,9 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="to reproduce a run (default: a random one)")
 
 
-def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
+def add_model_flags(
+    parser: ArgumentParser, batch_default: str, dtype_default: str = "float32"
+) -> None:
     add = parser.add_argument_group("logit rules (default: the checkpoint's)").add_argument
     add("--max-new-tokens", type=int, metavar="N", help="longest output, EOS included")
     add("--min-new-tokens", type=int, metavar="N", help="ban EOS until there are N tokens")
@@ -109,7 +111,7 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     add("--suppress-tokens", type=int, nargs="*", metavar="ID", help="banned everywhere")
     add("--begin-suppress-tokens", type=int, nargs="*", metavar="ID", help="banned at the start")
 
-    add = add_hardware_flags(parser)
+    add = add_hardware_flags(parser, dtype_default)
     add("--batch-size", type=int, metavar="N", help=f"requests at once (default: {batch_default})")
     add(
         "--batch-tokens",
@@ -119,11 +121,13 @@ def add_model_flags(parser: ArgumentParser, batch_default: str) -> None:
     )
 
 
-def add_hardware_flags(parser: ArgumentParser) -> Callable[..., Action]:
+def add_hardware_flags(
+    parser: ArgumentParser, dtype_default: str = "float32"
+) -> Callable[..., Action]:
     """Returns the group's `add_argument`, for adding more flags."""
     add = parser.add_argument_group("hardware").add_argument
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    add("--dtype", choices=DTYPES, default="float32", help="default: float32")
+    add("--dtype", choices=DTYPES, default="float32", help=f"default: {dtype_default}")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")
     return add
 

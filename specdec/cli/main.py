@@ -21,7 +21,7 @@ from specdec.version import VERSION
 # The modules of this package that have `add_flags` and `run`, in the order of --help.
 _COMMANDS = (
     *("translate", "summarize", "generate", "serve", "rescore"),
-    *("tune", "train", "distill", "ngram", "average", "score", "setup", "bench"),
+    *("tune", "train", "drafters", "distill", "ngram", "average", "score", "setup", "bench"),
 )
 _USER_ERROR = 2
 # A shell reports a process that a signal killed as 128 plus the signal's number.

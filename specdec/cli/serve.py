@@ -48,6 +48,7 @@ def run(flags: Namespace) -> None:
 
 
 def _serve(flags: Namespace, options: Options, key: str | None, listener: socket.socket) -> None:
+    from specdec.cli.suggestion import for_server
     from specdec.server.app import serve
     from specdec.server.service import Config, Service
 
@@ -62,5 +63,9 @@ def _serve(flags: Namespace, options: Options, key: str | None, listener: socket
     if key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("anyone who can reach %s can use this server: see --api-key", host)
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"specdec: serving {generator.checkpoint.name} at {address}", file=sys.stderr, flush=True)
+    notes = [f"serving {generator.checkpoint.name} at {address}"]
+    trained = [member.name for member in generator.drafter.members if member.fits]
+    notes += [f"`auto` has these trained drafters: {', '.join(trained)}"] if trained else []
+    for note in filter(None, [*notes, for_server(flags, generator, options)]):
+        print(f"specdec: {note}", file=sys.stderr, flush=True)
     serve(Service(generator, config), listener)

@@ -60,12 +60,14 @@ def run(flags: Namespace) -> None:
         inputs = list(lines if flags.reference else timed)
     yardstick = read_yardstick(flags, reader.name, inputs)
 
+    from specdec.cli.suggestion import for_text
     from specdec.evaluation.tuning.run import Tuning
 
     plain, names = open_generator(flags, drafter="none"), flags.drafter or ["auto"]
     tuning = Tuning(plain, names, options, flags.block_sizes, inputs, timed_lines, progress_bar)
+    suggestion = for_text(flags, tuning.auto, options, tuning.sample)
     with LineWriter("-") as writer:
-        for index, paragraph in enumerate(tuning.run(yardstick, flags.max_drop)):
+        for index, paragraph in enumerate(tuning.run(yardstick, flags.max_drop, suggestion)):
             writer.write(f"\n{paragraph}" if index else paragraph)
 
 

@@ -97,6 +97,8 @@ class Description:
     max_block_size: int | None = None
     serves_beams: bool = True
     needs_hint: bool = False
+    # For a trained member of `auto`: whether a request has the task that it was trained for.
+    fits: Callable[[Request], bool] | None = None
     is_hugging_face_model: bool = False
 
     # Whether it may draw tokens at random. Then a draft can change a seeded sample, so the draft's

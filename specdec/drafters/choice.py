@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specdec.decoding.drafting import Description
-from specdec.drafters.attached.checkpoint import (
-    StoredDrafter,
-    shipped_drafters,
-    shipped_drafters_for,
-)
+from specdec.decoding.request import Request
+from specdec.drafters.attached.checkpoint import StoredDrafter
 from specdec.drafters.autoregressive import smaller_model
 from specdec.drafters.blockwise import StoredBlockwise
 from specdec.drafters.copy import HINT_DRAFTER, copy_drafter
 from specdec.drafters.custom import Drafter, custom_drafter
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.drafter import independent_drafter
+from specdec.drafters.library import drafters_for, folder_of, named_drafters
 from specdec.drafters.ngram import StoredNgrams
 from specdec.drafters.self_drafter import SELF_DRAFTER
+from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, option
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint, dictionaries_in
 from specdec.loaders.fairseq.data_bin import digest
@@ -69,6 +68,11 @@ class DrafterChoice:
     def is_hugging_face_model(self) -> bool:
         return any(each.is_hugging_face_model for each in self.members)
 
+    def serving(self, requests: Sequence[Request], backend: Backend) -> list[Description]:
+        """The members that may draft for any of these requests, were they to have no hint."""
+        usable = [each for each in self.members if each.runs_on(backend) and not each.needs_hint]
+        return [each for each in usable if not each.fits or any(map(each.fits, requests))]
+
     def check_hint(self, options: Options) -> None:
         if not any(each.needs_hint for each in self.members):
             raise SpecDecError(
@@ -96,13 +100,11 @@ class DrafterChoice:
 
 
 def _auto(verifier: AnyCheckpoint) -> list[Description]:
-    trained = [stored.describe(verifier) for stored in shipped_drafters_for(verifier)]
+    trained = [
+        replace(stored.describe(verifier), fits=(stored.task or Task()).fits)
+        for stored in drafters_for(verifier)
+    ]
     return [*trained, *BUILT_IN["copy"](verifier), SELF_DRAFTER, HINT_DRAFTER]
-
-
-def names_in_auto(verifier: AnyCheckpoint, backend: Backend) -> list[str]:
-    """The drafters that `auto` chooses among, for a request with no hint."""
-    return [each.name for each in _auto(verifier) if each.runs_on(backend) and not each.needs_hint]
 
 
 # The members of each choice that needs no file, by name.
@@ -153,17 +155,23 @@ def _open(
             stored = StoredModel.read(path)
             is_attached = ATTACHED_SETTING in stored.settings
             return StoredDrafter.from_fairseq(stored) if is_attached else stored
-        return StoredDrafter.find(name) or open_hugging_face(name)
+        return StoredDrafter.find(name, folder_of(name)) or open_hugging_face(name)
     except SpecDecError as error:
-        names = ", ".join([*built_in, *shipped_drafters()])
+        names = ", ".join([*built_in, *named_drafters()])
         raise SpecDecError(f"{given_as} takes {names} or a model, but {error.message}") from error
+
+
+def stored_attached(name: str, given_as: str) -> StoredDrafter:
+    """`given_as` is the flag or the command to name in an error."""
+    opened = None if name in BUILT_IN else _open(name, given_as, [])
+    if not isinstance(opened, StoredDrafter):
+        raise SpecDecError(f"{given_as} takes an attached drafter, and {name} is none")
+    return opened
 
 
 def open_attached(name: str, verifier: AnyCheckpoint) -> tuple[StoredDrafter, AnyCheckpoint | None]:
     """An attached drafter to go on from, and its own verifier if that is unrelated to this one."""
-    opened = None if name in BUILT_IN else _open(name, "--start-from", [])
-    if not isinstance(opened, StoredDrafter):
-        raise SpecDecError(f"--start-from takes an attached drafter, and {name} is none")
+    opened = stored_attached(name, "--start-from")
     if (own := opened.verifier).is_related_to(verifier):
         return opened, None
     if own.vocabulary != digest(verifier.dictionaries()):

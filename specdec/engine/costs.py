@@ -20,6 +20,7 @@ from specdec.decoding.step import Plan
 from specdec.decoding.torch_step import TorchStep
 from specdec.model.blocks import Block
 from specdec.model.cache import FIRST_CAPACITY, KVCache
+from specdec.model.config import ModelConfig
 from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 from specdec.timing import in_turns
@@ -89,8 +90,7 @@ def may_be_timed(model: EncoderDecoder) -> bool:
     return bool(model.native) or (is_recorded and model.dtype == torch.float32)
 
 
-def is_worth_timing(model: EncoderDecoder) -> bool:
-    config = model.config
+def is_worth_timing(config: ModelConfig) -> bool:
     per_layer = 6 * config.width + 2 * config.decoder.feed_forward_width
     weights = config.width * (config.decoder.layers * per_layer + config.decoder.vocab_size)
     return weights >= _WORTH_TIMING

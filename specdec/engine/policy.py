@@ -5,6 +5,7 @@
     it has a block size            the one that is paying now    that size
     any other                      the same, or none             what makes the most tokens a second
 
+A request chooses only among the drafters that fit its task.
 reproducible.py counts the misses, and adaptive.py learns what pays, for the engine's whole life.
 """
 
@@ -13,6 +14,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -71,6 +73,14 @@ class PolicyPlan(Plan):
         return any(path_prob < cutoff for path_prob in optional)
 
 
+class _Fitting(NamedTuple):
+    """The indices of the drafters that fit a request's task, in the order in which to try them."""
+
+    usual: tuple[int, ...]
+    # Those to use where a draft can change the text.
+    reproducible: tuple[int, ...]
+
+
 class DraftPolicy:
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self._members, self._model, self._graphs = members, members.model, graphs
@@ -78,11 +88,12 @@ class DraftPolicy:
         self._samples = any(each.samples for each in described)
         # The drafters' indices, in the order in which to try them.
         self._usual = [i for i, each in enumerate(described) if not each.needs_hint]
-        self._with_hints = [i for i, each in enumerate(described) if each.needs_hint] + self._usual
+        self._for_hints = [i for i, each in enumerate(described) if each.needs_hint]
         cheap = [i for i in self._usual if not described[i].token_cost(self._model)]
         self._reproducible = cheap or self._usual
+        self._fitting: WeakKeyDictionary[Request, _Fitting] = WeakKeyDictionary()
         # A tiny model's timings are uneven, so if the user named its drafter, nothing is timed.
-        is_worth_it = members.are_several or is_worth_timing(self._model)
+        is_worth_it = members.are_several or is_worth_timing(self._model.config)
         self._times_passes = may_be_timed(self._model) and is_worth_it
 
         # By the number of threads.
@@ -110,10 +121,14 @@ class DraftPolicy:
                 with_block_size.append(row)
 
         drafter = 0
-        drafters = self._with_hints if any(request.hint for request in requests) else self._usual
+        tasks = {self._fitting_for(request).usual for request in requests}
+        drafters = self._for_hints if any(request.hint for request in requests) else []
+        drafters = drafters + sorted(set(chain.from_iterable(tasks)))
         if plan.adaptive or (with_block_size and len(drafters) > 1):
             fixed_size = None if plan.adaptive else with_block_size[0].request.settings.block_size
-            plan.selection = selection = self._selection(requests, drafters, step_type, fixed_size)
+            plan.selection = selection = self._selection(
+                requests, drafters, (step_type, fixed_size, len(tasks) > 1)
+            )
             plan.chosen = selection.choose()
             drafter = selection.leader if plan.chosen is None else plan.chosen
             if plan.adaptive:
@@ -137,7 +152,8 @@ class DraftPolicy:
                 self._drafted_passes[self._described[row.drafter].name] += 1
             if misses := plan.reproducible.get(row):
                 # Where another drafter could take over, an empty draft is a miss too.
-                misses.record(accepted, bool(drafted or (self._reproducible[1:] and row.limit)))
+                others = self._fitting_for(row.request).reproducible[1:]
+                misses.record(accepted, bool(drafted or (others and row.limit)))
 
     def summary(self) -> str:
         shares = [
@@ -146,11 +162,20 @@ class DraftPolicy:
         ]
         return f"drafted by {' and '.join(shares)} of passes" if shares else "no drafts"
 
+    def _fitting_for(self, request: Request) -> _Fitting:
+        if (fitting := self._fitting.get(request)) is None:
+            tests = ((index, self._described[index].fits) for index in self._usual)
+            usual = tuple(index for index, fits in tests if not fits or fits(request))
+            reproducible = tuple(index for index in usual if index in self._reproducible)
+            fitting = self._fitting[request] = _Fitting(usual, reproducible)
+        return fitting
+
     def _plan_reproducibly(self, row: Row) -> Misses:
         if not row.request.passes:  # a request that starts again also counts again
             self._misses[row.request] = Misses()
         misses, size = self._misses[row.request], row.request.settings.block_size
-        drafter = self._reproducible[misses.switches % len(self._reproducible)]
+        drafters = self._fitting_for(row.request).reproducible
+        drafter = drafters[misses.switches % len(drafters)]
         self._assign(row, drafter, *((size, 0.0) if size else misses.limit_and_threshold()))
         return misses
 
@@ -169,8 +194,11 @@ class DraftPolicy:
             self._assign(row, plan.chosen, limit if is_served else 0, threshold)
 
     def _assign(self, row: Row, drafter: int, limit: int, threshold: float) -> None:
-        if self._described[drafter].needs_hint and not row.request.hint:
-            drafter = self._usual[0]
+        """In a batch of several tasks, a row that the drafter cannot serve takes its own first."""
+        described, request = self._described[drafter], row.request
+        if described.fits or (described.needs_hint and not request.hint):
+            own = self._fitting_for(request).usual
+            drafter = drafter if drafter in own else own[0]
         if limit and self._load(drafter):
             # The correction or bonus token must fit under the length limit too.
             row.limit = min(limit, row.request.rules.max_new_tokens - len(row.tokens))
@@ -192,12 +220,9 @@ class DraftPolicy:
         return drafter not in self._left_out
 
     def _selection(
-        self,
-        requests: Sequence[Request],
-        drafters: list[int],
-        step_type: type,
-        block_size: int | None,
+        self, requests: Sequence[Request], drafters: list[int], kind: Hashable
     ) -> Selection:
+        """What is learned of one `kind` of batch is not applied to another."""
         beams = requests[0].settings.beams.size if requests[0].settings.beams else 1
         threads, has_settled = torch.get_num_threads(), self._tokens_made >= _SETTLING_TOKENS
         # One for each power of two: what pays for two requests may not pay for sixteen.
@@ -206,7 +231,7 @@ class DraftPolicy:
         usable = [i for i in drafters if i not in self._left_out]
         usable = [i for i in usable if beams == 1 or self._described[i].serves_beams]
         drafters = usable if has_settled else usable[:1]
-        key = step_type, beams, threads, size, block_size, is_timed, *drafters
+        key = kind, beams, threads, size, is_timed, *drafters
         if key not in self._selections:
             if is_timed and threads not in self._costs:
                 self._costs[threads] = timed_costs(self._model, self._graphs)

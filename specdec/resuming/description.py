@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from specdec.io.records import file_digest
+from specdec.drafters.attached.checkpoint import CONFIG, WEIGHTS
+from specdec.drafters.library import folder_of, users_drafters, users_drafters_for
+from specdec.io.records import file_digest, sampled_digest
 from specdec.loaders.opening import AnyCheckpoint, fairseq_file
 from specdec.options import BATCHING, Options, flag
 
@@ -24,4 +26,19 @@ def describe_decoding(
         file = fairseq_file(drafter)
         named["drafter"] = digest_files([file]) if file else drafter
     flags = {flag(name): value for name, value in (named | settings).items() if value is not None}
+    if options.lossy_rule and (own := _users_drafters(checkpoint, drafter)):
+        flags["choice of trained drafters (see `specdec drafters`)"] = own
     return {"model": digest_files(checkpoint.files()), **flags}
+
+
+def _users_drafters(checkpoint: AnyCheckpoint, drafter: str) -> list[list[str]]:
+    """The names and digests of those that `drafter` stands for. A name can be given anew."""
+    folders = users_drafters()
+    names = (
+        [each.name for each in users_drafters_for(checkpoint)] if drafter == "auto" else [drafter]
+    )
+    return [
+        [name, sampled_digest([folders[name] / CONFIG, folders[name] / WEIGHTS])]
+        for name in names
+        if name in folders and (drafter == "auto" or folder_of(name))
+    ]

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+
+from specdec.kernels.linear import is_faster_in_bfloat16
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.98
@@ -34,10 +37,9 @@ class Muon(torch.optim.Optimizer):
                     continue
                 if parameter.dim() == 2 and min(parameter.shape) >= _NARROWEST_MATRIX:
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    change = _muon_change(parameter.grad, self.state[parameter])
+                    _muon_step(parameter, parameter.grad, self.state[parameter], group["lr"])
                 else:
-                    change = _adam_change(parameter.grad, self.state[parameter])
-                parameter.add_(change, alpha=-group["lr"])
+                    _adam_step(parameter, parameter.grad, self.state[parameter], group["lr"])
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
@@ -46,21 +48,43 @@ def orthogonalized(matrix: Tensor) -> Tensor:
         return orthogonalized(matrix.T).T
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     matrix = matrix / (matrix.norm() + 1e-12)
+    if matrix.is_cpu and is_faster_in_bfloat16():
+        matrix = matrix.bfloat16()
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
     return matrix
 
 
-def _muon_change(gradient: Tensor, state: dict[str, Any]) -> Tensor:
-    mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
-    return orthogonalized(gradient.lerp(mean, _MOMENTUM)) * _STEP_SIZE * max(gradient.shape) ** 0.5
+def _muon_step(weights: Tensor, gradient: Tensor, state: dict[str, Any], rate: float) -> None:
+    mean = _moment(state, "mean", gradient).lerp_(gradient, 1 - _MOMENTUM)
+    change = orthogonalized(gradient.lerp(mean, _MOMENTUM))
+    weights.add_(change, alpha=-rate * _STEP_SIZE * max(gradient.shape) ** 0.5)
 
 
-def _adam_change(gradient: Tensor, state: dict[str, Any]) -> Tensor:
-    steps = state["steps"] = state.get("steps", 0) + 1
-    mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
-    squares = state.setdefault("squares", torch.zeros_like(gradient))
-    squares.lerp_(gradient.square(), 1 - _SQUARES_MOMENTUM)
-    spread = (squares / (1 - _SQUARES_MOMENTUM**steps)).sqrt() + 1e-8
-    return mean / (1 - _MOMENTUM**steps) / spread
+def _adam_step(weights: Tensor, gradient: Tensor, state: dict[str, Any], rate: float) -> None:
+    """PyTorch's fused kernel reads a large table once, where separate operations take ten times."""
+    steps = state.get("steps", 0)
+    state["steps"] = steps + 1
+    adam(
+        [weights],
+        [gradient.contiguous()],
+        [_moment(state, "mean", weights)],
+        [_moment(state, "squares", weights)],
+        [],
+        [torch.full((), float(steps), device=weights.device)],
+        fused=True,
+        amsgrad=False,
+        beta1=_MOMENTUM,
+        beta2=_SQUARES_MOMENTUM,
+        lr=rate,
+        weight_decay=0.0,
+        eps=1e-8,
+        maximize=False,
+    )
+
+
+def _moment(state: dict[str, Any], name: str, like: Tensor) -> Tensor:
+    if name not in state:
+        state[name] = torch.zeros_like(like)
+    return state[name]

@@ -10,11 +10,11 @@ from tiny import ARTICLE, DATA, SENTENCES
 import specdec
 from specdec.drafters import self_drafter
 from specdec.drafters.attached.checkpoint import StoredDrafter
-from specdec.drafters.choice import names_in_auto
+from specdec.drafters.task import Task
 from specdec.engine import adaptive, policy
+from specdec.io.reading import Input
 from specdec.kernels.bindings import find_library
 from specdec.loaders.opening import open_verifier
-from specdec.model.backend import Backend
 
 T5, PREFIX = "google-t5/t5-small", "translate English to German: "
 needs_c = pytest.mark.skipif(not find_library(), reason="needs the C code")
@@ -27,6 +27,11 @@ def t5():
 
 def with_new_engine(generator):
     return generator.with_drafter(generator.drafter)
+
+
+def names_in_auto(checkpoint, dtype="float32"):
+    generator = specdec.Generator.open(checkpoint, "auto", "cpu", dtype)
+    return list(generator.drafters_for([Input("", f"{PREFIX}Hello.")], {}))
 
 
 def switch_at_every_pass(monkeypatch):
@@ -52,14 +57,14 @@ def switch_at_every_pass(monkeypatch):
     ],
 )
 def test_its_members(model, dtype, expected):
-    assert names_in_auto(open_verifier(model), Backend.choose("cpu", dtype)) == expected
+    assert names_in_auto(open_verifier(model), dtype) == expected
 
 
 def test_a_model_of_the_same_size_with_other_weights_gets_no_shipped_drafter(monkeypatch):
     checkpoint = open_verifier(T5)
     read = checkpoint.weights()
     monkeypatch.setattr(checkpoint, "weights", lambda: lambda *key: read(*key).roll(1, 0))
-    assert "t5-small.en-de" not in names_in_auto(checkpoint, Backend.choose("cpu"))
+    assert "t5-small.en-de" not in names_in_auto(checkpoint)
 
 
 def test_a_member_is_built_at_its_first_draft_and_only_then(t5, monkeypatch):
@@ -124,6 +129,8 @@ def test_the_graph_step_takes_it_too(options, monkeypatch):
 @pytest.mark.parametrize("options", [{"beta": 5, "tau": 3}, {"sample": True, "lenience": 0.3}])
 def test_where_drafts_affect_the_text_no_clock_or_batch_has_a_say(options, t5, monkeypatch):
     # The shipped drafter is poor at French, so the requests switch drafters.
+    monkeypatch.setattr(Task, "fits", lambda *_: True)
+    t5 = t5.with_drafter("auto")
     settings = {"prefix": "translate English to French: ", "max_new_tokens": 24, **options}
     settings |= {"seed": 1} if "sample" in options else {}
     monkeypatch.setattr(policy, "Selection", None)

@@ -107,7 +107,7 @@ def unfinished(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "config.json", format_version=3), "upgrade specdec"),
+        (lambda folder: edit_json(folder / "config.json", format_version=4), "upgrade specdec"),
         (lambda folder: edit_json(folder / "config.json", model={}), "settings of .* damaged"),
         (lambda folder: edit_json(folder / "config.json", verifier=[]), "settings of .* damaged"),
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "weights of .* damaged"),

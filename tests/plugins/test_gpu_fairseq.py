@@ -31,7 +31,7 @@ def test_fairseq_trains_a_drafter(precision, captions_bin, tmp_path):
     assert float(log[-1]["valid_loss"]) < float(log[0]["valid_loss"]) - 1
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-keep-states", "--fairseq-args=--amp"]])
+@pytest.mark.parametrize("flags", [[], ["--no-keep-states", "--amp"]])
 def test_specdec_train(flags, command, tmp_path):
     text = ["-i", DATA / "captions.en", "--valid", DATA / "captions.en"]
     code, out, err = command("train", VERIFIER, *text, "-o", tmp_path, "--device", "cuda", *flags)

@@ -11,7 +11,7 @@ from importlib.metadata import version
 import pytest
 from tiny import DATA
 
-from specdec.drafters.attached.checkpoint import shipped_drafters
+from specdec.drafters.library import shipped_drafters
 
 
 def test_what_ships_is_small():

@@ -67,6 +67,14 @@ def train_attached():
         assert main(shlex.split(f"{tools.TRAIN} attached")) == 0
 
 
+def keep_a_stopped_run():
+    """What a kill after update 200 leaves, without the log and that checkpoint's copies."""
+    os.renames("attached/work", "stopped/work")
+    [saved] = Path("stopped/work/checkpoints").rename("spare").glob("checkpoint_*_200.pt")
+    os.renames(saved, tools.ATTACHED_CHECKPOINT)
+    os.remove("stopped/work/train0.log")
+
+
 def fairseq_train(flags, folder):
     flags += " --user-dir fairseq_plugins --optimizer adam --max-tokens 1024 --num-workers 0 --cpu"
     train = [Path(sys.executable).with_name("fairseq-train"), "distilled", *flags.split()]
@@ -85,11 +93,7 @@ def make_767601a():
     run(f"ngram {tools.VERIFIER} --distilled distilled --order 3 -o captions.ngrams")
 
     train_attached()
-    # What a kill after update 200 leaves, without the log and the other copies of that checkpoint.
-    os.renames("attached/work", "stopped/work")
-    [saved] = Path("stopped/work/checkpoints").rename("spare").glob("checkpoint_*_200.pt")
-    os.renames(saved, tools.ATTACHED_CHECKPOINT)
-    os.remove("stopped/work/train0.log")
+    keep_a_stopped_run()
 
     for arch in ("spec_drafter_6_6", "spec_drafter_small"):
         fairseq_train(f"{tools.SMALL_INDEPENDENT} --arch {arch} --max-update 2000", f"spare/{arch}")
@@ -109,7 +113,7 @@ def make_767601a():
 
 def make_b272426():
     train_attached()
-    shutil.rmtree("attached/work")
+    keep_a_stopped_run()
     run(f"{tools.DISTILL} distilled")
     fairseq_train(f"{tools.BLOCKWISE} --max-update 400", "spare/blockwise")
     os.rename("spare/blockwise/checkpoint_last.pt", "blockwise.pt")

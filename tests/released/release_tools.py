@@ -33,6 +33,8 @@ SMALL_ATTACHED = """--decoder-embed-dim 16 --decoder-layers 1 --decoder-attentio
     --warmup-updates 2 --max-sentences 4 --max-update 202 --save-interval-updates 200
     --plasma-path plasma"""
 TRAIN = f"train {ON_CAPTIONS} --keep-work --fairseq-args='{SMALL_ATTACHED}' -o"
+# Today that run goes on with no --fairseq-args, as its checkpoint holds those settings.
+TRAIN_ON = f"train {ON_CAPTIONS} --keep-work -o"
 SMALL_INDEPENDENT = """--task specdec --criterion glancing --block-size 4 --encoder-layers 1
     --decoder-layers 1 --encoder-embed-dim 4 --encoder-ffn-embed-dim 32 --encoder-attention-heads 1
     --max-source-positions 40 --max-target-positions 40 --dropout 0 --label-smoothing 0
@@ -132,13 +134,35 @@ def fairseq_train(line, folder):
 def assert_went_on(new_file, old_file):
     new, old = torch.load(new_file), torch.load(old_file)
     assert updates(new) == [*updates(old), updates(old)[-1] + 2]
+    _assert_two_more_updates(new["model"], new["last_optimizer_state"], old)
+
+
+def assert_stopped_run_goes_on(run, released):
+    run(f"{TRAIN_ON} stopped")
+    new = torch.load("stopped/work/checkpoints/newest.pt")
+    assert (new["updates"], new["settings"]["lr"], new["settings"]["max_sentences"]) == (
+        202,
+        0.02,
+        4,
+    )
+    _assert_two_more_updates(
+        new["weights"], new["optimizer"], torch.load(released / ATTACHED_CHECKPOINT)
+    )
+    record, earlier = (read_json(each / "stopped/work/train.json") for each in (Path(), released))
+    for decided in ("plan", "training_seconds"):  # these go by the clock, so new ones would differ
+        assert_keeps(record[decided], earlier[decided])
+    passes = sum(row["passes"] for row in rows(run(drafted("stopped"))))
+    assert passes < 1.2 * read_json(released / "passes.json")["attached"]
+
+
+def _assert_two_more_updates(weights, optimizer, old):
     # The optimizer's state goes by the order of the weights, and not by their names.
-    assert [name for name in new["model"] if name in old["model"]] == list(old["model"])
+    assert [name for name in weights if name in old["model"]] == list(old["model"])
     for index, state in old["last_optimizer_state"]["state"].items():
         [counter] = state.keys() & {"step", "steps"}
-        assert new["last_optimizer_state"]["state"][index][counter] == state[counter] + 2
+        assert optimizer["state"][index][counter] == state[counter] + 2
     learnt = [name for name in old["model"] if name.endswith("weight")]
     new_weights, old_weights = (
-        torch.cat([each["model"][name].flatten() for name in learnt]) for each in (new, old)
+        torch.cat([each[name].flatten() for name in learnt]) for each in (weights, old["model"])
     )
     assert 0 < (new_weights - old_weights).norm() < 0.1 * old_weights.norm()

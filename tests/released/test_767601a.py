@@ -17,11 +17,11 @@ from release_tools import (
     REPORTS,
     SMALL_INDEPENDENT,
     STOPPED_RUNS,
-    TRAIN,
     USER_DIR,
     VERIFIER,
     assert_keeps,
     assert_same_results,
+    assert_stopped_run_goes_on,
     assert_went_on,
     drafted,
     fairseq_train,
@@ -86,14 +86,14 @@ def test_fairseq_train_goes_on_with_an_independent_drafter():
 
 
 def test_specdec_train_goes_on(run):
-    """It runs fairseq-train, so this is also how that resumes an attached drafter."""
-    run(f"{TRAIN} stopped")
-    assert_went_on(ATTACHED_CHECKPOINT, RELEASED / ATTACHED_CHECKPOINT)
-    record = json.loads(Path("stopped/work/train.json").read_text())
-    for decided in ("plan", "training_seconds"):  # these go by the clock, so new ones would differ
-        assert_keeps(record[decided], released("stopped/work/train.json")[decided])
-    passes = sum(row["passes"] for row in rows(run(drafted("stopped"))))
-    assert passes < 1.2 * released("passes.json")["attached"]
+    assert_stopped_run_goes_on(run, RELEASED)
+
+
+@pytest.mark.usefixtures("stored")
+def test_fairseq_train_goes_on_with_an_attached_drafter():
+    line = f"stopped/work/distilled {ATTACHED} --restore-file {ATTACHED_CHECKPOINT}"
+    fairseq_train(line, "resumed")
+    assert_went_on("resumed/checkpoint_last.pt", ATTACHED_CHECKPOINT)
 
 
 def contents(folder, pattern):

@@ -11,6 +11,7 @@ from release_tools import (
     TRANSLATE,
     assert_keeps,
     assert_same_results,
+    assert_stopped_run_goes_on,
     assert_went_on,
     drafted,
     fairseq_train,
@@ -45,6 +46,10 @@ def test_fairseq_train_goes_on_with_blockwise_heads():
     Path("distilled").symlink_to(RELEASES / "767601a" / "distilled")
     fairseq_train(f"distilled {BLOCKWISE} --restore-file blockwise.pt --max-update 402", "resumed")
     assert_went_on("resumed/checkpoint_last.pt", "blockwise.pt")
+
+
+def test_specdec_train_goes_on(run):
+    assert_stopped_run_goes_on(run, RELEASED)
 
 
 @pytest.mark.parametrize("name", CUT_RUNS)

@@ -298,7 +298,10 @@ def test_on_sigterm_the_command_waits_only_for_accepted_work_and_logs_no_text(t5
             server.send_signal(signal.SIGTERM)
         assert answer.result().json()["translatedText"] == t5.translate(text, target_lang="de").text
         server.wait(timeout=60)
-        assert server.stderr.read() == ""
+        drafters, suggestion = server.stderr.read().splitlines()
+        assert drafters.endswith("trained drafters: t5-small.en-de")
+        assert "no trained drafter for fr or ro" in suggestion
+        assert f"train {T5} -i YOUR_TEXT --source-lang en --target-lang fr --min" in suggestion
 
 
 def test_a_port_that_is_taken_is_one_line(command, url):

@@ -1,20 +1,21 @@
-"""`specdec train`, and the attached drafter in the real fairseq-train."""
+"""`specdec train`, from text to a drafter that `auto` finds."""
 
 import json
 import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fairseq_tools import PLUGIN, ROOT, VERIFIER, assert_same, generate, tokens_per_pass, train
 from filelock import FileLock
 from reference import Reference
 from safetensors.torch import load_file, save_file
@@ -22,19 +23,25 @@ from tiny import ARTICLE, DATA, SENTENCES
 from torchrun import in_two_processes
 
 import specdec
-from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
 from specdec import SpecDecError
-from specdec.drafters.attached.checkpoint import starting_points_for
 from specdec.drafters.attached.teacher import update_vocabulary
 from specdec.io.reading import LineReader
 from specdec.loaders.opening import open_verifier
 from specdec.options import Options
-from specdec.training.distillation.folder import open_teacher, stored_states
-from specdec.training.pipeline.plan import Text, make_plan, write_sample
-from specdec.training.pipeline.trainer import Distilled
+from specdec.resuming.parts import Shard
+from specdec.training.attached import trainer
+from specdec.training.attached.building import new_drafter
+from specdec.training.attached.examples import Examples
+from specdec.training.attached.saving import Saved
+from specdec.training.attached.settings import Settings, Sizes
+from specdec.training.distillation.folder import stored_states, teacher_for
+from specdec.training.pipeline import starting
+from specdec.training.pipeline.distilled import Distilled
+from specdec.training.pipeline.plan import distilling_share, make_plan, write_sample
+from specdec.training.pipeline.text import LinesText
 from specdec.training.pipeline.trial import Trial, advice
 
-ATTACHED = [*PLUGIN, "--arch", "attached_drafter", "--criterion", "anchored"]
+T5, SHIPPED = "google-t5/t5-small", DATA.parent / "checkpoints" / "t5-small.en-de"
 LINES = [*SENTENCES, *(sentence[:60] for sentence in ARTICLE.split(". "))]
 BRIEF = ["--max-new-tokens", 12, "--minutes", 10, "--device", "cpu"]
 
@@ -56,66 +63,102 @@ def assert_it_has_learnt(model, drafter, **options):
     assert sum(len(r.token_ids) for r in drafted) > 2 * sum(r.passes for r in drafted)
 
 
-def test_marian_goes_on_after_a_kill(command, tiny, text, tmp_path):
-    model, output = tiny("marian-separate"), tmp_path / "a drafter"
-    more = "--max-update 60 --max-sentences 11 --save-interval-updates 10 --lr 0.02"
-    flags = [model, "-i", text, "-o", output, *BRIEF, "--fairseq-args", more]
+def test_marian_goes_on_after_a_kill_and_auto_finds_it(command, tiny, text, home):
+    model = tiny("marian-separate")
+    more = "--max-sentences 11 --max-update 60 --save-interval-updates 10"
+    flags = [model, "-i", text, "--valid", text, *BRIEF, "--lr", 0.02, *more.split()]
+    output = home / model.name
     checkpoints = output / "work" / "checkpoints"
-    with subprocess.Popen([sys.executable, "-m", "specdec", "train", *map(str, flags)]) as first:
-        while not list(checkpoints.glob("checkpoint_*_20.pt")):
+    program = "import sys; sys.modules['fairseq'] = None; import specdec.cli.main as m; m.main()"
+    with subprocess.Popen([sys.executable, "-c", program, "train", *map(str, flags)]) as first:
+        while not all((checkpoints / name).exists() for name in ("earlier.pt", "newest.pt")):
             assert first.poll() is None
             time.sleep(0.01)
         first.send_signal(signal.SIGKILL)
+    assert re.search(f"{model.name} +unfinished", command("drafters")[1])
     assert "is unfinished" in command("generate", model, "--drafter", output, "-i", text)[2]
-    assert "another --prefix" in command("train", *flags, "--prefix", "x")[2]
+    assert f"drafters remove {model.name}" in command("train", *flags, "--max-new-tokens", 9)[2]
+    assert "another --glosses" in command("train", *flags, "--glosses", 3)[2]
     with FileLock(output / "work" / ".lock0of1"):
         assert "another run is writing" in command("train", *flags)[2]
-    (checkpoints / "checkpoint_last.pt").write_bytes(b"PK cut short")
-    torch.save({}, checkpoints / "crash.pt")
+        assert "another run is writing" in command("drafters", "remove", model.name)[2]
+    (checkpoints / "newest.pt").write_bytes(b"PK cut short")
 
     code, out, err = command("train", *flags)
     assert code == 0, err
     assert "distilling" not in err
-    assert 20 < int(re.search(r"update (\d+)", err)[1]) <= 60  # its child died with it
-    assert re.search(r"\d\.\d\d tokens per pass and \d+\.\d\dx the speed", out)
+    assert 10 <= int(re.search(r"from update (\d+)", err)[1]) < 60
+    assert re.search(r"\d\.\d\d tokens per pass and \d+\.\d\dx the speed.* 20 held-out", out)
     assert sorted(os.listdir(output)) == ["README.md", "config.json", "model.safetensors"]
+    assert stat.S_IMODE(home.stat().st_mode) == 0o700
     card = (output / "README.md").read_text("utf-8")
     assert all(part in card for part in (out.split(": ")[1].strip(), "--input text.en", more))
-    assert str(tmp_path) not in card + (output / "config.json").read_text()
-    assert_it_has_learnt(model, output)
-    assert "holds a finished model" in command("train", *flags)[2]
+    assert str(text.parent) not in card + (output / "config.json").read_text()
+    assert_it_has_learnt(model, model.name)
+    summary = command("generate", model, "-i", text, *BRIEF[:2], "--block-size", 11)[2]
+    assert f"drafted by {model.name} in" in summary
+    assert float(re.search(r"([\d.]+) tokens per pass", summary)[1]) > 3.3
+
+    assert "holds a finished model" in command("train", *flags, "-o", output)[2]
+    assert command("train", *flags, "--max-update", 1)[1].startswith(f"{model.name}.2: ")
 
 
 def test_nllb_under_torchrun(tiny, text, tmp_path):
     languages = {"source_lang": "eng_Latn", "target_lang": "deu_Latn"}
-    launch = ["-m", "specdec", "train", tiny("nllb"), "-i", text, *BRIEF]
+    launch = ["-m", "specdec", "train", tiny("nllb"), "-i", text, "--valid", text, *BRIEF]
     launch += ["-o", tmp_path / "out", "--source-lang", "eng_Latn", "--target-lang", "deu_Latn"]
-    launch += ["--batch-size", 8, "--keep-work", "--no-keep-states", "--fairseq-args"]
-    launch += ["--max-update 30 --max-tokens 500 --lr 0.02 --warmup-updates 2"]
-    done = in_two_processes(*launch)
+    launch += ["--batch-size", 8, "--keep-work", "--no-keep-states", "--max-sentences", 17]
+    launch += ["--max-tokens", 5000]
+    done = in_two_processes(*launch, "--max-update", 30, "--lr", 0.02, "--warmup-updates", 2)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("tokens per pass") == 1
-    assert "training on 2 devices" in (tmp_path / "out" / "work" / "train0.log").read_text()
+    # The 34 lines are two batches, and each process takes one of them.
+    assert "epoch 30.0" in done.stderr
     assert not (tmp_path / "out" / "work" / "distilled" / "states").exists()
     assert_it_has_learnt(tiny("nllb"), tmp_path / "out", **languages)
 
 
-def test_it_goes_on_from_a_trained_drafter(command, tmp_path):
-    shipped, output = ROOT / "checkpoints" / "t5-small.en-de", tmp_path / "out"
-    flags = ["google-t5/t5-small", "-i", DATA / "captions.en", "-o", output, *BRIEF]
-    flags += ["--prefix", "translate English to German: ", "--start-from", shipped]
-    code, _, err = command("train", *flags, "--fairseq-args=--decoder-layers 1")
+def test_it_goes_on_from_a_trained_drafter(command, tmp_path, home):
+    output = tmp_path / "out"
+    flags = [T5, "-i", DATA / "captions.en", "-o", output, *BRIEF]
+    flags += ["--prefix", "translate English to German: ", "--start-from", SHIPPED]
+    code, _, err = command("train", *flags, "--decoder-layers", 1)
     assert (code, "--start-from keeps its drafter's sizes" in err) == (2, True)
-    assert "another --start-from" in command("train", *flags[:-2])[2]
 
     code, _, err = command("train", *flags)
     assert code == 0, err
-    # Eleven lines could not teach a new drafter this.
+    # Nine lines could not teach a new drafter this.
     assert float(re.findall(r"update \d+: ([\d.]+)", err)[-1]) > 1.5
-    old, new = (load_file(each / "model.safetensors") for each in (shipped, output))
+    old, new = (load_file(each / "model.safetensors") for each in (SHIPPED, output))
     change = (new["places.weight"] - old["places.weight"]).norm() / old["places.weight"].norm()
     assert 0 < change < 0.05
     assert "--start-from t5-small.en-de" in (output / "README.md").read_text("utf-8")
+    assert not home.parent.exists()
+
+
+def test_for_a_new_language_it_takes_a_shipped_drafters_layers_alone(command, home):
+    flags = [T5, "-i", DATA / "guide.md", "--target-lang", "fr", *BRIEF]
+    code, out, err = command("train", *flags, "--max-update", 1, "--lr", 1e-9)
+    assert code == 0, err
+    assert out.startswith("t5-small.en-fr: ")
+    assert "starting from the shipped drafter t5-small.en-de" in err
+    folder = home / "t5-small.en-fr"
+    assert "starting from `t5-small.en-de`" in (folder / "README.md").read_text("utf-8")
+    old, new = (load_file(each / "model.safetensors") for each in (SHIPPED, folder))
+    assert torch.equal(new["places.weight"], old["places.weight"])
+    assert len(new["vocabulary"]) < 200
+    assert not new["bigrams"].any()
+
+
+def test_a_start_is_the_verifiers_own_drafter_or_one_that_needs_no_download(tiny, monkeypatch):
+    def start(model):
+        return starting.related_start(open_verifier(model))
+
+    assert start(T5) == "t5-small.en-de"
+    assert start("google/flan-t5-small") == "t5-small.en-de"
+    assert start(tiny("t5")) is None
+    monkeypatch.setattr(starting, "cached_folder", lambda _: None)
+    assert (start(T5), start("google/flan-t5-small")) == ("t5-small.en-de", None)
 
 
 def save_wider_t5_small(folder, extra=64):
@@ -142,7 +185,7 @@ def test_a_drafter_carries_over_to_a_verifier_of_another_width(command, tmp_path
     save_wider_t5_small(model)
     flags = [model, "-i", DATA / "captions.en", "-o", output, *BRIEF]
     flags += ["--prefix", "translate English to German: ", "--start-from", "t5-small.en-de"]
-    code, _, err = command("train", *flags, "--fairseq-args=--max-update 1 --lr 1e-9")
+    code, _, err = command("train", *flags, "--max-update", 1, "--lr", 1e-9)
     assert code == 0, err
     config = json.loads((output / "config.json").read_text())
     assert (config["model"]["verifier_width"], config["verifier"]["name"]) == (576, "wide")
@@ -172,67 +215,19 @@ def test_frequent_new_tokens_replace_the_rarest_unused_ones():
 
 
 @pytest.mark.parametrize(
-    ("trial", "spare_lines", "said", "unsaid"),
+    ("figures", "spare_lines", "said", "unsaid"),
     [
-        (Trial(2, 1.01, 0.9), 0, ["rough", "does not pay", "more text", "from mine"], "--minutes"),
-        (Trial(50, 1.4, 1.0), 9000, ["more --minutes", "9,000 lines"], "rough"),
-        (Trial(50, 1.4, 1.0), None, ["Distill more"], "rough"),
-        (Trial(50, 3.4, 0.8), 0, ["does not pay", "guesses well"], "more text"),
-        (Trial(5, 3.4, 1.5), 0, ["rough"], "pay"),
+        ((2, 1.01, 2, 0.9), 0, ["rough", "does not pay", "more text"], "--minutes"),
+        ((50, 1.4, 30, 1.0), 9000, ["more --minutes", "9,000 lines"], "rough"),
+        ((50, 1.4, 30, 1.0), None, ["Distill more"], "rough"),
+        ((50, 3.4, 30, 0.8), 0, ["does not pay", "guesses well"], "more text"),
+        ((50, 3.4, 5, 1.5), 0, ["rough"], "pay"),
     ],
 )
-def test_advice(trial, spare_lines, said, unsaid):
-    text = " ".join(advice(trial, 38, spare_lines, ["mine"]))
+def test_advice(figures, spare_lines, said, unsaid):
+    text = " ".join(advice(Trial(*figures, "int8"), 38, spare_lines))
     assert all(part in text for part in said)
     assert unsaid not in text
-
-
-def test_advice_names_a_verifiers_own_drafter_or_those_with_its_vocabulary():
-    def named(model):
-        return starting_points_for(open_verifier(model))
-
-    assert named("google-t5/t5-small") == ["t5-small.en-de"]
-    assert named("google/flan-t5-small") == ["t5-base.en-de", "t5-small.en-de"]
-    assert named(VERIFIER) == []
-
-
-def test_a_fairseq_verifier_with_no_stored_states(command, captions_bin, tmp_path):
-    data, folder = tmp_path / "data", tmp_path / "run"
-    assert command("distill", VERIFIER, "--data-bin", captions_bin, "-o", data)[0] == 0
-    record = json.loads((data / "distill.json").read_text())
-    del record["verifier"], record["start_token"]  # they are optional
-    (data / "distill.json").write_text(json.dumps(record))
-    flags = [*ATTACHED, "--verifier", VERIFIER, "--cpu-bf16", "--optimizer", "muon", "--lr", 0.01]
-    flags += ["--decoder-embed-dim", 32, "--max-update", 20, "--lr-scheduler", "timed"]
-    [log] = train(data, folder, *flags, "--save-interval", 99, "--validate-interval", 99)
-    assert float(log["valid_tokens_per_pass"]) > 2
-
-    stored = torch.load(folder / "checkpoint_last.pt")
-    vocabulary = len(open_verifier(VERIFIER).dictionaries()[1])
-    moments = stored["last_optimizer_state"]["state"].values()
-    tensors = [*stored["model"].values(), *(state["mean"] for state in moments)]
-    assert not any(vocabulary in tensor.shape for tensor in tensors)
-    assert sum(tensor.numel() for tensor in stored["model"].values()) < 150_000
-
-    drafter = ["--drafter", folder / "checkpoint_last.pt", "--block-size", 8, "--print-step"]
-    drafted = generate(captions_bin, VERIFIER, *PLUGIN, *drafter)
-    assert_same(drafted, generate(captions_bin, VERIFIER))
-    assert tokens_per_pass(drafted) > 2
-    with pytest.raises(SpecDecError, match="cannot verify"):
-        specdec.load(folder / "checkpoint_last.pt")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ([], "trained with --verifier MODEL"),
-        (["--verifier", VERIFIER, "--criterion", "glancing"], "need each other"),
-        (["--verifier", VERIFIER, "--decoder-embed-dim", 30], "describe no drafter"),
-    ],
-)
-def test_mistakes_in_fairseq_train(flags, message, captions_bin, tmp_path):
-    with pytest.raises(SpecDecError, match=message):
-        train(captions_bin, tmp_path, *ATTACHED, *flags)
 
 
 def test_stored_states_are_the_verifiers(command, tiny, text, tmp_path):
@@ -242,7 +237,7 @@ def test_stored_states_are_the_verifiers(command, tiny, text, tmp_path):
     flags += ["--keep-states", "--part-size", 4, "--drafter", "copy", "--batch-size", 3]
     assert command("distill", model, "-i", text, "-o", folder, *flags)[0] == 0
     data = Distilled(folder)
-    teacher = open_teacher(str(model), folder, data.dictionaries)
+    teacher = teacher_for(open_verifier(model), folder)
     states = stored_states(folder, "train", data.lines, teacher)
     [(sources, targets)] = data.train
     for index in (0, 2, 4, data.lines - 1):
@@ -254,45 +249,70 @@ def test_stored_states_are_the_verifiers(command, tiny, text, tmp_path):
         torch.testing.assert_close(vars(stored), vars(computed), rtol=0.01, atol=1e-3)
     assert not states.read(3, 2).any()  # the blank line
 
-    other = open_teacher(str(tiny("mbart", seed=1)), folder, data.dictionaries)
+    other = teacher_for(open_verifier(tiny("mbart", seed=1)), folder)
     assert stored_states(folder, "train", data.lines, other) is None
     os.truncate(folder / "states" / "train.0.bin", 100)
     with pytest.raises(SpecDecError, match=r"train\.0\.bin is damaged"):
         states.read(0, 10)
 
 
-def test_the_schedule_ends_with_the_time_across_a_restart(monkeypatch):
-    def started():
-        optimizer = FairseqMuon(MuonConfig(lr=[1.0]), [torch.zeros(1)])
-        settings = {"lr": [1.0], "max_update": 1000, "stop_time_hours": 1.0}
-        return TimedSchedule(TimedConfig(warmup_updates=3, decay_share=0.5, **settings), optimizer)
+def test_the_loop_saves_every_minute_and_ends_with_its_time(tiny, tmp_path, monkeypatch):
+    """Each update takes 25 seconds, and the run is stopped once."""
+    pair = torch.tensor([5, 6, 7, 1]), torch.tensor([8, 9, 1])
+    data = Examples(np.array([4]), np.array([3]), lambda _: pair, None)
+    teacher, cpu = teacher_for(open_verifier(tiny("t5")), tmp_path), torch.device("cpu")
+    settings = Settings(lr=0.01, max_tokens=99, warmup_updates=1, decay_share=0.5)
+    now, rates, update = [0], [], trainer.Trainer.update
 
-    now = 0
-    monkeypatch.setattr("fairseq_plugins.optimization.time", Namespace(monotonic=lambda: now))
-    schedule = started()
-    assert [schedule.step_update(n) for n in (0, 1, 3, 500, 750)] == [0.25, 0.5, 1, 1, 0.5]
-    now = 1800
-    saved = schedule.state_dict()
-    now = 50_000
-    schedule = started()
-    schedule.load_state_dict(saved)
-    now += 900
-    assert schedule.step_update(10) == 0.5
-    now += 1000
-    assert schedule.step_update(11) == 0
+    def slow_update(self, batch, share):
+        now[0] += 25
+        rates.append(share)
+        return update(self, batch, share)
+
+    monkeypatch.setattr(trainer, "time", Namespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(trainer.Trainer, "update", slow_update)
+    drafter, run = new_drafter(Sizes(), 0.0, teacher, data), (200, data, tmp_path, Shard(0, 1, 0))
+    updates = trainer.Trainer(drafter, False, teacher, data, settings, cpu).run(*run)
+    assert [bool(next(updates).tokens_per_pass) for _ in range(4)] == [False, False, True, False]
+    now[0] += 50_000
+    saved = Saved.find(tmp_path)
+    assert (saved.updates, saved.seconds, saved.settings) == (3, 75, settings)
+    list(trainer.Trainer.resumed(saved, teacher, data, settings, cpu).run(*run))
+    assert rates == [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert Saved.find(tmp_path).optimizer["state"][0]["steps"] == 8
+
+    torch.save({"format": "specdec-training", "format_version": 2}, tmp_path / "newest.pt")
+    with pytest.raises(SpecDecError, match="upgrade specdec"):
+        Saved.find(tmp_path)
+
+
+def test_batches_hold_each_example_once_within_their_limits():
+    sources, targets = np.random.default_rng(0).integers(1, 40, (2, 300))
+    sources[7] = 500
+    batches = Examples(sources, targets, None, None).batches(max_tokens=100, max_examples=6)
+    assert sorted(index for batch in batches for index in batch) == list(range(300))
+    assert [7] in batches
+    for batch in (batch for batch in batches if batch != [7]):
+        assert len(batch) <= min(6, 100 / max(*sources[batch], *targets[batch]))
 
 
 def test_the_plan_fits_the_time_and_samples_the_whole_file(tiny, tmp_path):
     (tmp_path / "long").write_text("".join(f"line {n}\n\n" for n in range(20_000)))
     generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
     with LineReader(str(tmp_path / "long")) as reader:
-        text = Text(reader, generator.checkpoint)
-        plan = make_plan(text, generator, Options(max_new_tokens=8), seconds=1, processes=1)
-        assert plan.lines == max(int(0.6 / plan.seconds_a_line), 4) < text.count == 20_000
+        text = LinesText(reader, generator.checkpoint)
+        plan = make_plan(text, generator, Options(max_new_tokens=8), 1, 1, lambda _: 0.001)
+        share = distilling_share(plan.seconds_a_line, 0.001)
+        assert plan.lines == max(int(share / plan.seconds_a_line), 4) < text.count == 20_000
         write_sample(text, None, 100, tmp_path / "train", tmp_path / "valid")
     train, valid = ((tmp_path / name).read_text().splitlines() for name in ("train", "valid"))
-    assert len(valid) == 5
+    assert len(valid) == 20
     assert sorted(train + valid) == sorted(f"line {n}" for n in range(199, 20_000, 200))
+
+
+def test_a_slower_verifier_gets_more_of_the_time():
+    shares = [distilling_share(seconds, 1) for seconds in (0.001, 1, 4, 1000)]
+    assert shares == pytest.approx([0.25, 1 / 3, 0.5, 0.7])
 
 
 def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch):
@@ -311,7 +331,13 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
     [
         (["--minutes", 0], "--minutes must be"),
         (["--minutes", "nan"], "--minutes must be"),
-        (["--fairseq-args", "'"], "cannot read --fairseq-args"),
+        (["--place-decay", 2], "--place-decay must be above 0, and at most 1"),
+        (["--lr", "nan"], "--lr must be above 0"),
+        (["--max-update", 0], "--max-update must be from 1"),
+        (["--decoder-embed-dim", 30], "describe no drafter"),
+        (["--amp"], "--amp is for training on a GPU"),
+        (["--column", "text"], "is read as lines"),
+        (["-i", "rows.jsonl"], "give --format lines"),
         (["--distilled", "."], "--input is for text"),
         (["--start-from", "copy"], "takes an attached drafter"),
         (["--start-from", "t5-small.en-de"], "t5-small.en-de has another vocabulary"),
@@ -319,7 +345,6 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
         (["-i", "blank"], "has only blank lines"),
         (["-i", "one"], "none to hold out"),
         (["-i", os.devnull], "can be read only once"),
-        (["-o", "12:30"], "would split the path"),
         (["-o", "."], "holds other files"),
         (["-o", "one"], "cannot write to one"),
     ],
@@ -327,19 +352,20 @@ def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch
 def test_mistakes(flags, message, command, tiny, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("blank").write_text(" \n\n")
+    Path("rows.jsonl").write_text('{"text": "One line."}\n')
     Path("one").write_text("One line.\n")
     code, _, err = command("train", tiny("t5"), "-i", text, "-o", "out", *BRIEF, *flags)
     assert (code, err.count("\n")) == (2, 1)
     assert message in err
 
 
-def test_a_failure_of_fairseqs_is_one_line_and_loses_nothing(command, tiny, text, tmp_path):
+def test_a_run_that_diverges_says_so_and_loses_nothing(command, tiny, text, tmp_path):
     data, output = tmp_path / "data", tmp_path / "out"
     assert command("distill", tiny("t5"), "-i", text, "-o", data, "--max-new-tokens", 5)[0] == 0
     flags = ["--distilled", data, "-o", output]
     assert "another vocabulary" in command("train", tiny("bart"), *flags)[2]
-    code, _, err = command("train", tiny("t5", seed=1), *flags, "--fairseq-args=--place-decay=2")
+    code, _, err = command("train", tiny("t5", seed=1), *flags, "--lr", 1e30)
     assert code == 2
     assert "holds the outputs of another model" in err
-    assert "fairseq-train failed: --place-decay must be" in err.splitlines()[-1]
-    assert json.loads((data / "distill.json").read_text())["finished"]
+    assert err.endswith("lower --lr\n")
+    assert command("train", tiny("t5", seed=1), *flags, "--max-update", 2)[0] == 0

@@ -1,6 +1,7 @@
 """A stored attached drafter: a drafter folder, or a fairseq-train checkpoint."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -17,10 +18,10 @@ from specdec.drafters.attached.drafter import AttachedDrafter
 from specdec.drafters.attached.model import AttachedConfig, AttachedModel
 from specdec.drafters.attached.native import NativeAttachedDrafter, weights_struct
 from specdec.drafters.attached.weights import AttachedWeights
+from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, check_format, failing_as
 from specdec.io.records import read_json
 from specdec.io.writing import replacing
-from specdec.loaders.fairseq.data_bin import digest
 from specdec.loaders.fairseq.stored import ATTACHED_SETTING, PREFIX, StoredModel
 from specdec.loaders.hub import DRAFTER_FORMAT, Snapshot
 from specdec.loaders.identity import VerifierIdentity
@@ -30,47 +31,26 @@ from specdec.model.backend import Backend
 from specdec.model.build import build_small_model
 from specdec.model.transformer import EncoderDecoder
 
-# Version 1 has no table of bigrams.
-FORMAT_VERSION = 2
+# Version 1 has no table of bigrams, and versions 1 and 2 have no task.
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 # Where `specdec train` keeps its files until the drafter is finished.
 WORK = "work"
-# Where the shipped drafters are: in an installed wheel, and in a checkout.
-_SHIPPED = [folder / "checkpoints" for folder in Path(__file__).parents[2:4]]
 # For one row of a batch, with its share of reading the source.
 _ROW_SECONDS = 6e-4
 
 
-def describe(config: AttachedConfig, verifier: VerifierIdentity) -> dict[str, Any]:
+def describe(
+    config: AttachedConfig, verifier: VerifierIdentity, task: Task | None = None
+) -> dict[str, Any]:
     """The content of a drafter's config.json."""
     return {
         "format": DRAFTER_FORMAT,
         "format_version": FORMAT_VERSION,
+        "task": task and asdict(task),
         "model": asdict(config),
         "verifier": asdict(verifier),
     }
-
-
-def shipped_drafters() -> dict[str, Path]:
-    folder = next((folder for folder in _SHIPPED if folder.is_dir()), _SHIPPED[0])
-    return {path.parent.name: path.parent for path in sorted(folder.glob(f"*/{CONFIG}"))}
-
-
-def shipped_drafters_for(verifier: AnyCheckpoint) -> list["StoredDrafter"]:
-    """Those that were trained for this verifier, or for the one that it was fine-tuned from."""
-    return [stored for stored in _all_shipped() if stored.verifier.is_related_to(verifier)]
-
-
-def starting_points_for(verifier: AnyCheckpoint) -> list[str]:
-    """The shipped drafters to go on from: its own, or else those that can be carried over."""
-    vocabulary = digest(verifier.dictionaries())
-    others = [stored for stored in _all_shipped() if stored.verifier.vocabulary == vocabulary]
-    return [stored.name for stored in shipped_drafters_for(verifier) or others]
-
-
-def _all_shipped() -> list["StoredDrafter"]:
-    shipped = (StoredDrafter.find(name, folder) for name, folder in shipped_drafters().items())
-    return [stored for stored in shipped if stored]
 
 
 @dataclass(frozen=True)
@@ -79,11 +59,12 @@ class StoredDrafter:
     config: AttachedConfig
     verifier: VerifierIdentity
     read_tensors: Callable[[], dict[str, Tensor]]
+    # None if it is not recorded.
+    task: Task | None = None
 
     @classmethod
     def find(cls, name: str, path: Path | None = None) -> "StoredDrafter | None":
-        """Open a folder, a shipped drafter or a hub name. Returns None for any other model."""
-        path = path or (None if Path(name).exists() else shipped_drafters().get(name))
+        """Open `path`, or else a folder or a hub name. Returns None for any other model."""
         snapshot = Snapshot(str(path or name), [CONFIG])
         folder = snapshot.folder
         if not (folder / CONFIG).exists():
@@ -101,26 +82,25 @@ class StoredDrafter:
 
     @classmethod
     def from_fairseq(cls, stored: StoredModel) -> "StoredDrafter":
-        def read_tensors() -> dict[str, Tensor]:
-            own = {key: t for key, t in stored.weights.items() if key.startswith(PREFIX)}
-            return {key.removeprefix(PREFIX): _compact(tensor) for key, tensor in own.items()}
-
+        own = {k.removeprefix(PREFIX): t for k, t in stored.weights.items() if k.startswith(PREFIX)}
         # Only the loss uses `state_guess`.
         known = (PREFIX, "state_guess.")
         refuse_unread(stored.name, (key for key in stored.weights if not key.startswith(known)))
         with failing_as(f"the settings of {stored.name} are damaged", TypeError, ValueError):
             record = dict(json.loads(stored.settings[ATTACHED_SETTING]))
-        return cls._from_record(stored.name, record, read_tensors)
+        return cls._from_record(stored.name, record, partial(compacted, own))
 
     @classmethod
     def _from_record(
         cls, name: str, record: Mapping[str, Any], read_tensors: Callable[[], dict[str, Tensor]]
     ) -> "StoredDrafter":
-        if (version := record.get("format_version")) != 1:
+        if (version := record.get("format_version")) not in (1, 2):
             check_format(name, "drafter", version, FORMAT_VERSION)
         with failing_as(f"the settings of {name} are damaged", KeyError, TypeError, ValueError):
             config = AttachedConfig(**record["model"])
-            return cls(name, config, VerifierIdentity.from_json(record["verifier"]), read_tensors)
+            verifier = VerifierIdentity.from_json(record["verifier"])
+            task = Task.from_json(record["task"]) if record.get("task") else None
+            return cls(name, config, verifier, read_tensors, task)
 
     def describe(self, verifier: AnyCheckpoint) -> Description:
         return Description(
@@ -145,6 +125,10 @@ class StoredDrafter:
             model.load_state_dict(tensors)
         return model
 
+    def checked_tensors(self, vocab_size: int = sys.maxsize) -> dict[str, Tensor]:
+        with self._checked_tensors(vocab_size) as tensors:
+            return tensors
+
     def _load_model(self, vocab_size: int, backend: Backend) -> AttachedModel:
         make = partial(AttachedModel, self.config)
         with self._checked_tensors(vocab_size) as tensors:
@@ -163,7 +147,7 @@ class StoredDrafter:
 
     def write_folder(self, folder: Path, card: str) -> None:
         """Write the config last, so that a half-written folder is never taken for a drafter."""
-        record = json.dumps(describe(self.config, self.verifier), indent=2) + "\n"
+        record = json.dumps(describe(self.config, self.verifier, self.task), indent=2) + "\n"
         weights = safetensors.torch.save(self.read_tensors())
         for name, content in {
             WEIGHTS: weights,
@@ -174,6 +158,9 @@ class StoredDrafter:
                 file.write(content)
 
 
-def _compact(tensor: Tensor) -> Tensor:
-    """Copy a tensor, a matrix as float16. That halves the file, and the bytes that a pass reads."""
-    return tensor.to(torch.float16 if tensor.dim() > 1 else tensor.dtype, copy=True)
+def compacted(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU. Matrices become float16, which halves the file and what a pass reads."""
+    return {
+        key: tensor.to("cpu", torch.float16 if tensor.dim() > 1 else tensor.dtype, copy=True)
+        for key, tensor in tensors.items()
+    }

@@ -6,6 +6,7 @@ Every target position is an anchor, so one pass trains a draft from each of them
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,9 @@ from specdec.model.layers import Context
 _SAMPLED_TOKENS = 384
 # Keeps the loss finite for a target that is neither a frequent token nor a copy candidate.
 _LEAST_PROBABILITY = 1e-9
+# In bfloat16 a CPU compiles a kernel for each new shape of a product, which takes as long as the
+# product does. So shapes are kept to multiples of this many rows.
+ROW_STEP = 128
 
 
 @dataclass
@@ -54,6 +58,21 @@ class Batch(Example):
         )
 
 
+class _Layout(Ragged):
+    """Pads by one flat index, which is several times faster to differentiate than two."""
+
+    @cached_property
+    def _cells(self) -> Tensor:
+        return self.rows * self.shape[1] + self.columns
+
+    def pad(self, flat: Tensor) -> Tensor:
+        padded = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])
+        return padded.index_copy_(0, self._cells, flat).unflatten(0, self.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._cells)
+
+
 class Queries:
     """A block of queries at every position of the targets, all laid out for one pass.
 
@@ -71,20 +90,29 @@ class Queries:
         sizes = (targets.rows.bincount()[targets.rows] - targets.columns).clamp(max=block_size)
         if decay < 1:
             drawn = (1 - torch.rand(len(sizes), device=device)).log() / math.log(decay)
-            sizes = sizes.minimum(1 + drawn.long())
+            sizes = _with_round_sum(sizes.minimum(1 + drawn.long()))
         # [queries] each. `anchors` and `predicted` index the concatenated target tokens.
         self.anchors = torch.repeat_interleave(sizes)
         firsts = sizes.cumsum(0) - sizes
         self.depths = torch.arange(len(self.anchors), device=device) - firsts[self.anchors]
         self.predicted = self.anchors + self.depths
         self.positions = targets.columns[self.predicted]
-        self.layout = Ragged(targets.rows[self.anchors].bincount().tolist(), device)
+        self.layout = _Layout(targets.rows[self.anchors].bincount().tolist(), device)
 
     def visible(self) -> Tensor:
         """[examples, longest, longest]: a query sees earlier anchors, and its block causally."""
         anchors, depths = self.layout.pad(self.anchors), self.layout.pad(self.depths)
         is_visible = (depths[:, None] == 0) | (anchors[:, None] == anchors[:, :, None])
         return is_visible.tril()
+
+
+def _with_round_sum(sizes: Tensor) -> Tensor:
+    """Shorten some blocks by one query, so that the total is a multiple of `ROW_STEP`."""
+    longer = (sizes > 1).nonzero()[:, 0]
+    if (excess := int(sizes.sum()) % ROW_STEP) > len(longer) // 2:  # a tiny batch stays as it is
+        return sizes
+    sizes[longer[torch.randperm(len(longer), device=sizes.device)[:excess]]] -= 1
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -106,8 +134,8 @@ def predict(
     decay: float = 1.0,
 ) -> Prediction:
     """Run the drafter with teacher forcing, since no token after a wrong one is accepted anyway."""
-    sources = Ragged(batch.source_lengths, batch.source.device)
-    targets = Ragged(batch.target_lengths, batch.target.device)
+    sources = _Layout(batch.source_lengths, batch.source.device)
+    targets = _Layout(batch.target_lengths, batch.target.device)
     queries = Queries(targets, model.config.block_size, decay)
     keys_values, candidates = model.read_sources(
         embedding, batch.source, batch.encoder_states, shortlist, sources
@@ -132,7 +160,7 @@ def predict(
     states, copy_logits = model.head(
         hidden,
         F.embedding(queries.predicted, recent),
-        _target_coverage(candidates, batch.target, targets)[queries.predicted],
+        _target_coverage(candidates, batch.target, targets).index_select(0, queries.predicted),
         candidates,
         queries.layout,
     )
@@ -142,17 +170,19 @@ def predict(
 def token_loss(model: AttachedModel, embedding: Tensor, prediction: Prediction) -> Tensor:
     """The summed negative log-likelihood of the targets. Training uses a sampled softmax."""
     vocabulary, targets = model.vocabulary, prediction.targets
-    rate = min(_SAMPLED_TOKENS / len(vocabulary), 1.0) if model.training else 1.0
     is_needed = torch.isin(vocabulary, targets)
-    is_used = is_needed | (torch.rand(len(vocabulary), device=targets.device) < rate)
-    tokens = vocabulary[is_used]
+    needed, count = int(is_needed.sum()), len(vocabulary)
+    if model.training:
+        count = min(round((needed + _SAMPLED_TOKENS) / ROW_STEP) * ROW_STEP, count)
+    used = (is_needed + torch.rand(len(vocabulary), device=targets.device)).topk(count).indices
+    tokens, rate = vocabulary[used], max(count - needed, 1) / max(len(vocabulary) - needed, 1)
     # Correct for sampling: each sampled token stands for 1 / rate tokens.
-    bias = (model.vocabulary_bias - math.log(rate) * ~is_needed)[is_used]
+    bias = (model.vocabulary_bias - math.log(rate) * ~is_needed)[used]
     logits = F.linear(prediction.states, model.output_vectors(embedding, tokens), bias)
 
     probs = torch.cat([logits, prediction.copy_logits], dim=1).float().softmax(dim=1)
     layout, candidate_ids = prediction.queries.layout, prediction.candidates.tokens.flatten(1)
-    is_right_copy = layout.unpad(candidate_ids[:, None] == layout.pad(targets)[..., None])
+    is_right_copy = candidate_ids.index_select(0, layout.rows) == targets[:, None]
     is_right = torch.cat([tokens == targets[:, None], is_right_copy], dim=1)
     return -((probs * is_right).sum(dim=1) + _LEAST_PROBABILITY).log().sum()
 

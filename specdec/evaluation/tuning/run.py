@@ -12,7 +12,6 @@ import torch
 from tqdm import tqdm
 
 from specdec.api import Generator
-from specdec.drafters.choice import names_in_auto
 from specdec.errors import SpecDecError, unlogged
 from specdec.evaluation.harness import MIN_SPEED_UP, Measurement, in_groups, run_experiment
 from specdec.evaluation.harness.ours import Ours
@@ -62,7 +61,10 @@ class Tuning:
     ) -> None:
         self.plain, self.options, self._progress = plain, options.seeded(), progress
         self.batch_size = options.batch_size or 1
-        in_auto = names_in_auto(plain.checkpoint, plain.backend)
+        self.auto = plain.with_drafter("auto")
+        self.sample = [given for given in inputs if given.text.strip()][:timed_lines]
+        with unlogged():  # tokenizing gives the same warnings
+            in_auto = list(self.auto.drafters_for(self.sample, options.without_drafts()))
         names = [name for each in drafters for name in (in_auto if each == "auto" else [each])]
         self._drafted = {name: plain.with_drafter(name) for name in names if name != "none"}
         # A block must leave room for the verifier's token.
@@ -85,8 +87,13 @@ class Tuning:
             raise SpecDecError("the input has no text to time")
         plain.load_weights()
 
-    def run(self, yardstick: Yardstick, max_drop: float | None) -> Iterator[str]:
-        """Yield the report one paragraph at a time. The last one gives the flags to use."""
+    def run(
+        self, yardstick: Yardstick, max_drop: float | None, suggestion: str | None = None
+    ) -> Iterator[str]:
+        """Yield the report one paragraph at a time. The last one gives the flags to use.
+
+        `suggestion` is to train a drafter. It is left out if a trained one was timed.
+        """
         times, forecasts = self.measure()
         yield self._signature()
         yield _cost_table(times)
@@ -107,6 +114,9 @@ class Tuning:
                 relaxed = _fastest(allowed, times)
                 best = relaxed if times[relaxed].speed_up(times[best]) >= MIN_SPEED_UP else best
             yield _quality_table(metric, scores, times, len(self._sources))
+        members = chain.from_iterable(each.drafter.members for each in self._drafted.values())
+        if suggestion and not any(member.reads_states for member in members):
+            yield suggestion
         yield self._advice(best, times[best].speed_up(times[PLAIN]))
 
     def measure(self) -> tuple[Times, dict[str, Forecast]]:

@@ -122,8 +122,12 @@ class TokenFile:
         return int(self._starts[-1])
 
     @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._starts)
+
+    @property
     def longest(self) -> int:
-        return int(np.diff(self._starts).max())
+        return int(self.lengths.max())
 
     def __getitem__(self, index: int) -> list[int]:
         ids = self._ids[self._starts[index] : self._starts[index + 1]]

@@ -146,13 +146,8 @@ def open_for_data(
     return checkpoint
 
 
-def open_teacher(
-    name: str,
-    folder: Path,
-    dictionaries: tuple[Dictionary, Dictionary],
-    revision: str | None = None,
-) -> Teacher:
-    checkpoint = open_for_data(name, folder, dictionaries, revision)
+def teacher_for(checkpoint: AnyCheckpoint, folder: Path) -> Teacher:
+    """The verifier as the teacher of the data in `folder`."""
     record = read_json(folder / RECORD, missing_ok=True)
     return Teacher(checkpoint, record.get("start_token", checkpoint.rules.start_token))
 

@@ -1,17 +1,12 @@
 """The model card of a drafter folder."""
 
 import shlex
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specdec.drafters.attached.checkpoint import StoredDrafter
-from specdec.options import flag
-from specdec.training.pipeline.trainer import Distilled
+from specdec.training.pipeline.distilled import Distilled
 from specdec.version import VERSION
-
-# These options select the task that the drafter learned, so the card's example repeats them.
-_TASK_OPTIONS = ("prefix", "source_lang", "target_lang")
 
 
 @dataclass(frozen=True)
@@ -19,22 +14,16 @@ class Provenance:
     # The name of the text, or of the distilled folder.
     data: str
     command: Sequence[str]
-    fairseq_flags: Sequence[str]
+    updates: int
+    # The trained drafter that it went on from, if any.
+    start: str | None = None
 
 
-def model_card(
-    name: str,
-    drafter: StoredDrafter,
-    data: Distilled,
-    origin: Provenance,
-    updates: int,
-    figures: str,
-) -> str:
-    config, verifier = drafter.config, drafter.verifier.name
+def model_card(drafter: StoredDrafter, data: Distilled, origin: Provenance, figures: str) -> str:
+    name, config, verifier = drafter.name, drafter.config, drafter.verifier.name
     usage = ["specdec", "generate", verifier, "--drafter", name]
-    for option in _TASK_OPTIONS:
-        if value := getattr(data.options, option):
-            usage += [flag(option), value]
+    usage += drafter.task.flags if drafter.task else []
+    start = f", starting from `{origin.start}`" if origin.start else ""
     return f"""---
 library_name: specdec
 tags: [speculative-decoding]
@@ -51,20 +40,15 @@ verifier's, and under strict acceptance the output stays that of greedy decoding
 
 - **Model**: {config.layers} layers of width {config.width}; drafts {config.block_size} tokens deep.
 - **Vocabulary**: {config.vocabulary_size:,} frequent tokens, and those of the source.
-- **Data**: {data.lines:,} lines of `{origin.data}`, distilled to {data.tokens[1]:,} tokens.
+- **Data**: {data.lines:,} lines of `{origin.data}`, distilled to {data.output_tokens:,} tokens.
+  The weights hold traces of that text.
 - **Figures**: {figures}.
 
 ## Training
 
-specdec {VERSION} made it in {updates:,} updates:
+specdec {VERSION} made it in {origin.updates:,} updates{start}:
 
 ```sh
 {shlex.join(origin.command)}
-```
-
-That ran `fairseq-train` with these flags:
-
-```text
-{textwrap.fill(shlex.join(origin.fairseq_flags), 100, break_on_hyphens=False)}
 ```
 """

@@ -14,11 +14,14 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.io.records import check_same_run, read_json, write_json
 from specdec.resuming.parts import LOCK, Shard, claimed
 
-_FORMAT_VERSION = 1
+# In version 1, fairseq-train wrote the checkpoints.
+_FORMAT_VERSION = 2
 
 
 class Workspace:
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, advice: str = "give a new folder") -> None:
+        """`advice` is for a user whose run cannot resume here."""
+        self._advice = advice
         self.output, self.path = output, output / WORK
         self.distilled, self.checkpoints = self.path / "distilled", self.path / "checkpoints"
         self.train_text, self.valid_text = self.path / "train.txt", self.path / "valid.txt"
@@ -49,13 +52,23 @@ class Workspace:
     def _begin_or_check(self, run: Mapping[str, Any]) -> None:
         with self._record_lock:
             stored = read_json(self._record, missing_ok=True)
-            if stored and stored.get("format_version") != _FORMAT_VERSION:
+            if stored and stored.get("format_version") not in (1, _FORMAT_VERSION):
                 raise SpecDecError(f"{self.path} was written by a newer specdec, or is damaged")
             # If the earlier run saved nothing, allow new flags, so the user can act on its error.
-            if stored and (self.distilled.exists() or any(self.checkpoints.glob("*.pt"))):
-                check_same_run(self.output, stored["run"], run)
+            if stored and self._has_work:
+                check_same_run(self.output, stored.get("run"), run, self._advice)
             elif stored.get("run") != json.loads(json.dumps(run)):
-                write_json(self._record, {"format_version": _FORMAT_VERSION, "run": run})
+                stored = {"run": run}
+            write_json(self._record, stored | {"format_version": _FORMAT_VERSION})
+
+    def earlier_flag(self, name: str) -> Any:
+        """The flag's value in the run that left work here, or None."""
+        run = read_json(self._record, missing_ok=True).get("run") if self._has_work else None
+        return run.get(name) if isinstance(run, dict) else None
+
+    @property
+    def _has_work(self) -> bool:
+        return self.distilled.exists() or any(self.checkpoints.glob("*.pt"))
 
     def decide_once(self, name: str, decide: Callable[[], Any]) -> Any:
         """Call `decide` once and store its JSON value. Other processes and later runs reuse it."""
@@ -65,6 +78,11 @@ class Workspace:
                 record[name] = json.loads(json.dumps(decide()))
                 write_json(self._record, record)
         return record[name]
+
+    def note(self, name: str, value: Any) -> None:
+        """Store a JSON value for `decide_once` to find, in place of any earlier one."""
+        with self._record_lock:
+            write_json(self._record, read_json(self._record) | {name: value})
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
