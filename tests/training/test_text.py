@@ -75,6 +75,8 @@ def test_a_folder_gives_its_documents_and_names_the_other_files(opened, tmp_path
         "deep/er/b.txt": SENTENCES[1],
         ".git/c.txt": "This one is hidden.",
         "logo.png": "",
+        "out/work/train.json": "{}",
+        "out/work/train.txt": "This run wrote it.",
     }
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -312,7 +312,7 @@ def test_the_plan_fits_the_time_and_samples_the_whole_file(tiny, tmp_path):
 
 def test_a_slower_verifier_gets_more_of_the_time():
     shares = [distilling_share(seconds, 1) for seconds in (0.001, 1, 4, 1000)]
-    assert shares == pytest.approx([0.25, 1 / 3, 0.5, 0.7])
+    assert shares == pytest.approx([0.25, 1 / 2.6, 4 / 7.2, 0.7])
 
 
 def test_a_full_disk_is_noticed_first(command, tiny, text, tmp_path, monkeypatch):

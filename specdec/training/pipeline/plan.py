@@ -25,8 +25,9 @@ from specdec.training.pipeline.trial import COUNTED_LINES, ENOUGH_LINES
 
 _LEAST_DISTILLING_SHARE, _MOST_DISTILLING_SHARE = 0.25, 0.7
 # The best number of epochs, where distilling a line costs as much as training on it once.
-_EPOCHS_AT_EQUAL_COST = 2
-_PROBE_SHARE, _LONGEST_PROBE = 0.01, 20
+_EPOCHS_AT_EQUAL_COST = 1.6
+# A sample that takes longer than this share of the run, or these seconds, is the last.
+_PROBE_SHARE, _LONGEST_PROBE = 0.008, 10
 _FIRST_PROBE_LINES = 4
 _LARGEST_BATCH, _BATCH_SOURCE_TOKENS = 64, 8192
 # A killed run loses at most one part, so a part should take about this long.
@@ -86,7 +87,7 @@ def make_plan(
         with out_of_memory_advice(f"lower {option('batch_size')} or {option('max_source_tokens')}"):
             finished = list(job.with_inputs(tried).as_finished())
         taken = time.monotonic() - began
-        if len(tried) == len(sources) or taken > min(_PROBE_SHARE * seconds, _LONGEST_PROBE) / 2:
+        if len(tried) == len(sources) or taken > min(_PROBE_SHARE * seconds, _LONGEST_PROBE):
             break
         count *= 4
 

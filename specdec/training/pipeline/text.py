@@ -16,6 +16,7 @@ from specdec.api import Generator
 from specdec.documents.formats import PROSE, format_named
 from specdec.documents.formats.names import format_of
 from specdec.documents.prompts import Prompts, SummaryPrompts, TranslationPrompts
+from specdec.drafters.attached.checkpoint import WEIGHTS, WORK
 from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, failing_as, prefixing_errors
 from specdec.io.reading import MAX_DOCUMENT_CHARACTERS, LineReader, bare_line
@@ -24,6 +25,7 @@ from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.readable import is_blank
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import Lines
+from specdec.training.pipeline.workspace import RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -201,11 +203,16 @@ def task_of(text: Text, generator: Generator, options: Options) -> Task:
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """Its regular files at any depth, in a fixed order, without the hidden ones."""
+    """Its regular files at any depth, in a fixed order, without hidden ones and drafters."""
     with failing_as(f"cannot read {folder}", OSError):
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     for path in paths:
         if path.is_file():
             yield path
-        elif path.is_dir() and not path.is_symlink():
+        elif path.is_dir() and not (path.is_symlink() or _is_a_drafters(path)):
             yield from files_in(path)
+
+
+def _is_a_drafters(folder: Path) -> bool:
+    """Were a run to read its own work folder, its text would change and it could not resume."""
+    return any(os.path.exists(folder / name) for name in (WEIGHTS, f"{WORK}/{RECORD}"))

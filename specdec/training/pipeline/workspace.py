@@ -14,6 +14,7 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.io.records import check_same_run, read_json, write_json
 from specdec.resuming.parts import LOCK, Shard, claimed
 
+RECORD = "train.json"
 # In version 1, fairseq-train wrote the checkpoints.
 _FORMAT_VERSION = 2
 
@@ -25,7 +26,7 @@ class Workspace:
         self.output, self.path = output, output / WORK
         self.distilled, self.checkpoints = self.path / "distilled", self.path / "checkpoints"
         self.train_text, self.valid_text = self.path / "train.txt", self.path / "valid.txt"
-        self._record = self.path / "train.json"
+        self._record = self.path / RECORD
         self._record_lock = FileLock(self.path / "record.lock")
         with failing_as(f"cannot write to {output}", OSError):
             names = {path.name for path in output.iterdir()} if output.exists() else set()
