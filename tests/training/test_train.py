@@ -35,9 +35,9 @@ from specdec.training.attached.examples import Examples
 from specdec.training.attached.saving import Saved
 from specdec.training.attached.settings import Settings, Sizes
 from specdec.training.distillation.folder import stored_states, teacher_for
-from specdec.training.pipeline import starting
 from specdec.training.pipeline.distilled import Distilled
 from specdec.training.pipeline.plan import distilling_share, make_plan, write_sample
+from specdec.training.pipeline.starting import related_start
 from specdec.training.pipeline.text import LinesText
 from specdec.training.pipeline.trial import Trial, advice
 
@@ -150,15 +150,20 @@ def test_for_a_new_language_it_takes_a_shipped_drafters_layers_alone(command, ho
     assert not new["bigrams"].any()
 
 
-def test_a_start_is_the_verifiers_own_drafter_or_one_that_needs_no_download(tiny, monkeypatch):
+def test_a_start_is_the_verifiers_own_drafter_or_a_smaller_models(tiny, monkeypatch, caplog):
     def start(model):
-        return starting.related_start(open_verifier(model))
+        return related_start(open_verifier(model), print)
 
-    assert start(T5) == "t5-small.en-de"
-    assert start("google/flan-t5-small") == "t5-small.en-de"
+    def offline(name):
+        raise SpecDecError("no hub")
+
+    assert start(T5) == start("google/flan-t5-small") == "t5-small.en-de"
     assert start(tiny("t5")) is None
-    monkeypatch.setattr(starting, "cached_folder", lambda _: None)
+    # Its vocabulary is that of bart-large-cnn, which is three times as large a download.
+    assert start("facebook/bart-base") is None
+    monkeypatch.setattr("specdec.drafters.choice.open_verifier", offline)
     assert (start(T5), start("google/flan-t5-small")) == ("t5-small.en-de", None)
+    assert "starting from random weights" in caplog.text
 
 
 def save_wider_t5_small(folder, extra=64):
@@ -221,6 +226,7 @@ def test_frequent_new_tokens_replace_the_rarest_unused_ones():
         ((50, 1.4, 30, 1.0), 9000, ["more --minutes", "9,000 lines"], "rough"),
         ((50, 1.4, 30, 1.0), None, ["Distill more"], "rough"),
         ((50, 3.4, 30, 0.8), 0, ["does not pay", "guesses well"], "more text"),
+        ((50, 2.7, 30, 0.97), 500, ["does not pay", "more --minutes"], "help little"),
         ((50, 3.4, 5, 1.5), 0, ["rough"], "pay"),
     ],
 )

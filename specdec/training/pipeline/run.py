@@ -192,7 +192,9 @@ class Training:
     def _start(self) -> str | None:
         if named := self.wanted.start_from:
             return None if named == "none" else named
-        return None if self.wanted.sizes else related_start(self.checkpoint)
+        if self.wanted.sizes:
+            return None
+        return self.work.decide_once("related", lambda: related_start(self.checkpoint, self.tell))
 
     def _new_trainer(self, teacher: Teacher, examples: Examples, start: str | None) -> Trainer:
         torch.manual_seed(self._settings.seed)

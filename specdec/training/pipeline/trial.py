@@ -18,8 +18,8 @@ _BLOCK_SIZE, _LINES_AT_ONCE = 11, 10
 _MOST_SECONDS = 40
 # What counting a line and timing a line cost, over distilling a line.
 _COUNTING_COST, _TIMING_COST = 2.5, 9
-# With this many tokens per pass, a drafter that does not pay is too slow, and not too often wrong.
-_GOOD_TOKENS_PER_PASS = 2.5
+# About what hours of training reach, and what counts as guessing well.
+_BEST_TOKENS_PER_PASS, _GOOD_TOKENS_PER_PASS = 4.3, 2.5
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def advice(trial: Trial, trained_lines: int, spare_lines: int | None) -> list[st
     if trial.speed_up >= MIN_SPEED_UP:
         return rough
     verdict = "This drafter does not pay on this machine."
-    if trial.tokens_per_pass >= _GOOD_TOKENS_PER_PASS:
+    at_best = trial.speed_up * max(_BEST_TOKENS_PER_PASS / trial.tokens_per_pass, 1)
+    if trial.tokens_per_pass >= _GOOD_TOKENS_PER_PASS and at_best < MIN_SPEED_UP:
         cause = (
             "It guesses well, but a draft costs as much as the passes that it saves, as with a "
             "small verifier. More training will help little."
