@@ -3,16 +3,19 @@
 import os
 import re
 import shutil
+from argparse import Namespace
 
 import pytest
 from attached_tools import Untrained
 from tiny import DATA, SENTENCES, edit_json
 
 import specdec
+from specdec.cli.suggestion import for_server
 from specdec.decoding.members import BatchDrafter
 from specdec.drafters.library import users_folder
 from specdec.io.reading import Input
 from specdec.loaders.opening import open_verifier
+from specdec.options import Options, TextFiles
 
 T5 = "google-t5/t5-small"
 
@@ -176,3 +179,25 @@ def test_tune_gives_the_command_that_trains_a_missing_drafter(language, is_sugge
     assert (wanted in out, "specdec train" in out) == (is_suggested, is_suggested)
     assert out.splitlines()[-1].startswith("--drafter")
     assert not users_folder().exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "ending"),
+    [
+        ("marian-multi", {"target_lang": "de"}, None),
+        ("marian-multi", {}, "YOUR_TEXT --target-lang fra --revision v2 --minutes 10"),
+        ("marian", {}, "YOUR_TEXT --revision v2 --minutes 10"),
+        ("nllb", {}, "YOUR_TEXT --source-lang CODE --target-lang CODE --revision v2 --minutes 10"),
+    ],
+)
+def test_a_server_suggests_a_task_that_has_no_drafter(
+    name, options, ending, model, home, tiny, monkeypatch
+):
+    shutil.rmtree(home / "fr")
+    flags = Namespace(model="my/model", revision="v2", **vars(TextFiles()))
+    generator = specdec.Generator.open(open_verifier(tiny(name)))
+    assert for_server(flags, generator, Options(**options)) is None  # no drafter would pay
+    monkeypatch.setattr(specdec.Generator, "is_tiny", False)
+    suggestion = for_server(flags, generator, Options(**options))
+    assert (suggestion and suggestion.partition("specdec train my/model -i ")[2]) == ending
+    assert for_server(flags, generator.with_drafter("copy"), Options(**options)) is None

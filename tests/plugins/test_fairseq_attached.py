@@ -11,6 +11,7 @@ import specdec
 from fairseq_plugins.optimization import FairseqMuon, MuonConfig, TimedConfig, TimedSchedule
 from specdec import SpecDecError
 from specdec.loaders.opening import open_verifier
+from specdec.training.checkpoints import repair_checkpoints
 
 ATTACHED = [*PLUGIN, "--arch", "attached_drafter", "--criterion", "anchored"]
 
@@ -74,3 +75,11 @@ def test_the_schedule_ends_with_the_time_across_a_restart(monkeypatch):
     assert schedule.step_update(10) == 0.5
     now += 1000
     assert schedule.step_update(11) == 0
+
+
+def test_the_recipes_repair_a_checkpoint_that_a_kill_cut_short(tmp_path):
+    torch.save({"update": 20}, tmp_path / "checkpoint_1_20.pt")
+    torch.save({}, tmp_path / "crash.pt")
+    (tmp_path / "checkpoint_last.pt").write_bytes(b"PK cut short")
+    repair_checkpoints(tmp_path)
+    assert torch.load(tmp_path / "checkpoint_last.pt") == {"update": 20}

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 from release_tools import (
+    ATTACHED_CHECKPOINT,
     BLOCKWISE,
     CUT_RUNS,
     LATER_DRAFTERS,
     RELEASES,
     TRANSLATE,
+    VERIFIER,
     assert_keeps,
     assert_same_results,
     assert_stopped_run_goes_on,
@@ -46,6 +48,13 @@ def test_fairseq_train_goes_on_with_blockwise_heads():
     Path("distilled").symlink_to(RELEASES / "767601a" / "distilled")
     fairseq_train(f"distilled {BLOCKWISE} --restore-file blockwise.pt --max-update 402", "resumed")
     assert_went_on("resumed/checkpoint_last.pt", "blockwise.pt")
+
+
+@pytest.mark.parametrize("drafter", ["attached", ATTACHED_CHECKPOINT])
+def test_once_a_drafter_is_added_auto_finds_it(drafter, run, command, home):
+    run(f"drafters add {drafter} --name mine --model {VERIFIER}")
+    code, _, err = command(*drafted("auto").split())
+    assert (code, "drafted by mine" in err) == (0, True), err
 
 
 def test_specdec_train_goes_on(run):
