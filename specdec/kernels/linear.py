@@ -23,17 +23,22 @@ Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
 _SLICE = 128
 
 
-def cpu_kernels(dtype: torch.dtype, library: Library | None) -> list[Kernel]:
-    """The kernels that work on this CPU, the fastest first."""
+def cpu_kernels(
+    dtype: torch.dtype, library: Library | None, follows_relu: bool = False
+) -> list[Kernel]:
+    """The kernels that work on this CPU, the fastest first.
+
+    After a ReLU most inputs are zero. The C kernels skip those, so int8 does not rotate them.
+    """
     kernels: list[Kernel] = [HalfStoredLinear.if_exact, OneDnnLinear]
     if dtype == torch.int8:
-        kernels = [Int8Linear]
+        kernels = [partial(Int8Linear, follows_relu=follows_relu)]
     elif dtype != torch.float32:
         kernels.reverse()  # oneDNN takes 16 bits only where the CPU computes in them
     probed_in = torch.float32 if dtype == torch.int8 else dtype
     native = {torch.float32: native_float32, torch.int8: native_int8}.get(dtype)
     if native and library:
-        kernels.insert(0, partial(native, library))
+        kernels.insert(0, partial(native, library, follows_relu=follows_relu))
     return [kernel for kernel in kernels if _works(kernel, probed_in)]
 
 
@@ -49,7 +54,13 @@ class NativeLinear(nn.Module):
     """The C GEMM, with float32 in and out. It computes `scales * (stored @ inputs) + bias`."""
 
     def __init__(
-        self, library: Library, packed: Tensor, inputs: int, scales: Tensor, bias: Tensor | None
+        self,
+        library: Library,
+        packed: Tensor,
+        inputs: int,
+        scales: Tensor,
+        bias: Tensor | None,
+        follows_relu: bool = False,
     ) -> None:
         """`packed` is laid out as a `Matrix` in boundary.h. `scales` is [outputs]."""
         super().__init__()
@@ -65,6 +76,7 @@ class NativeLinear(nn.Module):
             "biases": buffer(self._biases),
             "inputs": inputs,
             "outputs": self.outputs,
+            "follows_relu": follows_relu,
         }
         self._matrix = struct("Matrix", **self.matrix)
 
@@ -84,7 +96,9 @@ class NativeLinear(nn.Module):
         return bool(is_exact[0])
 
     def rounded(self) -> "NativeLinear":
-        """A copy with 4-bit weights: see csrc/int4.h."""
+        """A copy with 4-bit weights (csrc/int4.h), unless skipping zeros reads fewer bytes."""
+        if self.matrix["follows_relu"]:
+            return self
         packed = torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
         scales, biases = self._scales[: self.outputs], self._biases[: self.outputs]
         layer = NativeLinear(self.library, packed, self.inputs, scales, biases)
@@ -92,7 +106,9 @@ class NativeLinear(nn.Module):
         return layer
 
 
-def native_float32(build: Library, weight: Tensor, bias: Tensor | None) -> nn.Module:
+def native_float32(
+    build: Library, weight: Tensor, bias: Tensor | None, follows_relu: bool = False
+) -> nn.Module:
     """Our C kernel. Like FBGEMM's, it stores the weights in 16 bits if that is lossless."""
     weight = weight.float().contiguous()
     outputs, inputs = weight.shape
@@ -100,19 +116,21 @@ def native_float32(build: Library, weight: Tensor, bias: Tensor | None) -> nn.Mo
         dtype = torch.float32 if scale is None else torch.float16
         packed = torch.empty(outputs + -outputs % build.panel_width(), inputs, dtype=dtype)
         scales = weight.new_full([outputs], 1 / (scale or 1))
-        layer = NativeLinear(build, packed, inputs, scales, bias)
+        layer = NativeLinear(build, packed, inputs, scales, bias, follows_relu)
         if layer.fill(weight, scale or 1):
             break
     return layer
 
 
-def native_int8(build: Library, weight: Tensor, bias: Tensor | None) -> nn.Module:
-    levels, scales = quantized_weights(weight, _rotated_weights)
+def native_int8(
+    build: Library, weight: Tensor, bias: Tensor | None, follows_relu: bool = False
+) -> nn.Module:
+    levels, scales = quantized_weights(weight, rotates=not follows_relu)
     (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
     if outputs % panel or inputs % group:
         levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
     packed = levels.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
-    return NativeLinear(build, packed.contiguous(), inputs, scales, bias)
+    return NativeLinear(build, packed.contiguous(), inputs, scales, bias, follows_relu)
 
 
 class HalfStoredLinear(nn.Module):
@@ -166,13 +184,15 @@ class OneDnnLinear(nn.Module):
 class Int8Linear(nn.Module):
     """The int8 fallback for any CPU. It saves memory but no time, as its GEMM is float32."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, follows_relu: bool = False) -> None:
         super().__init__()
-        self.levels, self.scales = quantized_weights(weight, _rotated_weights)
+        self.follows_relu = follows_relu
+        self.levels, self.scales = quantized_weights(weight, rotates=not follows_relu)
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        levels, scales = quantized(rotated(inputs.flatten(end_dim=-2)))
+        rows = inputs.flatten(end_dim=-2)
+        levels, scales = quantized(rows if self.follows_relu else rotated(rows))
         sums = torch.cat([F.linear(levels, part.float()) for part in self.levels.split(_SLICE)], 1)
         outputs = (sums * scales[:, None] * self.scales).unflatten(0, inputs.shape[:-1])
         return outputs if self.bias is None else outputs + self.bias
@@ -219,15 +239,15 @@ def _hadamard(width: int) -> Tensor:
     return torch.tensor(rows, dtype=torch.float32, device="cpu")
 
 
-def quantized_weights(
-    weight: Tensor, transform: Callable[[Tensor], Tensor] = Tensor.float
-) -> tuple[Tensor, Tensor]:
+def quantized_weights(weight: Tensor, rotates: bool = False) -> tuple[Tensor, Tensor]:
     """Quantise each output separately: [outputs, inputs] int8 weights, and [outputs] scales."""
     levels = torch.empty_like(weight, dtype=torch.int8)
     scales = torch.empty(len(weight), dtype=torch.float32)
     for start in range(0, len(weight), _SLICE):
         part = slice(start, start + _SLICE)
-        levels[part], scales[part] = quantized(transform(weight[part]))
+        levels[part], scales[part] = quantized(
+            _rotated_weights(weight[part]) if rotates else weight[part]
+        )
     return levels, scales
 
 

@@ -33,7 +33,7 @@ class Backend:
     uses_graphs: bool
     # The Triton kernels, if they are in use.
     fusion: Fusion | None = field(default=None, compare=False)
-    _kernels: dict[torch.dtype, list[Kernel]] = field(default_factory=dict, compare=False)
+    _kernels: dict[tuple, list[Kernel]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def choose(
@@ -70,11 +70,12 @@ class Backend:
         """The attached drafter's. In C, int8 halves its time, and its guesses are as good."""
         return torch.int8 if self.library else torch.float32
 
-    def kernels(self, dtype: torch.dtype) -> list[Kernel]:
+    def kernels(self, dtype: torch.dtype, follows_relu: bool = False) -> list[Kernel]:
         """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
-        if dtype not in self._kernels:
-            self._kernels[dtype] = [] if self.is_gpu else cpu_kernels(dtype, self.library)
-        return self._kernels[dtype]
+        if (key := (dtype, follows_relu)) not in self._kernels:
+            found = [] if self.is_gpu else cpu_kernels(dtype, self.library, follows_relu)
+            self._kernels[key] = found
+        return self._kernels[key]
 
     def compute_dtype(self, stored: torch.dtype, for_encoder: bool = False) -> torch.dtype:
         """The type of a model's states, if its weights are rounded to `stored`.

@@ -12,7 +12,7 @@ from specdec.hardware import release_freed_memory
 from specdec.kernels.linear import Int8Embedding, pack
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
-from specdec.model.layers import Widened
+from specdec.model.layers import FeedForward, Widened
 from specdec.model.transformer import EncoderDecoder, Stack
 
 # Gives the tensor for one of a model's parameter names, in the shape asked for.
@@ -38,6 +38,11 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
     # T5's feed-forward outputs overflow float16, and so does the sum that its norms read.
     is_t5 = any(isinstance(module, nn.RMSNorm) for module in model.modules())
     overflows = is_t5 and backend.compute_dtype(dtype) == torch.float16
+    after_relu = {
+        f"{name}.down"
+        for name, module in model.named_modules()
+        if isinstance(module, FeedForward) and module.is_sparse
+    }
     vocabulary_tables: list[nn.Parameter] = []
     for module_name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(module_name)
@@ -51,7 +56,8 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
                 parameter = _tied(parameter, vocabulary_tables)
             setattr(module, name, parameter)
         if isinstance(module, nn.Linear):
-            packed = pack(module, backend.kernels(dtype if dtype == torch.int8 else computed))
+            precision = dtype if dtype == torch.int8 else computed
+            packed = pack(module, backend.kernels(precision, module_name in after_relu))
             model.set_submodule(module_name, Widened(packed, stored) if is_wide else packed)
         elif is_wide:
             model.set_submodule(module_name, Widened(module, dtype))

@@ -113,6 +113,8 @@ class FeedForward(nn.Module):
         self.gated = config.gated
         self.dropout = config.activation_dropout
         self.activation = ACTIVATIONS[config.activation]
+        # Whether most of its hidden values are zero, once it is trained.
+        self.is_sparse = config.activation == "relu" and not config.gated
         inner = stack.feed_forward_width
         self.up = nn.Linear(config.width, 2 * inner if config.gated else inner, config.bias)
         self.down = nn.Linear(inner, config.width, config.bias)

@@ -74,6 +74,8 @@ typedef struct Matrix {
     // [outputs in whole panels] each. An output is its sum times its scale, plus its bias.
     FloatBuffer scales, biases;
     int64_t inputs, outputs;
+    // Whether most inputs are likely to be zero: see sparse.h. Then int8 weights are not rotated.
+    int64_t follows_relu;
 } Matrix;
 
 // [rows, inputs] -> [rows, outputs in whole panels].
@@ -85,7 +87,7 @@ Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int
                     int64_t threads);
 // The size of a matrix's weights in 4 bits.
 int64_t int4_bytes(const Matrix *matrix);
-// Fill an INT4 matrix with the weights of any other kind of matrix.
+// Fill an INT4 matrix with the weights of any other kind of matrix that follows no ReLU.
 Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads);
 
 // ---- A stack of layers: layers.h.

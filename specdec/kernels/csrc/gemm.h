@@ -1,7 +1,7 @@
 // GEMM on packed weights. Each output is summed in a fixed order, so the result for one row does
 // not depend on the other rows in the batch.
 #pragma once
-#include "microkernel.h"
+#include "sparse.h"
 #ifdef WITH_AMX
 #include "amx.h"
 #endif
@@ -31,8 +31,8 @@ static Gemm begin_gemm(const Matrix *matrix, const Word *staged, int64_t rows, f
     gemm.tile = (Tile){.input_stride = steps, .steps = steps, .output_stride = output_stride};
     // Only the first tile reads a panel from memory, so they share prefetching the next.
     gemm.tile.fetch_step = tiles > 1 ? (step_bytes + block_tiles - 1) / block_tiles : step_bytes;
-    // Converting from float16 competes with the multiplies, so with many rows it is done only once.
-    if (matrix->packed.storage == FLOAT16 && tiles > 2)
+    // Where converting from float16 holds up the multiplies, many rows share one conversion.
+    if (matrix->packed.storage == FLOAT16 && tiles > 2 && !converts_beside_products())
         gemm.tile.expanded = aligned_alloc(64, ROUND_UP(4 * steps * PANEL, 64));
 #ifdef WITH_AMX
     gemm.uses_amx =
@@ -82,20 +82,49 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
 // A task that reads fewer bytes than this is over before a stolen one could start.
 #define WORTH_STEALING 16384
 
+static void multiply_all(Gemm *gemm) {
+    int64_t panels = panel_count(gemm->matrix);
+    Tasks tasks = deal(gemm->blocks * panels, gemm->tiles * gemm->panel_bytes >= WORTH_STEALING);
+    if (gemm->blocks == 1)
+        prefetch((char *)gemm->matrix->packed.data + tasks.next * gemm->panel_bytes,
+                 MIN(gemm->panel_bytes, PREFETCH_BYTES));
+    barrier();
+    for (int64_t task; (task = next_task(&tasks)) >= 0;) {
+        int64_t block = gemm->blocks > 1 ? task / panels : 0;
+        multiply(gemm, block, task - block * panels);
+    }
+}
+
+// A block with too few zeros takes the dense microkernel.
+static void skip_zeros(Gemm *gemm) {
+    int64_t panels = panel_count(gemm->matrix),
+            groups = ROUND_UP(panels, SPARSE_PANELS) / SPARSE_PANELS;
+    // A listed step takes about four times as long as a dense one. AMX is faster still, so beside
+    // it skipping pays only while most weights stay unread.
+    int64_t steps = gemm->tile.steps, height = MIN(gemm->block_tiles * TILE_ROWS, gemm->rows);
+    int64_t most = gemm->uses_amx ? steps / 2 : height * steps / 4, listed = -1, is_sparse = 0;
+    Nonzeros list = new_nonzeros(gemm->matrix, gemm->staged, gemm->rows, height, most);
+    barrier();
+    FOR_SHARE(task, gemm->blocks * groups) {
+        int64_t block = task / groups, tile = block * gemm->block_tiles;
+        int64_t panel = task % groups * SPARSE_PANELS, last = MIN(panel + SPARSE_PANELS, panels);
+        if (block != listed && list.runs && tile < gemm->tiles)
+            is_sparse = list_nonzeros(&list, tile, MIN(tile + gemm->block_tiles, gemm->tiles));
+        listed = block;
+        if (is_sparse && tile < gemm->tiles)
+            multiply_sparse(&list, panel, last, gemm->outputs, gemm->tile.output_stride);
+        else
+            for (; panel < last; panel++) multiply(gemm, block, panel);
+    }
+    free(list.runs);
+}
+
 // Every thread calls this once it has staged its rows.
 static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
                  int64_t output_stride) {
     Gemm own = begin_gemm(matrix, staged, rows, outputs, output_stride);
-    int64_t panels = panel_count(matrix);
-    Tasks tasks = deal(own.blocks * panels, own.tiles * own.panel_bytes >= WORTH_STEALING);
-    if (own.blocks == 1)
-        prefetch((char *)matrix->packed.data + tasks.next * own.panel_bytes,
-                 MIN(own.panel_bytes, PREFETCH_BYTES));
-    barrier();
-    for (int64_t task; (task = next_task(&tasks)) >= 0;) {
-        int64_t block = own.blocks > 1 ? task / panels : 0;
-        multiply(&own, block, task - block * panels);
-    }
+    if (matrix->follows_relu) skip_zeros(&own);
+    else multiply_all(&own);
     end_gemm(&own);
     barrier();
 }

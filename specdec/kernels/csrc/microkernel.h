@@ -44,11 +44,8 @@ typedef struct {
 } Sums;
 
 // Add the products of one step. Its inputs are `stride` words apart.
-INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stride,
-                     int64_t step_bytes, int64_t fetch_step, Sums *sums) {
-    const char *weights = sums->weights;
-    prefetch(sums->fetch, panel_step_bytes[storage]);
-    sums->weights += step_bytes, sums->fetch += fetch_step;
+INLINE void multiply_step(int rows, Storage storage, const Word *inputs, int64_t stride,
+                          const char *weights, Sums *sums) {
     if (storage == INT8) {
         Ints low = load_bytes(weights), high = load_bytes(weights + GROUP * LANES);
         EACH_ROW {
@@ -81,6 +78,22 @@ INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stri
     }
 }
 
+// The same for the next of a panel's steps.
+INLINE void add_step(int rows, Storage storage, const Word *inputs, int64_t stride,
+                     int64_t step_bytes, int64_t fetch_step, Sums *sums) {
+    const char *weights = sums->weights;
+    prefetch(sums->fetch, panel_step_bytes[storage]);
+    sums->weights += step_bytes, sums->fetch += fetch_step;
+    multiply_step(rows, storage, inputs, stride, weights, sums);
+}
+
+// The int8 sums of one of a tile's rows, times that row's scale.
+INLINE Floats unquantized(Ints sums, const Tile *tile, int row) {
+    const Word *last = tile->inputs + ROUND_UP(tile->steps, LINE) * TILE_ROWS + row * LINE;
+    sums -= WEIGHT_OFFSET * last[ROW_SUM].group;
+    return __builtin_convertvector(sums, Floats) * last[ROW_SCALE].real;
+}
+
 INLINE void sum_staged(int rows, Storage storage, const Tile *tile, Sums *sums) {
     int64_t bytes = panel_step_bytes[storage];
     int64_t left = tile->steps, fetch_step = tile->fetch_step;
@@ -98,11 +111,8 @@ INLINE void sum_staged(int rows, Storage storage, const Tile *tile, Sums *sums) 
     for (; left; left--) add_step(rows, storage, inputs++, LINE, bytes, fetch_step, sums);
     if (storage != INT8) return;
     EACH_ROW {
-        const Word *last = tile->inputs + ROUND_UP(tile->steps, LINE) * TILE_ROWS + row * LINE;
-        for (int half = 0; half < 2; half++) {
-            Ints sum = sums->wholes[row][half] - WEIGHT_OFFSET * last[ROW_SUM].group;
-            sums->reals[row][half] = __builtin_convertvector(sum, Floats) * last[ROW_SCALE].real;
-        }
+        for (int half = 0; half < 2; half++)
+            sums->reals[row][half] = unquantized(sums->wholes[row][half], tile, row);
     }
 }
 
@@ -186,7 +196,7 @@ INLINE int64_t panel_count(const Matrix *matrix) { return (matrix->outputs + PAN
 
 static Outcome check_matrix(const Matrix *matrix, int64_t inputs, int64_t outputs) {
     REQUIRE(inputs > 0 && matrix->inputs == inputs && outputs > 0 && matrix->outputs == outputs);
-    REQUIRE(matrix->packed.storage <= INT4);
+    REQUIRE(matrix->packed.storage <= (matrix->follows_relu ? INT8 : INT4));
     int64_t panels = panel_count(matrix), step_bytes = panel_step_bytes[matrix->packed.storage];
     REQUIRE(matrix->packed.bytes >= panels * steps_of(matrix) * step_bytes);
     REQUIRE(matrix->scales.length >= panels * PANEL && matrix->biases.length >= panels * PANEL);
@@ -203,8 +213,7 @@ static Word *take_staged(Arena *arena, int64_t rows, int64_t inputs) {
     return TAKE(arena, Word, tile_count(rows) * tile_words(inputs));
 }
 
-// Stage `values` as one of `rows` rows of inputs. In int8, each row is rotated, and quantised
-// with its own scale.
+// Stage `values` as one of `rows` rows of inputs. In int8, each row has its own scale.
 static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row,
                   int64_t rows) {
     int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
@@ -219,7 +228,8 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     staged += row * LINE;
     if (matrix->packed.storage == INT8) {
         float room[size];
-        values = rotated(values, size, room);
+        // A rotation would leave no zeros to skip.
+        if (!matrix->follows_relu) values = rotated(values, size, room);
         float scale = largest_magnitude(values, size) / 127;
         int32_t sum = 0;
         Quantized *restrict quantized = (Quantized *)levels;

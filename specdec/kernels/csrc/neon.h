@@ -33,6 +33,9 @@ INLINE void add_products(Floats sums[2], Floats low, Floats high, const float *i
 INLINE Floats interleaved(Floats a, Floats b, int half) {
     return half ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
 }
+INLINE uint32_t nonzero_lanes(Ints lanes) {
+    return vaddvq_s32((int32x4_t)((lanes != 0) & (Ints){1, 2, 4, 8}));
+}
 INLINE float sum_of_lanes(Floats lanes) { return vaddvq_f32(lanes); }
 INLINE float max_of_lanes(Floats lanes) { return vmaxvq_f32(lanes); }
 
@@ -43,6 +46,8 @@ INLINE void write_halves(Floats values, uint16_t *to) {
 INLINE uint16_t half_of(float value) {
     return vget_lane_u16((uint16x4_t)vcvt_f16_f32(broadcast(value)), 0);
 }
+
+INLINE int converts_beside_products(void) { return 0; }
 
 INLINE void prefetch_to_write(const float *at) { __builtin_prefetch(at, 1); }
 

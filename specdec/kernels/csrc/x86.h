@@ -98,6 +98,9 @@ INLINE Floats interleaved(Floats a, Floats b, int half) {
     Ints lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     return _mm512_permutex2var_ps(a, (__m512i)(lanes + 8 * half), b);
 }
+INLINE uint32_t nonzero_lanes(Ints lanes) {
+    return _mm512_test_epi32_mask((Register)lanes, (Register)lanes);
+}
 INLINE float sum_of_lanes(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 INLINE float max_of_lanes(Floats lanes) { return _mm512_reduce_max_ps(lanes); }
 #else
@@ -106,6 +109,7 @@ INLINE Floats interleaved(Floats a, Floats b, int half) {
     __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
     return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
 }
+INLINE uint32_t nonzero_lanes(Ints lanes) { return _mm256_movemask_ps((__m256)(lanes != 0)); }
 #define REDUCE(lanes, combine)                                                             \
     __m128 four = combine(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1)); \
     __m128 two = combine(four, _mm_movehl_ps(four, four));                                 \
@@ -119,6 +123,8 @@ INLINE void write_halves(Floats values, uint16_t *to) {
     memcpy(to, &halves, sizeof(halves));
 }
 INLINE uint16_t half_of(float value) { return _cvtss_sh(value, 0); }
+
+INLINE int converts_beside_products(void) { return __builtin_cpu_is("amd"); }
 
 // Compilers emit this only with a flag, but every CPU with AVX2 accepts it.
 INLINE void prefetch_to_write(const float *at) { __asm__("prefetchw %0" : : "m"(*at)); }
