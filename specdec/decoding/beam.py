@@ -7,26 +7,22 @@ beams to look.
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from torch import Tensor
-
-from specdec.decoding.beam_search import Candidate, Node, Search
+from specdec.decoding.beam_search import Search
 from specdec.decoding.drafting import Row, Workspace
 from specdec.decoding.members import BatchDrafter, Members
 from specdec.decoding.packing import check_rules
 from specdec.decoding.request import Request
-from specdec.decoding.step import PassReport, Plan, overflow_error
+from specdec.decoding.step import PassReport, Plan
 from specdec.model.recording import Graphs
 
-# The logits of at most this many nodes are in memory at once.
-NODES_AT_ONCE = 256
+AnySearch = TypeVar("AnySearch", bound=Search)
 # A drafter has this many slots for each beam: for the beam, and for a guess ahead of it.
 DRAFTER_SLOTS_A_BEAM = 2
-# Chosen on newstest2013 and on CNN validation articles.
-_STEP_PROBABILITY = 0.8  # that a predicted step goes as predicted
-_USUAL_SCORE = -0.15  # of the best token after a beam that has no scores yet
+# That a predicted step goes as predicted. Chosen on newstest2013 and on CNN validation articles.
+_STEP_PROBABILITY = 0.8
 # In seconds: a step returns after about this long, so that other requests can join the batch.
 _LONGEST_RUN = 0.01
 
@@ -36,25 +32,19 @@ class Guess(NamedTuple):
 
     path_prob: float
     search: Search
-    node: Node
+    node: Any
+    # How many tokens the node has.
+    length: int
 
 
-class Scored(NamedTuple):
-    # [any, width]
-    states: Tensor
-    # For each node: its row of the states, and its best next tokens.
-    rows: Iterable[int]
-    candidates: Iterable[list[Candidate]]
-
-
-class BeamStep(ABC):
-    """All but the scoring, which beam_scoring.py has for each backend."""
+class BeamStep(ABC, Generic[AnySearch]):
+    """All but the pass itself, which beam_torch.py and beam_native.py have."""
 
     def __init__(self, members: Members, graphs: Graphs) -> None:
         self.model, self.graphs = members.model, graphs
         self.cache = members.model.new_cache(graphs)
         self.drafter = BatchDrafter(members, Workspace(self.cache, graphs))
-        self._searches: dict[int, Search] = {}
+        self._searches: dict[int, AnySearch] = {}
         # By the drafter's slot: the search that used it last, which of `auto`'s drafters that
         # asked, and the tokens that it was shown.
         self._shown: dict[int, tuple[Search, int, list[int]]] = {}
@@ -62,75 +52,61 @@ class BeamStep(ABC):
     def start(self, requests: Sequence[Request]) -> None:
         for request in requests:
             check_rules(request.rules, self.model.config.decoder)
-        self._searches |= {request.slot: Search(request) for request in requests}
+        self._searches |= {request.slot: self.new_search(request) for request in requests}
 
     def run(self, plan: Plan) -> PassReport:
         began = time.perf_counter()
         searches = [self._searches[row.slot] for row in plan.rows]
         if plan.plain_passes > 1:
             return self._run_plainly(searches, plan.plain_passes)
-        nodes = [search.unscored() for search in searches]
+        beams = sum(search.unscored_count for search in searches)
         guesses = self._guess(dict(zip(searches, plan.rows, strict=True)))
-        plan.prune([[g.path_prob for g in own] for own in guesses], sum(map(len, nodes)))
-        path_probs = []
-        for row, own_nodes, own_guesses in zip(plan.rows, nodes, guesses, strict=True):
-            likely = [guess for guess in own_guesses if guess.path_prob >= row.threshold]
-            own_nodes += [guess.node for guess in likely]
-            path_probs.append([guess.path_prob for guess in likely])
+        plan.prune([[guess.path_prob for guess in own] for own in guesses], beams)
+        likely = [
+            [guess for guess in own if guess.path_prob >= row.threshold]
+            for row, own in zip(plan.rows, guesses, strict=True)
+        ]
         drafted = time.perf_counter()
+        saved = self._run_pass(searches, [[guess.node for guess in own] for own in likely])
+        path_probs = [[guess.path_prob for guess in own] for own in likely]
+        seconds = drafted - began, time.perf_counter() - drafted
+        return PassReport(path_probs, saved, beams + sum(map(len, likely)), *seconds)
 
-        self._score(searches, nodes)
-        scored = time.perf_counter()
-        saved = [0 if search.request.error else search.advance() - 1 for search in searches]
-        seconds, other = (drafted - began, scored - drafted), time.perf_counter() - scored
-        return PassReport(path_probs, saved, sum(map(len, nodes)), *seconds, other_seconds=other)
+    @abstractmethod
+    def new_search(self, request: Request) -> AnySearch: ...
 
-    def _run_plainly(self, searches: list[Search], most_passes: int) -> PassReport:
+    @abstractmethod
+    def advance(self, searches: list[AnySearch], guesses: list[list], keeps_states: bool) -> None:
+        """Score each search's unscored beams and guesses, and take the steps that this allows."""
+
+    def _run_plainly(self, searches: list[AnySearch], most_passes: int) -> PassReport:
         """Several passes without drafts, which spares a small model the scheduler's time."""
         # The cache has room for `most_passes` more cells, and a pass may take one for each beam.
         most_passes, passes = most_passes // searches[0].settings.size, 0
-        deadline, scoring = time.perf_counter() + _LONGEST_RUN, 0.0
+        began, nothing = time.perf_counter(), list[list]([[]] * len(searches))
         while True:
-            nodes = [search.unscored() for search in searches]
-            began = time.perf_counter()
-            self._score(searches, nodes)
-            scoring += time.perf_counter() - began
-            saved = [0 if search.request.error else search.advance() - 1 for search in searches]
-            passes += 1
+            beams = sum(search.unscored_count for search in searches)
+            saved = self._run_pass(searches, nothing)
+            passes, seconds = passes + 1, time.perf_counter() - began
             has_ended = any(search.request.is_finished for search in searches)
-            if has_ended or any(saved) or passes >= most_passes or time.perf_counter() > deadline:
-                return PassReport(
-                    [[]] * len(saved), saved, sum(map(len, nodes)), 0, scoring, passes
-                )
+            if has_ended or any(saved) or passes >= most_passes or seconds > _LONGEST_RUN:
+                return PassReport(nothing, saved, beams, 0, seconds, passes)
 
-    def _score(self, searches: list[Search], nodes: list[list[Node]]) -> None:
-        pairs = list(zip(searches, nodes, strict=True))
-        keeps_states = any(search.request.settings.keeps_states for search in searches)
-        keeps_states |= self.drafter.members.reads_states
-        needed = max(search.candidates_needed for search in searches)
-        scored = self.scored(pairs, min(needed, self.model.config.decoder.vocab_size))
-        states = self.graphs.copy_out(scored.states) if keeps_states else None
-        flat = [(search, node) for search, own in pairs for node in own]
-        for (search, node), row, candidates in zip(
-            flat, scored.rows, scored.candidates, strict=True
-        ):
-            node.pass_states, node.row = states, row
-            node.candidates = search.usable(node, candidates)
-            if error := overflow_error([candidates[0].log_prob]):
-                search.request.error = error
-
-    @abstractmethod
-    def scored(self, nodes: list[tuple[Search, list[Node]]], count: int) -> Scored:
-        """One pass over each search's nodes, for the `count` best tokens after each node."""
+    def _run_pass(self, searches: list[AnySearch], guesses: list[list]) -> list[int]:
+        """Returns how many passes each search has saved."""
+        requests = [search.request for search in searches]
+        keeps_states = any(request.settings.keeps_states for request in requests)
+        self.advance(searches, guesses, keeps_states or self.drafter.members.reads_states)
+        return [0 if request.error else request.accepted_lengths[-1] - 1 for request in requests]
 
     def _guess(self, searches: dict[Search, Row]) -> list[list[Guess]]:
         """Each search's guesses, the likeliest first, which puts each after its parent."""
         frontier = [
-            guess
+            Guess(_STEP_PROBABILITY**step, search, node, search.length + step)
             for search, row in searches.items()
             if row.limit
-            for guess in _predicted(search, row.limit)
-            if guess.path_prob >= row.threshold
+            for step, node in search.predicted(row.limit)
+            if _STEP_PROBABILITY**step >= row.threshold
         ]
         if not frontier:
             return [[] for _ in searches]
@@ -138,9 +114,9 @@ class BeamStep(ABC):
         guesses = [guess for guess in frontier if guess.path_prob < 1]
         guesses += self._drafted(frontier, searches)
         # A drafter may name a token twice.
-        distinct = {guess.node: guess for guess in sorted(guesses, key=lambda g: g.path_prob)}
+        distinct = {(g.search, g.node): g for g in sorted(guesses, key=lambda g: g.path_prob)}
         by_search: dict[Search, list[Guess]] = {search: [] for search in searches}
-        for guess in sorted(distinct.values(), key=lambda g: (-g.path_prob, len(g.node.tokens))):
+        for guess in sorted(distinct.values(), key=lambda g: (-g.path_prob, g.length)):
             by_search[guess.search].append(guess)
         return list(by_search.values())
 
@@ -154,15 +130,12 @@ class BeamStep(ABC):
         blocks = self.drafter.draft([branch for _, branch in ordered]) if ordered else []
 
         guesses = []
-        for (guess, _), block in zip(ordered, blocks, strict=True):
-            nodes = [guess.node]
-            for index in range(1, len(block.tokens)):
-                nodes.append(nodes[block.parents[index]].child(block.tokens[index]))
-                if block.tokens[index] not in guess.search.rules.eos_tokens:
-                    discount = guess.path_prob * _STEP_PROBABILITY ** (len(block.paths[index]) - 1)
-                    guesses.append(
-                        Guess(block.path_probs[index] * discount, guess.search, nodes[-1])
-                    )
+        for ((path_prob, search, root, length), _), block in zip(ordered, blocks, strict=True):
+            for index, node in enumerate(search.add_draft(root, block)):
+                if index and block.tokens[index] not in search.rules.eos_tokens:
+                    depth = len(block.paths[index]) - 1
+                    own = block.path_probs[index] * (path_prob * _STEP_PROBABILITY**depth)
+                    guesses.append(Guess(own, search, node, length + depth))
         return guesses
 
     def _branch(self, guess: Guess, row: Row, taken: Container[int]) -> Row | None:
@@ -170,13 +143,13 @@ class BeamStep(ABC):
 
         A node that continues the tokens of one of the drafter's slots takes that slot.
         """
-        search, tokens = guess.search, guess.node.tokens
-        reach = len(search.beams[0].node.tokens) + row.limit
-        limit = min(reach, search.rules.max_new_tokens) - len(tokens)
+        search = guess.search
+        limit = min(search.length + row.limit, search.rules.max_new_tokens) - guess.length
         count = DRAFTER_SLOTS_A_BEAM * search.settings.size
         free = [s for s in range(row.slot * count, (row.slot + 1) * count) if s not in taken]
         if limit <= 0 or not free:
             return None
+        tokens = search.tokens(guess.node)
 
         def tokens_seen(slot: int) -> int:
             """How many of the node's tokens the slot has seen, or 0 if it has seen any others."""
@@ -188,26 +161,7 @@ class BeamStep(ABC):
         if not (seen := tokens_seen(slot)):
             self.drafter.forget([slot])
         self._shown[slot] = search, row.drafter, tokens
-        states = guess.node.states(max(seen - 1, 0)) if self.drafter.members.reads_states else []
+        reads_states = self.drafter.members.reads_states
+        states = search.states(guess.node, max(seen - 1, 0)) if reads_states else []
         threshold = row.threshold / guess.path_prob
         return Row(row.request, slot, tokens, states, row.drafter, limit, threshold)
-
-
-def _predicted(search: Search, steps: int) -> list[Guess]:
-    """Run the search ahead on the scores that are known, and list the unscored nodes it meets."""
-    beams: list[tuple[float, Node | None]] = [(beam.score, beam.node) for beam in search.beams]
-    met = []
-    for step in range(steps + 1):
-        ranked: list[tuple[float, Node | None, int]] = []
-        for score, node in beams:
-            if node and node.candidates is not None:
-                length = len(node.tokens)
-                going_on = (c for c in node.candidates if not search.is_end(length, c.token))
-                ranked += [(score + each.score, node, each.token) for each in going_on]
-                continue
-            ranked.append((score + _USUAL_SCORE, None, 0))
-            if node:
-                met.append(Guess(_STEP_PROBABILITY**step, search, node))
-        best = sorted(ranked, key=lambda entry: -entry[0])[: search.settings.size]
-        beams = [(score, parent and parent.child(token)) for score, parent, token in best]
-    return met

@@ -16,7 +16,7 @@ from specdec.model.native import check_input
 def request_list(rows: Iterable[Row]) -> Buffer:
     fields = [
         {
-            "rules": _rules_struct(row.request.rules),
+            "rules": rules_struct(row.request.rules),
             "sampler": _sampler_struct(row.request.sampler),
             "history": integers(row.tokens),
             "slot": row.slot,
@@ -53,7 +53,7 @@ def _sampler_struct(sampler: Sampler | None) -> Pointer:
 
 
 @lru_cache(maxsize=256)
-def _rules_struct(rules: LogitRules) -> Pointer:
+def rules_struct(rules: LogitRules) -> Pointer:
     first, last = rules.forced_first_token, rules.forced_last_token
     return struct(
         "Rules",

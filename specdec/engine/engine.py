@@ -13,7 +13,8 @@ from weakref import WeakSet
 import torch
 
 from specdec.decoding import rescoring
-from specdec.decoding.beam_scoring import NativeBeamStep, TorchBeamStep
+from specdec.decoding.beam_native import NativeBeamStep
+from specdec.decoding.beam_torch import TorchBeamStep
 from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request

@@ -6,10 +6,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM, NODES_AT_ONCE
+from specdec.decoding.beam import DRAFTER_SLOTS_A_BEAM
 from specdec.decoding.request import Request, Settings
 from specdec.engine.costs import LONGEST_DRAFT
 from specdec.engine.policy import MOST_ADAPTIVE_TOKENS, drafting_slots
+from specdec.kernels.bindings import C
 from specdec.model.blocks import bucket
 from specdec.model.cache import FIRST_CAPACITY
 from specdec.model.transformer import EncoderDecoder
@@ -109,7 +110,7 @@ class MemoryBudget:
 
         adaptive = load.adaptive_requests
         rows = min((1 + LONGEST_DRAFT) * adaptive, max(2 * adaptive, MOST_ADAPTIVE_TOKENS))
-        rows += min((1 + LONGEST_DRAFT) * slots * load.beams, NODES_AT_ONCE)
+        rows += min((1 + LONGEST_DRAFT) * slots * load.beams, C.NODES_AT_ONCE)
         # Padding a batch and its blocks to powers of two can double each.
         padding = 4 if self._rounds_up else 1
         logits = padding * (load.logit_rows + _LOGIT_COPIES * rows) * self._logit_bytes

@@ -34,7 +34,7 @@ Fields: TypeAlias = dict[str, Any]
 C = SimpleNamespace(
     **{
         name: value
-        for enum in ("Constant", "Activation", "Storage", "Status")
+        for enum in ("Constant", "Activation", "Storage", "Status", "Stopping")
         for name, value in ffi.typeof(enum).relements.items()
     }
 )
@@ -100,6 +100,20 @@ def array_of(element: str, items: list[Any]) -> Buffer:
     copied = Buffer((ffi.new(f"{element}[]", items), len(items)))
     copied.owner = items
     return copied
+
+
+class GrowingList:
+    """Memory for a list that the C code adds to. It keeps its contents when it grows."""
+
+    def __init__(self, element: str) -> None:
+        self._element, self._items = element, zeros(element, 0).data
+
+    def first(self, length: int) -> tuple[Pointer, int]:
+        """As a buffer, which is valid until the next call."""
+        if length > len(old := self._items):
+            self._items = zeros(self._element, 2 * length).data
+            ffi.memmove(self._items, old, ffi.sizeof(old))
+        return self._items, length
 
 
 def struct(name: str, /, **fields: object) -> Pointer:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from specdec.hardware import cpu_name
 from specdec.kernels.bindings import C, Fields, Library, buffer, call, stored, struct, zeros
+from specdec.kernels.pages import in_huge_pages
 
 # A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
@@ -99,7 +100,9 @@ class NativeLinear(nn.Module):
         """A copy with 4-bit weights (csrc/int4.h), unless skipping zeros reads fewer bytes."""
         if self.matrix["follows_relu"]:
             return self
-        packed = torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
+        packed = in_huge_pages(
+            torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
+        )
         scales, biases = self._scales[: self.outputs], self._biases[: self.outputs]
         layer = NativeLinear(self.library, packed, self.inputs, scales, biases)
         call(self.library.round_to_int4, self._matrix, layer._matrix)
@@ -116,10 +119,9 @@ def native_float32(
         dtype = torch.float32 if scale is None else torch.float16
         packed = torch.empty(outputs + -outputs % build.panel_width(), inputs, dtype=dtype)
         scales = weight.new_full([outputs], 1 / (scale or 1))
-        layer = NativeLinear(build, packed, inputs, scales, bias, follows_relu)
-        if layer.fill(weight, scale or 1):
+        if NativeLinear(build, packed, inputs, scales, None).fill(weight, scale or 1):
             break
-    return layer
+    return NativeLinear(build, in_huge_pages(packed), inputs, scales, bias, follows_relu)
 
 
 def native_int8(
@@ -130,7 +132,7 @@ def native_int8(
     if outputs % panel or inputs % group:
         levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
     packed = levels.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
-    return NativeLinear(build, packed.contiguous(), inputs, scales, bias, follows_relu)
+    return NativeLinear(build, in_huge_pages(packed), inputs, scales, bias, follows_relu)
 
 
 class HalfStoredLinear(nn.Module):

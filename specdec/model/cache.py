@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from specdec.kernels.fusion import fused
+from specdec.kernels.pages import recycled_bytes
 from specdec.model.blocks import Ragged, bucket
 from specdec.model.config import StackConfig
-from specdec.model.pages import recycled_bytes
 
 Item = TypeVar("Item")
 

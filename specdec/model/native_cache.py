@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from specdec.kernels.bindings import Buffer, Fields, Library, Pointer, array_of, stored, struct
+from specdec.kernels.pages import recycled_bytes
 from specdec.model.blocks import bucket
 from specdec.model.cache import FIRST_CAPACITY, KVCache
 from specdec.model.config import StackConfig
-from specdec.model.pages import recycled_bytes
 
 # A target's capacity is a multiple of this, so that each head starts on a cache line.
 _CELLS = 16

@@ -32,6 +32,9 @@ SETS_A_SIZE = (
     "Rules.penalized",
     "RequestList",
     "SequenceList",
+    "SearchList",
+    "Search.guesses",
+    "add_draft.Tokens",
     "read_source.Tokens",
 )
 
@@ -39,7 +42,7 @@ SETS_A_SIZE = (
 def slot_of(entry_point, arguments):
     """A slot of the cache that the call uses."""
     for kind, argument in zip(ffi.typeof(entry_point).args, arguments, strict=True):
-        if kind.cname in ("RequestList", "SequenceList"):
+        if kind.cname in ("RequestList", "SequenceList", "SearchList"):
             return argument.data[0].slot
     return next((each for each in arguments if isinstance(each, int)), None)
 
@@ -131,7 +134,9 @@ def test_every_buffer_that_is_one_short_is_refused(watch_calls):
         unused = ["Cache.target"] if entry_name in ("encode", "read_source") else []
         for kind, argument in zip(ffi.typeof(entry_point).args, arguments, strict=True):
             for name, found in buffers_in(argument, f"{entry_name}.{kind.cname}", slot, unused):
-                if name.endswith(SETS_A_SIZE):
+                # Only a pass needs room for new candidates, and a list keeps that room.
+                is_spare = name == "Search.candidates" and entry_name != "advance_searches"
+                if name.endswith(SETS_A_SIZE) or is_spare:
                     continue
                 size = ffi.typeof(found).fields[1][0]
                 with changed(found, size, getattr(found, size) - 1):
@@ -158,6 +163,14 @@ def test_an_index_outside_its_table_is_refused(watch_calls):
             tried.add((name, what))
 
         for kind, argument in zip(ffi.typeof(entry_point).args, arguments, strict=True):
+            if kind.cname == "SearchList":
+                search = argument.data[0]
+                beam = search.beams.data[0]
+                node = search.nodes.data[beam.node]
+                spoiled = [(search, "slot"), (search, "beam_count"), (beam, "node")]
+                for owner, field in spoiled + [(node, f) for f in ("token", "parent", "cell")]:
+                    with changed(owner, field, 10**6):
+                        assert_refused(field)
             if kind.cname != "RequestList":
                 continue
             request = argument.data[0]
@@ -174,7 +187,7 @@ def test_an_index_outside_its_table_is_refused(watch_calls):
                     assert_refused("draft_limit")
 
     watch_calls(spoil_each)
-    assert len(tried) == 6 + 3 * 3 + 4
+    assert len(tried) == 5 + 3 * 3 + 4 + 6
 
 
 def test_a_refusal_names_its_check_and_writes_nothing():

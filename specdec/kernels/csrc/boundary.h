@@ -15,6 +15,8 @@ typedef enum {
     LONGEST_ROTATION = 128,
     // The 32-bit words of a sampler's key.
     KEY_WORDS = 4,
+    // Beam search has the logits of at most this many nodes in memory at once.
+    NODES_AT_ONCE = 256,
 } Constant;
 
 typedef enum { RELU, GELU, TANH_GELU, SILU } Activation;
@@ -49,6 +51,10 @@ typedef struct { const struct Request *data; int64_t length; } RequestList;
 typedef struct { const struct Block *data; int64_t length; } BlockList;
 typedef struct { const struct Chain *data; int64_t length; } ChainList;
 typedef struct { struct Candidate *data; int64_t length; } CandidateList;
+typedef struct { struct BeamNode *data; int64_t length; } BeamNodeList;
+typedef struct { struct Beam *data; int64_t length; } BeamList;
+typedef struct { struct Extension *data; int64_t length; } ExtensionList;
+typedef struct { struct Search **data; int64_t length; } SearchList;
 typedef struct { struct Node *data; int64_t length; } NodeList;
 typedef struct { struct CopySource **data; int64_t length; } CopySourceList;
 typedef struct { const struct Anchors *data; int64_t length; } AnchorsList;
@@ -248,15 +254,77 @@ typedef struct {
 Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
                int64_t most_passes, FloatBuffer states, const Accepted *accepted, int64_t threads);
 
-// A token that may follow a beam's node, with its score after the logit rules and before them.
+// ---- Beam search: beams.h and beam_pass.h. decoding/beam_search.py explains the terms.
+
+// A token that may follow a node, with its score after the logit rules and before them.
 typedef struct Candidate {
     int64_t token;
-    float score, log_prob;
+    double score, log_prob;
 } Candidate;
 
-// Each node's `k` best next tokens, the best first, from the nodes' [nodes, width] states.
-Outcome best_candidates(const Decoder *decoder, RequestList nodes, FloatBuffer states, int64_t k,
-                        CandidateList candidates, int64_t threads);
+// A prefix of an output. A node comes after its parent, and the root's parent is -1.
+typedef struct BeamNode {
+    int64_t token, parent, length;
+    // Its token's, once the search has reached the node.
+    double log_prob;
+    // Once a pass has read it: its cache cell, its number of candidates, which of the search's
+    // passes that was, and its row in that pass. Until then the cell is -1.
+    int64_t cell, candidates, pass_number, row;
+    // Scratch.
+    int64_t mark;
+} BeamNode;
+
+typedef struct Beam {
+    int64_t node;
+    double score;
+    // Scratch: how many of the node's candidates a step has ranked.
+    int64_t ranked;
+} Beam;
+
+// A node and a token after it, with their total score.
+typedef struct Extension {
+    int64_t node, token;
+    double score, log_prob;
+} Extension;
+
+typedef enum { STOPS_BY_ESTIMATE, STOPS_EARLY, STOPS_BY_BOUND } Stopping;
+
+// One request's beams. The entry points update it.
+typedef struct Search {
+    const Rules *rules;
+    int64_t slot, source_length, size, ranks_like_fairseq;
+    double length_penalty;
+    Stopping stopping;
+
+    // Past `node_count`, `nodes` has room for those that a call adds.
+    BeamNodeList nodes;
+    // [3, size]: the beams, and scratch. [size]: the finished outputs. In both, the best come
+    // first.
+    BeamList beams;
+    ExtensionList finished;
+    int64_t node_count, beam_count, finished_count, passes;
+    // [cells, size + EOS tokens]: the best next tokens of the node in each cell.
+    CandidateList candidates;
+    // The unscored nodes that the next pass reads beside the beams, each after its parent.
+    IntBuffer guesses;
+
+    // After a pass: the cells that were ever used, the steps that it allowed, the beams that lack
+    // scores, and the longest node that every possible output begins with.
+    int64_t cells, steps, unscored, agreed, has_overflowed;
+} Search;
+
+// One pass over each search's unscored beams and guesses, and then every step that has its scores.
+// `states` is [those nodes, width]. A search needs room for `size` more nodes.
+Outcome advance_searches(const Decoder *decoder, const Cache *cache, SearchList searches,
+                         FloatBuffer states, int64_t threads);
+// Run a search ahead on the scores that it has. `met` is [(steps + 1) * size, 2], and gets a step
+// and a node for each of `count` unscored nodes. The search needs room for as many nodes.
+Outcome predict_beams(Search *search, int64_t steps, double usual_score, IntBuffer met,
+                      int64_t *count, int64_t threads);
+// `nodes` is [tokens]. Its first element is a node, and each later one is filled with the node for
+// that token of a draft, which is added if it is new.
+Outcome add_draft(Search *search, Tokens tokens, IntBuffer parents, IntBuffer nodes,
+                  int64_t threads);
 
 // ---- Drafts: drafters/trees.h. Every request that is given to a drafter has a draft limit above
 // 0.

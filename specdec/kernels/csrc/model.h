@@ -85,18 +85,24 @@ INLINE Tokens path_of(const Layout *layout, int64_t row) {
     return (Tokens){layout->paths + bounds[0], bounds[1] - bounds[0]};
 }
 
-// Add a token to the latest block, under the one at index `parent`. A root's parent is -1.
-static void add_token(Layout *layout, int64_t token, int64_t parent) {
-    int64_t row = layout->count++, *path = layout->paths + layout->paths[row], length = 0;
+// Add a token to the latest block. Returns its path of this length, for the caller to fill.
+static int64_t *add_row(Layout *layout, int64_t token, int64_t length) {
+    int64_t row = layout->count++;
     Sequence *block =
         &layout->sequences[layout->sequence_of[row] = layout->pass.sequence_count - 1];
-    if (parent >= 0) {
-        Tokens above = path_of(layout, block->first + parent);
-        memcpy(path, above.tokens, (length = above.length) * sizeof(int64_t));
-    }
-    path[length] = block->count++;
-    layout->paths[row + 1] = layout->paths[row] + length + 1;
-    layout->tokens[row] = token, layout->positions[row] = block->cached + length;
+    block->count++;
+    layout->paths[row + 1] = layout->paths[row] + length;
+    layout->tokens[row] = token, layout->positions[row] = block->cached + length - 1;
+    return layout->paths + layout->paths[row];
+}
+
+// The same for a token under the one at index `parent`. A root's parent is -1.
+static void add_token(Layout *layout, int64_t token, int64_t parent) {
+    const Sequence *block = &layout->sequences[layout->pass.sequence_count - 1];
+    Tokens above = parent < 0 ? (Tokens){0} : path_of(layout, block->first + parent);
+    int64_t *path = add_row(layout, token, above.length + 1);
+    for (int64_t i = 0; i < above.length; i++) path[i] = above.tokens[i];
+    path[above.length] = block->count - 1;
 }
 
 // Every thread calls this. The results go to [tokens, width] `states`, as from `run_layers`.

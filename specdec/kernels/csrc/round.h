@@ -1,5 +1,5 @@
-// Verify, accept and commit in one call, and score beams in another. They mirror decoding/step.py,
-// decoding/acceptance.py and decoding/beam.py. decoding/native.py calls `verify`.
+// Verify, accept and commit in one call. It mirrors decoding/step.py and decoding/acceptance.py,
+// and decoding/native.py calls it.
 #pragma once
 #include "model.h"
 
@@ -261,45 +261,4 @@ Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests,
     round.scratch = TAKE(arena, float, threads * round.scratch_each);
     round.histories = TAKE(arena, int64_t, threads * round.longest);
     return run_on_team(arena, round_job, &round, threads);
-}
-
-typedef struct {
-    const Decoder *decoder;
-    const Request *nodes;
-    StridedView states;
-    int64_t k;
-    Candidate *candidates;
-    Logits logits;
-    float *scratch;
-} BeamJob;
-
-static void beam_job(void *arguments) {
-    BeamJob *job = arguments;
-    compute_logits(&job->logits, job->states, job->decoder->output_scale);
-    FOR_SHARE(row, job->states.count) {
-        float *scratch = job->scratch + team.thread * rules_scratch(&job->logits);
-        const Request *node = &job->nodes[row];
-        RuledScores ruled = apply_rules(&job->logits, row, node->rules, node->history, 1, scratch);
-        for (int64_t rank = 0; rank < job->k; rank++) {
-            int64_t token = best_token(&ruled.scores);
-            float score = ruled.scores.values[token] - ruled.scores.log_sum;
-            job->candidates[row * job->k + rank] =
-                (Candidate){token, score, logit_of(&ruled, token) - ruled.scores.log_sum};
-            ban_token(&ruled, token);
-        }
-    }
-}
-
-Outcome best_candidates(const Decoder *decoder, RequestList nodes, FloatBuffer states, int64_t k,
-                        CandidateList candidates, int64_t threads) {
-    int64_t count = nodes.length, width = decoder->embedding.width;
-    TRY(check_decoder(decoder));
-    TRY(check_requests(nodes, decoder->embedding.vocabulary));
-    REQUIRE(states.length >= count * width);
-    REQUIRE(candidates.length >= count * k);
-    BeamJob job = {decoder, nodes.data, {states.data, width, count}, k, candidates.data};
-    Arena *arena = open_arena();
-    job.logits = take_logits(arena, &decoder->output, count);
-    job.scratch = TAKE(arena, float, threads * rules_scratch(&job.logits));
-    return run_on_team(arena, beam_job, &job, threads);
 }

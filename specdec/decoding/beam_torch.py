@@ -1,25 +1,32 @@
-"""A pass of beam search on each backend: the nodes' states, and their best next tokens."""
+"""A pass of beam search in PyTorch: the nodes' states, and their best next tokens."""
 
-from collections.abc import Hashable, Iterator
-from itertools import islice
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.beam import NODES_AT_ONCE, BeamStep, Scored
-from specdec.decoding.beam_search import Candidate, Node, Search
-from specdec.decoding.drafting import Row
-from specdec.decoding.packing import request_list
+from specdec.decoding.beam import BeamStep
+from specdec.decoding.beam_search import Candidate, Node, TreeSearch
 from specdec.decoding.ranking import top_k
 from specdec.decoding.request import Request
+from specdec.decoding.step import overflow_error
 from specdec.decoding.tensor_rules import RuleInputs, TensorRules, tensor_rules
-from specdec.kernels.bindings import buffer, call, zeros
+from specdec.kernels.bindings import C
 from specdec.model.blocks import bucket
 from specdec.model.cache import FIRST_CAPACITY, PaddedCache
 from specdec.model.passes import Pass
 
 
-class TorchBeamStep(BeamStep):
+class Scored(NamedTuple):
+    # [any, width]
+    states: Tensor
+    # For each node: its row of the states, and its best next tokens.
+    rows: list[int]
+    candidates: list[list[Candidate]]
+
+
+class TorchBeamStep(BeamStep[TreeSearch]):
     """On a GPU, a pass is one graph. With the C kernels, it serves the rules that those lack."""
 
     @property
@@ -31,7 +38,28 @@ class TorchBeamStep(BeamStep):
         assert request.settings.beams
         return request.settings.beams.size, request.rules.shared_part()
 
-    def scored(self, nodes: list[tuple[Search, list[Node]]], count: int) -> Scored:
+    def new_search(self, request: Request) -> TreeSearch:
+        return TreeSearch(request)
+
+    def advance(self, searches: list[TreeSearch], guesses: list[list], keeps_states: bool) -> None:
+        pairs = [(s, s.unscored() + own) for s, own in zip(searches, guesses, strict=True)]
+        needed = max(search.candidates_needed for search in searches)
+        scored = self._scored(pairs, min(needed, self.model.config.decoder.vocab_size))
+        states = self.graphs.copy_out(scored.states) if keeps_states else None
+        flat = [(search, node) for search, own in pairs for node in own]
+        for (search, node), row, candidates in zip(
+            flat, scored.rows, scored.candidates, strict=True
+        ):
+            node.pass_states, node.row = states, row
+            node.candidates = search.usable(node, candidates)
+            if error := overflow_error([candidates[0].log_prob]):
+                search.request.error = error
+        for search in searches:
+            if not search.request.error:
+                search.advance()
+
+    def _scored(self, nodes: list[tuple[TreeSearch, list[Node]]], count: int) -> Scored:
+        """One pass over each search's nodes, for the `count` best tokens after each node."""
         graphs, blocks = self.graphs, [search.block(own) for search, own in nodes]
         contexts = [(search.rules, node.tokens) for search, own in nodes for node in own]
         rules, rows = tensor_rules(contexts[0][0], graphs.device), [*range(len(contexts))]
@@ -65,8 +93,8 @@ class TorchBeamStep(BeamStep):
         As in transformers' beam search, the logit rules act on log-probabilities.
         """
         parts, (histories, positions, forced) = [], contexts
-        for first in range(0, len(states), NODES_AT_ONCE):
-            own = slice(first, first + NODES_AT_ONCE)
+        for first in range(0, len(states), C.NODES_AT_ONCE):
+            own = slice(first, first + C.NODES_AT_ONCE)
             scores = log_probs = self.model.logits(states[own]).log_softmax(dim=-1)
             if forced is not None or not rules.are_idle:
                 own_forced = None if forced is None else forced[own]
@@ -76,25 +104,3 @@ class TorchBeamStep(BeamStep):
             best, tokens = top_k(scores, count, False)
             parts.append(torch.stack([tokens.float(), best, log_probs.gather(1, tokens)], dim=1))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-class NativeBeamStep(BeamStep):
-    @staticmethod
-    def batch_key(request: Request) -> Hashable:
-        return request.settings.beams and request.settings.beams.size
-
-    def scored(self, nodes: list[tuple[Search, list[Node]]], count: int) -> Scored:
-        states = self.model.decode(self.cache, [search.block(own) for search, own in nodes])
-        rows = [Row(s.request, s.request.slot, node.tokens, []) for s, own in nodes for node in own]
-        return Scored(states, range(len(rows)), self._candidates(states, rows, count))
-
-    def _candidates(self, states: Tensor, rows: list[Row], count: int) -> Iterator[list[Candidate]]:
-        native = self.model.native
-        assert native
-        for first in range(0, len(rows), NODES_AT_ONCE):
-            own = slice(first, first + NODES_AT_ONCE)
-            requests, found = request_list(rows[own]), zeros("Candidate", len(rows[own]) * count)
-            given = native.decoder, requests, buffer(states[own]), count
-            call(native.library.best_candidates, *given, found)
-            candidates = (Candidate(each.token, each.score, each.log_prob) for each in found.data)
-            yield from (list(islice(candidates, count)) for _ in rows[own])

@@ -1,9 +1,11 @@
-"""Memory for caches on a CPU: huge pages, which one cache hands on to the next."""
+"""Huge pages on a CPU: weights share them, and one cache hands them on to the next."""
 
 import mmap
 import sys
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +17,31 @@ _WORTH_KEEPING = 4 << 20
 _MADV_FREE = 8
 # Buffers of finished caches: enough for a source, a target and its enlargement.
 _spares: deque[mmap.mmap] = deque(maxlen=3)
+# Smaller weights stay in the CPU's cache. Larger ones are taken from mappings of this size.
+_WORTH_MOVING, _WEIGHTS_MAPPING = 128 << 10, 64 << 20
+
+
+class _Weights(threading.local):
+    """The mapping that is being filled. Only its tensors keep it alive."""
+
+    mapping: Callable[[], mmap.mmap | None] = staticmethod(lambda: None)
+    used = 0
+
+
+_weights = _Weights()
+
+
+def in_huge_pages(weights: Tensor) -> Tensor:
+    """A contiguous copy. Streaming through small pages misses the TLB at every 4 KB."""
+    if (size := weights.nbytes) < _WORTH_MOVING or sys.platform != "linux":
+        return weights.contiguous()
+    pages = _weights.mapping()
+    if pages is None or _weights.used + size > len(pages):
+        pages = _huge_pages(max(size, _WEIGHTS_MAPPING))
+        _weights.mapping, _weights.used = weakref.ref(pages), 0
+    own = torch.from_numpy(np.frombuffer(pages, np.uint8, size, _weights.used))
+    _weights.used += size + -size % mmap.PAGESIZE
+    return own.view(weights.dtype).view(weights.shape).copy_(weights)
 
 
 def recycled_bytes(size: int) -> Tensor:
@@ -41,6 +68,10 @@ def _take_spare(size: int) -> mmap.mmap | None:
 
 def _fresh_pages(size: int) -> mmap.mmap:
     _spares.clear()  # they are too small, and would stay resident beside the new pages
+    return _huge_pages(size)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
