@@ -10,6 +10,7 @@ from specdec.decoding.request import Request
 from specdec.decoding.step import Plan
 from specdec.decoding.tensor_blocks import PaddedDraft, Trees, fill
 from specdec.decoding.tensor_drafting import Histories, RowTensors, TensorProposer
+from specdec.hardware import release_freed_memory
 from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 
@@ -32,6 +33,7 @@ class Members:
     def load(self, index: int) -> NewProposer:
         if index not in self._loaded:
             self._loaded[index] = self.descriptions[index].load(self.model)
+            release_freed_memory()
         return self._loaded[index]
 
 

@@ -45,6 +45,8 @@ class PassReport(NamedTuple):
     passes: int = 1
     # The step's bookkeeping, where that is timed apart from verifying.
     other_seconds: float = 0.0
+    # In plain passes: the cost of reading the batch's keys and values, which drafts do not raise.
+    cache_cost: float = 0.0
 
 
 class Step(Protocol):

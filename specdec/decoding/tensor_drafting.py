@@ -45,7 +45,7 @@ class Histories:
             self.tokens, self.states = (resized(store, *sizes) for store in self.stores)
 
     def update(self, rows: Sequence[Row], with_states: bool) -> None:
-        """Send what the host has added: a start token, a beam's tokens, or those of the C code."""
+        """Send what the host has added: a start token, or a beam's tokens."""
         if not (rows := [row for row in rows if self.lengths.get(row.slot, 0) < len(row.tokens)]):
             return
         self.reserve(rows[-1].slot + 1, max(len(row.tokens) for row in rows))

@@ -46,10 +46,9 @@ def _runs_on(backend: Backend) -> bool:
 def _token_cost(model: EncoderDecoder) -> float:
     """In plain passes. Attention is no faster than the verifier's."""
     assert model.native
-    decoder = model.config.decoder
-    in_layers = decoder.layers * (6 * model.config.width + 2 * decoder.feed_forward_width)
-    bits = _LAYER_BITS * in_layers + _OUTPUT_BITS * decoder.vocab_size
-    return 0.05 + bits / (8 * model.native.weight_bytes * (in_layers + decoder.vocab_size))
+    in_layers, in_output = model.config.layer_weights, model.config.output_weights
+    bits = _LAYER_BITS * in_layers + _OUTPUT_BITS * in_output
+    return 0.05 + bits / (8 * model.native.weight_bytes * (in_layers + in_output))
 
 
 def _load(model: EncoderDecoder) -> NewProposer:

@@ -50,6 +50,8 @@ class AdaptiveLength:
         self._made, self._spent = 0.0, 1.0
         # Running sums: the draft tokens accepted, and how many the drafter expected to be.
         self._accepted = self._expected = 0.0
+        # The latest pass's: how many outputs it had, and its `cache_cost`.
+        self._rows, self._cache_cost = 1, 0.0
 
     @property
     def speed_up(self) -> float:
@@ -57,7 +59,10 @@ class AdaptiveLength:
         return self._made / self._spent
 
     def begin_trial(self) -> None:
-        self._made, self._spent = _PRIOR_TOKENS, _PRIOR_TOKENS / self._hope
+        # The hope leaves out the cache, which a pass reads once for all of a draft's tokens.
+        share = self._cache_cost / self._pass_cost(self._rows)
+        spent = (1 - share) / self._hope + share / _HOPED_TOKENS
+        self._made, self._spent = _PRIOR_TOKENS, _PRIOR_TOKENS * spent
         self._accepted = self._expected = 0.0
 
     def plan(self, requests: int) -> tuple[int, float]:
@@ -75,16 +80,20 @@ class AdaptiveLength:
         count = self._costs.worth_adding(tokens, ranked, self._price(requests))
         return ranked[count - 1] if count else math.inf
 
+    def observe(self, report: PassReport) -> None:
+        """After any step, whichever drafter it asked."""
+        self._rows, self._cache_cost = len(report.accepted) * self._beams, report.cache_cost
+
     def record(self, report: PassReport) -> None:
         requests, accepted, costs = len(report.accepted), sum(report.accepted), self._costs
-        cost = costs.of(report.tokens)
+        cost = self._pass_cost(report.tokens)
         if costs.are_timed:  # measured against this pass, which cancels the machine's drift
             # Plain decoding runs many passes a step, so a step's bookkeeping is the draft's cost.
             cost *= 1 + (report.draft_seconds + report.other_seconds) / report.verify_seconds
         else:
             cost += costs.draft
         # No draft repays more than this, and a longer time may be a stall of the machine.
-        spent = min(cost / costs.of(requests * self._beams), 1 + LONGEST_DRAFT)
+        spent = min(cost / self._pass_cost(requests * self._beams), 1 + LONGEST_DRAFT)
         self._made = _DECAY * self._made + 1 + accepted / requests
         self._spent = _DECAY * self._spent + spent
         if self._beams == 1:  # a beam's guesses are not accepted one by one, so they teach nothing
@@ -99,7 +108,10 @@ class AdaptiveLength:
         rows = requests * self._beams
         speed_up = max(self.speed_up, 1) if self._beams == 1 else 1
         overconfidence = (self._expected + _PRIOR_TOKENS) / (self._accepted + _PRIOR_TOKENS)
-        return overconfidence * speed_up * rows / self._costs.of(rows)
+        return overconfidence * speed_up * rows / self._pass_cost(rows)
+
+    def _pass_cost(self, tokens: int) -> float:
+        return self._costs.of(tokens) + self._cache_cost
 
 
 class Selection:
@@ -125,6 +137,8 @@ class Selection:
 
     def record(self, index: int | None, report: PassReport) -> None:
         """After a step, with the drafter that was asked for it."""
+        for length in self.lengths.values():
+            length.observe(report)
         if index is not None:
             self.lengths[index].record(report)
         self._passes += report.passes

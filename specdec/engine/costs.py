@@ -91,9 +91,17 @@ def may_be_timed(model: EncoderDecoder) -> bool:
 
 
 def is_worth_timing(config: ModelConfig) -> bool:
-    per_layer = 6 * config.width + 2 * config.decoder.feed_forward_width
-    weights = config.width * (config.decoder.layers * per_layer + config.decoder.vocab_size)
-    return weights >= _WORTH_TIMING
+    return config.layer_weights + config.output_weights >= _WORTH_TIMING
+
+
+def cache_cost(model: EncoderDecoder, requests: Sequence[Request]) -> float:
+    """In plain passes, where a pass costs the bytes that it reads. A timed pass reads a few too."""
+    if not model.native:
+        return 0.0
+    config, native = model.config, model.native
+    cells = max(sum(len(each.source) + each.cells for each in requests) - _SOURCE_LENGTH, 0)
+    weight_bytes = (config.layer_weights + config.output_weights) * native.weight_bytes
+    return cells * config.decoder.cached_values * native.cache_bytes / weight_bytes
 
 
 def timed_costs(model: EncoderDecoder, graphs: Graphs) -> PassCosts:
@@ -122,8 +130,8 @@ class _Filler(Proposer):
     def draft(self, rows: Sequence[Row]) -> list[Block]:
         blocks = [row.empty_block() for row in rows]
         for row, block in zip(rows, blocks, strict=True):
-            for _ in range(row.limit):
-                block.add(0, 0, 1.0)
+            for token in range(row.limit):  # equal tokens would wake the same few neurons
+                block.add(token, 0, 1.0)
         return blocks
 
 

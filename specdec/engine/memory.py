@@ -16,7 +16,8 @@ from specdec.model.cache import FIRST_CAPACITY
 from specdec.model.transformer import EncoderDecoder
 
 _DEFAULT_BATCH_SIZES = {"cpu": 8, "cuda": 32}
-_SMALLEST_NATIVE_BATCH, _LARGEST_NATIVE_BATCH = 16, 64
+# Past the smallest, a default batch fills whole tiles of the GEMM.
+_SMALLEST_NATIVE_BATCH, _LARGEST_NATIVE_BATCH, _TILE_ROWS = 16, 60, 12
 _DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 # The budget is a KV cache of `batch_tokens` tokens, and this much more.
 _CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
@@ -129,7 +130,7 @@ def default_batch_size(model: EncoderDecoder) -> int:
     if not model.native:
         return _DEFAULT_BATCH_SIZES["cuda" if model.backend.is_gpu else "cpu"]
     size = 4 * model.native.balanced_tokens(torch.get_num_threads())
-    return min(max(size, _SMALLEST_NATIVE_BATCH), _LARGEST_NATIVE_BATCH)
+    return min(max(size - size % _TILE_ROWS, _SMALLEST_NATIVE_BATCH), _LARGEST_NATIVE_BATCH)
 
 
 def expected_cells(request: Request) -> int:

@@ -98,8 +98,9 @@ class Backend:
     def rounded_linear(
         self, weight: Tensor, bias: Tensor | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """A packed layer for the attached drafter, with weights of at most 16 bits."""
-        weight = weight.half().float()
+        """A packed layer for the attached drafter, which rounds float32 `weight` to 16 bits."""
+        for part in weight.split(1024):  # in place, as a vocabulary's table is large
+            part.copy_(part.half())
         for kernel in self.kernels(self.drafting_precision):
             if (packed := kernel(weight, bias)) is not None:
                 return packed

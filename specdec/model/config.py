@@ -77,3 +77,13 @@ class ModelConfig:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
+
+    @property
+    def layer_weights(self) -> int:
+        """About how many weights the decoder's layers use in a pass."""
+        per_layer = 6 * self.width + 2 * self.decoder.feed_forward_width
+        return self.decoder.layers * self.width * per_layer
+
+    @property
+    def output_weights(self) -> int:
+        return self.width * self.decoder.vocab_size

@@ -35,6 +35,8 @@ class NativeModel:
         )
         # For each weight of the decoder.
         self.weight_bytes = decoder.layers[0].feed_forward.up.weight_dtype.itemsize
+        # For each of the cache's values.
+        self.cache_bytes = decoder.runner.cache_dtype.itemsize
         self.encoder = ffi.NULL
         if isinstance(encoder.runner, NativeRunner):
             self.encoder = struct(

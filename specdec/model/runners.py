@@ -97,10 +97,10 @@ class NativeRunner:
         # Beside int8 weights, keys and values in float32 would be most of what a batch's pass
         # reads, and their rounding to 16 bits is slight beside that of the weights.
         is_int8 = first.feed_forward.up.weight_dtype == torch.int8
-        self._cache_dtype = torch.float16 if is_int8 else torch.float32
+        self.cache_dtype = torch.float16 if is_int8 else torch.float32
 
     def new_cache(self, config: StackConfig) -> NativeCache:
-        return NativeCache(config, self._cache_dtype, self._library)
+        return NativeCache(config, self.cache_dtype, self._library)
 
     def bidirectional(
         self,

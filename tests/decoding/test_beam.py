@@ -15,6 +15,7 @@ from tiny import DATA, SENTENCES
 import specdec
 from specdec.decoding.acceptance import Strict
 from specdec.decoding.request import Request, Settings
+from specdec.engine import engine
 from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.options import BeamSettings
 
@@ -170,3 +171,40 @@ def test_without_beams_the_score_is_the_log_probability(bart, reference):
     [result] = bart.generate(SENTENCES[:1], max_new_tokens=9)
     expected = reference("bart").greedy(SENTENCES[0], max_new_tokens=9)
     assert result.score == pytest.approx(sum(expected.log_probs), abs=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_search_in_c_equals_the_one_in_python(seed, scripted, monkeypatch):
+    """Both get the C code's scores, and the same drafts, so even their passes are equal."""
+    draws = random.Random(seed)
+    size, pick = draws.choice([2, 3, 5, 70]), draws.choice
+    beams = BeamSettings(size, 2, pick([-1.0, 0.0, 1.0, 2.0]), pick([True, False, "never"]))
+    settings = Settings(
+        Strict(), beams=beams, block_size=3, batch_size=4, ranks_like_fairseq=seed % 2 == 1
+    )
+    rules = replace(
+        scripted(lambda *_: []).checkpoint.rules,
+        max_new_tokens=9,
+        eos_tokens=(2, *draws.sample(range(4, 300), pick([0, 40]))),
+        forced_prefix=pick([(), (7, 8)]),
+        penalties=pick([(), ((7, 1.5),)]),
+        no_repeat_ngram_size=pick([0, 1]),
+    )
+    sources = [[0, *draws.choices(range(4, 300), k=5), 2] for _ in range(5)]
+    known = {}
+
+    def decoded():
+        own = scripted(lambda _, output, limit: known.get(tuple(output), [])[:limit])._engine
+        return own.complete([Request(source, rules, settings) for source in sources])
+
+    for request in decoded():
+        tokens = request.outputs[0].tokens
+        known |= {tuple(tokens[:length]): tokens[length:] for length in range(len(tokens))}
+    in_c = decoded()
+    monkeypatch.setattr(engine, "NativeBeamStep", engine.TorchBeamStep)
+    for ours, theirs in zip(in_c, decoded(), strict=True):
+        assert ours.accepted_lengths == theirs.accepted_lengths
+        for one, other in zip(ours.outputs, theirs.outputs, strict=True):
+            assert (one.tokens, one.finish_reason) == (other.tokens, other.finish_reason)
+            expected = [other.score, *other.log_probs]
+            assert [one.score, *one.log_probs] == pytest.approx(expected, abs=1e-4, rel=1e-5)

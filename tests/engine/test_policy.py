@@ -175,3 +175,13 @@ def test_batch_tokens_bound_the_rows_and_change_no_output(scripted):
         bounded = generator.generate(texts, batch_tokens=130, **options)
     assert [each.token_ids for each in bounded] == [each.token_ids for each in unbounded]
     assert rows_seen[0] == 2 < max(rows_seen)
+
+
+def test_drafts_pay_in_a_batch_whose_passes_mostly_read_long_sources():
+    def chosen(cache_cost):
+        selection, requests = selection_of(0, requests=64), 64
+        for _ in range(16):
+            selection.record(None, report([], 0, 0, requests)._replace(cache_cost=cache_cost))
+        return selection.choose()
+
+    assert (chosen(0), chosen(30)) == (None, 0)

@@ -20,7 +20,7 @@ from specdec.model.layers import add_norm
 from specdec.model.passes import Pass, Sources, source_groups
 from specdec.model.runners import TorchRunner
 
-# A graph cannot stop early. On newstest2013, deeper guesses cost more launches than they save.
+# A graph cannot stop early. On newstest2013, this depth takes fewer launches a token than 6 does.
 _RECORDED_DEPTH = 7
 
 

@@ -30,9 +30,9 @@ class AttachedWeights:
         if (scales := getattr(embedding, "scales", None)) is not None:
             shortlist_table *= scales[model.vocabulary, None]
         self.shortlist_logits = backend.rounded_linear(shortlist_table)
-        self.vocabulary_logits = backend.rounded_linear(
-            model.output_vectors(table, model.vocabulary), model.vocabulary_bias
-        )
+        del shortlist_table
+        vectors = [model.output_vectors(table, part) for part in model.vocabulary.split(1024)]
+        self.vocabulary_logits = backend.rounded_linear(torch.cat(vectors), model.vocabulary_bias)
         self.runner = backend.runner(list(model.layers), nn.Identity(), model.bias_by_offset())
         self.sinusoid_rates = model.sinusoid_rates()
 

@@ -25,10 +25,27 @@ INLINE void round_to_int16(const float *from, int64_t size, float scale, void *t
 static float largest_in(StridedView rows, int64_t width) {
     float top = 0;
     for (int64_t row = 0; row < rows.count; row++) {
+        // Rows lie pages apart, where the hardware does not prefetch.
+        prefetch((char *)row_of(rows, row + TILE_ROWS), 4 * width);
         float own = largest_magnitude(row_of(rows, row), width);
         if (own > top || isnan(own)) top = own;
     }
     return top;
+}
+
+// Replace each x with e^(x - top), and return their sum. The error of 6e-5 is near that of 16 bits,
+// and spares a third of the work of `exponentials`.
+INLINE float rough_exponentials(float *row, int64_t size, float top) {
+    Floats sums = {0};
+    for (Floats *at = (Floats *)row; at < (Floats *)(row + size); at++) {
+        Floats power = greater(broadcast(-60), (*at - top) * 1.44269504f);
+        Ints whole = nearest_ints(power);
+        Floats rest = power - __builtin_convertvector(whole, Floats);
+        Floats series = 0.24022651f + rest * (0.05550411f + rest * 0.00961813f);
+        series = 1 + rest * (0.69314718f + rest * series);
+        sums += *at = series * (Floats)((whole + 127) << 23);
+    }
+    return sum_of_lanes(sums);
 }
 
 // [pairs of keys, width] words, each with a feature of two adjacent values.
@@ -68,6 +85,7 @@ static void int16_attention(const Head *head, StridedView queries, StridedView k
         float query_steps[TILE_ROWS], result_steps[TILE_ROWS];
         for (int row = 0; row < rows; row++) {
             const float *query = row_of(queries, top + row);
+            prefetch((char *)row_of(queries, top + row + TILE_ROWS), 4 * width);
             query_steps[row] = largest_magnitude(query, width) / levels;
             round_to_int16(query, width, 1 / query_steps[row], inputs[row]);
         }
@@ -79,7 +97,7 @@ static void int16_attention(const Head *head, StridedView queries, StridedView k
             float *weights = scores + row * padded;
             int64_t size = ROUND_UP(keys.count, LANES);
             float best = finish_scores(&own, weights, keys.count, top + row);
-            float sum = sum_of_exponentials(weights, size, best, weights);
+            float sum = rough_exponentials(weights, size, best);
             float scale = MIN(INT16_MAX, WEIGHTS_SUM / sum);
             round_to_int16(weights, size, scale, weights);
             result_steps[row] = value_step / (scale * sum);

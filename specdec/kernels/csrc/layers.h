@@ -96,37 +96,52 @@ INLINE KeyValues cached_kv(const Work *work, int64_t layer, int to_source, int64
                      task % work->stack->heads, to_source ? seq->source_length : seq->cached);
 }
 
-static void attend(const Work *work, int64_t layer, int to_source) {
+// `next` is the task that this thread does next, or -1 if that is not known.
+static void attend_one(const Work *work, int64_t layer, int to_source, int64_t task, int64_t next) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
-    int64_t width = stack->head_width, gap = stack->heads * width;
-    int64_t offsets = 2 * stack->reach + 1;
-    const float *bias = to_source ? NULL : stack->bias.data;
-    if (bias && stack->tables > 1) bias += layer * stack->heads * offsets;
-    // Each thread takes a run of neighbouring heads, and then skips the other threads' runs.
-    int64_t run = MAX(stack->heads / team.threads, 1), tasks = pass->sequence_count * stack->heads;
-    for (int64_t task = run * team.thread, next; task < tasks; task = next) {
-        next = task + 1 + ((task + 1) % run ? 0 : run * (team.threads - 1));
-        const Sequence *seq = &pass->sequences[task / stack->heads];
-        int64_t index = task % stack->heads;
-        StridedView queries = view_of(work, seq, index);
-        Head head = {width, stack->attention_scale, NULL, stack->reach};
-        if (bias) head.bias = bias + index * offsets;
-        if (pass->paths) {
-            KeyValues memory = cached_kv(work, layer, to_source, task);
-            if (next < tasks)
-                memory.ahead =
-                    (char *)cached_kv(work, layer, to_source, next).keys - (char *)memory.keys;
-            const int64_t *bounds = pass->paths + seq->first;
-            if (to_source) full_attention(&head, queries, memory, work->scratch);
-            else tree_attention(&head, queries, gap, pass->paths, bounds, memory, work->scratch);
-        } else if (to_source) {
-            KeyValues source = cached_kv(work, layer, to_source, task);
-            StridedView keys = {source.keys, width, source.length};
-            pack_and_attend(work, &head, queries, keys, (float *)source.values - keys.first);
-        } else {
-            pack_and_attend(work, &head, queries,
-                            (StridedView){queries.first + gap, queries.stride, seq->count}, gap);
+    const Sequence *seq = &pass->sequences[task / stack->heads];
+    int64_t index = task % stack->heads, width = stack->head_width, gap = stack->heads * width;
+    StridedView queries = view_of(work, seq, index);
+    Head head = {width, stack->attention_scale, NULL, stack->reach};
+    if (stack->bias.data && !to_source) {
+        int64_t table = stack->tables > 1 ? layer : 0;
+        head.bias = stack->bias.data + (table * stack->heads + index) * (2 * stack->reach + 1);
+    }
+    if (pass->paths) {
+        KeyValues memory = cached_kv(work, layer, to_source, task);
+        if (next >= 0)
+            memory.ahead =
+                (char *)cached_kv(work, layer, to_source, next).keys - (char *)memory.keys;
+        const int64_t *bounds = pass->paths + seq->first;
+        if (to_source) full_attention(&head, queries, memory, work->scratch);
+        else tree_attention(&head, queries, gap, pass->paths, bounds, memory, work->scratch);
+    } else if (to_source) {
+        KeyValues source = cached_kv(work, layer, to_source, task);
+        StridedView keys = {source.keys, width, source.length};
+        pack_and_attend(work, &head, queries, keys, (float *)source.values - keys.first);
+    } else {
+        pack_and_attend(work, &head, queries,
+                        (StridedView){queries.first + gap, queries.stride, seq->count}, gap);
+    }
+}
+
+// With this many tokens, an encoder's attention takes long enough for stealing to pay.
+#define TOKENS_WORTH_STEALING 128
+
+static void attend(const Work *work, int64_t layer, int to_source) {
+    int64_t heads = work->stack->heads, count = work->pass->sequence_count * heads;
+    if (!work->pass->paths && work->tokens >= TOKENS_WORTH_STEALING) {
+        Tasks tasks = deal(count, 1);
+        barrier();
+        for (int64_t task; (task = next_task(&tasks)) >= 0;)
+            attend_one(work, layer, to_source, task, -1);
+    } else {
+        // Each thread takes a run of neighbouring heads, and then skips the other threads' runs.
+        int64_t run = MAX(heads / team.threads, 1);
+        for (int64_t task = run * team.thread, next; task < count; task = next) {
+            next = task + 1 + ((task + 1) % run ? 0 : run * (team.threads - 1));
+            attend_one(work, layer, to_source, task, next < count ? next : -1);
         }
     }
     barrier();
