@@ -13,9 +13,10 @@ def top_tokens(scores: Tensor) -> Tensor:
     return scores.argmax(dim=-1)
 
 
-@fused(ranks=True)
+@fused(ranks=1)
 def top_k(scores: Tensor, count: int, as_probabilities: bool) -> tuple[Tensor, Tensor]:
     """[n, vocabulary] -> the best values in float32, and their tokens: [n, count] each."""
     scores = scores.float().softmax(dim=1) if as_probabilities else scores.float()
+    count = min(count, scores.shape[1])
     values, tokens = scores.max(dim=1, keepdim=True) if count == 1 else scores.topk(count)
     return values, tokens

@@ -47,8 +47,9 @@ class Operation:
     plain: Callable[..., Any]
     # From the operation's arguments: the tensors that it writes to.
     writes: Callable[..., Sequence[Tensor]]
-    # Whether it returns values in falling order and their indices, whose order a tie leaves open.
-    ranks: bool
+    # If it returns the best values and their indices, whose order a tie leaves open: the position
+    # of the argument that says how many.
+    ranks: int | None
     # Whether its rows mix small values with large ones that are exact, such as token ids or masks.
     is_uneven: bool
 
@@ -63,7 +64,7 @@ _active: ContextVar[tuple["Fusion", bool] | None] = ContextVar("active", default
 
 def fused(
     writes: Callable[..., Sequence[Tensor]] = lambda *_: (),
-    ranks: bool = False,
+    ranks: int | None = None,
     is_uneven: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """The operation takes its arguments by position."""
@@ -133,7 +134,7 @@ class Fusion:
             _fill(written, before)
         try:
             found = operation.kernel(*arguments)
-            with record_function(CHECK):
+            with record_function(CHECK), _within(None):
                 if found is NotImplemented or _is_close(operation, arguments, found, expected):
                     return found
             raise RuntimeError("its result differs")
@@ -178,14 +179,14 @@ def _is_close(operation: Operation, arguments: tuple, result: Any, expected: lis
         return False
     if any(tensor.isnan().any() for tensor in expected):  # the model itself has overflowed
         return True
-    if operation.ranks:
-        (values, indices), (expected_values, expected_indices) = found, expected
-        # The last value may tie with one that was left out.
-        is_tied = torch.zeros_like(indices, dtype=torch.bool)
-        is_tied[..., :-1] = _are_near(expected_values[..., 1:], expected_values[..., :-1])
+    if (at := operation.ranks) is not None:
+        (values, indices), expected_indices = found, expected[1]
+        # The last value may tie with the next, which was left out.
+        ranked, _ = operation.plain(*arguments[:at], arguments[at] + 1, *arguments[at + 1 :])
+        is_tied = torch.zeros_like(ranked, dtype=torch.bool)
+        is_tied[..., :-1] = _are_near(ranked[..., 1:], ranked[..., :-1])
         is_tied[..., 1:] |= is_tied[..., :-1].clone()
-        is_tied[..., -1] = True
-        found = [values, expected_indices.where(is_tied, indices)]
+        found = [values, expected_indices.where(is_tied[..., : indices.shape[-1]], indices)]
     # A whole cache may be among them, which is exact, and too large for arithmetic.
     pairs = (pair for pair in zip(found, expected, strict=True) if not torch.equal(*pair))
     return all(_are_near(*pair, operation.is_uneven).all() for pair in pairs)

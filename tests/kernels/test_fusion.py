@@ -203,3 +203,15 @@ def test_a_simulated_gpu_refuses_int8(monkeypatch, tiny):
     monkeypatch.setenv("SPECDEC_SIMULATE_GPU", "1")
     with pytest.raises(specdec.SpecDecError, match="int8 is for CPUs"):
         specdec.load(tiny("t5"), dtype="int8")
+
+
+@pytest.mark.parametrize(("second", "is_kept"), [(1.0, False), (2.0, True)])
+def test_the_last_index_of_a_ranking_may_differ_only_in_a_tie(second, is_kept, monkeypatch):
+    def takes_the_second(scores, *_):
+        return scores[:, :1], torch.ones(1, 1, dtype=torch.int64)
+
+    monkeypatch.setattr(fusion.Operation, "kernel", property(lambda _: takes_the_second))
+    own = fusion.Fusion()
+    with own.active(checks=True):
+        _, tokens = top_k(torch.tensor([[2.0, second, 0.0]]), 1, False)
+    assert (tokens.item(), bool(own.failed)) == (int(is_kept), not is_kept)

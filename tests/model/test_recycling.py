@@ -8,7 +8,8 @@ from gpu_tools import VERIFIER
 from tiny import SENTENCES
 
 import specdec
-from specdec.model import native_cache, pages
+from specdec.kernels import pages
+from specdec.model import native_cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux recycles")
 SIZE = 8 << 20
@@ -96,3 +97,16 @@ def test_equal_sources_share_memory_until_a_slot_takes_another():
     assert shared.view(torch.uint8).equal(before.view(torch.uint8))
     model.start(cache, [1], [[9, 8]])
     assert cache.sources[1] is shared
+
+
+def test_weights_share_huge_pages_which_go_with_the_last_of_them():
+    originals = [torch.randn(300, 333).T, torch.randn(70_000).half()]
+    pages._weights.used = sys.maxsize  # so that no other model shares the mapping
+    moved = list(map(pages.in_huge_pages, originals))
+    assert all(map(torch.equal, moved, originals))
+    assert 0 <= moved[1].data_ptr() - moved[0].data_ptr() - moved[0].nbytes < 1 << 16
+    mapping = pages._weights.mapping
+    del moved[0]
+    assert mapping() is not None
+    moved.clear()
+    assert mapping() is None

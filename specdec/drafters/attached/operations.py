@@ -159,7 +159,7 @@ def point(
     return states, model.feed_forward_norm(states), log_probs, recent, coverage
 
 
-@fused(ranks=True)
+@fused(ranks=6)
 def guess(
     weights: AttachedWeights,
     states: Tensor,
