@@ -1,6 +1,7 @@
-"""CTranslate2 from text to text, for the manual's tables of rescoring and of the server.
+"""CTranslate2 from text to text, for the manual's tables of features and of the server.
 
-As a script, it serves a converted model: benchmark_peer.py MODEL FOLDER THREADS
+benchmark_peer.py serve MODEL FOLDER THREADS
+benchmark_peer.py generate MODEL FOLDER THREADS PREFIX < lines
 """
 
 import asyncio
@@ -8,25 +9,64 @@ import socket
 import sys
 from typing import Any
 
-from transformers import AutoTokenizer
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from specdec.evaluation.harness import Measurement, System
-from specdec.evaluation.harness.ctranslate2_peer import load_translator
+
+_BATCH_SIZE, _SCORED_TOKENS = 32, 256
 
 
-def scorer(model: str, folder: str, threads: int, batch_tokens: int) -> System:
-    translator = load_translator(folder, "cpu", "int8", threads)
-    tokenize = AutoTokenizer.from_pretrained(model).tokenize
+class Peer:
+    """Greedy decoding in int8. Its outputs are lists of words."""
 
-    def score(pairs: list[tuple[str, str]]) -> Measurement:
-        sources = [tokenize(source, add_special_tokens=True) for source, _ in pairs]
-        targets = [tokenize(target) for _, target in pairs]
-        found = translator.score_batch(
-            sources, targets, max_batch_size=batch_tokens, batch_type="tokens"
+    def __init__(self, model: str, folder: str, threads: int | str) -> None:
+        # CTranslate2 imports these two if it can, which would slow its start.
+        sys.modules.update(dict[str, Any](torch=None, transformers=None))
+        from specdec.evaluation.harness.ctranslate2_peer import load_translator
+
+        self.translator = load_translator(folder, "cpu", "int8", int(threads))
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+
+    def pieces(self, text: str, add_special_tokens: bool = True) -> list[str]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).tokens
+
+    def text(self, pieces: list[str]) -> str:
+        return self.tokenizer.decode(list(map(self.tokenizer.token_to_id, pieces)))
+
+    def generate(self, texts: list[str], **rules: Any) -> list[list[str]]:
+        found = self.translator.translate_batch(
+            list(map(self.pieces, texts)), beam_size=1, max_batch_size=_BATCH_SIZE, **rules
         )
-        return Measurement.of([each.log_probs for each in found])
+        return [self.text(each.hypotheses[0]).split() for each in found]
 
-    return score
+    def stream(self, texts: list[str], **rules: Any) -> list[list[str]]:
+        def joined(text: str) -> str:
+            steps = self.translator.generate_tokens(self.pieces(text), **rules)
+            stream = DecodeStream(skip_special_tokens=True)
+            return "".join(stream.step(self.tokenizer, step.token_id) or "" for step in steps)
+
+        return [joined(text).split() for text in texts]
+
+    def rescore(self, pairs: list[tuple[str, str]]) -> list[list[float]]:
+        sources = [self.pieces(source) for source, _ in pairs]
+        targets = [self.pieces(target, add_special_tokens=False) for _, target in pairs]
+        found = self.translator.score_batch(
+            sources, targets, max_batch_size=_SCORED_TOKENS, batch_type="tokens"
+        )
+        return [each.log_probs for each in found]
+
+
+def system(model: str, folder: str, threads: int) -> System:
+    """A turn is a method's name, its inputs and its rules."""
+    peer = Peer(model, folder, threads)
+    return lambda turn: Measurement.of(getattr(peer, turn[0])(turn[1], **turn[2]))
+
+
+def generate(model: str, folder: str, threads: str, prefix: str) -> None:
+    for words in Peer(model, folder, threads).generate([prefix + s.strip() for s in sys.stdin]):
+        print(*words)
 
 
 def serve(model: str, folder: str, threads: str) -> None:
@@ -34,13 +74,13 @@ def serve(model: str, folder: str, threads: str) -> None:
     import uvicorn
     from fastapi import FastAPI
 
-    translate = load_translator(folder, "cpu", "int8", int(threads)).translate_batch
-    tokenizer, app, lock = AutoTokenizer.from_pretrained(model), FastAPI(), asyncio.Lock()
+    peer, app, lock = Peer(model, folder, threads), FastAPI(), asyncio.Lock()
+    translate = peer.translator.translate_batch
     waiting: list[dict[str, Any]] = []
 
     @app.post("/v1/completions")
     async def complete(body: dict[str, Any]) -> dict[str, Any]:
-        job = {"source": tokenizer.tokenize(body["prompt"], add_special_tokens=True)}
+        job = {"source": peer.pieces(body["prompt"])}
         waiting.append(job)
         while "output" not in job:
             if lock.locked():
@@ -54,7 +94,7 @@ def serve(model: str, folder: str, threads: str) -> None:
                 )
                 for each, result in zip(batch, found, strict=True):
                     each["output"] = result.hypotheses[0]
-        choice = {"text": tokenizer.convert_tokens_to_string(job["output"])}
+        choice = {"text": peer.text(job["output"])}
         return {"choices": [choice], "usage": {"completion_tokens": len(job["output"]) + 1}}
 
     listener = socket.create_server(("127.0.0.1", 0))
@@ -64,4 +104,4 @@ def serve(model: str, folder: str, threads: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    globals()[sys.argv[1]](*sys.argv[2:])

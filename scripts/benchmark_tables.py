@@ -17,11 +17,28 @@ from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from unittest.mock import patch
 
 import numpy as np
 import requests
+from benchmark_features import Features
+from benchmark_inputs import (
+    ARTICLES,
+    BART,
+    CAPTIONS,
+    GERMAN_NEWS,
+    NEWS,
+    PAIR,
+    QUICK_INPUTS,
+    SCRIPTS,
+    T5_BASE,
+    T5_SMALL,
+    THREADS,
+    TO_GERMAN,
+    in_paragraphs,
+    load,
+)
+from benchmark_shapes import shape_rows
 from floors import floors
 
 import specdec
@@ -33,7 +50,7 @@ from specdec.evaluation.bench.run import PLAIN
 from specdec.evaluation.harness import Measurement, System, comparison, in_groups, run_experiment
 from specdec.evaluation.harness.launches import count_launches, launch_row
 from specdec.evaluation.harness.ours import Ours
-from specdec.evaluation.harness.worker import converted_for_ctranslate2, in_own_process
+from specdec.evaluation.harness.worker import converted_for_ctranslate2
 from specdec.evaluation.markdown import Row, markdown, number, ratio
 from specdec.evaluation.metrics import Yardstick
 from specdec.evaluation.plots import svg
@@ -43,12 +60,6 @@ from specdec.io.reading import Input, parse_line
 from specdec.options import Options
 from specdec.version import VERSION
 
-SCRIPTS = Path(__file__).resolve().parent
-PAIR = SCRIPTS.parent / "checkpoints/multi30k.en-de"
-T5_SMALL, T5_BASE, BART = "google-t5/t5-small", "google-t5/t5-base", "facebook/bart-large-cnn"
-NEWS, GERMAN_NEWS, ARTICLES = "wmt/newstest2014.en", "wmt/newstest2014.de", "cnndm/test.source"
-CAPTIONS = [f"multi30k/{s}.{side}" for s in ("train", "valid", "test") for side in ("en", "de")]
-TO_GERMAN, THREADS, QUICK_INPUTS = "translate English to German: ", 2, 2
 DE, FR, INT8 = "--target-lang de", "--target-lang fr", "--dtype int8"
 # The model, the number of inputs, and the flags of `specdec bench`.
 HEADLINE = {
@@ -68,8 +79,8 @@ SAMPLING_TASKS = {
     "en→de": (TO_GERMAN, NEWS, 16, "news/wmt-parallel.de.gz", None),
     "CNN/DailyMail": ("summarize: ", ARTICLES, 3, "cnndm/train.target.gz", 100),
 }
-# The model, the drafter, the inputs and their number, and the options.
 ONE_BY_ONE = Options(target_lang="de", batch_size=1)
+# The model, the drafter, the inputs and their number, and the options.
 LAUNCHES = {
     "t5-small": (T5_SMALL, "auto", NEWS, 60, ONE_BY_ONE),
     "t5-base": (T5_BASE, "auto", NEWS, 40, ONE_BY_ONE),
@@ -163,7 +174,7 @@ class Tables:
         return markdown(rows)
 
     def sampling(self) -> str:
-        plain, rows = _load(T5_BASE, "none", "float32"), []
+        plain, rows = load(T5_BASE, "none", "float32"), []
         for task, (prefix, name, count, text, longest) in SAMPLING_TASKS.items():
             counted, bigrams = self.work / "bigrams.txt", str(self.work / "bigram")
             counted.write_bytes(gzip.decompress((self.corpora / text).read_bytes()))
@@ -189,7 +200,7 @@ class Tables:
             own[rng.randrange(len(own))] = rng.choice(words)
             return " ".join(own)
 
-        lines, rng, auto = self._lines(NEWS, 60), random.Random(0), _load(T5_BASE)
+        lines, rng, auto = self._lines(NEWS, 60), random.Random(0), load(T5_BASE)
         words = [word for line in lines for word in line.split() if word.isalpha()]
         earlier = zip(lines, auto.generate(lines, target_lang="fr"), strict=True)
         turns = [[Input("", edited(line), hint=result.text)] for line, result in earlier]
@@ -216,8 +227,8 @@ class Tables:
             translated = model.translate(text, target_lang="de").text.split("\n\n")
             return Measurement.of([paragraph.split() for paragraph in translated])
 
-        model = _load(T5_SMALL)
-        sources, references = (_in_paragraphs(self._lines(n, 3003)) for n in (NEWS, GERMAN_NEWS))
+        model = load(T5_SMALL)
+        sources, references = (in_paragraphs(self._lines(n, 3003)) for n in (NEWS, GERMAN_NEWS))
         systems: dict[str, System] = {
             "`generate`, a sentence a line": lines,
             "`translate`, a paragraph a line": partial(document, sys.maxsize),
@@ -227,30 +238,6 @@ class Tables:
         bleu = Yardstick([list(map(" ".join, references))], "bleu").of
         scores = {name: bleu(list(map(" ".join, own.outputs)))[1] for name, own in report.items()}
         return markdown(comparison(report, columns=lambda name: {"BLEU": number(scores[name])}))
-
-    def rescoring(self) -> str:
-        def table(model: str, count: int) -> list[Row]:
-            def rescore(pairs: list[tuple[str, str]]) -> Measurement:
-                scored = generator.rescore(*zip(*pairs, strict=True))
-                return Measurement.of([each.log_probs for each in scored])
-
-            def columns(name: str) -> Row:
-                mean = fmean(map(sum, report[name].outputs))
-                return {"Model": Path(model).name, "Mean log-probability": number(mean)}
-
-            sources = [TO_GERMAN + line for line in self._lines(NEWS, count)]
-            pairs = list(zip(sources, self._lines(GERMAN_NEWS, count), strict=True))
-            generator, systems = _load(model, "none"), dict[str, System]({"`rescore`": rescore})
-            with converted_for_ctranslate2(model) as folder, ExitStack() as stack:
-                for size in (256, 1024):
-                    name, peer = f"CTranslate2, {size} tokens a batch", "benchmark_peer:scorer"
-                    process = in_own_process(name, peer, model, folder, THREADS, size)
-                    systems[name] = stack.enter_context(process)
-                report = run_experiment(systems, in_groups(pairs, 100), warm_up=8)
-            best = max(list(report)[1:], key=lambda name: report[name].tokens_per_second)
-            return comparison(report, {"Over CTranslate2's best": best}, columns)
-
-        return markdown(table(T5_SMALL, 500) + table(T5_BASE, 200))
 
     def server(self) -> str:
         def table(clients: int, lines: list[str]) -> list[Row]:
@@ -273,26 +260,17 @@ class Tables:
             commands = {
                 "`specdec serve`": [*ours, "--device", "cpu"],
                 "with `--drafter none`": [*ours, "--device", "cpu", "--drafter", "none"],
-                "CTranslate2": [SCRIPTS / "benchmark_peer.py", T5_BASE, folder, THREADS],
+                "CTranslate2": [SCRIPTS / "benchmark_peer.py", "serve", T5_BASE, folder, THREADS],
             }
             urls = {name: stack.enter_context(_served(own)) for name, own in commands.items()}
             tables = [table(clients, self._lines(NEWS, n)) for clients, n in CLIENTS.items()]
         return markdown([row for rows in tables for row in rows])
 
-    def start_up(self) -> str:
-        def run(words: list[str], turn: list[str]) -> Measurement:
-            command = [sys.executable, *words]
-            subprocess.run(command, input=turn[0].encode(), capture_output=True, check=True)
-            return Measurement()
+    def features(self) -> str:
+        return markdown(Features(self.corpora, self.work, self.quick).rows())
 
-        generate = ["-m", "specdec", "generate", T5_SMALL, "--device", "cpu", *DE.split()]
-        systems = {
-            '`python -c "import torch"`': partial(run, ["-c", "import torch"]),
-            f"`specdec generate {T5_SMALL}`": partial(run, generate),
-        }
-        report = run_experiment(systems, in_groups(self._lines(NEWS, 5), 1))
-        medians = {name: number(np.median(own.turn_seconds)) for name, own in report.items()}
-        return markdown([{"Command": name, "Median seconds": s} for name, s in medians.items()])
+    def shapes(self) -> str:
+        return markdown(shape_rows(self.quick))
 
     def fairseq(self) -> str:
         corpus, work = self.work / "multi30k", self.work / "fairseq"
@@ -316,7 +294,7 @@ class Tables:
         rows = []
         for work, (model, drafter, text, count, options) in LAUNCHES.items():
             with patch.dict(os.environ, SPECDEC_SIMULATE_GPU="1"):
-                plain = _load(model, "none", "float32")
+                plain = load(model, "none", "float32")
             lines = self._lines(text, count)
             turns = in_groups(lines, 1) if options.batch_size == 1 else [lines]
             baseline = count_launches(Ours(plain, options), turns)
@@ -366,10 +344,6 @@ def _specdec(*words: object) -> None:
         sys.exit(code)
 
 
-def _load(model: str, drafter: str = "auto", dtype: str = "int8") -> specdec.Generator:
-    return specdec.load(model, drafter=drafter, device="cpu", dtype=dtype, threads=THREADS)
-
-
 def _bench_row(report: Json, system: Json, over: dict[str, str]) -> Row:
     quality, gains = system["quality"], system["speed_up_over"]
     return {
@@ -379,12 +353,6 @@ def _bench_row(report: Json, system: Json, over: dict[str, str]) -> Row:
         "Tokens per pass": number(system["tokens_per_pass"]),
         "Seconds": number(system["seconds"], 1),
     } | {heading: ratio(gains.get(name, {}).get("ratio")) for heading, name in over.items()}
-
-
-def _in_paragraphs(lines: list[str]) -> list[list[str]]:
-    """Of 3 to 12 lines each, and the same for a source and its reference."""
-    rng, rest = random.Random(0), iter(lines)
-    return list(iter(lambda: list(islice(rest, rng.randint(3, 12))), []))
 
 
 @contextmanager

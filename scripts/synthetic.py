@@ -59,6 +59,11 @@ class Oracle:
         )
 
 
+def numbers_as_words(size: int) -> PreTrainedTokenizerFast:
+    words = Tokenizer(WordLevel({str(token): token for token in range(size)}, "0"))
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", type=torch.device)
@@ -74,8 +79,7 @@ def main() -> None:
     where = torch.cuda.get_device_name(flags.device) if flags.device.type == "cuda" else "a CPU"
     for name in flags.models:
         config, length = MODELS[name]
-        words = Tokenizer(WordLevel({str(token): token for token in range(config.vocab_size)}, "0"))
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+        tokenizer = numbers_as_words(config.vocab_size)
         model, plain = AutoModelForSeq2SeqLM.from_config(config), {}
         for way, variables in WAYS.items():
             os.environ.update(variables)

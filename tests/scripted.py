@@ -6,12 +6,14 @@ from tiny import SENTENCES
 
 import specdec
 from specdec.decoding.acceptance import Strict
+from specdec.decoding.beam_native import NativeBeamStep
 from specdec.decoding.drafting import Row
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request, Settings
 from specdec.decoding.torch_step import TorchStep
 from specdec.io.reading import Input
+from specdec.model.blocks import Block
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import Options
 from specdec.preprocess import Preprocessor
@@ -70,6 +72,11 @@ def before_each_pass(monkeypatch, watch):
         watch(step.cache, blocks)
         return verify(step, rows, blocks)
 
+    def watched_advance(step, searches, *rest, advance=NativeBeamStep.advance):
+        watch(step.cache, [Block.root(each.request.slot, 0) for each in searches])
+        return advance(step, searches, *rest)
+
+    monkeypatch.setattr(NativeBeamStep, "advance", watched_advance)
     monkeypatch.setattr(EncoderDecoder, "decode", watched_decode)
     monkeypatch.setattr(TorchStep, "_message", watched_inputs)
     monkeypatch.setattr(NativeStep, "verify", watched_verify)

@@ -8,11 +8,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from attached_tools import Untrained
 from gpu_tools import CAPTIONS, DEVICE, DRAFTER, VERIFIER, downloads, soft_copying_drafter
 from tiny import SENTENCES
 
 import specdec
+from specdec.decoding.ranking import top_k
 from specdec.kernels import fusion
 from specdec.model import recording
 
