@@ -33,14 +33,6 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-def keep_freed_memory() -> None:
-    """From now on, glibc keeps a freed tensor's memory, so the next one needs no page faults."""
-    if platform.system() == "Linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        tune(trim_threshold, 1 << 30)
-        tune(mmap_threshold, 32 << 20)
-
-
 def total_memory() -> int:
     """The machine's, in bytes. 0 on Windows."""
     if sys.platform == "win32":

@@ -1,1 +1,1 @@
-"""Distillation, the `specdec train` pipeline, the Muon optimizer and checkpoint averaging."""
+"""Distillation, `specdec train`, the user's library of drafters, Muon and checkpoint averaging."""

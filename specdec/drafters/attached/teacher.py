@@ -4,6 +4,7 @@
 them, and `initialize_drafter` sets a new drafter's vocabulary and first weights.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -87,29 +88,44 @@ class Teacher:
 
 
 class ShortlistCache:
-    """Computes each batch's lexical shortlists, and caches them until it is full."""
+    """Computes each batch's lexical shortlists, and caches them until it is full.
+
+    They share two tables. Small tensors that outlive an update would fragment the heap.
+    """
 
     def __init__(self) -> None:
         self._apply_table: Callable[[Tensor], Tensor] | None = None
-        self._cached: dict[bytes, tuple[Tensor, Tensor]] = {}
+        # [tokens, shortlist size] each: scores and ids. Untouched rows take no memory.
+        self._tables: list[Tensor] = []
+        # By the digest of a batch's sources.
+        self._rows: dict[bytes, slice] = {}
         self._tokens = 0
 
     @torch.no_grad()
     def shortlist(
         self, model: AttachedModel, embedding: Tensor, sources: Sequence[Tensor], batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        device, key = embedding.device, torch.cat([*sources]).cpu().int().numpy().tobytes()
-        if (found := self._cached.get(key)) is None:
+        device = embedding.device
+        key = hashlib.sha256(torch.cat([*sources]).cpu().numpy().tobytes()).digest()
+        if rows := self._rows.get(key):
+            scores, tokens = (table[rows] for table in self._tables)
+        else:
             with torch.autocast(device.type, enabled=False):
                 if self._apply_table is None:
                     table = model.shortlist_table(embedding)
                     self._apply_table = Backend.choose(device).rounded_linear(table)
                 scores, tokens = model.shortlist(self._apply_table, batch.encoder_states)
-            found = scores.half(), tokens.int()
-            if self._tokens < _MOST_CACHED_TOKENS:
-                self._cached[key] = found[0].cpu(), found[1].cpu()
-                self._tokens += len(tokens)
-        return found[0].to(device, torch.float32), found[1].to(device, torch.long)
+            self._store(key, scores := scores.half(), tokens.int())
+        return scores.to(device, torch.float32), tokens.to(device, torch.long)
+
+    def _store(self, key: bytes, *found: Tensor) -> None:
+        if (end := self._tokens + len(found[0])) > _MOST_CACHED_TOKENS:
+            return
+        shape = _MOST_CACHED_TOKENS, found[0].shape[1]
+        self._tables = self._tables or [torch.empty(shape, dtype=each.dtype) for each in found]
+        self._rows[key], self._tokens = slice(self._tokens, end), end
+        for table, each in zip(self._tables, found, strict=True):
+            table[self._rows[key]] = each
 
 
 def count_generated_tokens(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> Tensor:

@@ -15,7 +15,7 @@ from specdec.drafters.attached.teacher import Teacher
 from specdec.drafters.choice import attached_choice, open_attached
 from specdec.drafters.task import Task
 from specdec.errors import SpecDecError
-from specdec.hardware import cpu_name, keep_freed_memory
+from specdec.hardware import cpu_name
 from specdec.io.reading import LineReader
 from specdec.kernels.threads import at_most_threads
 from specdec.loaders.identity import portable_name
@@ -151,7 +151,6 @@ class Training:
             reserved = time.monotonic() - self.began + self._trial_seconds
             return max(self.seconds - reserved, _MIN_TRAINING_SHARE * self.seconds)
 
-        keep_freed_memory()
         with at_most_threads(self.generator.threads):
             teacher = teacher_for(self.checkpoint, data.path)
             trainer = self._trainer(teacher, data.training_examples(teacher))
