@@ -33,7 +33,7 @@ class Peer:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).tokens
 
     def text(self, pieces: list[str]) -> str:
-        return self.tokenizer.decode(list(map(self.tokenizer.token_to_id, pieces)))
+        return self.tokenizer.decode([self.tokenizer.token_to_id(each) or 0 for each in pieces])
 
     def generate(self, texts: list[str], **rules: Any) -> list[list[str]]:
         found = self.translator.translate_batch(

@@ -49,7 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"specdec {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    # Importing every command would take longer than a small job does.
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    for name in [name for name in first if name in _COMMANDS] or _COMMANDS:
         command = import_module(f"specdec.cli.{name}")
         about = command.__doc__
         subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)

@@ -36,12 +36,21 @@ def log_probs(model: EncoderDecoder, pairs: Sequence[Pair]) -> list[list[float]]
     model.start(cache, range(len(pairs)), [pair.source for pair in pairs])
     blocks = [Block.chain(slot, pair.target[:-1]) for slot, pair in enumerate(pairs)]
     states = model.decode(cache, blocks)
-    wanted = torch.tensor([token for pair in pairs for token in pair.target[1:]])
-    found: list[float] = []
-    for own, tokens in zip(*(t.split(_LOGITS_AT_ONCE) for t in (states, wanted)), strict=True):
-        table = model.logits(own).log_softmax(dim=-1)
-        found += table.gather(1, tokens.to(table.device)[:, None]).flatten().tolist()
+    wanted = [token for pair in pairs for token in pair.target[1:]]
+    found = (
+        model.native.log_probs(states, wanted) if model.native else _chosen(model, states, wanted)
+    )
     if error := overflow_error(found):
         raise error
     flat = iter(found)
     return [list(islice(flat, len(block.tokens))) for block in blocks]
+
+
+def _chosen(model: EncoderDecoder, states: torch.Tensor, tokens: list[int]) -> list[float]:
+    """In PyTorch: each token's log-probability after its row of [tokens, width] states."""
+    found: list[float] = []
+    parts = (each.split(_LOGITS_AT_ONCE) for each in (states, torch.tensor(tokens)))
+    for own, wanted in zip(*parts, strict=True):
+        table = model.logits(own).log_softmax(dim=-1)
+        found += table.gather(1, wanted.to(table.device)[:, None]).flatten().tolist()
+    return found

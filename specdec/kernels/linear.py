@@ -131,8 +131,12 @@ def native_int8(
     (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
     if outputs % panel or inputs % group:
         levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
-    packed = levels.unflatten(1, (-1, group)).unflatten(0, (-1, panel)).transpose(1, 2)
-    return NativeLinear(build, in_huge_pages(packed), inputs, scales, bias, follows_relu)
+    # Moving each group as one number is several times as fast as moving its bytes.
+    groups = levels.contiguous().view(torch.int32 if group == 4 else torch.int16)
+    packed = (
+        in_huge_pages(groups.unflatten(0, (-1, panel)).transpose(1, 2)).flatten().view(torch.int8)
+    )
+    return NativeLinear(build, packed, inputs, scales, bias, follows_relu)
 
 
 class HalfStoredLinear(nn.Module):

@@ -19,6 +19,7 @@ from specdec.kernels.bindings import (
     integers,
     stored,
     struct,
+    zeros,
 )
 from specdec.model.config import StackConfig
 from specdec.model.native_cache import NativeCache
@@ -71,6 +72,12 @@ class NativeModel:
         weights = self.encoder, self.decoder.stack, self._key_values
         call(self.library.encode, *weights, cache.native(), sequences, tokens, buffer(states))
         return states
+
+    def log_probs(self, states: Tensor, tokens: list[int]) -> list[float]:
+        """Of each token, after its row of the decoder's [tokens, width] states."""
+        found = zeros("float", len(tokens))
+        call(self.library.score_tokens, self.decoder, buffer(states), integers(tokens), found)
+        return list(found.data)
 
 
 def check_input(tokens: Sequence[int], length: int, stack: StackConfig) -> None:

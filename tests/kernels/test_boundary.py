@@ -35,6 +35,7 @@ SETS_A_SIZE = (
     "SearchList",
     "Search.guesses",
     "add_draft.Tokens",
+    "score_tokens.Tokens",
     "read_source.Tokens",
 )
 
@@ -119,6 +120,7 @@ def watch_calls(monkeypatch, attached, tiny):
         # This model has a position bias, and in int8 its embeddings have scales.
         generator = specdec.load(tiny("t5"), drafter="copy", dtype="int8", device="cpu")
         generator.generate(CAPTIONS[:2], beam=2, **options)
+        generator.rescore(CAPTIONS[:1], CAPTIONS[1:2])
         # A smaller model states the distributions that it draws from.
         generator = generator.with_drafter(tiny("t5", seed=1))
         generator.generate(CAPTIONS[:2], sample=True, seed=1, **options)

@@ -68,7 +68,7 @@ INLINE void key_columns(StridedView keys, int64_t first, int64_t count, Floats c
 INLINE void pack_keys(Storage storage, StridedView from, int64_t width, char *packed) {
     int64_t size = value_bytes(storage);
     for (int64_t key = 0; key < from.count; key += PANEL) {
-        StridedView keys = {row_of(from, key), from.stride, MIN(from.count - key, PANEL)};
+        StridedView keys = some_rows(from, key, PANEL);
         char *to = packed + size * key * width;
         for (int64_t first = 0; first < width; first += LANES) {
             Floats columns[LANES][2];

@@ -104,8 +104,7 @@ static void beam_job(void *arguments) {
     barrier();
     StridedView states = decode(job->decoder, job->work, &job->layout, job->states);
     for (int64_t first = 0; first < states.count; first += NODES_AT_ONCE) {
-        StridedView own = {row_of(states, first), states.stride,
-                           MIN(states.count - first, NODES_AT_ONCE)};
+        StridedView own = some_rows(states, first, NODES_AT_ONCE);
         barrier();
         compute_logits(&job->logits, own, job->decoder->output_scale);
         FOR_SHARE(index, own.count) find_candidates(job, first + index, index);

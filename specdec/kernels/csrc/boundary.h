@@ -254,6 +254,12 @@ typedef struct {
 Outcome verify(const Decoder *decoder, const Cache *cache, RequestList requests, BlockList blocks,
                int64_t most_passes, FloatBuffer states, const Accepted *accepted, int64_t threads);
 
+// ---- Rescoring: rescoring.h.
+
+// Each token's log-probability after its row of [tokens, width] states, with no logit rules.
+Outcome score_tokens(const Decoder *decoder, FloatBuffer states, Tokens tokens,
+                     FloatBuffer log_probs, int64_t threads);
+
 // ---- Beam search: beams.h and beam_pass.h. decoding/beam_search.py explains the terms.
 
 // A token that may follow a node, with its score after the logit rules and before them.

@@ -137,6 +137,11 @@ typedef struct {
 
 INLINE float *row_of(StridedView rows, int64_t index) { return rows.first + index * rows.stride; }
 
+// Up to `most` rows, from `first` on.
+INLINE StridedView some_rows(StridedView rows, int64_t first, int64_t most) {
+    return (StridedView){row_of(rows, first), rows.stride, MIN(rows.count - first, most)};
+}
+
 // Stage and multiply, on all threads. A thread stages the rows that `FOR_SHARE` gives it.
 static void project(const Matrix *matrix, StridedView from, Word *staged, StridedView to) {
     FOR_SHARE(row, from.count) stage(matrix, row_of(from, row), staged, row, from.count);

@@ -5,4 +5,5 @@
 #include "drafters/copy.h"
 #include "drafters/independent/drafter.h"
 #include "drafters/self_drafter.h"
+#include "rescoring.h"
 #include "round.h"
