@@ -153,7 +153,11 @@ class AttachedModel(nn.Module):
 
     def shortlist_table(self, embedding: Tensor) -> Tensor:
         """The matrix that `shortlist` applies: [vocabulary size, verifier width]."""
-        return embedding[self.vocabulary].float() @ self.lens
+        table = self.lens.new_empty(len(self.vocabulary), len(self.lens))
+        # In parts, as a drafter may be loaded while a batch's memory is at its peak.
+        for tokens, rows in zip(self.vocabulary.split(1024), table.split(1024), strict=True):
+            rows.copy_(embedding[tokens].float() @ self.lens)
+        return table
 
     def shortlist(
         self, apply_table: Callable[[Tensor], Tensor], encoder_states: Tensor
