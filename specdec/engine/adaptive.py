@@ -84,7 +84,8 @@ class AdaptiveLength:
         """After any step, whichever drafter it asked."""
         self._rows, self._cache_cost = len(report.accepted) * self._beams, report.cache_cost
 
-    def record(self, report: PassReport) -> None:
+    def record(self, report: PassReport) -> float:
+        """Returns how many plain passes the draft has saved."""
         requests, accepted, costs = len(report.accepted), sum(report.accepted), self._costs
         cost = self._pass_cost(report.tokens)
         if costs.are_timed:  # measured against this pass, which cancels the machine's drift
@@ -99,6 +100,7 @@ class AdaptiveLength:
         if self._beams == 1:  # a beam's guesses are not accepted one by one, so they teach nothing
             self._accepted = _DECAY * self._accepted + accepted
             self._expected = _DECAY * self._expected + sum(map(sum, report.path_probs))
+        return 1 + accepted / requests - spent
 
     def _price(self, requests: int) -> float:
         """The tokens that the batch makes in a one-token pass's time, as the drafter counts them.
@@ -118,12 +120,15 @@ class Selection:
     """Chooses the drafter for each pass, among batches of about one size.
 
     The first drafter begins with a trial. Later, at growing intervals, every idle drafter gets one.
+    When drafts stop paying after a good run, the intervals start again: one odd output may be all.
     """
 
     def __init__(self, lengths: dict[int, AdaptiveLength]) -> None:
         """`lengths` has one for each drafter, by its index, the likeliest to pay first."""
         self.lengths = lengths
         self._passes, self._next_trials = 0, _FIRST_WAIT
+        # In plain passes, since drafting last stopped.
+        self._saved = 0.0
         next(iter(lengths.values())).begin_trial()
 
     @property
@@ -140,7 +145,11 @@ class Selection:
         for length in self.lengths.values():
             length.observe(report)
         if index is not None:
-            self.lengths[index].record(report)
+            self._saved += self.lengths[index].record(report)
+            if self.choose() is None:
+                if self._saved > _FIRST_WAIT:  # that pays for the trials
+                    self._passes, self._next_trials = 0, _FIRST_WAIT
+                self._saved = 0.0
         self._passes += report.passes
         if self._passes >= self._next_trials:
             self._next_trials += min(_WAIT_FACTOR * self._next_trials, _LONGEST_WAIT)

@@ -185,3 +185,11 @@ def test_drafts_pay_in_a_batch_whose_passes_mostly_read_long_sources():
         return selection.choose()
 
     assert (chosen(0), chosen(30)) == (None, 0)
+
+
+def test_one_odd_output_does_not_put_a_good_drafter_to_sleep():
+    selection, good, useless = selection_of(0), [(0.7, 0.2)], [(0, 0.2)]
+    simulate(selection, good, 800)
+    while selection.choose() is not None:
+        simulate(selection, useless, 1)
+    assert simulate(selection, good, 100)[1][0] > 80
