@@ -77,8 +77,10 @@ class Features:
             paragraphs = in_groups(lines[:24], 3)
             yield row("`translate`", "3 sentences", translate, asking("generate"), paragraphs)
             yield row("", "200 sentences", translate, asking("generate"), files)
-            yield row("`rescore`", "a pair", rescore, scoring, in_groups(pairs[:32], 1))
-            yield row("", "200 pairs", rescore, scoring, in_groups(pairs, 200))
+            yield row(
+                "`rescore`", "a pair", rescore, scoring, in_groups(pairs[:32], 1), drafts=False
+            )
+            yield row("", "200 pairs", rescore, scoring, in_groups(pairs, 200), drafts=False)
             stream = partial(_stream, target_lang="de")
             yield row("`stream`", "a sentence", stream, asking("stream"), singly)
 
@@ -146,7 +148,12 @@ class Features:
 @contextmanager
 def _beside_ctranslate2(model: str) -> Iterator[Callable[..., Row]]:
     def row(
-        name: str, given: str, feature: Feature, asked: Callable[[Any], tuple], turns: list
+        name: str,
+        given: str,
+        feature: Feature,
+        asked: Callable[[Any], tuple],
+        turns: list,
+        drafts: bool = True,
     ) -> Row:
         def ours(generator: Generator, turn: Any) -> Measurement:
             return Measurement.of(feature(generator, turn))
@@ -156,7 +163,7 @@ def _beside_ctranslate2(model: str) -> Iterator[Callable[..., Row]]:
             partial(ours, plain),
             lambda turn: peer(asked(turn)),
         ]
-        return _row(name, given, systems, turns)
+        return _row(name, given, systems if drafts else systems[::2], turns)
 
     auto = load(model)
     plain = auto.with_drafter("none")
