@@ -82,7 +82,7 @@ def test_a_pdf_is_refused_before_it_is_decoded(command, tmp_path, task, name, fl
     ("data", "given", "expected"),
     [
         (b"caf\xe9", None, ("café", "cp1252")),
-        (gzip.compress(b"caf\xe9"), None, ("café", "cp1252")),
+        (gzip.compress(b"caf\xe9", mtime=0), None, ("café", "cp1252")),
         (b"caf\x8e", "mac-roman", ("café", "mac-roman")),
         ("café".encode("utf-8-sig"), None, ("\ufeffcafé", "utf-8")),
         ("café".encode(), "UTF-8-sig", ("café", "utf-8")),
