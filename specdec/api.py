@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from collections.abc import Generator as Closable
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import torch
 
 from specdec.decoding.logit_rules import LogitRules
 from specdec.documents import formats
+from specdec.documents.formats.files import DocumentFile
 from specdec.documents.result import DocumentResult
 from specdec.drafters.choice import DrafterChoice, choose_drafter
 from specdec.drafters.custom import Drafter
@@ -205,7 +207,7 @@ class Generator:
 
     def translate(
         self,
-        text: str,
+        text: str | bytes,
         *,
         format: str = "text",
         column: str | Sequence[str] | None = None,
@@ -214,6 +216,7 @@ class Generator:
     ) -> DocumentResult:
         """Translate a document of any length, and keep its markup and placeholders.
 
+        text: a string, or a file's bytes. For bytes, the result's `data` is the translated file.
         format: "text", "markdown", "html", "srt", "vtt", "po" or "csv".
         column: for "csv", the name of the column to translate, or a list of them.
         glossary: terms and their translations, as a dict or a file with a tab between the two.
@@ -223,9 +226,14 @@ class Generator:
 
         translator = self.translator(options, Glossary.of(glossary))
         columns: Any = column if isinstance(column, list | tuple | None) else [column]
-        return translator.translate(translator.parse(text, format, columns or ()), self.decoder())
+        text, file = _opened(text, format)
+        document = translator.parse(text, format, columns or (), file and file.encoding)
+        result = translator.translate(document, self.decoder())
+        return replace(result, data=file.encoded(result.text)) if file else result
 
-    def summarize(self, text: str, *, format: str = "text", **options: Any) -> DocumentResult:
+    def summarize(
+        self, text: str | bytes, *, format: str = "text", **options: Any
+    ) -> DocumentResult:
         """Summarize a document of any length. The options are `generate`'s.
 
         format: "text", "markdown", "html", "srt" or "vtt". The summary is plain text.
@@ -233,7 +241,8 @@ class Generator:
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")
         summarizer = self.summarizer(options)
-        return summarizer.summarize(summarizer.parse(text, format), self.decoder())
+        document = summarizer.parse(_opened(text, format)[0], format)
+        return summarizer.summarize(document, self.decoder())
 
     def translator(self, options: AnyOptions, glossary: "Glossary | None" = None) -> "Translator":
         """For `translate` in steps: parse documents, which needs no weights, and translate them."""
@@ -373,6 +382,15 @@ class Generator:
 
     def _call(self, options: AnyOptions, **extras: Any) -> Preprocessor:
         return Preprocessor(self.checkpoint, self._checked(options), **extras)
+
+
+def _opened(source: str | bytes, format: str) -> tuple[str, DocumentFile | None]:
+    is_binary = formats.format_named(format).container
+    if isinstance(source, bytes):
+        return (file := DocumentFile.of("the document", source, format)).text, file
+    if is_binary:
+        raise SpecDecError(f"a {format} document must be given as its file's bytes")
+    return source, None
 
 
 def _is_list_like(value: object) -> bool:

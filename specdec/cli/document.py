@@ -1,7 +1,6 @@
 """What `translate` and `summarize` share: their flags, and a run from a file to a file."""
 
 import json
-import logging
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from specdec.cli.console import WarningTally, acceptance_notes, progress_bar, speed_figures
 from specdec.cli.flags import add_generation_flags, add_model_name, checked_options
-from specdec.documents.formats import Document, format_named
-from specdec.documents.formats.names import format_of
+from specdec.documents.formats import Document
+from specdec.documents.formats.files import DocumentFile
 from specdec.errors import prefixing_errors
 from specdec.io.reading import LineReader
 from specdec.io.writing import LineWriter, is_regular_output
@@ -20,8 +19,6 @@ from specdec.io.writing import LineWriter, is_regular_output
 if TYPE_CHECKING:
     from specdec.api import Generator
     from specdec.documents.result import Decode, DocumentResult
-
-logger = logging.getLogger(__name__)
 
 REPORT_VERSION = 1
 
@@ -45,15 +42,13 @@ class DocumentRun:
             for path in (flags.output, flags.report):
                 if path is not None:
                     is_regular_output(path)
-            self.name = reader.name
-            self.format = flags.format or format_of(flags.file, self.options.source_lang)
-            self.text, self.encoding = reader.whole(format_named(self.format).declared_encoding)
+            self.file = DocumentFile.read(reader, flags.format, self.options.source_lang)
         # For the closing line.
         self._figures: list[str] = []
 
     def parsed(self, parse: Callable[[str], Document]) -> Document:
-        with prefixing_errors(self.name):
-            return parse(self.text)
+        with prefixing_errors(self.file.name):
+            return parse(self.file.text)
 
     def run(
         self, generator: "Generator", work: Callable[["Decode"], "DocumentResult"], unit: str
@@ -76,12 +71,7 @@ class DocumentRun:
         return result
 
     def write(self, result: "DocumentResult", encode: Callable[[str], bytes]) -> None:
-        try:
-            data = encode(result.text)
-        except UnicodeEncodeError as error:
-            lacking = error.object[error.start]
-            logger.warning("%s has no %r, so the output is in UTF-8", self.encoding, lacking)
-            data = result.text.encode()
+        data = encode(result.text)
         flags, tally = self._flags, WarningTally()
         with LineWriter(flags.output) as writer:
             writer.write_bytes(data)

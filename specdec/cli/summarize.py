@@ -16,8 +16,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     document = DocumentRun(flags)
-    if (format := document.format) not in PROSE:
-        raise SpecDecError(f"{document.name}: a {format} file has no running text to summarize")
+    name, format = document.file.name, document.file.format
+    if format not in PROSE:
+        raise SpecDecError(f"{name}: a {format} file has no running text to summarize")
 
     from specdec.documents.summary import Summarizer
 

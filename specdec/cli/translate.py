@@ -24,7 +24,7 @@ def run(flags: Namespace) -> None:
     glossary = Glossary.of(flags.glossary, flags.encoding)
     generator = open_generator(flags)
     translator = generator.translator(document.options, glossary)
-    format, columns, encoding = document.format, flags.column or [], document.encoding
+    format, columns, encoding = document.file.format, flags.column or [], document.file.encoding
     parsed = document.parsed(lambda text: translator.parse(text, format, columns, encoding))
     result = document.run(generator, partial(translator.translate, parsed), "sentence")
-    document.write(result, lambda text: parsed.format.encode(document.text, text, encoding))
+    document.write(result, document.file.encoded)

@@ -30,6 +30,8 @@ class Passage:
 class DocumentResult:
     text: str
     flagged: tuple[Passage, ...] = ()
+    # The translated file, if the source was given as a file's bytes.
+    data: bytes | None = None
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -80,6 +80,8 @@ class Field:
     quote: Callable[[str], str]
     # What the file gets if any of the text had to be kept, where the source would mislead.
     fallback: str | None = None
+    # What names this entry of a catalog, in the source and in its translations alike.
+    key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

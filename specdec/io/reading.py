@@ -19,6 +19,8 @@ from specdec.options import Options, check_text, flag
 
 MAX_LINE_BYTES = 2**20
 MAX_DOCUMENT_CHARACTERS = 10_000_000
+# No character takes more than four bytes.
+MAX_DOCUMENT_BYTES = 4 * MAX_DOCUMENT_CHARACTERS
 # The options that each input may set. The others are for a whole call.
 ROW_OPTIONS = ("source_lang", "target_lang", "hint", "target_prefix")
 _CALL_OPTIONS = [each.name for each in fields(Options) if each.name not in ROW_OPTIONS]
@@ -83,7 +85,7 @@ class LineReader:
         With `prefers_unicode`, `encoding` applies only to a file that has no BOM and is not UTF-8.
         """
         self.name = "standard input" if path == "-" else path
-        self._encoding, self._is_lenient, self._prefers_unicode = encoding, lenient, prefers_unicode
+        self.encoding, self._is_lenient, self._prefers_unicode = encoding, lenient, prefers_unicode
         try:
             "".encode("utf-8" if encoding is None else encoding)
         except (LookupError, ValueError):
@@ -122,8 +124,8 @@ class LineReader:
             file = self._unzipped()
             chunks: Iterable[bytes] = file.chunks()
             if self._prefers_unicode and _is_unicode(b"".join(chunks := list(chunks))):
-                self._encoding = None
-            encoding = self._known_encoding(file.head) or "utf-8"
+                self.encoding = None
+            encoding = _known_encoding(self.name, file.head, self.encoding) or "utf-8"
             for text in codecs.iterdecode(chunks, encoding, "specdec.mark"):
                 if line_end is None:
                     line_end = (
@@ -141,30 +143,15 @@ class LineReader:
         if unfinished.strip("\ufeff"):
             yield [self._checked(count + 1, unfinished, encoding)]
 
-    def whole(self, declared: Callable[[bytes], str | None] = lambda data: None) -> tuple[str, str]:
-        """All of the text, with its BOM and line ends, and the encoding that gives its bytes.
-
-        `declared` gives the encoding that the bytes name. A BOM or the user's choice outranks it.
-        """
-        data = bytearray()
+    def whole(self, most_bytes: int = MAX_DOCUMENT_BYTES) -> bytes:
+        """All of the bytes, or just over `most_bytes` of them."""
+        data = io.BytesIO()
         with failing_as(f"cannot read {self.name}", OSError, EOFError, zlib.error):
             for chunk in self._unzipped().chunks():
-                data += chunk
-                if len(data) > 4 * MAX_DOCUMENT_CHARACTERS:  # no character takes more bytes
-                    raise _too_long(self.name)
-        for signature, kind in _SIGNATURES.items():
-            if data.startswith(signature):
-                raise SpecDecError(f"{self.name} is {kind}, and there is no format for that")
-        encoding = self._known_encoding(data) or declared(bytes(data)) or "utf-8"
-        with failing_as(f"cannot read {self.name}", LookupError, UnicodeError):
-            # The BOM is a part of the text, so the codec must neither drop nor add one.
-            encoding = codecs.lookup(encoding).name.removesuffix("-sig")
-            text = data.decode(encoding, "specdec.mark")
-        if (bad := text.find(_BAD_BYTES)) >= 0 and "\0" not in text:
-            line = len(re.findall(r"\r\n?|\n", text[:bad])) + 1
-            raise SpecDecError(f"line {line} of {self.name} is not valid {encoding}: {_ADVICE}")
-        check_document(self.name, text)
-        return text, encoding
+                data.write(chunk)
+                if data.tell() > most_bytes:
+                    break
+        return data.getvalue()
 
     def _unzipped(self) -> _Peeked:
         if self.is_regular:
@@ -174,18 +161,6 @@ class LineReader:
             return file
         unzipped = gzip.GzipFile(fileobj=file, mode="rb")
         return _Peeked(unzipped.read if self.is_regular else unzipped.read1)
-
-    def _known_encoding(self, head: bytes | bytearray) -> str | None:
-        """The encoding that a BOM names, or else the user's choice."""
-        marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
-        given = self._encoding
-        if (
-            marked
-            and given
-            and not marked.startswith(codecs.lookup(given).name.removesuffix("-sig"))
-        ):
-            raise SpecDecError(f"{self.name} has a {marked} BOM, so --encoding {given} is wrong")
-        return marked or given
 
     def _read(self, size: int) -> bytes:
         """A file that is read again must give the same bytes, or outputs would not match inputs."""
@@ -212,6 +187,38 @@ class LineReader:
                 raise
             return number, BadLine(error)
         return number, line
+
+
+def decoded(
+    name: str, data: bytes, given: str | None, declared: Callable[[bytes], str | None]
+) -> tuple[str, str]:
+    """A document's text, with its BOM and line ends, and the encoding that gives its bytes.
+
+    `declared` gives the encoding that the bytes name. A BOM or the `given` encoding outranks it.
+    """
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise _too_long(name)
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            raise SpecDecError(f"{name} is {kind}, and there is no format for that")
+    encoding = _known_encoding(name, data, given) or declared(data) or "utf-8"
+    with failing_as(f"cannot read {name}", LookupError, UnicodeError):
+        # The BOM is a part of the text, so the codec must neither drop nor add one.
+        encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        text = data.decode(encoding, "specdec.mark")
+    if (bad := text.find(_BAD_BYTES)) >= 0 and "\0" not in text:
+        line = len(re.findall(r"\r\n?|\n", text[:bad])) + 1
+        raise SpecDecError(f"line {line} of {name} is not valid {encoding}: {_ADVICE}")
+    check_document(name, text)
+    return text, encoding
+
+
+def _known_encoding(name: str, head: bytes, given: str | None) -> str | None:
+    """The encoding that a BOM names, or else the user's choice."""
+    marked = next((own for bom, own in _BOMS.items() if head.startswith(bom)), None)
+    if marked and given and not marked.startswith(codecs.lookup(given).name.removesuffix("-sig")):
+        raise SpecDecError(f"{name} has a {marked} BOM, so --encoding {given} is wrong")
+    return marked or given
 
 
 def _is_unicode(data: bytes) -> bool:

@@ -13,7 +13,7 @@ from specdec import SpecDecError
 from specdec.documents.formats import format_named
 from specdec.documents.formats.names import format_of
 from specdec.documents.glossary import Glossary
-from specdec.io.reading import LineReader
+from specdec.io.reading import LineReader, decoded
 
 NAMES = {
     "text": [
@@ -91,7 +91,7 @@ def test_a_pdf_is_refused_before_it_is_decoded(command, tmp_path, task, name, fl
 def test_a_bom_outranks_the_user_who_outranks_a_declaration(tmp_path, data, given, expected):
     (path := tmp_path / "a").write_bytes(data)
     with LineReader(str(path), given) as reader:
-        assert reader.whole(lambda _: "windows-1252") == expected
+        assert decoded("a", reader.whole(), given, lambda _: "windows-1252") == expected
 
 
 @pytest.mark.parametrize(

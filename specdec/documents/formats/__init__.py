@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from typing import NamedTuple
 
-from specdec.documents.segments import Piece
+from specdec.documents.segments import Piece, Segment
 from specdec.errors import SpecDecError, option
 from specdec.io.reading import check_document
 
@@ -22,6 +23,10 @@ FORMATS = {
 PROSE = ("text", "markdown", "html", "srt", "vtt")
 
 
+class NoFormat(SpecDecError):
+    """The file is not damaged, but it is of a kind that none of the formats reads."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What a format is told beside the text."""
@@ -34,6 +39,18 @@ class Context:
     encoding: str | None = None
     # A summary needs only the running text, and nothing is written back.
     summarizes: bool = False
+    # The text is an earlier output. The pieces then spell it exactly, and if it holds both
+    # languages, the segments are its translations.
+    is_output: bool = False
+
+
+class Container(NamedTuple):
+    """For a file that is no text, but holds some."""
+
+    unpack: Callable[[bytes], str]
+    # Takes the source file and the output's text.
+    pack: Callable[[bytes, str], bytes]
+    most_bytes: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,11 @@ class Format:
     # From the source, the output and the source's encoding: bytes that the file's own program
     # reads right. It may raise UnicodeEncodeError.
     encode: Callable[[str, str, str], bytes] = lambda _, output, encoding: output.encode(encoding)
+    container: Container | None = None
+    # From a file's name and text: why it is not in this format, though its extension is. Or None.
+    mismatch: Callable[[str, str], str | None] = lambda name, text: None
+    # Spells a segment of an earlier output for the place of a source's segment, or gives None.
+    carried: Callable[[Segment, Segment], str | None] = lambda segment, earlier: earlier.source
 
 
 @dataclass(frozen=True)
@@ -74,6 +96,7 @@ def parse(text: str, format: str, context: Context | None = None) -> Document:
         raise SpecDecError(
             f"{option('column')} is for CSV and TSV files, and this is read as {format}"
         )
-    check_document("the document", text)
+    if not own.container:
+        check_document("the document", text)
     body = text.removeprefix("\ufeff")
     return Document(own, text[: len(text) - len(body)], body, own.parse(body, context))

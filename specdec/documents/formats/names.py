@@ -3,8 +3,7 @@
 import re
 from pathlib import PurePath
 
-from specdec.documents.formats import FORMATS
-from specdec.errors import SpecDecError
+from specdec.documents.formats import FORMATS, NoFormat
 from specdec.loaders.tasks import iso_code
 
 _BY_EXTENSION = {each: name for name, (_, own) in FORMATS.items() for each in own.split()}
@@ -20,21 +19,21 @@ _NEVER_TEXT = (
 
 
 def format_of(path: str, source_lang: str | None = None) -> str:
-    """Raises SpecDecError for a file that none of the formats can read."""
+    """Raises NoFormat for a file that none of the formats can read."""
     name = PurePath(path).name.lower().removesuffix(".gz")
     stem, extension = _split(name)
     if extension in _BY_EXTENSION or not extension:
         return _BY_EXTENSION.get(extension, "text")
     if stem and _is_language(extension):
         if extension in _ALSO_CODE.split() and not _is_named(extension[1:], stem, source_lang):
-            raise SpecDecError(
+            raise NoFormat(
                 f"{path}: there is no format for {extension} source code. "
                 f"If {extension[1:]} is the language of a plain text, give --format text"
             )
         if (extension := _split(stem)[1]) not in _NEVER_TEXT.split():
             return _BY_EXTENSION.get(extension, "text")
     known = ", ".join(own.split()[0] for _, own in FORMATS.values())
-    raise SpecDecError(f"{path}: there is no format for {extension} files, only for {known}")
+    raise NoFormat(f"{path}: there is no format for {extension} files, only for {known}")
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -13,7 +13,8 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from specdec.api import Generator
-from specdec.documents.formats import PROSE, format_named
+from specdec.documents.formats import PROSE
+from specdec.documents.formats.files import DocumentFile
 from specdec.documents.formats.names import format_of
 from specdec.documents.prompts import Prompts, SummaryPrompts, TranslationPrompts
 from specdec.drafters.attached.checkpoint import WEIGHTS, WORK
@@ -121,7 +122,7 @@ class TextReader:
         reader = self.files.enter_context(LineReader(path, self.encoding))
         format = self.format or self._format_of_file(path)
         if format != "lines" and reader.is_regular:
-            return DocumentsText(reader.name, [self._document(reader, format, self.columns)])
+            return DocumentsText(reader.name, [self._document(reader, self.columns)])
         if self.columns:
             raise SpecDecError(f"--column is for CSV and TSV files, and {path} is read as lines")
         return LinesText(reader, self.checkpoint)
@@ -153,7 +154,7 @@ class TextReader:
                 format = self.format or format_of(path, self.options.source_lang)
                 formats.add(format)
                 with LineReader(path, self.encoding) as reader:
-                    yield self._document(reader, format, self.columns if format == "csv" else ())
+                    yield self._document(reader, self.columns if format == "csv" else ())
             except SpecDecError as error:
                 left_out.append(error.worded(flag))
         if self.columns and "csv" not in formats:
@@ -163,11 +164,9 @@ class TextReader:
         if more := len(left_out[_MOST_NAMED:]):
             logger.warning("left out: %d more file%s", more, "s" * (more > 1))
 
-    def _document(
-        self, reader: LineReader, format: str, columns: Sequence[str]
-    ) -> tuple[str, list[Prompts]]:
-        text, encoding = reader.whole(format_named(format).declared_encoding)
-        prompts = self._prompts
+    def _document(self, reader: LineReader, columns: Sequence[str]) -> tuple[str, list[Prompts]]:
+        file = DocumentFile.read(reader, self.format, self.options.source_lang)
+        text, format, encoding, prompts = file.text, file.format, file.encoding, self._prompts
         with prefixing_errors(reader.name):
             if isinstance(prompts, TranslationPrompts):
                 return text, prompts.of(prompts.parse(text, format, columns, encoding))
