@@ -1,9 +1,9 @@
 """The Python API: `load` a model, then `translate`, `summarize` or `generate`."""
 
-import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from collections.abc import Generator as Closable
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -20,6 +20,7 @@ from specdec.drafters.custom import Drafter
 from specdec.drafters.task import Task
 from specdec.engine.costs import is_worth_timing
 from specdec.engine.engine import Engine, Times
+from specdec.engine.serving import serving
 from specdec.errors import SpecDecError
 from specdec.io.reading import ROW_OPTIONS, Input
 from specdec.job import Inputs, Job, OnError, Progress
@@ -340,17 +341,17 @@ class Generator:
             raise SpecDecError(f"there are {len(given)} sources and {len(wanted)} targets")
         return list(job.scores(wanted))
 
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Within the block, one thread runs all passes, so callers share its compute threads."""
-        stop = threading.Event()
-        stepper = threading.Thread(target=self._engine.serve, args=[stop], name="specdec-engine")
-        stepper.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            stepper.join()
+    def serving(self, *others: "Generator") -> AbstractContextManager[None]:
+        """Within the block, one thread runs all passes, so callers share its compute threads.
+
+        Each of the `others` gets such a thread too, and all share the cores and one memory budget.
+        """
+        return serving([each._engine for each in (self, *others)])
+
+    @property
+    def seconds_since_a_step(self) -> float:
+        """Within `serving`: for how long a step has run. Infinite if the thread has ended."""
+        return time.monotonic() - self._engine.heartbeat
 
     def take_times(self) -> Times:
         """Where the time has gone since this was last called."""

@@ -1,13 +1,15 @@
 """One engine for a loaded model. Every caller adds requests to it, so all can share its passes."""
 
+import math
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
 import torch
@@ -90,16 +92,21 @@ class Engine:
         self._arrivals: deque[Request] = deque()
         # It wakes the thread that is in `serve`, if there is one.
         self._arrived: threading.Event | None = None
+        # By `time.monotonic`: when that thread was last between two steps.
+        self.heartbeat = -math.inf
+        # The other engines that share the cores.
+        self.peers: Sequence[Engine] = ()
         self._make_locks()
         _engines.add(self)
 
     def _make_locks(self) -> None:
         self._stepping = threading.Lock()
-        # The thread that steps for the waiting callers, and how it wakes them.
+        # The thread that steps for the waiting callers.
         self._driver: int | None = None
-        # `with` on a bare lock survives an interrupt at any point. On a Condition it does not.
-        self._news_lock = threading.RLock()
-        self._news = threading.Condition(self._news_lock)
+        self._driver_lock = threading.RLock()
+        # For each sleeping caller: the queue that wakes it, and what it waits for. Waking all
+        # of a server's callers would take the cores from the next pass.
+        self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
 
     @classmethod
     def load(
@@ -124,6 +131,10 @@ class Engine:
     @property
     def threads(self) -> int:
         return threads_under(self.max_threads)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._arrivals) or self._scheduler.has_work
 
     def drafters_used(self) -> str | None:
         """In words, what `auto` has drafted with so far. None for any other drafter."""
@@ -156,7 +167,7 @@ class Engine:
         Where nothing is drafted and passes are short, it may run a few.
         A request that fails gets an `error`. Only an interrupt is raised, and it loses no request.
         """
-        with self._stepping, torch.inference_mode(), at_most_threads(self.max_threads):
+        with self._stepping, torch.inference_mode(), at_most_threads(self._share_of_threads()):
             try:
                 self._take_arrivals()
                 batch = self._scheduler.schedule()
@@ -231,16 +242,23 @@ class Engine:
         """Step for all callers until `stop` is set, so that they need no compute threads each."""
         arrived = self._arrived = threading.Event()
 
-        def has_stopped() -> bool:
-            while not (self._arrivals or self._scheduler.has_work or stop.is_set()):
+        def step_or_rest() -> None:
+            self.heartbeat = time.monotonic()
+            if self.has_work:
+                self.step()
+            else:
                 arrived.wait(0.2)
                 arrived.clear()
-            return stop.is_set()
 
         try:
-            self._wait_until(has_stopped)
+            self._wait_until(stop.is_set, step_or_rest)
         finally:
-            self._arrived = None
+            self._arrived, self.heartbeat = None, -math.inf
+
+    def _share_of_threads(self) -> int | None:
+        """Busy engines step side by side, so that none waits for another's long encoder pass."""
+        busy = 1 + sum(peer.has_work for peer in self.peers)
+        return self.max_threads if busy == 1 else max(self.threads // busy, 1)
 
     def _run_pass(self, batch: Batch) -> list[Request]:
         step, requests = batch.step, batch.requests()
@@ -279,26 +297,36 @@ class Engine:
             self._scheduler.add(self._arrivals[0])
             self._arrivals.popleft()  # only now, so that an interrupt cannot lose it
 
-    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+    def _wait_until(
+        self, is_ready: Callable[[], bool], step: Callable[[], object] | None = None
+    ) -> None:
         """Step until it is, or sleep while another thread steps."""
         self._refuse_reentry()
-        thread = threading.get_ident()
+        thread, alarm = threading.get_ident(), SimpleQueue[None]()
         try:
-            with self._news_lock:
-                # With a timeout, as an interrupt can cost the driver its wake-up call.
-                while not self._news.wait_for(lambda: self._driver is None or is_ready(), 1.0):
-                    pass
-                if self._driver is not None:
+            self._sleepers[alarm] = is_ready
+            while not self._becomes_driver(thread):
+                if is_ready():
                     return
-                self._driver = thread
+                # With a timeout, as an interrupt can cost the driver its wake-up call.
+                with suppress(Empty):
+                    alarm.get(timeout=1.0)
+            self._sleepers.pop(alarm, None)
             # This caller's autocast must not reach the requests of others.
             with torch.autocast(self.model.device.type, enabled=False):
                 while not is_ready():
-                    self.step()
+                    (step or self.step)()
         finally:
             if self._driver == thread:
                 self._driver = None
                 self._wake_waiters()
+            self._sleepers.pop(alarm, None)
+
+    def _becomes_driver(self, thread: int) -> bool:
+        with self._driver_lock:
+            if self._driver is None:
+                self._driver = thread
+            return self._driver == thread
 
     def _refuse_reentry(self) -> None:
         """A call from within a step would wait for that step to end."""
@@ -306,8 +334,9 @@ class Engine:
             raise SpecDecError("a drafter cannot decode with the Generator that it drafts for")
 
     def _wake_waiters(self) -> None:
-        with self._news_lock:
-            self._news.notify_all()
+        for alarm, is_ready in self._sleepers.copy().items():
+            if self._driver is None or is_ready():
+                alarm.put(None)
 
     @staticmethod
     def _after_fork() -> None:

@@ -1,6 +1,7 @@
 """What a batch costs in memory, and how much of that the engine allows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -79,6 +80,11 @@ class MemoryBudget:
         self._default_batch_size = default_batch_size(model)
         # By call: the batch size that it goes on with, after running out of memory.
         self.lowered_batch_sizes: WeakKeyDictionary[Settings, int] = WeakKeyDictionary()
+        # The budgets of the other models that share this one, and the lock for admitting requests.
+        self.peers: Sequence[MemoryBudget] = ()
+        self.lock: AbstractContextManager[object] = nullcontext()
+        # For the peers: the bytes that the batches hold, and whether a request waits for more.
+        self.held, self.is_short = 0, False
         self._allowance = _CPU_ALLOWANCE
         if self._device_type == "cuda":
             total = torch.cuda.get_device_properties(model.device).total_memory
@@ -93,7 +99,16 @@ class MemoryBudget:
         return settings.batch_tokens or _DEFAULT_BATCH_TOKENS[self._device_type]
 
     def limit(self, settings: Settings) -> int:
-        """In bytes: the most that all batches may hold once a request with these has joined."""
+        """In bytes: the most that all batches may hold once a request with these has joined.
+
+        Models that share a budget have the largest of their budgets in all. A model may use what
+        the others leave, but a model that is short of memory is left an equal share.
+        """
+        total = max(each._limit_alone(settings) for each in (self, *self.peers))
+        share = total // (1 + len(self.peers))
+        return total - sum(max(peer.held, share * peer.is_short) for peer in self.peers)
+
+    def _limit_alone(self, settings: Settings) -> int:
         return self.batch_tokens(settings) * self._token_bytes + self._allowance
 
     def cost(self, footprint: Footprint, load: Load) -> int:
@@ -122,7 +137,7 @@ class MemoryBudget:
         settings, length = request.settings, max(len(request.source), 1)
         count = max(min(self.batch_size(settings), self.batch_tokens(settings) // length), 1)
         slot_bytes = (length + expected_cells(request)) * self._token_bytes
-        return max(min(count, self.limit(settings) // slot_bytes), 1)
+        return max(min(count, self._limit_alone(settings) // slot_bytes), 1)
 
 
 def default_batch_size(model: EncoderDecoder) -> int:

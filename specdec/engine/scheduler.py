@@ -80,9 +80,11 @@ class Scheduler:
             self.restart_all()
         for key in list(self._batches):
             batch = self._batches[key] = self._batches.pop(key)
-            self._grow_or_preempt(batch)
-            if batch.waiting:
-                self._admit(batch)
+            with self._budget.lock:
+                self._grow_or_preempt(batch)
+                if batch.waiting:
+                    self._admit(batch)
+                self._tell_peers()
             if batch.running:
                 return batch
         return None
@@ -100,6 +102,8 @@ class Scheduler:
                 if batch.step.cache.is_reusable and key is not batch:
                     batch.step.cache.forget_sources()
                     self._spares[type(batch.step)] = batch
+        if not self._batches:
+            self._tell_peers()
 
     def retire(self, batch: Batch) -> None:
         """Let its running requests finish, but never use its cache for another.
@@ -188,7 +192,7 @@ class Scheduler:
                 footprint = self._grown(batch.footprint, slot, longest, request)
             # Adding a slot copies the cache, so the old one counts too.
             old = self._budget.cost(allocated, Load()) if slot >= allocated.slots else 0
-            # A request that is too large for the budget runs when nothing else does.
+            # A request that is too large for the budget runs when its model runs nothing else.
             if (running or others) and not self._fits(request, footprint, load, others + old):
                 batch.needs_memory = True
                 break
@@ -233,7 +237,12 @@ class Scheduler:
             self._tickets[request].cells = 2 * grown.output_tokens
             self._start_again([request])
 
-    def _memory_of_others(self, batch: Batch) -> int:
+    def _tell_peers(self) -> None:
+        if (budget := self._budget).peers:
+            budget.held = self._memory_of_others(None)
+            budget.is_short = any(b.needs_memory and b.waiting for b in self._batches.values())
+
+    def _memory_of_others(self, batch: Batch | None) -> int:
         busy = (other for other in self._batches.values() if other.running and other is not batch)
         return sum(self._budget.cost(b.footprint, Load.of(b.running.values())) for b in busy)
 
