@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Decodes inputs with a call's options, and gives their results in order: `Generator.decoder`.
 Decode: TypeAlias = Callable[["Preprocessor", list["Input"]], Iterable["Result"]]
+# Gives what the model is first asked about a passage. That is slow, and few passages may be wanted.
+Prompts: TypeAlias = Callable[[], list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,10 @@ Ban: TypeAlias = Literal["repeats", "unknown", None]
 class Prompt(NamedTuple):
     text: str
     ban: Ban = None
+    # A guess at the reply, which saves time.
+    hint: str | None = None
+    # Set where several languages share a round.
+    target_lang: str | None = None
 
 
 class Reply(NamedTuple):
@@ -56,6 +60,16 @@ def together(jobs: Iterable[Job[T]]) -> Job[list[T]]:
             return results
         answers = iter((yield prompts))
         running = [(index, job, list(islice(answers, count))) for index, job, count in asked]
+
+
+def with_fields(job: Job[T], **fields: Any) -> Job[T]:
+    """The job, with these fields set in each of its prompts."""
+    try:
+        prompts = next(job)
+        while True:
+            prompts = job.send((yield [prompt._replace(**fields) for prompt in prompts]))
+    except StopIteration as finished:
+        return finished.value
 
 
 def run(job: Job[T], answer: Callable[[list[Prompt]], dict[Prompt, Reply]]) -> T:

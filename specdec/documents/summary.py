@@ -12,7 +12,7 @@ from specdec.checks import new_numbers
 from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Document, parse
 from specdec.documents.formats.source import TAG
-from specdec.documents.result import Decode, DocumentResult, Passage
+from specdec.documents.result import Decode, DocumentResult, Passage, Prompts
 from specdec.documents.segments import Markup, Part, is_kind, segments_of
 from specdec.documents.sentences import halves, sentence_ranges
 from specdec.errors import SpecDecError, option
@@ -62,8 +62,13 @@ class Summarizer:
     def parse(text: str, format: str) -> Document:
         return parse(text, format, Context(summarizes=True))
 
+    def prompts(self, document: Document) -> list[Prompts]:
+        """One for each part of the document that is long enough to be summarized."""
+        parts = self._parts(_paragraphs(document))
+        return [[part.text].copy for part in parts if part.tokens > self._least]
+
     def summarize(self, document: Document, decode: Decode) -> DocumentResult:
-        paragraphs = [_Text(_prose(s.parts), s.line) for s in segments_of(document.pieces)]
+        paragraphs = _paragraphs(document)
         flagged: list[Passage] = []
         before = math.inf
         while True:
@@ -153,6 +158,10 @@ class Summarizer:
                 yield from self._fitting(text[start:end])
         else:
             yield text, tokens
+
+
+def _paragraphs(document: Document) -> list[_Text]:
+    return [_Text(_prose(each.parts), each.line) for each in segments_of(document.pieces)]
 
 
 def _prose(parts: Sequence[Part]) -> str:

@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import regex
 from babel.core import get_global
@@ -17,10 +17,10 @@ from specdec.documents.formats import Context, Document, parse
 from specdec.documents.glossary import Glossary
 from specdec.documents.lexicon import Lexicon
 from specdec.documents.proof import damaging_segments
-from specdec.documents.repair import SentenceTranslator
+from specdec.documents.repair import SentenceTranslator, Translated
 from specdec.documents.replies import Mender
-from specdec.documents.result import Decode, DocumentResult, Passage
-from specdec.documents.rounds import Ban, Job, Prompt, Reply, run, together
+from specdec.documents.result import Decode, DocumentResult, Passage, Prompts
+from specdec.documents.rounds import Ban, Job, Prompt, Reply, run, together, with_fields
 from specdec.documents.segments import (
     Markup,
     Missed,
@@ -57,6 +57,10 @@ _TOKENIZED_AT_ONCE = 4096
 # A hard line break ends a sentence, unless a small letter follows.
 _ENDING_BREAK = regex.compile(r"\n(?! *\p{Ll})")
 _ENDS_DENSE = re.compile(f"[{DENSE_SCRIPTS}\u3000-\u303f\uff00-\uff65]\\Z")
+
+T = TypeVar("T")
+# Takes a sentence, whether to be cautious, and its line. An update answers from its record.
+TranslateSentence: TypeAlias = Callable[[list[Part], bool, int], Job[Translated]]
 
 
 class _Done(NamedTuple):
@@ -110,12 +114,13 @@ class Translator:
         source, target = _languages(tasks, usual.direction)
         source = language or source or tokenizer.default_source_lang
         self._language = iso_code(source or next(iter(tasks.sources), "en"))
-        self._target_lang = target and _language_tag(target, options.target_lang)
+        # A BCP 47 tag, or None if the model does not say what it writes.
+        self.target_lang = target and _language_tag(target, options.target_lang)
         codes = source and iso_code(source), target and iso_code(target)
         cached = lru_cache(maxsize=4096)
-        self._checkpoint, self._glossary = checkpoint, glossary or Glossary({})
-        self._sentences = SentenceTranslator(
-            self._glossary, Lexicon(*codes), cached(self._can_read), cached(self._fits)
+        self._checkpoint, self.glossary = checkpoint, glossary or Glossary({})
+        self.sentences = SentenceTranslator(
+            self.glossary, Lexicon(*codes), cached(self._can_read), cached(self._fits)
         )
         self._mender = Mender(
             *codes, cached(lambda text: unknown not in tokenizer.encode_outputs([text])[0])
@@ -124,16 +129,39 @@ class Translator:
     def parse(
         self, text: str, format: str, columns: Sequence[str] = (), encoding: str | None = None
     ) -> Document:
-        return parse(text, format, Context(self._target_lang, columns, encoding))
+        return parse(text, format, Context(self.target_lang, columns, encoding))
 
     def translate(self, document: Document, decode: Decode) -> DocumentResult:
         return self.translate_all([document], decode)[0]
 
     def translate_all(self, documents: Sequence[Document], decode: Decode) -> list[DocumentResult]:
-        results = run(together(map(self._document, documents)), partial(self._answer, decode))
-        if self._glossary.is_unused:
-            logger.warning("no term of the glossary is in the text that was translated")
+        results = Translator.run_jobs([(self, self.job(each)) for each in documents], decode)
+        self.warn_of_unused_glossary()
         return results
+
+    def warn_of_unused_glossary(self) -> None:
+        if self.glossary.is_unused:
+            logger.warning("no term of the glossary is in the text that was translated")
+
+    @staticmethod
+    def run_jobs(jobs: Sequence[tuple["Translator", Job[T]]], decode: Decode) -> list[T]:
+        """The jobs share batches. Their translators may differ in language and glossary only."""
+        translators = {own._usual.options.target_lang: own for own, _ in jobs}
+        tagged = (with_fields(job, target_lang=own._usual.options.target_lang) for own, job in jobs)
+        return (
+            run(together(tagged), partial(jobs[0][0]._answer, decode, translators)) if jobs else []
+        )
+
+    def prompts(self, document: Document) -> list[Prompts]:
+        """One for each sentence. A sentence in another language, or of no words, has no prompt."""
+        return [partial(self._first_prompts, each) for each in self.sentences_in(document.pieces)]
+
+    def sentences_in(self, pieces: Iterable[Piece]) -> Iterator[list[Part]]:
+        for segment in segments_of(pieces):
+            yield from cut(segment.parts, self._sentence_ranges(segment.parts))[1::2]
+            for part in segment.parts:
+                if isinstance(part, Markup) and part.inner:
+                    yield from self.sentences_in(part.inner)
 
     def ranked(self, documents: Sequence[Document], decode: Decode) -> Iterator[list[str]]:
         """The texts with each sentence's best beam, then with its second best, and so on."""
@@ -153,10 +181,15 @@ class Translator:
         for rank in range(beams):
             yield [each.text for each in self.translate_all(documents, partial(at_rank, rank))]
 
-    def _document(self, document: Document) -> Job[DocumentResult]:
-        done = yield from self._segments(segments_of(document.pieces))
+    def job(
+        self, document: Document, translate: TranslateSentence | None = None
+    ) -> Job[DocumentResult]:
+        translate = translate or (
+            lambda parts, cautious, _: self.sentences.translate(parts, cautious)
+        )
+        done = yield from self._segments(segments_of(document.pieces), translate)
         if damaging := damaging_segments(document, _texts(done)):
-            done |= yield from self._segments(damaging, cautious=True)
+            done |= yield from self._segments(damaging, translate, cautious=True)
             done |= {each: _kept(each) for each in damaging_segments(document, _texts(done))}
         for segment in segments_with_fallback(document.pieces):
             if done[segment].keeps_a_sentence:
@@ -164,17 +197,22 @@ class Translator:
         output = document.format.finish(document.text, assemble(document.pieces, _texts(done)))
         return DocumentResult(text=document.bom + output, flagged=_flagged(document.pieces, done))
 
+    def _first_prompts(self, sentence: list[Part]) -> list[str]:
+        return [prompt.text for prompt in next(self.sentences.translate(sentence), [])]
+
     def _segments(
-        self, segments: Iterable[Segment], cautious: bool = False
+        self, segments: Iterable[Segment], translate: TranslateSentence, cautious: bool = False
     ) -> Job[dict[Segment, _Done]]:
         own = list(segments)
-        done = yield from together(self._segment(segment, cautious) for segment in own)
+        done = yield from together(self._segment(segment, translate, cautious) for segment in own)
         return dict(zip(own, done, strict=True))
 
-    def _segment(self, segment: Segment, cautious: bool) -> Job[_Done]:
+    def _segment(
+        self, segment: Segment, translate: TranslateSentence, cautious: bool
+    ) -> Job[_Done]:
         pieces = cut(segment.parts, self._sentence_ranges(segment.parts))
         sources = pieces[1::2]
-        done = yield from together(self._sentences.translate(each, cautious) for each in sources)
+        done = yield from together(translate(each, cautious, segment.line) for each in sources)
         flagged = tuple(
             _passage(segment.line, written(source), written(own.parts), own.warnings)
             for source, own in zip(sources, done, strict=True)
@@ -184,7 +222,7 @@ class Translator:
         filled: dict[Part, Part] = {}
         for markup in segment.parts:
             if isinstance(markup, Markup) and markup.inner:
-                inner = yield from self._segments(segments_of(markup.inner), cautious)
+                inner = yield from self._segments(segments_of(markup.inner), translate, cautious)
                 flagged += _flagged(markup.inner, inner)
                 if (source := assemble(markup.inner, _texts(inner))) != markup.source:
                     filled[markup] = replace(markup, source=source)
@@ -197,7 +235,7 @@ class Translator:
         parts = [filled.get(part, part) for part in chain.from_iterable(pieces)]
         if (text := segment.write(parts)) is not None:
             return _Done(text, flagged)
-        return _kept(segment) if cautious else (yield from self._segment(segment, cautious=True))
+        return _kept(segment) if cautious else (yield from self._segment(segment, translate, True))
 
     def _sentence_ranges(self, parts: Sequence[Part]) -> Iterator[Range]:
         lined = "".join(
@@ -212,14 +250,20 @@ class Translator:
                 yield at + start, at + end
             at += len(line) + 1
 
-    def _answer(self, decode: Decode, prompts: list[Prompt]) -> dict[Prompt, Reply]:
+    def _answer(
+        self, decode: Decode, translators: Mapping[str | None, "Translator"], prompts: list[Prompt]
+    ) -> dict[Prompt, Reply]:
         replies = {}
         for ban, preprocessor in self._preprocessors.items():
             own = [prompt for prompt in prompts if prompt.ban == ban]
-            results = decode(preprocessor, [Input("a sentence", prompt.text) for prompt in own])
-            for prompt, result in zip(own, results, strict=True):
+            inputs = [Input("a sentence", prompt.text, hint=prompt.hint) for prompt in own]
+            if len(translators) > 1:
+                for given, prompt in zip(inputs, own, strict=True):
+                    given.target_lang = prompt.target_lang
+            for prompt, result in zip(own, decode(preprocessor, inputs), strict=True):
                 text = preprocessor.tokenizer.decode_faithfully(result.token_ids)
-                replies[prompt] = self._mender.reply(prompt.text, text, set(result.warnings))
+                mender = translators[prompt.target_lang]._mender
+                replies[prompt] = mender.reply(prompt.text, text, set(result.warnings))
         return replies
 
     def _can_read(self, text: str) -> bool:

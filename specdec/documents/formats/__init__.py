@@ -71,6 +71,8 @@ class Format:
     mismatch: Callable[[str, str], str | None] = lambda name, text: None
     # Spells a segment of an earlier output for the place of a source's segment, or gives None.
     carried: Callable[[Segment, Segment], str | None] = lambda segment, earlier: earlier.source
+    # A file holds its sources beside their translations, so it can be filled in place.
+    is_bilingual: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from specdec.api import Generator
 from specdec.documents.formats import PROSE
 from specdec.documents.formats.files import DocumentFile
 from specdec.documents.formats.names import format_of
-from specdec.documents.prompts import Prompts, SummaryPrompts, TranslationPrompts
+from specdec.documents.result import Prompts
+from specdec.documents.summary import Summarizer
+from specdec.documents.translation import Translator
 from specdec.drafters.attached.checkpoint import WEIGHTS, WORK
 from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, failing_as, prefixing_errors
@@ -146,7 +148,7 @@ class TextReader:
         return "text" if is_document and os.path.getsize(path) <= most_bytes else "lines"
 
     def _documents_in(self, folder: Path) -> Iterator[tuple[str, list[Prompts]]]:
-        _ = self._prompts  # a mistake in the options is not one file's fault
+        _ = self._reading  # a mistake in the options is not one file's fault
         left_out: list[str] = []
         formats = set()
         for path in map(str, files_in(folder)):
@@ -166,17 +168,17 @@ class TextReader:
 
     def _document(self, reader: LineReader, columns: Sequence[str]) -> tuple[str, list[Prompts]]:
         file = DocumentFile.read(reader, self.format, self.options.source_lang)
-        text, format, encoding, prompts = file.text, file.format, file.encoding, self._prompts
+        text, format, encoding, reading = file.text, file.format, file.encoding, self._reading
         with prefixing_errors(reader.name):
-            if isinstance(prompts, TranslationPrompts):
-                return text, prompts.of(prompts.parse(text, format, columns, encoding))
+            if isinstance(reading, Translator):
+                return text, reading.prompts(reading.parse(text, format, columns, encoding))
             if format not in PROSE or columns:
                 raise SpecDecError(f"a summarizer reads {', '.join(PROSE)}, and no columns")
-            return text, prompts.of(prompts.parse(text, format))
+            return text, reading.prompts(reading.parse(text, format))
 
     @cached_property
-    def _prompts(self) -> TranslationPrompts | SummaryPrompts:
-        kind = SummaryPrompts if self._summarizes else TranslationPrompts
+    def _reading(self) -> Translator | Summarizer:
+        kind = Summarizer if self._summarizes else Translator
         return kind(self.checkpoint, self.options)
 
     @property

@@ -10,7 +10,7 @@ from specdec.documents.formats.po.entries import Entry, entries_of, quoted
 from specdec.documents.formats.po.messages import Dialect
 from specdec.documents.formats.po.plurals import Count, source_of
 from specdec.documents.formats.source import Pieces, line_end_of
-from specdec.documents.segments import Field, Missed, Piece, leaves_of
+from specdec.documents.segments import Field, Missed, Piece, Segment, leaves_of
 
 # Here a translation is the translators' names.
 _CREDITS = {"translator-credits", "translator_credits", "Your names", "Your emails"}
@@ -20,6 +20,8 @@ _JAVA_CHOICE = re.compile(r"\{\d+, *choice,")
 def parse(text: str, context: Context) -> list[Piece]:
     pieces, newline = Pieces(text), line_end_of(text)
     entries = list(entries_of(text, context.encoding or "utf-8"))
+    if context.is_output:
+        return _translations(pieces, entries)
     top = next((entry for entry in entries if entry.is_header), None)
     old = "".join(top.translations.values()) if top else ""
     new = header.completed(old, [entry for entry in entries if entry is not top], context)
@@ -33,6 +35,20 @@ def parse(text: str, context: Context) -> list[Piece]:
             pieces.replace(*entry.translations_range, fields)
         elif _is_wanted(entry):
             _fill(pieces, entry, forms, context.target_lang, newline)
+    return pieces.finish()
+
+
+def _translations(pieces: Pieces, entries: Sequence[Entry]) -> list[Piece]:
+    """A field for each entry, from its flags on. Other comments change with the source code."""
+    for entry in entries:
+        if not entry.is_header:
+            marks = entry.comments_of("#,") + entry.comments_of("#|")
+            at = min((line.start for line in marks), default=entry.start)
+            start, end = entry.translations_range
+            source, texts = pieces.text[start:end], list(entry.translations.values())
+            own = Segment(source, texts, pieces.line_at(start)) if entry.is_translated else source
+            key = repr((entry.values.get("msgctxt"), entry.values["msgid"]))
+            pieces.replace(at, end, Field([pieces.text[at:start], own], str, key=key))
     return pieces.finish()
 
 
@@ -105,4 +121,10 @@ def _sources(
         yield f"msgstr[{index}]", *source_of(singular, plural or singular, numbers, dialect.format)
 
 
-FORMAT = Format(parse, structure, declared_encoding=header.declared_encoding, encode=header.encode)
+FORMAT = Format(
+    parse,
+    structure,
+    declared_encoding=header.declared_encoding,
+    encode=header.encode,
+    is_bilingual=True,
+)
