@@ -37,3 +37,18 @@ if find_spec("fairseq") is None:
     raise missing_fairseq()
 
 from fairseq_plugins import architectures, criterion, optimization, task  # noqa: E402, F401
+from fairseq_plugins.architectures import (  # noqa: E402
+    spec_drafter_6_6,
+    spec_drafter_12_2,
+    spec_drafter_causal,
+    spec_drafter_small,
+)
+from fairseq_plugins.model import FairseqSpecDrafter  # noqa: E402
+
+__all__ = [
+    "FairseqSpecDrafter",
+    "spec_drafter_6_6",
+    "spec_drafter_12_2",
+    "spec_drafter_causal",
+    "spec_drafter_small",
+]

@@ -1,8 +1,8 @@
 """The independent Spec-Drafter's `--arch` names, and the defaults that each gives to its flags."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fairseq.models import register_model_architecture
@@ -13,10 +13,9 @@ from fairseq_plugins.model import (
     keep_the_most_tokens_per_pass,
     restored_checkpoint,
 )
-from specdec.drafters.independent.checkpoint import RELEASED_BLOCK_SIZE
-from specdec.loaders.fairseq.checkpoint import check_is_verifier
-from specdec.loaders.fairseq.stored import AUTHORS_ARCHITECTURES, StoredModel
-from specdec.loaders.fairseq.transformer import table_sizes, transformer_config
+from specdec.drafters.independent.checkpoint import DESIGN_SETTING, RELEASED_BLOCK_SIZE
+from specdec.drafters.independent.starting import Pretrained
+from specdec.loaders.fairseq.stored import AUTHORS_ARCHITECTURES
 
 _RELEASED = {
     "block_size": RELEASED_BLOCK_SIZE,
@@ -31,6 +30,7 @@ _RELEASED = {
     "activation_fn": "gelu",
     "src_embedding_copy": True,
     "anchor_masks": False,
+    "causal_masks": False,
     "apply_bert_init": True,
     "dropout": 0.1,
     "attention_dropout": 0.0,
@@ -61,6 +61,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "spec_drafter_6_6": _RELEASED,
     "spec_drafter_12_2": _RELEASED | {"encoder_layers": 12, "decoder_layers": 2},
     "spec_drafter_small": _RELEASED | _SMALL,
+    "spec_drafter_causal": _RELEASED | _SMALL | {"causal_masks": True, "dropout": 0.0},
     # The SpecDec authors' names.
     "block": _AUTHORS,
     "block_base": _AUTHORS,
@@ -74,12 +75,13 @@ def _fill_in(architecture: str, args: Namespace) -> None:
     """A flag that was not given gets the first value that any of these sources has for it."""
     # fairseq calls this for a checkpoint's flags too, which have a `_name`. The files that those
     # flags name may be gone, so they must not be read.
+    start = getattr(args, "init_encoder_from", None)
     if not hasattr(args, "_name"):
-        fill_defaults(args, _of_restored_drafter(architecture, args))
-    if verifier := getattr(args, "init_encoder_from", None):
-        if any(getattr(args, f"encoder_{size}", None) is None for size in SIZES):
-            fill_defaults(args, _of_verifier(Path(verifier)))
-    else:
+        if restored := _of_restored_drafter(getattr(args, "arch", architecture), args):
+            fill_defaults(args, restored)
+        elif start:
+            fill_defaults(args, _of_pretrained(start, getattr(args, "init_decoder", False)))
+    if not start:
         fill_defaults(args, _authors_sizes(architecture, args))
     fill_defaults(args, ARCHITECTURES[architecture])
     fill_defaults(args, {f"decoder_{size}": getattr(args, f"encoder_{size}") for size in SIZES})
@@ -92,16 +94,24 @@ def _of_restored_drafter(architecture: str, args: Namespace) -> dict[str, Any]:
     if not (restored and restored.is_spec_drafter and restored.arch == architecture):
         return {}
     names = {name for name in _RELEASED if "dropout" not in name}
-    names |= {f"decoder_{size}" for size in SIZES}
+    names |= {f"decoder_{size}" for size in SIZES} | {DESIGN_SETTING}
     return {name: value for name, value in restored.settings.items() if name in names}
 
 
-def _of_verifier(path: Path) -> dict[str, int]:
-    verifier = StoredModel.read(path)
-    check_is_verifier(verifier)
-    config = transformer_config(verifier, table_sizes(verifier))
-    sizes = (config.width, config.encoder.feed_forward_width, config.encoder.heads)
-    return {f"encoder_{name}": size for name, size in zip(SIZES, sizes, strict=True)}
+def _of_pretrained(name: str, decoder_too: bool) -> dict[str, Any]:
+    """The layers in which a model's weights compute what they were trained to."""
+    config, defaults = (pretrained := Pretrained.open(name)).config, {}
+    for stack in _STACKS if decoder_too else _STACKS[:1]:
+        own = getattr(config, stack)
+        sizes = (config.width, own.feed_forward_width, own.heads)
+        defaults |= {f"{stack}_{kind}": size for kind, size in zip(SIZES, sizes, strict=True)}
+    return defaults | {
+        "encoder_normalize_before": config.encoder.pre_norm,
+        "decoder_normalize_before": config.decoder.pre_norm,
+        "activation_fn": config.activation,
+        "scale_embedding": config.embedding_scale != 1,
+        DESIGN_SETTING: pretrained.design().to_json(),
+    }
 
 
 def _authors_sizes(architecture: str, args: Namespace) -> dict[str, int]:
@@ -113,5 +123,14 @@ def _authors_sizes(architecture: str, args: Namespace) -> dict[str, int]:
     return {f"{stack}_{name}": size for stack in _STACKS for name, size in sizes.items()}
 
 
-for _name in ARCHITECTURES:
-    register_model_architecture("spec_drafter", _name)(partial(_fill_in, _name))
+def _registered(name: str) -> Callable[[Namespace], None]:
+    return register_model_architecture("spec_drafter", name)(partial(_fill_in, name))
+
+
+# An architecture of one's own sets its defaults, and then calls one of these.
+spec_drafter_6_6 = _registered("spec_drafter_6_6")
+spec_drafter_12_2 = _registered("spec_drafter_12_2")
+spec_drafter_small = _registered("spec_drafter_small")
+spec_drafter_causal = _registered("spec_drafter_causal")
+for _name in AUTHORS_ARCHITECTURES:
+    _registered(_name)

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from fairseq_plugins.flags import described
 from specdec.drafters import blockwise
+from specdec.drafters.independent.model import EncodedSources, SpecDrafter
 from specdec.drafters.independent.training import (
     GlancingSchedule,
+    Loss,
+    all_prefixes_loss,
     count_passes,
     glancing_loss,
     mask_blocks,
@@ -29,6 +32,9 @@ from specdec.training.attached.settings import Settings
 
 # The authors' schedule, for a run that sets no --max-update.
 _DEFAULT_UPDATES = 300_000
+_SMOOTHING = "the share of the loss that is spread over all tokens"
+# A "place" is a depth in the block.
+_PLACE_DECAY = "weight of each depth in the block, relative to the one before"
 
 # A batch's summed loss, the number of its terms, and the figures to log.
 Step = tuple[Tensor, int, dict[str, Any]]
@@ -73,8 +79,32 @@ class DrafterCriterion(FairseqCriterion):
 
 
 @dataclass
-class GlancingConfig(DrafterLossConfig):
-    label_smoothing: float = described(0.1, "the share of the loss that is spread over all tokens")
+class IndependentConfig(DrafterLossConfig):
+    label_smoothing: float = described(0.1, _SMOOTHING)
+
+
+class IndependentCriterion(DrafterCriterion):
+    """For the independent drafter. A subclass has `loss(model, sources, targets, lengths)`."""
+
+    def __init__(self, cfg: IndependentConfig, task: Any) -> None:
+        super().__init__(cfg, task)
+        if not 0 <= cfg.label_smoothing < 1:
+            raise SpecDecError("--label-smoothing must be 0 or more, and below 1")
+        self.label_smoothing = cfg.label_smoothing
+
+    def step(self, sample: dict[str, Any], model: Any) -> Step:
+        drafter, log = model.drafter, {}
+        targets, lengths = sample["target"], sample["target_lengths"]
+        with self.precision(targets.device):
+            sources = drafter.encode(sample["source"], sample["source_lengths"])
+            loss = self.loss(model, sources, targets, lengths)
+            if not drafter.training:
+                log["passes"] = count_passes(drafter, sources, targets, lengths)
+        return loss.total, loss.tokens, log
+
+
+@dataclass
+class GlancingConfig(IndependentConfig):
     glancing_ratio: float = described(
         0.5, "target tokens revealed for each mistake, at the start", "--start-p"
     )
@@ -87,37 +117,26 @@ class GlancingConfig(DrafterLossConfig):
 
 
 @register_criterion("glancing", dataclass=GlancingConfig)
-class GlancingCriterion(DrafterCriterion):
+class GlancingCriterion(IndependentCriterion):
     """Glancing training (GLAT) for the independent, non-autoregressive drafter."""
 
     def __init__(self, cfg: GlancingConfig, task: Any) -> None:
         super().__init__(cfg, task)
         if not 0 <= cfg.glancing_drop <= cfg.glancing_ratio < 1:
             raise SpecDecError("--glancing-ratio must be below 1, and --glancing-drop from 0 to it")
-        if not 0 <= cfg.label_smoothing < 1:
-            raise SpecDecError("--label-smoothing must be 0 or more, and below 1")
         check_whole_number("prefixes", cfg.prefixes, least=1)
         check_whole_number("glancing_updates", cfg.glancing_updates, least=0)
         updates = cfg.glancing_updates or cfg.max_update or _DEFAULT_UPDATES
         self.schedule = GlancingSchedule(cfg.glancing_ratio, cfg.glancing_drop, updates)
-        self.label_smoothing, self.prefixes = cfg.label_smoothing, cfg.prefixes
+        self.prefixes = cfg.prefixes
 
-    def step(self, sample: dict[str, Any], model: Any) -> Step:
-        drafter, log = model.drafter, {}
-        targets, lengths = sample["target"], sample["target_lengths"]
-        with self.precision(targets.device):
-            sources = drafter.encode(sample["source"], sample["source_lengths"])
-            examples = list(range(len(targets))) * self.prefixes
-            starts = random_prefix_lengths(lengths[examples])
-            size, positions = drafter.config.block_size, drafter.max_positions
-            blocks = mask_blocks(targets[examples], lengths[examples], starts, size, positions)
-            ratio = self.schedule.ratio(model.updates) if drafter.training else 0.0
-            loss = glancing_loss(
-                drafter, sources.select(examples), blocks, ratio, self.label_smoothing
-            )
-            if not drafter.training:
-                log["passes"] = count_passes(drafter, sources, targets, lengths)
-        return loss.total, loss.tokens, log
+    def loss(self, model: Any, sources: EncodedSources, targets: Tensor, lengths: Tensor) -> Loss:
+        drafter, examples = model.drafter, list(range(len(targets))) * self.prefixes
+        starts = random_prefix_lengths(lengths[examples])
+        size, positions = drafter.config.block_size, drafter.max_positions
+        blocks = mask_blocks(targets[examples], lengths[examples], starts, size, positions)
+        ratio = self.schedule.ratio(model.updates) if drafter.training else 0.0
+        return glancing_loss(drafter, sources.select(examples), blocks, ratio, self.label_smoothing)
 
 
 @register_criterion("glat_loss", dataclass=GlancingConfig)
@@ -126,11 +145,33 @@ class AuthorsCriterion(GlancingCriterion):
 
 
 @dataclass
+class AllPrefixesConfig(IndependentConfig):
+    label_smoothing: float = described(0.0, _SMOOTHING)
+    place_decay: float = described(Settings.place_decay, _PLACE_DECAY)
+
+
+@register_criterion("all_prefixes", dataclass=AllPrefixesConfig)
+class AllPrefixesCriterion(IndependentCriterion):
+    """Causal masks let the blocks after all of a sentence's prefixes share one pass."""
+
+    def __init__(self, cfg: AllPrefixesConfig, task: Any) -> None:
+        super().__init__(cfg, task)
+        self.place_decay = Settings(place_decay=cfg.place_decay).place_decay
+
+    def loss(self, model: Any, sources: EncodedSources, targets: Tensor, lengths: Tensor) -> Loss:
+        drafter = model.drafter
+        if not drafter.config.is_causal or type(drafter).decode is not SpecDrafter.decode:
+            raise SpecDecError(
+                "--criterion all_prefixes needs --causal-masks, and a network that does not "
+                "override `decode`: pass --criterion glancing"
+            )
+        weighting = self.place_decay, self.label_smoothing
+        return all_prefixes_loss(drafter, sources, targets, lengths, *weighting)
+
+
+@dataclass
 class AnchoredConfig(DrafterLossConfig):
-    # A "place" is a depth in the block.
-    place_decay: float = described(
-        Settings.place_decay, "weight of each depth in the block, relative to the one before"
-    )
+    place_decay: float = described(Settings.place_decay, _PLACE_DECAY)
     state_loss: float = described(
         Settings.state_loss, "weight of the loss for predicting the verifier's states"
     )
@@ -155,9 +196,18 @@ class AnchoredCriterion(DrafterCriterion):
         return losses.total, losses.queries, log
 
 
-@register_criterion("blockwise", dataclass=DrafterLossConfig)
+@dataclass
+class BlockwiseLossConfig(DrafterLossConfig):
+    place_decay: float = described(Settings.place_decay, _PLACE_DECAY)
+
+
+@register_criterion("blockwise", dataclass=BlockwiseLossConfig)
 class BlockwiseCriterion(DrafterCriterion):
     """The cross-entropy of the heads of Blockwise Decoding."""
+
+    def __init__(self, cfg: BlockwiseLossConfig, task: Any) -> None:
+        super().__init__(cfg, task)
+        self.place_decay = Settings(place_decay=cfg.place_decay).place_decay
 
     def step(self, sample: dict[str, Any], model: Any) -> Step:
         heads, log = model.drafter, {}
@@ -165,7 +215,9 @@ class BlockwiseCriterion(DrafterCriterion):
         states = teacher.batch(sample["sources"], targets, sample["states"]).decoder_states
         answers = blockwise.tokens_ahead(targets, heads.config.block_size)
         with self.precision(states.device):
-            loss, size = blockwise.heads_loss(heads, teacher.logits, states, answers)
+            loss, size = blockwise.heads_loss(
+                heads, teacher.logits, states, answers, self.place_decay
+            )
             if not heads.training:
                 log["passes"] = blockwise.count_passes(heads, teacher.logits, states, answers)
         return loss, size, log

@@ -4,11 +4,12 @@ A generation flag that the plugin cannot honour is refused, and never silently i
 """
 
 from dataclasses import field, fields, replace
+from pkgutil import resolve_name
 from typing import Any
 
 from fairseq.dataclass.configs import GenerationConfig
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, failing_as
 from specdec.options import Options, flag
 
 # `--beam` is always given, by its default. The others mean the same with any generator.
@@ -36,6 +37,15 @@ def unsupported(feature: str) -> SpecDecError:
     )
 
 
+def named_rule(name: str | None) -> Any:
+    """The function that `--acceptance` names. fairseq has imported `--user-dir` by now."""
+    if name is None:
+        return None
+    problem = f"--acceptance takes MODULE:FUNCTION, and cannot import {name!r}"
+    with failing_as(problem, ImportError, AttributeError, ValueError):
+        return resolve_name(name)
+
+
 def check_generation_flags(args: Any) -> GenerationConfig:
     """Refuse unsupported flags, and return them all, with defaults for any that `args` lacks."""
     given = {f.name: getattr(args, f.name, f.default) for f in fields(GenerationConfig)}
@@ -60,9 +70,10 @@ def check_generation_flags(args: Any) -> GenerationConfig:
 
 def with_search(options: Options, flags: GenerationConfig) -> Options:
     """For greedy decoding or beam search."""
-    if flags.beam > 1 and options.beta > 1:
+    if flags.beam > 1 and options.lossy_rule:
+        given = "--beta" if options.beta > 1 else "--acceptance"
         raise SpecDecError(
-            f"--beta is for greedy decoding, and --beam is {flags.beam}: pass --beam 1"
+            f"{given} is for greedy decoding, and --beam is {flags.beam}: pass --beam 1"
         )
     options = replace(options, beam=flags.beam, nbest=flags.nbest)
     if not options.has_beams:

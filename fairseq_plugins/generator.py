@@ -63,8 +63,10 @@ class BatchGenerator(ABC):
             decoded = self._decode(sources, padded.numel())
         found: Hypotheses = [[] for _ in sources]
         for index, each in enumerate(decoded):
-            row, passes = index // samples, len(each.accepted_lengths)
-            found[row] += [self._hypothesis(o, passes) for o in _distinct(each.outputs, rules[row])]
+            row, lengths = index // samples, each.accepted_lengths
+            found[row] += [
+                self._hypothesis(o, lengths) for o in _distinct(each.outputs, rules[row])
+            ]
         return [sorted(own, key=lambda one: -one["score"]) for own in found]
 
     @abstractmethod
@@ -101,7 +103,7 @@ class BatchGenerator(ABC):
             penalties=((UNK, flags.unkpen * flags.temperature),) if flags.unkpen else (),
         )
 
-    def _hypothesis(self, output: Output, passes: int) -> dict[str, Any]:
+    def _hypothesis(self, output: Output, accepted_lengths: list[int]) -> dict[str, Any]:
         tokens, scores = torch.tensor(output.tokens), torch.tensor(output.log_probs)
         scores[tokens == UNK] -= self._flags.unkpen
         length = 1 if self._flags.unnormalized else len(tokens) ** self._flags.lenpen
@@ -111,7 +113,8 @@ class BatchGenerator(ABC):
             "positional_scores": scores,
             "attention": torch.empty(0),
             "alignment": torch.empty(0),
-            "steps": passes,
+            "steps": len(accepted_lengths),
+            "accepted_lengths": accepted_lengths,
         }
 
 

@@ -9,19 +9,22 @@ from typing import Any, Optional
 from weakref import WeakKeyDictionary
 
 from fairseq.dataclass.configs import GenerationConfig
+from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq.utils import split_paths
 from omegaconf import II
 
-from fairseq_plugins.architectures import ARCHITECTURES
 from fairseq_plugins.attached_model import ARCHITECTURE as ATTACHED
+from fairseq_plugins.attached_model import FairseqAttachedDrafter
 from fairseq_plugins.blockwise_model import ARCHITECTURE as BLOCKWISE
-from fairseq_plugins.criterion import AnchoredCriterion, BlockwiseCriterion, GlancingCriterion
+from fairseq_plugins.blockwise_model import FairseqBlockwise
+from fairseq_plugins.criterion import AnchoredCriterion, BlockwiseCriterion, IndependentCriterion
 from fairseq_plugins.datasets import NumberedLines, PairsWithLengths, PairsWithStates
 from fairseq_plugins.flags import (
     check_generation_flags,
     described,
+    named_rule,
     unsupported,
     with_sampling,
     with_search,
@@ -51,13 +54,17 @@ from specdec.training.distillation.folder import RECORD, open_for_data, stored_s
 logger = logging.getLogger(__name__)
 
 # The task's flags that act only where a verifier checks drafts.
-_FOR_VERIFYING = ("drafter", "beta", "tau", "lenience")
+_FOR_VERIFYING = ("drafter", "beta", "tau", "lenience", "acceptance")
 _NOT_FOR_TRAINING = (*_FOR_VERIFYING, "eval_bleu", "load_alignments", "num_batch_buckets")
-# The architectures that are trained on a frozen verifier's states, and the criterion of each.
-_WITH_TEACHER = {
-    ATTACHED: ("anchored", AnchoredCriterion),
-    BLOCKWISE: ("blockwise", BlockwiseCriterion),
+# The models that are trained on a frozen verifier's states, with their architecture and criterion.
+_WITH_TEACHER: dict[type, tuple[str, str, type]] = {
+    FairseqAttachedDrafter: (ATTACHED, "anchored", AnchoredCriterion),
+    FairseqBlockwise: (BLOCKWISE, "blockwise", BlockwiseCriterion),
 }
+
+
+def _is_a(architecture: str | None, *models: type) -> bool:
+    return issubclass(ARCH_MODEL_REGISTRY.get(architecture, object), models)
 
 
 @dataclass
@@ -69,6 +76,7 @@ class SpecDecConfig(TranslationConfig):
     block_size: Optional[int] = described(None, "tokens to draft in each pass")
     beta: Optional[int] = described(None, "lossy above 1: accept draft tokens in the top B")
     tau: Optional[float] = described(None, "and within T nats of the top one (default: 1)")
+    acceptance: Optional[str] = described(None, "MODULE:FUNCTION, an acceptance rule of your own")
     lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
     verifier: Optional[str] = described(None, "the frozen model that a drafter is trained for")
     verifier_revision: Optional[str] = described(None, "its branch, tag or commit on the hub")
@@ -84,7 +92,7 @@ class SpecDecTask(TranslationTask):
     def __init__(self, cfg: SpecDecConfig, src_dict: Any, tgt_dict: Any) -> None:
         super().__init__(cfg, src_dict, tgt_dict)
         named = {"block_size": cfg.block_size, "beta": cfg.beta, "tau": cfg.tau}
-        self.options = Options.from_keywords(named)
+        self.options = Options.from_keywords(named | {"acceptance": named_rule(cfg.acceptance)})
         # Whether fairseq's model is a Spec-Drafter, to train or validate, and not a verifier.
         self.has_a_drafter = False
         self._architecture: str | None = None
@@ -104,7 +112,7 @@ class SpecDecTask(TranslationTask):
         self._architecture = getattr(cfg, "arch", None)
         if self.cfg.verifier_revision and not self.cfg.verifier:
             raise SpecDecError("--verifier-revision needs --verifier")
-        if self._architecture in _WITH_TEACHER:
+        if _is_a(self._architecture, *_WITH_TEACHER):
             self._open_teacher()
         elif self.cfg.verifier:
             raise SpecDecError(f"--verifier is for training --arch {ATTACHED} or {BLOCKWISE}")
@@ -114,7 +122,8 @@ class SpecDecTask(TranslationTask):
             check_sizes_on_loading(model, task_dictionaries(self))
             self.has_a_drafter = isinstance(model, DrafterModel)
             return model
-        if cfg.arch not in (architectures := [*ARCHITECTURES, *_WITH_TEACHER]):
+        if not _is_a(cfg.arch, DrafterModel):
+            architectures = [name for name in ARCH_MODEL_REGISTRY if _is_a(name, DrafterModel)]
             raise SpecDecError(
                 f"--task specdec trains drafters (--arch {', '.join(architectures)}); "
                 "train a verifier with --task translation"
@@ -123,10 +132,11 @@ class SpecDecTask(TranslationTask):
             raise SpecDecError(f"{flag(refused[0])} has no use in training a drafter")
         self.has_a_drafter = True
         model = super().build_model(cfg)
+        model.check_decodable(cfg)
         check_restored_shapes(model, restored := restored_checkpoint(cfg))
         if isinstance(model, FairseqSpecDrafter):
             model.check_restored(restored, cfg)
-            model.start_from_verifier(cfg)
+            model.start_from_verifier(cfg, self)
         return model
 
     def _open_teacher(self) -> None:
@@ -144,11 +154,14 @@ class SpecDecTask(TranslationTask):
 
     def build_criterion(self, cfg: Any) -> Any:
         criterion = super().build_criterion(cfg)
-        for architecture, (name, kind) in _WITH_TEACHER.items():
-            if (self._architecture == architecture) != isinstance(criterion, kind):
+        for model, (architecture, name, kind) in _WITH_TEACHER.items():
+            if _is_a(self._architecture, model) != isinstance(criterion, kind):
                 raise SpecDecError(f"--arch {architecture} and --criterion {name} need each other")
-        if self.has_a_drafter and not self.teacher and not isinstance(criterion, GlancingCriterion):
-            raise SpecDecError("a Spec-Drafter is trained with --criterion glancing")
+        is_independent = self.has_a_drafter and not self.teacher
+        if is_independent and not isinstance(criterion, IndependentCriterion):
+            raise SpecDecError(
+                "a Spec-Drafter is trained with --criterion glancing or all_prefixes"
+            )
         return criterion
 
     def load_dataset(

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specdec.api import Generator, load
+    from specdec.decoding.acceptance import Guesses
     from specdec.documents.result import DocumentResult, Passage
     from specdec.drafters.custom import Draft, Drafter, OutputRow, SourceRow
+    from specdec.drafters.independent.model import SpecDrafter
     from specdec.errors import SpecDecError
     from specdec.postprocess import Result, Scored
 
@@ -18,17 +20,26 @@ __all__ = [
     "Draft",
     "Drafter",
     "Generator",
+    "Guesses",
     "OutputRow",
     "Passage",
     "Result",
     "Scored",
     "SourceRow",
     "SpecDecError",
+    "SpecDrafter",
     "load",
 ]
 
 # A name comes from the first of these modules that has it, and the light ones come first.
-_MODULES = ("errors", "documents.result", "drafters.custom", "api")
+_MODULES = (
+    "errors",
+    "documents.result",
+    "drafters.custom",
+    "api",
+    "decoding.acceptance",
+    "drafters.independent.model",
+)
 
 
 def __getattr__(name: str) -> object:

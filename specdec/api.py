@@ -282,6 +282,9 @@ class Generator:
         logit rules: max_new_tokens, min_new_tokens, no_repeat_ngram_size, repetition_penalty,
             forced_bos_token_id, forced_eos_token_id, bad_words_ids, suppress_tokens,
             begin_suppress_tokens
+
+        `acceptance` is an acceptance rule of your own: a function from `Guesses` to a verdict for
+        each guess.
         """
         inputs, shared = _inputs(texts, source_lang, target_lang, hint, options)
         return list(self.submit(list(inputs), shared))

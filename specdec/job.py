@@ -52,6 +52,7 @@ class Finished:
                 warnings=in_order(self._call.warnings(self.source.given, request, output, text)),
                 tokens=tokenizer.pieces(output.tokens),
                 score=math.fsum(output.log_probs) if output.score is None else output.score,
+                accepted_lengths=list(request.accepted_lengths),
             )
             for output in request.outputs
         ]

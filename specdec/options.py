@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -67,6 +67,8 @@ class Options:
     block_size: int | None = None
     beta: int = 1
     tau: float | None = None
+    # A function of `specdec.Guesses`. A translation memory's keys hold the other fields' `repr`.
+    acceptance: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     sample: bool | None = None
     temperature: float | None = None
@@ -93,7 +95,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls)]
         if unknown := sorted(keywords.keys() - known):
             options = ", ".join(known)
             raise SpecDecError(f"there is no option {unknown[0]!r}; the options are {options}")
@@ -107,6 +109,7 @@ class Options:
             check_text(option("target_prefix"), self.target_prefix)
         self._check_sampling()
         self._check_beams()
+        self._check_acceptance()
         self._check_number("tau", lambda tau: tau >= 0, "a number of nats, 0 or more")
         if self.tau is not None and self.beta == 1:
             raise SpecDecError(
@@ -141,11 +144,13 @@ class Options:
         """The name of the rule that lets drafts change the output or its distribution, if any."""
         if self.beta > 1:
             return "relaxed acceptance"
+        if self.acceptance is not None:
+            return "a custom acceptance rule"
         return None if self.lenience in (None, 1) else "lenience"
 
     def check_gives_one_output(self, call: str) -> None:
         """Refuse the options that make no sense for the sentences of a document."""
-        for name in ("nbest", "num_samples", "target_prefix"):
+        for name in ("nbest", "num_samples", "target_prefix", "acceptance"):
             if getattr(self, name) not in (None, 1):
                 raise SpecDecError(f"{call} takes no {name}: that is for generate")
 
@@ -155,7 +160,7 @@ class Options:
         return replace(self, seed=secrets.randbits(32)) if needs_one else self
 
     def without_drafts(self) -> "Options":
-        return replace(self, block_size=None, beta=1, tau=None, lenience=None)
+        return replace(self, block_size=None, beta=1, tau=None, lenience=None, acceptance=None)
 
     def without_beams(self) -> "Options":
         return replace(self, beam=None, nbest=None, length_penalty=None, early_stopping=None)
@@ -164,6 +169,18 @@ class Options:
         value = getattr(self, name)
         if value is not None and not (_is_number(value) and is_allowed(value)):
             raise _must_be(name, allowed, value)
+
+    def _check_acceptance(self) -> None:
+        if self.acceptance is None:
+            return
+        if not callable(self.acceptance) or isinstance(self.acceptance, type):
+            raise _must_be("acceptance", "a function of specdec.Guesses", self.acceptance)
+        others = {"beta": self.beta > 1, "beam": self.has_beams, "sample": self.sample}
+        if name := next(filter(others.get, others), None):
+            raise SpecDecError(
+                f"{option('acceptance')} is a rule for greedy decoding, and cannot go with "
+                f"{option(name)}"
+            )
 
     def _check_beams(self) -> None:
         check_whole_number("beam", self.beam, 1, _MAX_BEAMS)
@@ -203,7 +220,7 @@ class Options:
                 f"{option('beta')} and {option('tau')} relax greedy decoding, so they cannot go "
                 f"with {option('sample')}; sampling has {option('lenience')}"
             )
-        if self.lossy_rule and self.temperature == 0:
+        if self.lenience not in (None, 1) and self.temperature == 0:
             raise SpecDecError(
                 f"{option('lenience')} changes nothing at {option('temperature')} 0: use "
                 f"{option('beta')} and {option('tau')}, without {option('sample')}"

@@ -35,6 +35,8 @@ class Result:
     tokens: list[str] = field(default_factory=list, compare=False)
     # Beam search's score, with the length penalty. Without beams, the sum of `log_probs`.
     score: float = field(default=0.0, compare=False)
+    # The tokens that each pass added: its accepted guesses, and the verifier's own token.
+    accepted_lengths: list[int] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from specdec.checks import text_warnings
-from specdec.decoding.acceptance import Relaxed, Sampling, Strict
+from specdec.decoding.acceptance import CustomRule, Relaxed, Sampling, Strict
 from specdec.decoding.logit_rules import LogitRules
 from specdec.decoding.request import Output, Request, Settings, shared_length
 from specdec.decoding.rescoring import Pair
@@ -334,6 +334,8 @@ def decoding_settings(options: Options, beam_defaults: BeamSettings, **extras: A
             top_k=options.top_k and int(options.top_k),
             top_p=float(options.top_p or 1),
         )
+    elif options.acceptance is not None:
+        way["acceptance"] = CustomRule(options.acceptance)
     elif options.beta > 1:
         tau = _DEFAULT_TAU if options.tau is None else options.tau
         way["acceptance"] = Relaxed(options.beta, tau)

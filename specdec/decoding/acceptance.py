@@ -1,6 +1,6 @@
-"""The three acceptance rules: strict, relaxed and sampling."""
+"""The acceptance rules: strict, relaxed, sampling, and a user's own."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from specdec.decoding.drafting import Row
 from specdec.decoding.ranking import top_tokens
 from specdec.decoding.sampler import SamplingSettings, draw, race_size
 from specdec.decoding.tensor_blocks import Trees
+from specdec.errors import SpecDecError, option
 from specdec.model.blocks import Block, Ragged
 from specdec.model.cache import Extent
 from specdec.model.recording import Graphs
@@ -170,6 +171,39 @@ class Sampling:
         stays = (q_token > 0) & (uniforms * self.lenience * q_token < p_token)
         point_mass = torch.zeros_like(p).scatter_(1, tokens, 1)
         return point_mass.where(stays, residual(p, self.lenience * q))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guesses:
+    """A pass's draft tokens, for a rule of one's own. Each is judged as if those before it stay."""
+
+    # [guesses]
+    tokens: Tensor
+    # [guesses, vocabulary]: the verifier's, at each guess's position, after the logit rules.
+    log_probs: Tensor
+    # [guesses]: how many guesses come before each in its draft.
+    depths: Tensor
+    # [guesses]: the drafter's estimate that strict acceptance takes the draft up to each.
+    path_probs: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class CustomRule:
+    """The option `acceptance`, which `CustomRuleStep` runs."""
+
+    function: Callable[[Guesses], Tensor]
+    is_lossy: ClassVar[bool] = True
+
+    def accepts(self, guesses: Guesses) -> Tensor:
+        found, count = self.function(guesses), len(guesses.tokens)
+        is_tensor = isinstance(found, Tensor)
+        if not (is_tensor and found.dtype == torch.bool and found.shape == (count,)):
+            given = f"{found.dtype} {list(found.shape)}" if is_tensor else type(found).__name__
+            raise SpecDecError(
+                f"{option('acceptance')} must return a torch.bool [{count}] tensor, with a verdict "
+                f"for each guess, not {given}"
+            )
+        return found.to(guesses.tokens.device)
 
 
 def residual(p: Tensor, q: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict
 from functools import lru_cache
 
 import torch
@@ -142,6 +141,6 @@ def _new_results(count: int, room: int) -> tuple[Pointer, list[Pointer]]:
 
 @lru_cache(maxsize=256)
 def _acceptance_struct(rule: AcceptanceRule, log_prob_temperature: float) -> Pointer:
-    assert isinstance(rule, Strict | Relaxed | Sampling), "the C code has only these rules"
-    fields = {"beta": 1} | asdict(rule)
+    assert type(rule) in (Strict, Relaxed, Sampling), "the C code has only these rules"
+    fields = {"beta": 1} | vars(rule)
     return struct("Acceptance", **fields, log_prob_temperature=log_prob_temperature)

@@ -15,7 +15,7 @@ from specdec.decoding.sampler import Sampler, SamplingSettings
 from specdec.options import BeamSettings
 
 if TYPE_CHECKING:
-    from specdec.decoding.acceptance import AcceptanceRule
+    from specdec.decoding.acceptance import AcceptanceRule, CustomRule
 
 FinishReason = Literal["eos", "length"]
 _NO_STATES = torch.empty(0, 0)
@@ -29,7 +29,7 @@ _CELLS_AHEAD, _CELLS_A_BEAM = 16, 8
 class Settings:
     """How to decode. A call's requests share one object, whose identity stands for the call."""
 
-    acceptance: AcceptanceRule
+    acceptance: AcceptanceRule | CustomRule
     sampling: SamplingSettings | None = None
     beams: BeamSettings | None = None
     # None leaves the choice to the engine.

@@ -26,7 +26,7 @@ from specdec.model.recording import Graphs
 
 
 class TorchStep:
-    """Takes any drafter and any acceptance rule. It pads only if its `Graphs` records."""
+    """Takes any drafter and any built-in acceptance rule. It pads only if its `Graphs` records."""
 
     is_greedy: ClassVar[bool] = True
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.decoding.acceptance import AcceptanceRule, Draws, Verdicts
+from specdec.decoding.acceptance import AcceptanceRule, CustomRule, Draws, Verdicts
 from specdec.decoding.request import Request
 from specdec.decoding.step import Accepted
 from specdec.decoding.tensor_blocks import Trees
@@ -26,6 +26,7 @@ class Judge(NamedTuple):
     @classmethod
     def of(cls, request: Request, device: torch.device) -> "Judge":
         settings, rules = request.settings, tensor_rules(request.rules, device)
+        assert not isinstance(settings.acceptance, CustomRule)
         return cls(rules, settings.acceptance, settings.log_prob_temperature)
 
     @staticmethod

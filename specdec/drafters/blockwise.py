@@ -111,19 +111,17 @@ class RecordedBlockwise(TensorProposer):
 
 
 def heads_loss(
-    heads: BlockwiseHeads, output: OutputLayer, states: Tensor, answers: Tensor
+    heads: BlockwiseHeads, output: OutputLayer, states: Tensor, answers: Tensor, place_decay: float
 ) -> tuple[Tensor, int]:
     """The summed cross-entropy, and the number of tokens in it.
 
     states: [tokens, width], each the one that chose its token. answers: from `tokens_ahead`.
-    Each position trains one random head, as all heads' logits would not fit in memory.
+    Each position trains the first head, and each next one `place_decay` times as often.
     """
-    rows = torch.arange(len(states), device=states.device)
-    depths = torch.randint_like(rows, heads.config.block_size)
-    within = answers[rows, depths] >= 0
-    rows, depths = rows[within], depths[within]
-    logits = output(heads(states)[rows, depths]).float()
-    return F.cross_entropy(logits, answers[rows, depths], reduction="sum"), len(rows)
+    shares = place_decay ** torch.arange(heads.config.block_size, device=states.device)
+    is_trained = (torch.rand(len(states), 1, device=states.device) < shares) & (answers >= 0)
+    log_probs = output(heads(states)[is_trained]).log_softmax(dim=1)
+    return -log_probs.gather(1, answers[is_trained][:, None]).float().sum(), len(log_probs)
 
 
 def tokens_ahead(targets: Sequence[Tensor], block_size: int) -> Tensor:

@@ -87,6 +87,10 @@ class DrafterChoice:
                 f"{option('drafter')} {self.name} does not draft for beam search: pass "
                 f"{option('beam')} 1"
             )
+        if self.max_block_size == 0 and options.acceptance is not None:
+            raise SpecDecError(
+                f"{option('acceptance')} judges drafts, and {option('drafter')} none makes none"
+            )
         if self.max_block_size == 0 and (options.block_size or options.lossy_rule):
             raise SpecDecError(
                 f"{option('block_size')}, {option('beta')} and {option('lenience')} act on drafts, "

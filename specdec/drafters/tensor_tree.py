@@ -53,6 +53,9 @@ class TensorTree:
     def grow(self, probabilities: Tensor, tokens: Tensor, by_row: bool = False) -> bool:
         """Take the [nodes, guesses] guesses of each frontier node, or those of each row.
 
+        A row's guesses were made without seeing the nodes, so they often repeat a node's token,
+        which text seldom does. Such a guess is dropped, as a banned one is.
+
         Returns whether the trees can grow further.
         """
         given = probabilities, tokens, by_row, self._rows, self.depth, self._graphs
@@ -85,7 +88,7 @@ def grown(
     layout, guesses, limits = old.layout, tokens.shape[1], rows.limits[:, None]
     if by_row:
         probabilities, tokens = probabilities[layout.rows], tokens[layout.rows]
-    probabilities, tokens = _allowed(probabilities.double(), tokens, old, rows, depth)
+    probabilities, tokens = _allowed(probabilities.double(), tokens, by_row, old, rows, depth)
     children = layout.pad(probabilities * old.path_probs[:, None]).flatten(1)
     children = children.where(children >= rows.thresholds[:, None].clamp(min=1e-300), -1)
 
@@ -123,17 +126,26 @@ def grown(
 
 
 def _allowed(
-    probabilities: Tensor, tokens: Tensor, frontier: Frontier, rows: RowTensors, depth: int
+    probabilities: Tensor,
+    tokens: Tensor,
+    by_row: bool,
+    frontier: Frontier,
+    rows: RowTensors,
+    depth: int,
 ) -> tuple[Tensor, Tensor]:
     """The guesses under the logit rules."""
     owners = frontier.layout.rows
     forced = None if rows.forced is None else rows.forced[owners, depth]
+    bans = None
     if not rows.rules.are_idle:
         histories = tokens if frontier.histories is None else frontier.histories
         bans = rows.rules.bans(histories, rows.lengths[owners] + (depth - 1), forced)
-        if bans is not None:
-            lost = probabilities * (tokens[..., None] == bans[:, None]).any(dim=2)
-            probabilities = (probabilities - lost) / (1 - lost.sum(1, keepdim=True)).clamp(min=1e-6)
+    if by_row and frontier.tokens is not None:
+        repeats = frontier.tokens[:, None]
+        bans = repeats if bans is None else torch.cat([bans, repeats], dim=1)
+    if bans is not None:
+        lost = probabilities * (tokens[..., None] == bans[:, None]).any(dim=2)
+        probabilities = (probabilities - lost) / (1 - lost.sum(1, keepdim=True)).clamp(min=1e-6)
     probabilities = probabilities.clamp(max=1)
     if forced is None:
         return probabilities, tokens

@@ -50,6 +50,7 @@ def grown(
         old.indices,
         old.path_probs,
         old.histories,
+        old.tokens if by_row else None,
         old_width,
         probabilities,
         tokens,
@@ -92,6 +93,7 @@ def _grow(
     old_indices,
     old_path_probs,
     old_histories,
+    repeats,
     old_width,
     probabilities,
     tokens,
@@ -135,6 +137,8 @@ def _grow(
         ban = banned(bans, first + tl.arange(0, _TILE)[None, :], history, length, forced)
         is_banned |= tl.max((token[:, :, None] == ban[:, None, :]).to(tl.int32), 2)
         first += _TILE
+    if repeats is not None:
+        is_banned |= (token == tl.load(repeats + owner)).to(tl.int32)
     lost = tl.where(is_banned > 0, probability, 0)
     probability = (probability - lost) / tl.maximum(1 - tl.sum(lost, 1, keep_dims=True), 1e-6)
     probability = tl.where(

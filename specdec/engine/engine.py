@@ -15,8 +15,10 @@ from weakref import WeakSet
 import torch
 
 from specdec.decoding import rescoring
+from specdec.decoding.acceptance import CustomRule
 from specdec.decoding.beam_native import NativeBeamStep
 from specdec.decoding.beam_torch import TorchBeamStep
+from specdec.decoding.custom_step import CustomRuleStep
 from specdec.decoding.members import Members
 from specdec.decoding.native import NativeStep
 from specdec.decoding.request import Request
@@ -40,6 +42,8 @@ def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
     if request.settings.beams:
         in_c = model.native and not request.rules.renormalizes
         return NativeBeamStep if in_c else TorchBeamStep
+    if isinstance(request.settings.acceptance, CustomRule):
+        return CustomRuleStep
     if model.native:
         return NativeStep
     return SamplingStep if request.sampler else TorchStep

@@ -57,7 +57,8 @@ def test_every_flag_in_the_help_is_documented(capsys):
 
     commands = re.findall(r"^    ([a-z]+)\b", shown(), re.MULTILINE)
     flags = set(re.findall(r"^  (?:-\w \w+, )?(--[a-z-]+)", "".join(map(shown, commands)), re.M))
-    assert {flag(field.name) for field in fields(Options)} <= flags
+    # A rule is a Python function, which only the API and fairseq's commands take.
+    assert {flag(field.name) for field in fields(Options)} - flags == {"--acceptance"}
     # These two go by -i and -o.
     assert flags - set(re.findall(r"--[a-z-]+", "".join(PAGES.values()))) <= {"--input", "--output"}
 

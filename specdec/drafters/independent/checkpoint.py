@@ -1,7 +1,8 @@
 """A Spec-Drafter's checkpoint: ours, or one in the `block` format of the SpecDec authors."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,21 +15,60 @@ from specdec.loaders.fairseq.transformer import TransformerWeights, table_sizes,
 from specdec.loaders.tensors import refuse_unread
 from specdec.model.backend import Backend
 from specdec.model.build import build_model
-from specdec.model.config import AbsolutePositions, ModelConfig, StackConfig
+from specdec.model.config import AbsolutePositions, ModelConfig, RelativePositions, StackConfig
 
 FORMAT_VERSION = 1
 RELEASED_BLOCK_SIZE = 25
+# Optional settings: a `LayerDesign` as JSON, and the name of a subclass of `SpecDrafter`.
+DESIGN_SETTING, CLASS_SETTING = "layer_design", "drafter_class"
+_FROM_MODEL_CONFIG = (
+    *("scaled_attention", "gated", "bias", "norm", "norm_epsilon"),
+    *("embedding_norm", "output_scale", "output_bias"),
+)
+
+
+@dataclass(frozen=True)
+class LayerDesign:
+    """What a drafter takes from the model that it starts from, and no flag can set."""
+
+    # Fields of `ModelConfig`.
+    model: dict[str, Any]
+    # None if the heads share the width out among them.
+    head_width: int | None = None
+    # The fields of `RelativePositions`.
+    relative: dict[str, Any] | None = None
+    ties_output: bool = True
+
+    @classmethod
+    def of(cls, config: ModelConfig, ties_output: bool) -> "LayerDesign":
+        heads, head_width = config.encoder.heads, config.encoder.head_width
+        is_relative = isinstance(config.positions, RelativePositions)
+        return cls(
+            {name: getattr(config, name) for name in _FROM_MODEL_CONFIG},
+            None if heads * head_width == config.width else head_width,
+            asdict(config.positions) if is_relative else None,
+            ties_output,
+        )
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "LayerDesign":
+        stored = flags.get(DESIGN_SETTING)
+        return cls(**json.loads(stored)) if stored else cls({})
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
 
 def config_from_flags(flags: Mapping[str, Any], vocab_sizes: tuple[int, int]) -> SpecDrafterConfig:
     """The model that these flags of fairseq-train describe."""
-    width = flags["encoder_embed_dim"]
+    width, design = flags["encoder_embed_dim"], LayerDesign.from_flags(flags)
 
     def stack(name: str, side: str, vocab_size: int) -> StackConfig:
         heads, pre_norm = flags[f"{name}_attention_heads"], flags[f"{name}_normalize_before"]
-        if heads < 1 or width % heads:
+        if heads < 1 or (width % heads and not design.head_width):
             raise ValueError(f"a width of {width} cannot have {heads} heads")
-        sizes = (flags[f"{name}_layers"], heads, width // heads, flags[f"{name}_ffn_embed_dim"])
+        head_width = design.head_width or width // heads
+        sizes = (flags[f"{name}_layers"], heads, head_width, flags[f"{name}_ffn_embed_dim"])
         positions = flags[f"max_{side}_positions"]
         return StackConfig(vocab_size, *sizes, positions, pre_norm=pre_norm, final_norm=pre_norm)
 
@@ -42,10 +82,42 @@ def config_from_flags(flags: Mapping[str, Any], vocab_sizes: tuple[int, int]) ->
         dropout=flags["dropout"],
         attention_dropout=flags["attention_dropout"],
         activation_dropout=flags["activation_dropout"],
+        **design.model,
     )
+    is_causal = bool(flags.get("causal_masks"))
+    if is_causal and flags["src_embedding_copy"]:
+        raise ValueError("causal masks cannot be soft copies of the source")
     return SpecDrafterConfig(
-        model, flags["block_size"], flags["src_embedding_copy"], flags["anchor_masks"]
+        model,
+        flags["block_size"],
+        copies_source=flags["src_embedding_copy"],
+        anchors_masks=flags["anchor_masks"] or is_causal,
+        is_causal=is_causal,
+        relative=RelativePositions(**design.relative) if design.relative else None,
+        flags=flags,
     )
+
+
+def class_name(network: type[SpecDrafter]) -> str:
+    return f"{network.__module__}.{network.__qualname__}"
+
+
+def _imported_class(stored: StoredModel) -> type[SpecDrafter]:
+    """The class that was trained. A checkpoint must not run code, so nothing is imported here."""
+    if (name := stored.settings.get(CLASS_SETTING)) is None:
+        return SpecDrafter
+    if found := [each for each in _subclasses(SpecDrafter) if class_name(each) == name]:
+        return found[-1]
+    raise SpecDecError(
+        f"{stored.name} was trained as a {name}, which is not imported: give fairseq the "
+        "--user-dir that it was trained with, or in Python import that class first"
+    )
+
+
+def _subclasses(network: type[SpecDrafter]) -> Iterator[type[SpecDrafter]]:
+    for each in network.__subclasses__():
+        yield each
+        yield from _subclasses(each)
 
 
 class _OwnWeights:
@@ -68,6 +140,7 @@ class _OwnWeights:
 class SpecDrafterCheckpoint:
     def __init__(self, stored: StoredModel) -> None:
         self.name, self._stored = stored.name, stored
+        self.network = _imported_class(stored)
         self.read: TransformerWeights | _OwnWeights
         if VERSION_SETTING in stored.settings:
             self.config, self.read = self._own_config(), _OwnWeights(stored)
@@ -77,9 +150,20 @@ class SpecDrafterCheckpoint:
 
     def load_model(self, backend: Backend) -> SpecDrafter:
         with out_of_memory_advice(f"the drafter {self.name} does not fit beside its verifier"):
-            model = build_model(lambda: SpecDrafter(self.config), self.read, backend)
+            if self.network is SpecDrafter:
+                model = build_model(lambda: SpecDrafter(self.config), self.read, backend)
+            else:
+                model = self._load_as_trained(backend.device)
         self.read.check_all_read()
         return model
+
+    def _load_as_trained(self, device: torch.device) -> SpecDrafter:
+        """With plain float32 modules, as packed weights and the C code would bypass a subclass."""
+        with torch.random.fork_rng(devices=[]):
+            model = self.network(self.config)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        model.load_state_dict({name: self.read(name, shape) for name, shape in shapes.items()})
+        return model.requires_grad_(False).to(device).eval()
 
     def _own_config(self) -> SpecDrafterConfig:
         check_format(self.name, "drafter", self._stored.settings[VERSION_SETTING], FORMAT_VERSION)

@@ -20,28 +20,42 @@ typedef struct {
     float *states, *positions, *masks;
 } IndependentJob;
 
-static void embed_mask(const IndependentJob *job, int64_t index, int64_t distance, float *to) {
+static void add_soft_copy(const IndependentJob *job, int64_t index, int64_t position, float *to) {
+    int64_t width = job->model->decoder.embedding.width;
+    int64_t length = job->pass.source.data[index].capacity;
+    const float *query = job->model->copy_queries.data + position * width;
+    const float *keys = job->copied[index].data, *values = keys + length * width;
+    float *weights = job->work.scratch + team.thread * job->work.scratch_each;
+    for (int64_t pos = 0; pos < length; pos++) weights[pos] = dot(query, keys + pos * width, width);
+    softmax(weights, length);
+    for (int64_t pos = 0; pos < length; pos++)
+        add_scaled(to, values + pos * width, weights[pos], width);
+}
+
+static void add_embedding(const Embedding *embedding, int64_t token, float *to) {
+    float vector[embedding->width];
+    look_up(embedding, token, vector);
+    add_scaled(to, vector, embedding->scale, embedding->width);
+}
+
+// The input at one position of a request, without the position's embedding.
+static void embed_input(const IndependentJob *job, int64_t index, int64_t position, float *to) {
     const Independent *model = job->model;
     const Embedding *embedding = &model->decoder.embedding;
     Tokens history = job->requests[index].history;
-    int64_t width = embedding->width, length = job->pass.source.data[index].capacity;
-    float vector[width];
-    memset(to, 0, sizeof(vector));
-    if (model->copy_queries.data) {
-        const float *query = model->copy_queries.data + (history.length - 1 + distance) * width;
-        const float *keys = job->copied[index].data, *values = keys + length * width;
-        float *weights = job->work.scratch + team.thread * job->work.scratch_each;
-        for (int64_t pos = 0; pos < length; pos++)
-            weights[pos] = dot(query, keys + pos * width, width);
-        softmax(weights, length);
-        for (int64_t pos = 0; pos < length; pos++)
-            add_scaled(to, values + pos * width, weights[pos], width);
+    int64_t width = embedding->width, known = history.length - 1, before = MIN(position, known);
+    memset(to, 0, width * sizeof(float));
+    if (position < known && !model->start.data) {
+        add_embedding(embedding, history.tokens[position + 1], to);
+        return;
     }
-    if (model->distances.data)
-        add_scaled(to, model->distances.data + distance * width, embedding->scale, width);
-    if (model->distances.data ? history.length > 1 : !model->copy_queries.data) {
-        look_up(embedding, model->distances.data ? last_of(history) : model->mask_token, vector);
-        add_scaled(to, vector, embedding->scale, width);
+    if (position >= known && model->copy_queries.data) add_soft_copy(job, index, position, to);
+    if (model->distances.data) {
+        add_scaled(to, model->distances.data + (position - before) * width, embedding->scale, width);
+        if (before) add_embedding(embedding, history.tokens[before], to);
+        else if (model->start.data) add_scaled(to, model->start.data, embedding->scale, width);
+    } else if (!model->copy_queries.data) {
+        add_embedding(embedding, model->mask_token, to);
     }
 }
 
@@ -53,6 +67,15 @@ static void grow_chain(const IndependentJob *job, Tree tree, int64_t first, int6
         double path_prob = tree.nodes[depth].path_prob * exp(scores.values[best] - scores.log_sum);
         tree.nodes[(*tree.size)++] = (Node){best, depth, path_prob};
     }
+}
+
+// No mask sees the token before it, so its guesses often repeat that, which text seldom does.
+static Guesses without_repeat(Guesses guesses, int64_t token) {
+    double left = 1;
+    for (int64_t i = 0; i < guesses.count; i++)
+        if (guesses.tokens[i] == token) left -= guesses.probabilities[i], guesses.probabilities[i] = 0;
+    for (int64_t i = 0; i < guesses.count; i++) guesses.probabilities[i] /= MAX(left, 1e-6);
+    return guesses;
 }
 
 // Children come after their parent, so one sweep expands the nodes from the likeliest down.
@@ -71,7 +94,8 @@ static void grow_tree(const IndependentJob *job, Tree tree, int64_t first, int64
     for (int64_t index = 0; index < *tree.size; index++) {
         int64_t depth = tree.nodes[index].depth;
         if (depth < masks && is_frontier(tree, index, depth))
-            grow(tree, index, history_of(tree, index, history), guesses[depth]);
+            grow(tree, index, history_of(tree, index, history),
+                 without_repeat(guesses[depth], depth ? tree.nodes[index].token : NO_TOKEN));
     }
 }
 
@@ -88,18 +112,13 @@ static void independent_job(void *arguments) {
     }
     barrier();
     for (int64_t index = 0; index < count; index++) {
-        Tokens history = job->requests[index].history;
         FOR_SHARE(position, job->sequences[index].count) {
             int64_t at = (job->sequences[index].first + position) * width;
             float *state = job->states + at;
-            if (position < history.length - 1) {
-                look_up(embedding, history.tokens[position + 1], state);
-                for (int64_t i = 0; i < width; i++) state[i] *= (float)embedding->scale;
-            } else {
-                embed_mask(job, index, position - (history.length - 1), state);
-            }
+            embed_input(job, index, position, state);
             memcpy(job->positions + at, embedding->positions.data + position * width, 4 * width);
             add_scaled(state, job->positions + at, 1, width);
+            if (embedding->norm.weight.data) normalize(&embedding->norm, state, state, width);
         }
     }
     barrier();
@@ -113,7 +132,8 @@ static void independent_job(void *arguments) {
         const float *state = job->states + (seq->first + MIN(position, seq->count - 1)) * width;
         memcpy(job->masks + row * width, state, 4 * width);
     }
-    compute_logits(&job->logits, (StridedView){job->masks, width, count * each}, 1);
+    compute_logits(&job->logits, (StridedView){job->masks, width, count * each},
+                   job->model->decoder.output_scale);
     FOR_SHARE(index, count) {
         Tree tree = tree_of(job->drafts, job->requests, index);
         int64_t masks = job->sequences[index].count - (tree.request->history.length - 1);
@@ -129,6 +149,7 @@ static Outcome check_independent(const Independent *model) {
     REQUIRE(embedding->positions.data && model->block_size > 0);
     REQUIRE(ABSENT_OR_HOLDS(model->distances, model->block_size * embedding->width));
     REQUIRE(ABSENT_OR_HOLDS(model->copy_queries, embedding->max_positions * embedding->width));
+    REQUIRE(ABSENT_OR_HOLDS(model->start, embedding->width));
     REQUIRE(is_index(model->mask_token, embedding->vocabulary));
     return SUCCESS;
 }
@@ -162,7 +183,8 @@ Outcome draft_independent(const Independent *model, StoreList attended, FloatBuf
     job.histories = TAKE(arena, int64_t, threads * job.longest);
     job.logits = take_logits(arena, &model->decoder.output, count * model->block_size);
     job.pass.sequences = job.sequences = TAKE(arena, Sequence, count);
-    job.pass.positions = job.positions = TAKE(arena, float, tokens * width);
+    job.positions = TAKE(arena, float, tokens * width);
+    job.pass.positions = model->start.data ? NULL : job.positions;
     job.states = TAKE(arena, float, tokens * width);
     job.masks = TAKE(arena, float, count * model->block_size * width);
     return run_on_team(arena, independent_job, &job, threads);

@@ -16,6 +16,7 @@ from specdec.decoding.tensor_rules import ruled_scores
 from specdec.drafters.independent.checkpoint import SpecDrafterCheckpoint
 from specdec.drafters.independent.model import SpecDrafter
 from specdec.drafters.independent.native import NativeIndependentDrafter, weights_struct
+from specdec.drafters.independent.subclassed import SubclassDrafter
 from specdec.drafters.tensor_tree import MOST_GUESSES, TensorTree, bare_roots
 from specdec.kernels.fusion import fused
 from specdec.model.blocks import Ragged, on_host, to_device
@@ -30,6 +31,8 @@ _SHORTEST_GRAPH_INPUT = 32
 def independent_drafter(name: str, checkpoint: SpecDrafterCheckpoint) -> Description:
     def load(verifier: EncoderDecoder) -> NewProposer:
         model = checkpoint.load_model(verifier.backend)
+        if type(model) is not SpecDrafter:
+            return lambda _: SubclassDrafter(model)
         if not verifier.native:
             return lambda workspace: IndependentDrafter(model, workspace.graphs)
         weights = weights_struct(model)
@@ -124,8 +127,8 @@ class IndependentDrafter(TensorProposer):
         stored = self._cache.source[:, rows.slots, :, :, :longest_source]
         given = histories.tokens[rows.slots], rows.lengths, layout, stored[-1], sources
         inputs, positions = decoder_inputs(model, *given)
-        states = model.decoder.runner.bidirectional(inputs, layout, (stored, sources), positions)
-        logits = model.output(states.index_select(0, places.view(-1)))
+        states = model.run_decoder(inputs, positions, layout, (stored, sources))
+        logits = model.logits(states.index_select(0, places.view(-1)))
         guesses = top_k(logits, min(MOST_GUESSES, logits.shape[1]) if roots else 1, True)
         probabilities, tokens = (each.unflatten(0, places.shape) for each in guesses)
         if not roots:  # the paper's draft: each mask's top token, whatever the logit rules say
@@ -175,7 +178,7 @@ def decode_alone(model: SpecDrafter, requests: Sequence[Request], block_size: in
         states = model.decode(encoded.select(rows), tokens, tokens == _MASK, lengths)
         for request, own in zip(going, states.split(lengths), strict=True):
             rules, history, kept = request.rules, list(request.tokens), []
-            logits = model.output(own[len(history) - 1 :][:block_size])
+            logits = model.logits(own[len(history) - 1 :][:block_size])
             for guess in logits.float().log_softmax(dim=1).cpu():
                 history.append(int(ruled_scores(guess[None], [(rules, history)]).argmax()))
                 kept.append(float(guess[history[-1]]))

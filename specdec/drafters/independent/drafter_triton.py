@@ -41,6 +41,7 @@ def decoder_inputs(
         float(decoder.embedding_scale),
         decoder.positions.weight,
         model.distances and model.distances.weight,
+        model.start and model.start.weight,
         _copy_queries.get(model),
         copied,
         copied.stride()[:3],
@@ -64,6 +65,7 @@ def _decoder_inputs(
     scale,
     position_table,
     distances,
+    start,
     queries,
     copied,
     strides,
@@ -84,7 +86,7 @@ def _decoder_inputs(
     token = tl.where(is_mask, _MASK_TOKEN, tl.load(tokens + row * capacity + 1 + column))
     vector = tl.load(embedding + token * WIDTH + features, is_feature, 0).to(tl.float32) * scale
 
-    if is_mask:
+    if is_mask:  # noqa: SIM102 (Triton decides the inner test when it compiles)
         if queries is not None:
             query = tl.load(queries + column * WIDTH + features, is_feature, 0).to(tl.float32)
             keys = (
@@ -107,12 +109,17 @@ def _decoder_inputs(
                 vector = vector * decay + tl.sum(weights[:, None] * values, 0)
                 best, total, first = new_best, total * decay + tl.sum(weights), first + _TILE
             vector /= total
-        if distances is not None:
-            last = tl.load(tokens + row * capacity + known)
-            anchor = tl.load(embedding + last * WIDTH + features, is_feature & (known > 0), 0)
-            distance = tl.load(distances + (column - known) * WIDTH + features, is_feature, 0)
-            anchor = (anchor.to(tl.float32) + distance) * scale
-            vector = anchor if queries is None else vector + anchor
+    if distances is not None:
+        before = tl.where(is_mask, known, column)
+        last = tl.load(tokens + row * capacity + before)
+        anchor = tl.load(embedding + last * WIDTH + features, is_feature & (before > 0), 0)
+        if start is not None:
+            anchor += tl.load(start + features, is_feature & (before == 0), 0)
+        distance = tl.load(distances + (column - before) * WIDTH + features, is_feature, 0)
+        anchor = (anchor.to(tl.float32) + distance) * scale
+        if queries is not None:
+            anchor += tl.where(is_mask, vector, 0)
+        vector = tl.where(is_mask, anchor, vector) if start is None else anchor
 
     position = tl.load(position_table + column * WIDTH + features, is_feature, 0)
     place = (row * tl.num_programs(1) + column) * WIDTH + features

@@ -53,9 +53,12 @@ def weights_struct(model: Any) -> Pointer:
     queries = model.copy_query and model.copy_query(decoder.positions.weight).contiguous()
     return struct(
         "Independent",
-        decoder=decoder_fields(decoder, decoder.runner, model.output, 1.0),
+        decoder=decoder_fields(
+            decoder, decoder.runner, model.output, model.config.model.output_scale
+        ),
         distances=buffer(model.distances and model.distances.weight),
         copy_queries=buffer(queries),
         mask_token=MASK_TOKEN,
         block_size=model.config.block_size,
+        **{"start": buffer(model.start.weight)} if model.start else {},
     )

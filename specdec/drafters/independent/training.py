@@ -1,91 +1,18 @@
-"""Training the independent drafter: its first weights, block masking and the glancing loss."""
+"""Training the independent drafter: block masking, and its two losses."""
 
-import logging
 import math
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from specdec.drafters.independent.model import EncodedSources, SpecDrafter
-from specdec.errors import SpecDecError
-from specdec.loaders.fairseq.stored import StoredModel
-from specdec.loaders.fairseq.transformer import TransformerWeights, layer_count
-from specdec.model.layers import fairseq_sinusoids
 
-logger = logging.getLogger(__name__)
-
-_BERT_DEVIATION = 0.02
-
-
-@torch.no_grad()
-def initialize(model: SpecDrafter, like_bert: bool) -> None:
-    """Initialise as BERT does, or as a Transformer with sinusoids, which learns faster at first."""
-    width = model.config.model.width
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding):
-            continue
-        if like_bert or module is model.copy_query:
-            module.weight.normal_(std=_BERT_DEVIATION)
-        elif name.endswith("positions"):
-            scale = model.encoder.embedding_scale / width**0.5
-            module.weight.copy_(fairseq_sinusoids(len(module.weight) + 2, width)[2:] * scale)
-        elif isinstance(module, nn.Embedding) or module is model.output:
-            module.weight.normal_(std=width**-0.5)
-        else:
-            nn.init.xavier_uniform_(module.weight)
-        if isinstance(module, nn.Linear) and module.bias is not None:
-            module.bias.zero_()
-
-
-@torch.no_grad()
-def copy_stacks(model: SpecDrafter, verifier: StoredModel, stacks: Sequence[str]) -> None:
-    """Copy the tensors of a fairseq model's "encoder" or "decoder" that match ours in shape."""
-    config = model.config.model
-    rows, width = verifier.shape("encoder.embed_tokens.weight")
-    # BART's table has a row for `<mask>` too.
-    if width != config.width or rows - config.encoder.vocab_size not in (0, 1):
-        raise SpecDecError(
-            f"the drafter cannot start from {verifier.name}: that has {rows} tokens of width "
-            f"{width}, and the drafter {config.encoder.vocab_size} of width {config.width}"
-        )
-    weights = TransformerWeights(verifier, config)
-    for stack in stacks:
-        # A table that both stacks share is listed once, as the encoder's.
-        own = {name: value for name, value in model.named_parameters() if name.startswith(stack)}
-        copied = 0
-        for name, parameter in own.items():
-            theirs = _verifier_name(name, config.decoder.layers, layer_count(verifier, "decoder"))
-            if all(key in verifier.weights for key in weights.keys(theirs)):
-                tensor = weights.unchecked(theirs, parameter.shape)
-                # The verifier's position table may be the shorter one.
-                destination = parameter[: len(tensor)] if "positions" in name else parameter
-                if tensor.shape == destination.shape:
-                    destination.copy_(tensor)
-                    copied += 1
-        logger.info("%d of the %s's %d tensors are from %s", copied, stack, len(own), verifier.name)
-
-
-def _verifier_name(name: str, own_layers: int, their_layers: int) -> str:
-    """The verifier's name for a parameter. Decoder layers are spaced evenly, ending at its last."""
-
-    def theirs(own: re.Match[str]) -> str:
-        return str(math.ceil((int(own[0]) + 1) * their_layers / own_layers) - 1)
-
-    return re.sub(r"(?<=^decoder\.layers\.)\d+", theirs, name)
-
-
-@torch.no_grad()
-def copy_authors_drafter(model: SpecDrafter, stored: StoredModel) -> None:
-    """Copy every tensor of a drafter in the authors' `block` format."""
-    weights = TransformerWeights(stored, model.config.model)
-    # A tied table is read under each of its names. The first name is copied last, and so decides.
-    for name, parameter in reversed([*model.named_parameters(remove_duplicate=False)]):
-        parameter.copy_(weights(name, parameter.shape))
-    weights.check_all_read()
+_NO_ANSWER = -1
+# Few different shapes let a CPU reuse its compiled kernels.
+_MASKS_STEP = 4
+# It keeps a block's priorities apart when the decay is 1.
+_BELOW_ONE = 0.999
 
 
 @dataclass(frozen=True)
@@ -101,12 +28,12 @@ class MaskedBlocks:
     predicted: Tensor
 
     def logits(self, model: SpecDrafter, sources: EncodedSources) -> Tensor:
-        """float32 [predicted tokens, vocabulary], row after row."""
+        """[predicted tokens, vocabulary], row after row."""
         lengths = self.present.sum(dim=1).tolist()
         states = model.decode(
             sources, self.tokens[self.present], self.masked[self.present], lengths
         )
-        return model.output(states[self.predicted[self.present]]).float()
+        return model.logits(states[self.predicted[self.present]])
 
     @property
     def answers(self) -> Tensor:
@@ -177,11 +104,52 @@ def glancing_loss(
             mistakes = blocks.mistakes(blocks.logits(model, sources)).sum(dim=1)
         torch.clear_autocast_cache()  # or, in some releases, the cached weights get no gradients
         blocks = blocks.revealing((mistakes * ratio).long())
-    logits = blocks.logits(model, sources)
-    total = F.cross_entropy(
-        logits, blocks.answers, reduction="sum", label_smoothing=label_smoothing
-    )
-    return Loss(total, len(logits))
+    return _cross_entropy(blocks.logits(model, sources), blocks.answers, label_smoothing)
+
+
+def all_prefixes_loss(
+    model: SpecDrafter,
+    sources: EncodedSources,
+    targets: Tensor,
+    lengths: Tensor,
+    place_decay: float,
+    label_smoothing: float,
+) -> Loss:
+    """For a causal drafter: a block after every prefix of targets, [rows, longest], in one pass."""
+    anchors, depths, is_real = draw_blocks(lengths, model.config.block_size, place_decay)
+    states = model.decode_blocks(sources, targets, anchors, depths)
+    columns = (anchors + depths).clamp(max=targets.shape[1] - 1)
+    answers = targets.gather(1, columns).masked_fill(~is_real, _NO_ANSWER)
+    return _cross_entropy(model.logits(states), answers.flatten(), label_smoothing)
+
+
+def draw_blocks(lengths: Tensor, block_size: int, decay: float) -> tuple[Tensor, Tensor, Tensor]:
+    """[rows] -> [rows, masks] each: a mask's prefix length, its depth, and if it is no padding.
+
+    Every prefix has a first mask, and each depth about `decay` times as many as the one before.
+    All rows get the same number of masks, as padding would cost as much as they do.
+    """
+    prefixes = torch.arange(int(lengths.max()), device=lengths.device)[:, None]
+    depths = torch.arange(block_size, device=lengths.device)
+    is_real, shares = prefixes + depths < lengths[:, None, None], decay**depths
+    wanted = max(int((is_real * shares).sum() / len(lengths)), len(prefixes))
+    count = min(wanted + -wanted % _MASKS_STEP, len(prefixes) * block_size)
+    # A block's priorities fall with depth, so a chosen mask comes with those before it.
+    draws = torch.empty(len(lengths), len(prefixes), 1, device=lengths.device).exponential_()
+    priorities = (draws + depths * math.log(decay * _BELOW_ONE)).where(depths > 0, math.inf)
+    chosen = priorities.masked_fill(~is_real, -math.inf).flatten(1).topk(count).indices
+    is_chosen_real = is_real.flatten(1).gather(1, chosen)
+    # Padding lies past its target's end, so it comes after every real mask, and none sees it.
+    return chosen // block_size, chosen % block_size, is_chosen_real
+
+
+def _cross_entropy(logits: Tensor, answers: Tensor, label_smoothing: float) -> Loss:
+    """[tokens, vocabulary] and [tokens]. On a CPU, a float32 copy would cost a sixth of a step."""
+    log_probs, counted = logits.log_softmax(dim=1), answers != _NO_ANSWER
+    losses = -log_probs.gather(1, answers.clamp(min=0)[:, None])[:, 0].float()
+    if label_smoothing:
+        losses = losses.lerp(-log_probs.mean(dim=1).float(), label_smoothing)
+    return Loss(losses[counted].sum(), int(counted.sum()))
 
 
 @torch.no_grad()

@@ -90,6 +90,7 @@ def system_figures(name: str, report: Report, inputs: int) -> Json:
         "tokens": tokens,
         "tokens_per_pass": tokens / len(lengths) if lengths else None,
         "passes_by_yield": np.bincount(lengths)[1:].tolist() if lengths else None,
+        "acceptance_by_position": own.acceptance_by_position if lengths else None,
         "equal_to_greedy": sum(a == b for a, b in zip(outputs, plain.outputs, strict=False)),
         "peak_memory_bytes": own.peak_memory.get("cpu", 0),
         "batch_seconds": own.turn_seconds,

@@ -4,8 +4,10 @@ Nothing here imports torch, so that a peer's process holds only what the peer ne
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from specdec.decoding.logit_rules import LogitRules
@@ -83,6 +85,17 @@ class Measurement:
     @property
     def tokens_per_pass(self) -> float | None:
         return self.tokens / self.passes if self.passes else None
+
+    @property
+    def acceptance_by_position(self) -> list[float]:
+        """How often a draft's first, second, ... token was accepted, once those before it were.
+
+        A token that was not drafted counts as rejected. An output's last pass is left out, as EOS
+        cuts it short.
+        """
+        lengths = Counter(length for own in self.accepted_lengths for length in own[:-1])
+        reached = list(accumulate(lengths[n] for n in range(max(lengths, default=0), 0, -1)))[::-1]
+        return [accepted / judged for judged, accepted in pairwise(reached)]
 
     def speed_up(self, baseline: "Measurement") -> float:
         """Compares the time for a token, so that a shorter output does not count as speed.

@@ -417,6 +417,8 @@ typedef struct {
     // Optional: [block_size, width], and the soft copy's queries, [max_positions, width].
     FloatBuffer distances, copy_queries;
     int64_t mask_token, block_size;
+    // Optional: [width], the first position's anchor. With it, every position reads its anchor.
+    FloatBuffer start;
 } Independent;
 
 // For each request, `attended` has a source that fills its capacity, and `copied` has the soft
