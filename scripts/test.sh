@@ -7,6 +7,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 ruff check
 ruff format --check
+oxlint --deny-warnings specdec/server/static
 mypy
 lint-imports
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile anew.

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import fields
 from urllib.parse import urlsplit
 
 import requests
@@ -18,10 +19,12 @@ UPLOAD = b'POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\n{"q
 
 
 @contextmanager
-def serving(generator, api_key=None, max_queue=64, port=0, **defaults):
-    """Yields its URL."""
-    config = Config(defaults, api_key, 2**20, max_queue)
-    service = Service(generator.with_drafter(generator.drafter), config)
+def serving(*generators, port=0, **settings):
+    """Yields its URL. The settings are the fields of `Config`, and the keywords of `generate`."""
+    own = {f.name: settings.pop(f.name) for f in fields(Config) if f.name in settings}
+    limits = {"max_body": 2**20, "max_upload": 2**21, "max_queue": 64}
+    config = Config(defaults=settings, **limits | own)
+    service = Service([each.with_drafter(each.drafter) for each in generators], config)
     with socket.create_server(("127.0.0.1", port)) as listener, service.running():
         server = new_server(service, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -42,11 +45,10 @@ def wait_for(condition, seconds=60):
         time.sleep(0.01)
 
 
-def metric(url, name):
+def metric(url, name, **labels):
     families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
-    return sum(
-        s.value for family in families for s in family.samples if s.name == f"specdec_{name}"
-    )
+    samples = (s for family in families for s in family.samples if s.name == f"specdec_{name}")
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 @contextmanager

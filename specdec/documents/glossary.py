@@ -33,6 +33,12 @@ class Glossary:
             raise SpecDecError(f"glossary must be a path or a dict, not {type(given).__name__}")
         return cls(given or {})
 
+    def overridden_by(self, other: "Glossary") -> "Glossary":
+        both = Glossary({})
+        both._targets = self._targets | other._targets
+        both._lengths = sorted({*self._lengths, *other._lengths}, reverse=True)
+        return both
+
     @property
     def is_unused(self) -> bool:
         return bool(self._targets) and not self._has_matched

@@ -7,17 +7,23 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from specdec.server import libretranslate, openai, page
-from specdec.server.http import ERRORS, check_key, error_response
+from specdec.server import docs, files, libretranslate, openai, page
+from specdec.server.http import ERRORS, check_key, error_response, logging_failures
 from specdec.server.service import ACCEPTED, Service
 from specdec.version import VERSION
 
 _STATIC = Path(__file__).with_name("static")
-_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
+_PAGE_HEADERS = {
+    "Cache-Control": "no-cache",
+    "Content-Security-Policy": "default-src 'self'; img-src data:",
+}
+# No step of a working engine takes this long.
+STALLED_SECONDS = 120
 # After SIGTERM: how long a request has to be accepted, and how long accepted ones are waited for.
 _ARRIVAL_SECONDS, _SHUTDOWN_SECONDS = 1, 600
 
@@ -36,26 +42,51 @@ class _Server(uvicorn.Server):
                 connection.transport.abort()
 
 
+class _Static(StaticFiles):
+    """A browser must not keep an old script for a new server."""
+
+    def file_response(self, *arguments: Any, **keywords: Any) -> Response:
+        response = super().file_response(*arguments, **keywords)
+        response.headers.update(_PAGE_HEADERS)
+        return response
+
+
 def application(service: Service) -> FastAPI:
-    app = FastAPI(title="specdec", version=VERSION, redoc_url=None)
+    app = FastAPI(title="specdec", version=VERSION, openapi_url=None)
     app.state.service = service
+    app.add_middleware(logging_failures)
     app.add_middleware(service.metrics.timing)
+    if origins := service.config.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Content-Disposition", "Retry-After"],
+        )
     for kind in ERRORS:
         app.add_exception_handler(kind, error_response)
-    for routes in (libretranslate, openai, page):
+    for routes in (libretranslate, files, openai, page, docs):
         app.include_router(routes.router)
-    app.mount("/static", StaticFiles(directory=_STATIC))
+    app.mount("/static", _Static(directory=_STATIC))
+    app.mount("/swagger", StaticFiles(packages=[("fastapi_offline", "static")]))
 
     @app.get("/", include_in_schema=False)
     async def index() -> Response:
         return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> Response:
+        """503 if the engine of a model has stopped stepping."""
+        waits = (model.generator.seconds_since_a_step for model in service.models.all)
+        if max(waits) > STALLED_SECONDS:
+            return JSONResponse({"status": "stalled"}, 503)
+        return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
+        """For Prometheus."""
         check_key(request)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -1,9 +1,11 @@
 """From an HTTP request to checked fields, and from an error to its protocol's response."""
 
 import json
+import logging
 import secrets
+import traceback
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -12,11 +14,16 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.options import flag
 from specdec.server.service import Service
+from specdec.server.storage import File
+
+logger = logging.getLogger(__name__)
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
@@ -29,15 +36,17 @@ _OPENAI_PARAMETERS = {"max_new_tokens": "max_tokens", "num_samples": "n", "nbest
     name: name
     for name in ("temperature", "top_p", "top_k", "seed", "beam", "source_lang", "target_lang")
 }
-_PARAMETERS = {"source_lang": "source", "target_lang": "target", "format": "format"}
-ERRORS = (SpecDecError, HTTPException, ClientDisconnect, Exception)
+_PARAMETERS = {"source_lang": "source", "target_lang": "target"} | {
+    name: name for name in ("format", "column", "encoding")
+}
+ERRORS = (SpecDecError, HTTPException, ClientDisconnect)
 
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-def documented(model: type[BaseModel]) -> dict[str, Any]:
+def documented(model: type[BaseModel], media_type: str = "application/json") -> dict[str, Any]:
     """For OpenAPI: the body that `fields` reads, with its nested models written out."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
@@ -49,34 +58,45 @@ def documented(model: type[BaseModel]) -> dict[str, Any]:
             return {key: inlined(value) for key, value in part.items()}
         return list(map(inlined, part)) if isinstance(part, list) else part
 
-    return {"requestBody": {"content": {"application/json": {"schema": inlined(schema)}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": inlined(schema)}}}}
 
 
-async def fields(request: Request, model: type[Fields]) -> Fields:
-    """Check the key, and read the fields from JSON or, outside /v1, from a form or the query."""
-    body = await _body(request)
+async def fields(
+    request: Request, model: type[Fields], take_room: Callable[[int], None] | None = None
+) -> Fields:
+    """Check the key, and read the fields from JSON or, outside /v1, from a form or the query.
+
+    With `take_room`, the request is an upload, and that function is told of the bytes that arrive.
+    """
     kind = request.headers.get("content-type", "").lower()
-    # curl calls any body a form, unless it is told otherwise.
-    is_form = kind.startswith(_FORMS) and not (
-        _is_openai(request) or body.lstrip().startswith(b"{")
-    )
     pairs: list[tuple[str, Any]] = [] if _is_openai(request) else request.query_params.multi_items()
-    if is_form and kind.startswith("multipart"):
+    body = b""
+    if kind.startswith("multipart/form-data") and not _is_openai(request):
+        pairs += await _multipart(request, take_room)
+    elif take_room:
+        raise SpecDecError("a file must come as multipart/form-data")
+    else:
         limit = service_of(request).config.max_body
-        again = Request(request.scope)  # so that a request does not keep its body while it waits
-        again._body = body  # where `Request.form` looks for it
-        async with again.form(max_files=0, max_part_size=limit) as form:
-            pairs += form.multi_items()
-    elif is_form:  # Starlette would read curl's unescaped UTF-8 as Latin-1
+        body = b"".join([chunk async for chunk in _chunks(request, limit)])
+    # curl calls any body a form, unless it is told otherwise.
+    if kind.startswith(_FORMS) and not (_is_openai(request) or body.lstrip().startswith(b"{")):
+        # Starlette would read curl's unescaped UTF-8 as Latin-1.
         with failing_as("the form is not UTF-8", UnicodeError):
             pairs += parse_qsl(body.decode(), keep_blank_values=True, errors="strict")
+        body = b""
     given = dict(pairs)
     if len(texts := [value for name, value in pairs if name == "q"]) > 1:
         given["q"] = texts
-    if body and not is_form:
+    if "column" in given:
+        given["column"] = [value for name, value in pairs if name == "column" and value]
+    if body:
         with failing_as("the body is not a JSON object", ValueError, TypeError):
             given = {**given, **from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)}
     check_key(request, given.pop("api_key", None))
+    if not _is_openai(request):
+        # `secret` is LibreTranslate's proof that a request comes from its page. Clients send
+        # a field that the user left blank as an empty string.
+        given = {k: v for k, v in given.items() if k != "secret" and (v != "" or k == "q")}
     try:
         return model.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as error:
@@ -88,7 +108,7 @@ async def fields(request: Request, model: type[Fields]) -> Fields:
 async def streamed(lines: AsyncIterator[str], media_type: str) -> Response:
     """`lines` starts with an empty line. An error before that line still sets the HTTP status."""
     await anext(lines)
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines, media_type=media_type, headers=headers)
 
 
@@ -96,9 +116,9 @@ def check_key(request: Request, given: object = None) -> None:
     if (key := service_of(request).config.api_key) is None:
         return
     bearer = request.headers.get("authorization", "").partition(" ")[2]
-    if not any(
-        secrets.compare_digest(str(each).encode(), key.encode()) for each in (bearer, given or "")
-    ):
+    # A pasted key often brings a space or a line end along.
+    offered = (str(each).strip().encode() for each in (bearer, given or ""))
+    if not any(secrets.compare_digest(each, key.encode()) for each in offered):
         raise HTTPException(401 if _is_openai(request) else 403, "the API key is missing or wrong")
 
 
@@ -112,6 +132,29 @@ async def error_response(request: Request, error: Exception) -> Response:
         status, message = _CLIENT_LEFT, "the client left"
     body = openai_error(status, message) if _is_openai(request) else {"error": message}
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+def logging_failures(app: ASGIApp) -> ASGIApp:
+    """Middleware. It logs where a bug struck, but not the message, which may quote a text."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await app(scope, receive, noting)
+        except Exception as error:
+            frames = reversed(traceback.extract_tb(error.__traceback__))
+            places = ", ".join(f"{each.filename}:{each.lineno}" for each in frames)
+            logger.error("a request failed with %s at %s", type(error).__name__, places)
+            if not has_begun:
+                await (await error_response(Request(scope), error))(scope, receive, send)
+
+    return guarded
 
 
 def error_message(request: Request, error: SpecDecError) -> str:
@@ -129,13 +172,38 @@ def _is_openai(request: Request) -> bool:
     return request.scope["path"].startswith("/v1/")
 
 
-async def _body(request: Request) -> bytes:
-    limit, body = service_of(request).config.max_body, bytearray()
-    too_large = HTTPException(413, f"the request is over {limit:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
+async def _multipart(
+    request: Request, take_room: Callable[[int], None] | None
+) -> list[tuple[str, str | File]]:
+    config = service_of(request).config
+    limit = config.max_upload if take_room else config.max_body
+    chunks = _chunks(request, limit, take_room)
+    parser = MultiPartParser(
+        request.headers, chunks, max_files=bool(take_room), max_part_size=config.max_body
+    )
+    parser.spool_max_size = limit  # so that no upload reaches the disk
+    with failing_as("the form cannot be read", MultiPartException, LookupError):
+        form = await parser.parse()
+    try:
+        return [
+            (name, own if isinstance(own, str) else File(own.filename or "", await own.read()))
+            for name, own in form.multi_items()
+        ]
+    finally:
+        await form.close()
+
+
+async def _chunks(
+    request: Request, limit: int, take_room: Callable[[int], None] | None = None
+) -> AsyncGenerator[bytes, None]:
+    size = 0
+    if int(request.headers.get("content-length", 0)) <= limit:
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                break
+            if take_room:
+                take_room(len(chunk))
+            yield chunk
+        else:
+            return
+    raise HTTPException(413, f"the request is over {limit:,} bytes")

@@ -9,11 +9,11 @@ from specdec.documents.result import DocumentResult
 _WORD = re.compile(r"\s*(\w+|\S)")
 # A result's word is looked up together with up to this many words, itself included.
 _CONTEXT = 3
-# A passage that is not found costs a search of the whole text. All warnings are listed anyway.
-_MOST_UNDERLINED = 200
+# A passage that is not found costs a search of the whole text.
+MOST_MARKED, _LONGEST_MARKED = 200, 2000
 
-# A text, whether it was drafted, and whether it is flagged.
-Run = tuple[str, bool, bool]
+# A text, whether it was drafted, and the index of its flagged passage if it has one.
+Run = tuple[str, bool, int | None]
 
 
 def runs(result: DocumentResult, outputs: Iterable[tuple[str, str]]) -> list[Run]:
@@ -22,7 +22,7 @@ def runs(result: DocumentResult, outputs: Iterable[tuple[str, str]]) -> list[Run
     found, start = [], 0
     for (drafted, flagged), run in groupby(marks):
         end = start + sum(1 for _ in run)
-        found.append((result.text[start:end], drafted == "1", bool(flagged)))
+        found.append((result.text[start:end], drafted == "1" and flagged is None, flagged))
         start = end
     return found
 
@@ -51,12 +51,21 @@ def _drafted(text: str, outputs: Iterable[tuple[str, str]]) -> list[str]:
     return drafted
 
 
-def _flagged(result: DocumentResult) -> bytearray:
-    flagged, at = bytearray(len(result.text)), 0
-    for passage in result.flagged[:_MOST_UNDERLINED]:
+def _flagged(result: DocumentResult) -> list[int | None]:
+    flagged: list[int | None] = [None] * len(result.text)
+    at = 0
+    for index, passage in enumerate(result.flagged[:MOST_MARKED]):
         # Wrapping may have put a line end and a quote mark in the place of a space.
-        pattern = re.compile(r"[\s>]+".join(map(re.escape, passage.output[:1000].split())))
-        if found := pattern.search(result.text, at):
-            start, at = found.span()
-            flagged[start:at] = b"\1" * (at - start)
+        words = r"[\s>]+".join(map(re.escape, passage.output[:_LONGEST_MARKED].split()))
+        # A short passage may also be the start of an earlier sentence, or a part of a word.
+        ways = (
+            rf"(?m)^[^\w\n]{{0,20}}({words})[^\w\n]*$",
+            rf"(?<!\w)({words})(?!\w)",
+            f"({words})",
+        )
+        is_line = not re.search(r"[.!?]", passage.output)
+        found = (re.compile(way).search(result.text, at) for way in ways[not is_line :])
+        if place := next(filter(None, found), None):
+            start, at = place.span(1)
+            flagged[start:at] = [index] * (at - start)
     return flagged

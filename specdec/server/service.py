@@ -1,10 +1,10 @@
-"""What all routes share: the model, the limits, and a place in the queue for each call."""
+"""What all routes share: the models, the limits, and a place in the queue for each call."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,46 +13,63 @@ from starlette.requests import ClientDisconnect
 
 from specdec.api import Generator
 from specdec.documents.cancel import cancellable
-from specdec.documents.translation import Translator
-from specdec.errors import SpecDecError
+from specdec.documents.glossary import Glossary
+from specdec.documents.lexicon import language_identifier
+from specdec.documents.result import Decode
+from specdec.errors import SpecDecError, option
 from specdec.job import Progress
-from specdec.server.languages import Languages
+from specdec.server.codes import matches
+from specdec.server.glossaries import read_glossaries
 from specdec.server.metrics import Metrics
+from specdec.server.models import AUTO, Model, Models, defaults_for
+from specdec.server.storage import Storage
 from specdec.server.workers import Workers
 
 T = TypeVar("T")
 
-MAX_TEXTS, MAX_OUTPUT_TOKENS, MAX_BEAMS = 128, 1024, 8
+MAX_OUTPUTS, MAX_OUTPUT_TOKENS, MAX_BEAMS = 128, 1024, 8
 # This key is in the ASGI scope of a request that has been given a place in the queue.
 ACCEPTED = "specdec.accepted"
-# The options of each way to decode.
-_WAYS = {
-    "beam": ["beam", "length_penalty", "early_stopping"],
-    "sample": ["sample", "temperature", "top_k", "top_p", "seed", "lenience"],
-    "beta": ["beta", "tau"],
-}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     # The keywords of `generate` that the command's flags have set.
-    defaults: Mapping[str, Any]
-    api_key: str | None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    api_key: str | None = None
     max_body: int
+    max_upload: int
     max_queue: int
+    # As `--glossary` takes them.
+    glossaries: Sequence[str] = ()
+    cors_origins: Sequence[str] = ()
 
 
 class Call:
-    """One client's work. Its jobs share `progress`, which counts their tokens and cancels them."""
+    """One client's work. It counts the tokens of its jobs, and can cancel them."""
 
     def __init__(self, service: "Service", client: Request) -> None:
-        self._service, self._client = service, client
-        self.progress = Progress(service.metrics.count)
+        self.service, self._client = service, client
         self.work: Future[Any] | None = None
+        self._progress: dict[Model, Progress] = {}
+        self._is_aborted = False
+
+    def progress(self, model: Model) -> Progress:
+        if model not in self._progress:
+            self._progress[model] = Progress(partial(self.service.metrics.count_output, model.name))
+        self._check()
+        return self._progress[model]
+
+    def decoder(self, model: Model) -> Decode:
+        return model.generator.decoder(self.progress(model))
+
+    def total(self, count: str) -> int:
+        """One of the counts of a `Progress`, over all models."""
+        return sum(getattr(each, count) for each in list(self._progress.values()))
 
     async def do(self, work: Callable[[], T], characters: int = 0) -> T:
         """Wait for blocking work on a text of this size, but only while the client does."""
-        self.work = self._service.workers.submit(partial(self._until_aborted, work), characters)
+        self.work = self.service.workers.submit(partial(self._until_aborted, work), characters)
         done = asyncio.wrap_future(self.work)
         left = asyncio.ensure_future(self._disconnection())
         try:
@@ -67,11 +84,17 @@ class Call:
             left.cancel()
 
     def abort(self) -> None:
-        self.progress.cancel()
+        self._is_aborted = True
+        for progress in list(self._progress.values()):
+            progress.cancel()
+
+    def _check(self) -> None:
+        if self._is_aborted:
+            raise CancelledError
 
     def _until_aborted(self, work: Callable[[], Any]) -> Any:
         # A future would keep the exception, and through its traceback the parsed document.
-        with suppress(CancelledError), cancellable(self.progress.check):
+        with suppress(CancelledError), cancellable(self._check):
             return work()
 
     async def _disconnection(self) -> None:
@@ -80,16 +103,32 @@ class Call:
 
 
 class Service:
-    def __init__(self, generator: Generator, config: Config) -> None:
-        self.generator, self.checkpoint, self.config = generator, generator.checkpoint, config
-        self.languages = Languages(self.checkpoint.tasks, config.defaults)
+    """Raises SpecDecError if the settings do not suit the models. It needs no weights for that."""
+
+    def __init__(self, generators: Sequence[Generator], config: Config) -> None:
+        self.config, defaults = config, config.defaults
+        own = [defaults_for(g, defaults) if generators[1:] else defaults for g in generators]
+        served = list(map(Model, generators, own))
+        for model in served:
+            model.generator.check(model.defaults)
+        source, target = defaults.get("source_lang"), defaults.get("target_lang")
+        self.models = Models(served, source, target)
+        if generators[1:]:
+            _check_languages(self.models, source, target)
+        # For the routes whose requests name a model.
+        self.by_name = {model.name: Models([model], source, target) for model in served}
+        if len(self.by_name) < len(served):
+            raise SpecDecError("a model is named twice")
+        self.glossaries = read_glossaries(config.glossaries, self.models)
         self._calls: set[Call] = set()
-        self.metrics = Metrics(queue_length=self._calls.__len__)
-        self.workers = Workers(config.max_queue)
+        self.workers, self.storage = Workers(config.max_queue), Storage(config.max_upload)
+        self.metrics = Metrics(self._calls.__len__, lambda: self.storage.held)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self.generator.serving():
+        language_identifier()  # or the first requests would each load a copy, side by side
+        first, *others = (model.generator for model in self.models.all)
+        with first.serving(*others):
             try:
                 yield
             finally:
@@ -112,29 +151,21 @@ class Service:
             else:
                 self._calls.discard(call)
 
-    def options(self, **given: Any) -> dict[str, Any]:
-        """The command's options, overridden by a client's. A way to decode cancels the others."""
-        given = {name: value for name, value in given.items() if value is not None}
-        options = dict(self.config.defaults)
-        if chosen := given.keys() & _WAYS:
-            ended = [name for way in _WAYS if way not in chosen for name in _WAYS[way]]
-            ended += _WAYS["beam"] * (given.get("beam") == 1)
-            ended += _WAYS["sample"] * (given.get("sample") is False)
-            options = {name: value for name, value in options.items() if name not in ended}
-        if "target_lang" in given and self.checkpoint.tasks.prefixes:
-            options.pop("prefix", None)  # the languages choose T5's prefix
-        return options | given
-
-    def translator(self, source: str | None, target: str | None, **more: Any) -> Translator:
-        """A model that lists no languages has one task, and is not told them."""
-        tasks = self.checkpoint.tasks
-        source, target = source if tasks.sources else None, target if tasks.targets else None
-        options = self.options(source_lang=source, target_lang=target, **more)
-        return self.generator.translator(options)
+    def glossary(self, target: str, terms: Mapping[str, str]) -> Glossary | None:
+        """The server's glossary for a target language, overridden by a request's terms."""
+        own = next((self.glossaries[each] for each in matches(target, self.glossaries)), None)
+        own = own or self.glossaries.get("")
+        if not terms:
+            return own
+        return own.overridden_by(Glossary(terms)) if own else Glossary(terms)
 
 
-def check_count(what: str, count: int) -> None:
-    if count > MAX_TEXTS:
-        raise SpecDecError(
-            f"{count} {what} are more than the {MAX_TEXTS} that one request may have"
-        )
+def _check_languages(models: Models, source: str | None, target: str | None) -> None:
+    if target:
+        models.check_target(target)
+    if source and target:
+        models.route(source, target)
+    elif source and not any(
+        each["code"] in (AUTO, models.default_source) for each in models.listed
+    ):
+        raise SpecDecError(f"no model reads {option('source_lang')} {source!r}")

@@ -20,6 +20,7 @@ from serving import UPLOAD, metric, serving, stalled, unanswered, wait_for
 from tiny import SENTENCES
 
 import specdec
+from specdec.documents.translation import Translator
 
 # The client calls its own `completions` deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -27,23 +28,6 @@ HOUSE, HAUS = "The house is wonderful.", "Das Haus ist wunderbar."
 EN_DE = {"source": "en", "target": "de"}
 # Minutes of work.
 LONG = " ".join(f"Boat {number} went down the river at dawn." for number in range(20_000))
-
-
-@pytest.fixture(scope="module")
-def t5():
-    return specdec.load(T5, dtype="int8", device="cpu")
-
-
-@pytest.fixture(scope="module")
-def url(t5):
-    with serving(t5, target_lang="de") as url:
-        yield url
-
-
-@pytest.fixture
-def client(url):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-        yield client
 
 
 def test_libretranslate_clients(url):
@@ -66,6 +50,65 @@ def test_a_list_of_html_with_alternatives(url, t5):
         len({text, *own}) for text, own in zip(expected, answer["alternatives"], strict=True)
     ] == [3, 1]
     assert all(re.fullmatch("<p>.*<b>.+</b>.*</p>", text) for text in answer["alternatives"][0])
+
+
+def test_what_libretranslates_page_and_apps_send(url):
+    settings = requests.get(f"{url}/frontend/settings").json()
+    assert settings["language"]["target"] == {"code": "de", "name": "German"}
+    assert settings["filesTranslation"]
+    assert {".txt", ".srt"} < set(settings["supportedFilesFormat"])
+    assert "/translate_file" in requests.get(f"{url}/spec").json()["paths"]
+    assert requests.post(f"{url}/suggest", json={"q": "a", "s": "b"}).status_code == 403
+    form = EN_DE | {"q": HOUSE, "format": "", "api_key": "", "secret": "ABC", "alternatives": "20"}
+    answer = requests.post(f"{url}/translate", files={k: (None, v) for k, v in form.items()}).json()
+    assert answer["translatedText"] == HAUS
+    assert 1 < len(answer["alternatives"]) < 8
+    answer = requests.post(f"{url}/translate", json=EN_DE | {"q": ["Yes"] * 129}).json()
+    assert answer["translatedText"] == ["Ja"] * 129
+
+
+def test_one_foreign_text_does_not_fail_a_list(url):
+    spanish = "Visitamos la ciudad vieja con nuestros amigos el domingo."
+    body = {"q": [HOUSE, spanish], "source": "auto", "target": "de", "alternatives": 1}
+    answer = requests.post(f"{url}/translate", json=body).json()
+    assert answer["translatedText"] == [HAUS, spanish]
+    assert answer["warnings"] == [[], ["other_language"]]
+    assert [each["language"] for each in answer["detectedLanguage"]] == ["en", "es"]
+    assert list(map(len, answer["alternatives"])) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "language"),
+    [("Nice post", "en"), ("", "en"), (["Das ist mein Haus.", "Wir wohnen hier."], "de")],
+)
+def test_a_detected_language_is_one_that_is_served(url, text, language):
+    assert requests.post(f"{url}/detect", json={"q": text}).json()[0]["language"] == language
+
+
+def test_cors_is_off_unless_an_origin_is_named(url, t5):
+    def allowed(url, origin):
+        asking = {"Access-Control-Request-Method": "POST", "Origin": origin}
+        asking["Access-Control-Request-Headers"] = "authorization, x-stainless-os"
+        answers = [
+            requests.options(f"{url}/translate", headers=asking),
+            requests.post(f"{url}/translate", json={}, headers={"Origin": origin}),
+        ]
+        return [answer.headers.get("Access-Control-Allow-Origin") for answer in answers]
+
+    site = "https://example.org"
+    assert allowed(url, site) == [None, None]
+    with serving(t5, cors_origins=[site]) as other:
+        assert allowed(other, site) == [site, site]
+        assert allowed(other, "https://example.com") == [None, None]
+
+
+def test_a_bug_is_logged_without_the_text(url, monkeypatch, caplog):
+    monkeypatch.setattr(Translator, "parse", lambda self, text, *_: {}[text])
+    answer = requests.post(f"{url}/translate", json=EN_DE | {"q": "My secret"})
+    assert (answer.status_code, list(answer.json())) == (500, ["error"])
+    assert "KeyError" in caplog.text
+    assert "libretranslate.py" in caplog.text
+    assert "secret" not in caplog.text + answer.text
 
 
 def test_forms_as_curl_sends_them(url):
@@ -112,7 +155,7 @@ def test_other_families(tiny):
     with serving(specdec.load(tiny("nllb")), max_new_tokens=5, target_lang="zh-TW") as url:
         about = requests.get(f"{url}/page/about").json()
         names = {each["code"]: each["name"] for each in about["languages"]}
-        assert names[about["target"]] == "Chinese (Traditional)"
+        assert names[about["pair"][1]] == "Chinese (Traditional)"
         answer = requests.post(f"{url}/translate", json=body | {"q": "Hello", "source": "auto"})
         assert answer.json()["detectedLanguage"]["language"] == "en"
 
@@ -135,8 +178,11 @@ def test_a_multipart_form(url):
         (EN_DE | {"q": "a", "target": "es"}, 400, "en to de"),
         (EN_DE | {"q": "a", "format": "pdf"}, 400, "format:"),
         (EN_DE | {"q": "a", "formality": "low"}, 400, "formality: not supported"),
-        (EN_DE | {"q": "a", "alternatives": 8}, 400, "less than 8"),
-        (EN_DE | {"q": ["a"] * 129}, 400, "the 128"),
+        ({"q": "a", "source": "xx", "target": "xx"}, 400, "target 'xx' is not served"),
+        ({"q": "a", "source": "xx", "target": "de"}, 400, "no model translates 'xx'"),
+        ({"q": "a", "source": "auto", "target": "xx"}, 400, "target 'xx' is not served"),
+        (EN_DE | {"q": "a", "glossary": {"a": " "}}, 400, "blank term"),
+        (EN_DE | {"q": "a", "glossary": "terms.tsv"}, 400, "glossary:"),
         (EN_DE | {"q": "a\0"}, 400, "NUL"),
         (EN_DE | {"q": "\ud800"}, 400, "not a JSON object"),
         (EN_DE | {"q": "a" * 2**20}, 413, "over 1,048,576 bytes"),
@@ -200,7 +246,8 @@ def test_chat_with_a_task_a_prediction_and_a_stream(client, url):
         ({"stop": ["."]}, "stop: not supported"),
         ({"logprobs": 0}, "logprobs: not supported"),
         ({"presence_penalty": 1}, "presence_penalty: not supported"),
-        ({"max_tokens": 1025}, "less than or equal to 1024"),
+        ({"extra_body": {"tool_choice": "required"}}, "tool_choice: not supported"),
+        ({"prompt": ["a"] * 129}, "more than the 128"),
         ({"extra_body": {"beam": 9}}, "less than or equal to 8"),
         ({"n": 2}, "needs a temperature"),
         ({"n": 2, "temperature": 1, "stream": True}, "stream takes one"),
@@ -212,12 +259,6 @@ def test_a_parameter_that_is_not_honoured_is_refused(client, options, message):
     with pytest.raises(openai.APIStatusError, match=message) as raised:
         client.completions.create(**{"model": T5, "prompt": HOUSE} | options)
     assert raised.value.type == "invalid_request_error"
-
-
-def test_a_conversation_is_refused(client):
-    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-    with pytest.raises(openai.BadRequestError, match="no conversation"):
-        client.chat.completions.create(model=T5, messages=turns)
 
 
 def test_under_load_each_response_is_the_apis(url, client, t5):
@@ -258,7 +299,7 @@ def test_a_long_document_starves_nobody_and_its_client_frees_its_place(t5):
 
 def test_the_key_is_asked_for_in_each_protocols_way(t5):
     with serving(t5, api_key="sésame") as url:
-        assert LibreTranslateAPI(url, "sésame").translate(HOUSE, "en", "de") == HAUS
+        assert LibreTranslateAPI(url, "sésame ").translate(HOUSE, "en", "de") == HAUS
         with pytest.raises(AuthorizationException):
             LibreTranslator("en", "de", api_key="other", custom_url=f"{url}/").translate(HOUSE)
         with pytest.raises(openai.AuthenticationError):
@@ -281,6 +322,7 @@ def test_the_routes_describe_themselves(url):
 def test_on_sigterm_the_command_waits_only_for_accepted_work_and_logs_no_text(t5, monkeypatch):
     monkeypatch.setenv("SPECDEC_API_KEY", "key")
     command = [sys.executable, "-m", "specdec", "serve", T5, "--port", "0", "--dtype", "int8"]
+    command += ["--cors-origin", "https://Example.org:443/"]
     with (
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
         ThreadPoolExecutor() as pool,
@@ -289,6 +331,10 @@ def test_on_sigterm_the_command_waits_only_for_accepted_work_and_logs_no_text(t5
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
             key, text = {"Authorization": "Bearer key"}, LONG[:3000]
+            origin = {"Origin": "https://example.org"}
+            assert requests.get(url, headers=origin).headers["Access-Control-Allow-Origin"]
+            unused = EN_DE | {"q": HOUSE, "glossary": {"secret": "Geheimnis"}}
+            assert requests.post(f"{url}/translate", json=unused, headers=key).ok
             clients.enter_context(stalled(url, UPLOAD))
             answer = pool.submit(
                 requests.post, f"{url}/translate", params=EN_DE | {"q": text}, headers=key

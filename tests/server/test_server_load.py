@@ -12,7 +12,6 @@ import requests
 from document_tools import T5
 from serving import UPLOAD, metric, serving, stalled, unanswered, wait_for
 
-import specdec
 from specdec.documents.summary import Summarizer
 from specdec.documents.translation import Translator
 from specdec.loaders.tokenizer import Tokenizer
@@ -22,11 +21,6 @@ EN_DE = {"source": "en", "target": "de"}
 HOUSE, HAUS = "The house is wonderful.", "Das Haus ist wunderbar."
 LINES = "house\n" * 149_000
 PARAGRAPH = "the boat went down the river " * 35_000
-
-
-@pytest.fixture(scope="module")
-def t5():
-    return specdec.load(T5, dtype="int8", device="cpu")
 
 
 @pytest.fixture
