@@ -103,6 +103,21 @@ def _block_repeated_ngrams(module: Any, execute: Execute) -> None:
     module.NGramRepeatBlock._no_repeat_ngram = block
 
 
+def _copy_settings_alone(module: Any, execute: Execute) -> None:
+    """omegaconf copies a setting with the whole tree around it, and then drops that tree."""
+    import copy
+    from types import SimpleNamespace
+
+    from omegaconf import basecontainer
+
+    def deepcopy(node: Any) -> Any:
+        parent = node._get_parent()
+        return copy.deepcopy(node, {id(parent): parent})
+
+    execute(module)
+    vars(basecontainer)["copy"] = SimpleNamespace(deepcopy=deepcopy)
+
+
 def _restore_find_module(module: Any, execute: Execute) -> None:
     """Hydra's plugin scan calls a method that Python 3.12 removed."""
     import importlib
@@ -124,6 +139,7 @@ _FIXES = {
     "hydra.conf": _allow_dataclass_defaults,
     "fairseq.dataclass.configs": _allow_dataclass_defaults,
     "fairseq.models.transformer.transformer_config": _allow_dataclass_defaults,
+    "fairseq.dataclass.utils": _copy_settings_alone,
     "fairseq.checkpoint_utils": _allow_checkpoint_contents,
     "fairseq.modules.transformer_layer": _drop_encoder_fast_path,
     "fairseq.distributed.utils": _broadcast_with_torch,
