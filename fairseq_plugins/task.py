@@ -80,6 +80,8 @@ class SpecDecConfig(TranslationConfig):
     lenience: Optional[float] = described(None, "with --sampling, lossy below 1: up to p/L a token")
     verifier: Optional[str] = described(None, "the frozen model that a drafter is trained for")
     verifier_revision: Optional[str] = described(None, "its branch, tag or commit on the hub")
+    # fairseq's default of -1 fails on data with several shards.
+    upsample_primary: int = described(1, "how many times to train on the first shard in an epoch")
     seed: int = II("common.seed")
     num_shards: int = II("dataset.num_shards")
     shard_id: int = II("dataset.shard_id")
