@@ -218,7 +218,8 @@ class Generator:
         """Translate a document of any length, and keep its markup and placeholders.
 
         text: a string, or a file's bytes. For bytes, the result's `data` is the translated file.
-        format: "text", "markdown", "html", "srt", "vtt", "po" or "csv".
+        format: "text", "markdown", "html", "srt", "vtt", "po", "csv", "json", "arb", "xliff",
+            "android", "properties" or, only for bytes, "docx", "pptx" or "xlsx".
         column: for "csv", the name of the column to translate, or a list of them.
         glossary: terms and their translations, as a dict or a file with a tab between the two.
         The other options are `generate`'s, such as `source_lang` and `target_lang`.
@@ -228,7 +229,7 @@ class Generator:
         translator = self.translator(options, Glossary.of(glossary))
         columns: Any = column if isinstance(column, list | tuple | None) else [column]
         text, file = _opened(text, format)
-        document = translator.parse(text, format, columns or (), file and file.encoding)
+        document = translator.parse(text, format, columns or (), file.encoding if file else None)
         result = translator.translate(document, self.decoder())
         return replace(result, data=file.encoded(result.text)) if file else result
 
@@ -237,7 +238,7 @@ class Generator:
     ) -> DocumentResult:
         """Summarize a document of any length. The options are `generate`'s.
 
-        format: "text", "markdown", "html", "srt" or "vtt". The summary is plain text.
+        format: "text", "markdown", "html", "srt", "vtt" or "docx". The summary is plain text.
         """
         if format not in formats.PROSE:
             raise SpecDecError(f"summarize takes {', '.join(formats.PROSE)}, not {format!r}")

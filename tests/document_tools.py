@@ -5,6 +5,7 @@ import io
 import re
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.front_matter import front_matter_plugin
 
 from specdec.checks import text_warnings
+from specdec.documents.formats.files import DocumentFile
 from specdec.documents.glossary import Glossary
 from specdec.documents.translation import Translator
 from specdec.loaders.opening import open_verifier
@@ -54,7 +56,9 @@ def _checkpoint():
     return checkpoint
 
 
-def translated(text, model, format="text", column=None, glossary=None, target_lang="de"):
+def translated(
+    text, model, format="text", column=None, glossary=None, target_lang="de", encoding=None
+):
     """`model` is a function from text to text."""
 
     def decode(_, inputs):
@@ -64,7 +68,16 @@ def translated(text, model, format="text", column=None, glossary=None, target_la
             yield SimpleNamespace(token_ids=[*map(ord, output)], warnings=warnings)
 
     translator = Translator(_checkpoint(), Options(target_lang=target_lang), Glossary.of(glossary))
-    return translator.translate(translator.parse(text, format, [column] if column else []), decode)
+    return translator.translate(
+        translator.parse(text, format, [column] if column else [], encoding), decode
+    )
+
+
+def translated_file(data, model, format, **options):
+    """The result has the translated file as its `data`."""
+    file = DocumentFile.of("the file", data, format)
+    result = translated(file.text, model, format, encoding=file.encoding, **options)
+    return replace(result, data=file.encoded(result.text))
 
 
 def hostile(rng):

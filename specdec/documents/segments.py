@@ -70,6 +70,8 @@ class Segment:
     line: int
     # Spells a translation for its place in the file. None if that cannot be done safely.
     write: Callable[[Sequence[Part]], str | None] = written
+    # What a report shows, if `source` is not for people to read.
+    shown: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,8 @@ class Missed:
 
     source: str
     line: int
+    # As for a segment.
+    shown: str = ""
 
 
 Piece: TypeAlias = str | Segment | Field | Missed
@@ -101,6 +105,10 @@ def leaves_of(pieces: Iterable[Piece]) -> Iterator[Segment | Missed]:
             yield from leaves_of(piece.pieces)
         elif not isinstance(piece, str):
             yield piece
+
+
+def shown(leaf: Segment | Missed) -> str:
+    return (leaf.shown or leaf.source).strip()
 
 
 def segments_of(pieces: Iterable[Piece]) -> Iterator[Segment]:

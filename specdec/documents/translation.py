@@ -33,6 +33,7 @@ from specdec.documents.segments import (
     plain_text,
     segments_of,
     segments_with_fallback,
+    shown,
     written,
 )
 from specdec.documents.sentences import Range, sentence_ranges
@@ -311,7 +312,7 @@ def _flagged(pieces: Iterable[Piece], done: Mapping[Segment, _Done]) -> tuple[Pa
 
 
 def _kept(leaf: Segment | Missed) -> _Done:
-    text = leaf.source.strip()
+    text = shown(leaf)
     return _Done(None, (_passage(leaf.line, text, text, {"untranslated"}),))
 
 

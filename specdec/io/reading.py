@@ -34,12 +34,13 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+PDF_ADVICE = "Use the file that it was made from, or its text: `pdftotext FILE.pdf` writes FILE.txt"
 # File types that are not text, though an encoding such as Latin-1 can decode any bytes.
 _SIGNATURES = {
-    b"%PDF-": "a PDF file",
-    b"{\\rtf": "an RTF file",
-    b"PK\x03\x04": "a ZIP archive, as .docx, .xlsx, .odt and .epub files are",
-    b"\xd0\xcf\x11\xe0": "an Office file, such as .doc or .xls",
+    b"%PDF-": f"a PDF file, and there is no format for that. {PDF_ADVICE}",
+    b"{\\rtf": "an RTF file: save it as .docx",
+    b"PK\x03\x04": "a ZIP archive. If it is a .docx, .pptx or .xlsx file, name it so",
+    b"\xd0\xcf\x11\xe0": "an old Office file: save it as .docx, .pptx or .xlsx",
 }
 # Re-saving is advised first, as a model's files have no flag for their encoding.
 _ADVICE = "save the file as UTF-8, or name an input's encoding with --encoding"
@@ -200,7 +201,7 @@ def decoded(
         raise _too_long(name)
     for signature, kind in _SIGNATURES.items():
         if data.startswith(signature):
-            raise SpecDecError(f"{name} is {kind}, and there is no format for that")
+            raise SpecDecError(f"{name} is {kind}")
     encoding = _known_encoding(name, data, given) or declared(data) or "utf-8"
     with failing_as(f"cannot read {name}", LookupError, UnicodeError):
         # The BOM is a part of the text, so the codec must neither drop nor add one.

@@ -27,6 +27,8 @@ NAMES = {
     "html": ["index.html.de"],
     "srt": ["film.2019.en.srt"],
     "csv": ["a.tsv.gz"],
+    "docx": ["Report.DOCX", "form.docm"],
+    "json": ["en.json", "menu.json.en"],
 }
 
 
@@ -38,7 +40,7 @@ def test_the_name_gives_the_format(format, name):
 @pytest.mark.parametrize(
     "extension",
     [
-        *[".arb", ".properties", ".ini", ".ssa", ".adoc", ".eml", ".pdf", ".docx", ".json", ".py"],
+        *[".yaml", ".strings", ".ini", ".ssa", ".adoc", ".eml", ".pdf", ".epub", ".py"],
         *[".js", ".rs", ".lua", ".asm", ".css", ".log", ".1", ".c++", ".unheard-of"],
     ],
 )
@@ -50,7 +52,7 @@ def test_another_format_is_refused_by_name_with_no_way_to_damage_it(extension):
 
 @pytest.mark.parametrize(
     ("name", "extension"),
-    [("menu.json.en", ".json"), (".env", ".env")],
+    [("menu.yaml.en", ".yaml"), (".env", ".env")],
 )
 def test_an_extension_is_found_where_it_hides(name, extension):
     with pytest.raises(SpecDecError, match=f"no format for {extension} files"):
@@ -76,6 +78,7 @@ def test_a_pdf_is_refused_before_it_is_decoded(command, tmp_path, task, name, fl
     assert (code, out) == (2, "")
     assert re.search(r"no format for \.pdf|is a PDF file", err)
     assert "--" not in err
+    assert "`pdftotext FILE.pdf`" in err
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def test_a_cell_becomes_neither_two_nor_a_formula(document, expected):
         ("csv", "text", 'id,text\n1,a\n2,"b\n3,c', "quoted field at line 3"),
         ("csv", "text", "id,text\n1,a, b", "line 2 has 3 fields"),
         ("text", "text", "a", "column is for CSV"),
-        ("docx", None, "a", "format must be one of"),
+        ("pdf", None, "a", "format must be one of"),
         ("srt", None, "Hello", "line 1 is not in a cue"),
         ("srt", None, "1\n0:0:1,0 --> 0:0:2,0\na\n\n2\n00:00:03,000 -> 00:00:04,000\nb", "line 6"),
         ("vtt", None, "00:01.000 --> 00:02.000\na", "starts with WEBVTT"),

@@ -16,7 +16,7 @@ from icu4py.messageformat import MessageFormat
 
 import specdec
 from specdec.documents.formats import Context, format_named, parse
-from specdec.documents.formats.po.directives import format_string
+from specdec.documents.formats.messages.directives import format_string
 from specdec.documents.segments import assemble, segments_of
 
 FORMAT = format_named("po")

@@ -18,9 +18,17 @@ FORMATS = {
     "vtt": ("subtitles.VTT", ".vtt"),
     "po": ("po.FORMAT", ".po .pot"),
     "csv": ("table.format_for", ".csv .tsv .tab"),
+    "docx": ("office.format_for", ".docx .docm .dotx .dotm"),
+    "pptx": ("office.format_for", ".pptx .pptm .potx .ppsx"),
+    "xlsx": ("office.format_for", ".xlsx .xlsm .xltx"),
+    "json": ("catalogs.json.JSON", ".json"),
+    "arb": ("catalogs.json.ARB", ".arb"),
+    "xliff": ("catalogs.xliff.FORMAT", ".xlf .xliff"),
+    "android": ("catalogs.android.FORMAT", ".xml"),
+    "properties": ("catalogs.properties.FORMAT", ".properties"),
 }
 # The formats that hold one running text, which can be summarized.
-PROSE = ("text", "markdown", "html", "srt", "vtt")
+PROSE = ("text", "markdown", "html", "srt", "vtt", "docx")
 
 
 class NoFormat(SpecDecError):
@@ -87,7 +95,7 @@ class Document:
 def format_named(name: str, context: Context | None = None) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise SpecDecError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {name!r}")
-    module, attribute = FORMATS[name][0].split(".")
+    module, attribute = FORMATS[name][0].rsplit(".", 1)
     found = getattr(import_module(f"{__name__}.{module}"), attribute)
     return found if isinstance(found, Format) else found(context or Context())
 

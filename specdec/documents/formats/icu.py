@@ -39,7 +39,7 @@ _ARGUMENT = re.compile(r"\{\s*+(?P<name>[\w.-]*+)(?:[^{}]|\{[^{}]{0,999}+\}){0,9
 _TEXT = re.compile(r"[^{}#'\r\n]+|''|.", re.DOTALL)
 _QUOTED = re.compile(r"'((?:[^']++|'')*+)'?")
 _LINE_BREAK = re.compile(r"(?<!\s)[ \t]*+[\r\n]\s*+")
-_CATEGORIES = ("zero", "one", "two", "few", "many", "other")
+CATEGORIES = ("zero", "one", "two", "few", "many", "other")
 _DEEPEST = 10
 # Choices multiply, so more than this in one sentence are translated apart from it.
 _MOST_MOVED = 2
@@ -260,8 +260,8 @@ def _branches(choice: _Choice, language: str | None) -> Iterator[tuple[str, str,
         yield from ((key, key, None) for key in choice.branches)
         return
     exact = {key: key for key in choice.branches if key.startswith("=")}
-    categories = _categories(language, choice.kind) or {
-        key: _categories("en", choice.kind).get(key, ()) for key in choice.branches.keys() - exact
+    categories = categories_of(language, choice.kind) or {
+        key: categories_of("en", choice.kind).get(key, ()) for key in choice.branches.keys() - exact
     }
     # "One file" will not do for 21 or for 0, which some languages put with 1.
     is_only_for_one = choice.kind == "plural" and _names(choice, "other") - _names(choice, "one")
@@ -269,12 +269,12 @@ def _branches(choice: _Choice, language: str | None) -> Iterator[tuple[str, str,
         exact.setdefault(f"={1 + choice.offset}", "one")
     for key, source_key in exact.items():
         yield key, source_key, int(key[1:]) if key[1:].isdecimal() else None
-    for key in filter(categories.__contains__, _CATEGORIES):
+    for key in filter(categories.__contains__, CATEGORIES):
         free = [n for n in categories[key] if f"={n + choice.offset}" not in exact]
         if categories[key] and not free:
             continue
         number = 1 if key == "one" and 1 in free else next(iter(free), SAMPLE_NUMBERS[0])
-        english = next(k for k, own in _categories("en", choice.kind).items() if number in own)
+        english = next(k for k, own in categories_of("en", choice.kind).items() if number in own)
         # Only a source in another language has plural branches beyond "one".
         wanted = [key] * (choice.kind == "plural" and key != "one") + [english, "other"]
         yield key, next(filter(choice.branches.__contains__, wanted)), number + choice.offset
@@ -287,7 +287,7 @@ def _names(choice: _Choice, key: str) -> set[str]:
 
 
 @cache
-def _categories(language: str | None, kind: str) -> dict[str, tuple[int, ...]]:
+def categories_of(language: str | None, kind: str) -> dict[str, tuple[int, ...]]:
     """The sample numbers in each of a language's categories. A category for fractions has none."""
     try:
         locale = Locale.parse(language, sep="-")

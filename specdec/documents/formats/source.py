@@ -33,7 +33,7 @@ TAG = re.compile(
     r"[A-Za-z][\w:-]{0,40}(?:[\s.=/][^<>\n]{0,1000})?)>"
 )
 # What a subscript or a superscript makes one word with. After anything else, it is a footnote.
-_BASES = {"sub": re.compile(r"\w*\Z"), "sup": re.compile(r"\b(?:\w*\d|[b-z]|[ckm]m)\Z")}
+BASES = {"sub": re.compile(r"\w*\Z"), "sup": re.compile(r"\b(?:\w*\d|[b-z]|[ckm]m)\Z")}
 
 
 class Line(NamedTuple):
@@ -167,20 +167,20 @@ def paired(
         opening, index, size_before, ink_before = stack[depth]
         del stack[depth:]
         is_icon = opening.is_icon(written(parts[-1:]) if len(parts) == index + 2 else "")
-        if ink > ink_before and opening.holds_prose and not (is_icon or opening.name in _BASES):
+        if ink > ink_before and opening.holds_prose and not (is_icon or opening.name in BASES):
             parts[index] = opening.markup("open")
             parts.append(Markup("close", item.source))
             continue
         held = [*parts[index:], item.markup("close")]
         del parts[index:]
-        if opening.name not in _BASES:
+        if opening.name not in BASES:
             parts.append(
                 joined("word" if size > size_before and not is_icon else "point", held, escape)
             )
         elif (
             parts
             and isinstance(last := parts[-1], str)
-            and (base := _BASES[opening.name].search(last[-40:]))
+            and (base := BASES[opening.name].search(last[-40:]))
         ):
             formula = joined("word", [base[0], *held], escape)
             parts[-1:] = filter(None, [last.removesuffix(base[0]), formula])

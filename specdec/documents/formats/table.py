@@ -70,14 +70,10 @@ def _parse(text: str, context: Context) -> list[Piece]:
             )
             quote = shared(quoting)
             if not is_quoted and quoting.needs_quotes(value):
-                quote = partial(_unless_unchanged, quoting, value)
+                quote = partial(plain.spelled, value, value, quoting.written)
             inner = tuple(plain.parse(value, first_line=line, language=context.target_lang))
             pieces.replace(*field.span("whole" if is_quoted else 0), Field(inner, quote))
     return pieces.finish()
-
-
-def _unless_unchanged(quoting: _Quoting, source: str, value: str) -> str:
-    return value if value == source else quoting.written(value)
 
 
 def _structure(columns: Sequence[str], text: str) -> object:

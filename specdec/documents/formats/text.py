@@ -48,6 +48,11 @@ def parse(
     return pieces.finish()
 
 
+def spelled(source: str, value: str, quote: Callable[[str], str], translation: str) -> str:
+    """For a `Field`: a value that has not changed keeps the file's own spelling."""
+    return source if translation == value else quote(translation)
+
+
 def _rows(text: str) -> Iterator[Row]:
     """An ICU message over several lines is one row."""
     return map(Row.of, icu.joined(lines_of(text), text))

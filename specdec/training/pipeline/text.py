@@ -35,10 +35,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A corpus may have any extension, such as .source. But these would be read with their syntax.
-_NOT_LINES = (
-    ".adoc .doc .docx .epub .json .jsonl .odt .parquet .pdf .rst .rtf .tex .tmx .xlf .xliff .xls "
-    ".xlsx .xml .yaml .yml"
-)
+_NOT_LINES = ".adoc .doc .epub .jsonl .odt .parquet .pdf .rst .rtf .tex .tmx .xls .yaml .yml"
 _MOST_NAMED, _LINES_COMPARED = 3, 256
 # Prose shrinks by less than this.
 _GZIP_RATIO = 5

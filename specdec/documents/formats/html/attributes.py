@@ -5,9 +5,9 @@ from functools import partial
 from itertools import groupby
 
 from specdec.documents.formats.html.elements import Element, Elements
-from specdec.documents.formats.html.languages import direction_of, language_of
 from specdec.documents.formats.html.text import parts_of, unescape_value
 from specdec.documents.formats.html.tokens import text_tokens
+from specdec.documents.formats.languages import direction_of, language_of
 from specdec.documents.formats.source import Pieces
 from specdec.documents.formats.tag import Attribute, Tag, names
 from specdec.documents.segments import Field, Missed, Piece, written

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from specdec.documents.formats.html.languages import language_of
+from specdec.documents.formats.languages import language_of
 from specdec.documents.formats.tag import NOT_PROSE, Tag, names
 
 # prose: it is translated. The others stay as they are: as a word of a sentence, at a point between

@@ -1,20 +1,18 @@
 """gettext catalogs. Only entries without a translation are filled in, and they are marked fuzzy."""
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 from specdec.documents.formats import Context, Format
+from specdec.documents.formats.messages import JAVA_CHOICE, Dialect, sphinx
+from specdec.documents.formats.messages.plurals import Count, source_of
 from specdec.documents.formats.po import header
 from specdec.documents.formats.po.entries import Entry, entries_of, quoted
-from specdec.documents.formats.po.messages import Dialect
-from specdec.documents.formats.po.plurals import Count, source_of
 from specdec.documents.formats.source import Pieces, line_end_of
 from specdec.documents.segments import Field, Missed, Piece, Segment, leaves_of
 
 # Here a translation is the translators' names.
 _CREDITS = {"translator-credits", "translator_credits", "Your names", "Your emails"}
-_JAVA_CHOICE = re.compile(r"\{\d+, *choice,")
 
 
 def parse(text: str, context: Context) -> list[Piece]:
@@ -62,8 +60,14 @@ def structure(text: str) -> object:
     return found
 
 
+def _dialect_of(entry: Entry) -> Dialect:
+    flags, msgid = entry.flags, entry.values["msgid"]
+    is_rst = entry.is_from_rst or sphinx.is_used_in(msgid) or "rst-text" in flags
+    return Dialect.of(msgid, flags, is_rst)
+
+
 def _is_sound(entry: Entry) -> bool:
-    dialect = Dialect.of(entry)
+    dialect = _dialect_of(entry)
 
     def shape(text: str) -> object:
         return dialect.syntax_of(text), text.startswith("\n"), text.endswith("\n")
@@ -84,12 +88,12 @@ def _fill(
     pieces: Pieces, entry: Entry, forms: Sequence[Sequence[int]], language: str | None, newline: str
 ) -> None:
     """One field reaches from the flags to the last msgstr, so that all of it changes or none."""
-    dialect, line = Dialect.of(entry), entry.lines["msgid"][0].number
+    dialect, line = _dialect_of(entry), entry.lines["msgid"][0].number
     (at, mark), (start, end) = _fuzzy_mark(entry, newline), entry.translations_range
     filled: list[Piece] = []
     for key, source, count in _sources(entry, dialect, forms):
         inner = dialect.parse(source, line, language, count)
-        if _JAVA_CHOICE.search(source) or any(isinstance(p, Missed) for p in leaves_of(inner)):
+        if JAVA_CHOICE.search(source) or any(isinstance(p, Missed) for p in leaves_of(inner)):
             pieces.replace(entry.start, end, Missed(pieces.text[entry.start : end], line))
             return
         filled += [newline, f"{key} ", Field(inner, partial(quoted, newline=newline))]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from specdec.documents.formats.messages.directives import FormatString
 from specdec.documents.formats.placeholders import NAME_OF_A_COUNT
-from specdec.documents.formats.po.directives import FormatString
 from specdec.documents.segments import Markup, Part
 
 _INTEGER = re.compile(r"%(?:\(\w+\))?[^a-z]*(?:[ljz]*[diun]|<PRI\w+>)")

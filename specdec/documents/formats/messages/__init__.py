@@ -1,4 +1,4 @@
-"""An entry's text, in its dialect: a format string, a menu's label, or a manual's paragraph."""
+"""A program's message, in its dialect: a format string, a menu's label, or a manual's paragraph."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,15 +7,15 @@ from functools import partial
 
 from specdec.documents.formats import icu
 from specdec.documents.formats import text as plain
+from specdec.documents.formats.messages import sphinx
+from specdec.documents.formats.messages.accelerators import Accelerator
+from specdec.documents.formats.messages.directives import FormatString, format_string
+from specdec.documents.formats.messages.plurals import Count
 from specdec.documents.formats.placeholders import parts_of
-from specdec.documents.formats.po import sphinx
-from specdec.documents.formats.po.accelerators import Accelerator
-from specdec.documents.formats.po.directives import FormatString, format_string
-from specdec.documents.formats.po.entries import Entry
-from specdec.documents.formats.po.plurals import Count
 from specdec.documents.formats.source import tokenized
 from specdec.documents.segments import Markup, Part, Piece, Segment, plain_text
 
+JAVA_CHOICE = re.compile(r"\{\d+, *choice,")
 _ENTITY = re.compile(r"&#?\w{1,32};")
 # French elides before a placeholder, and there ICU would begin to quote.
 _ELISION = re.compile(r"(?<=[^\W\d])'(?=\{)")
@@ -29,10 +29,9 @@ class Dialect:
     is_icu: bool
 
     @classmethod
-    def of(cls, entry: Entry) -> "Dialect":
-        flags, msgid = entry.flags, entry.values["msgid"]
-        is_icu = bool(icu.CHOICE.search(msgid))
-        is_rst = entry.is_from_rst or sphinx.is_used_in(msgid) or "rst-text" in flags
+    def of(cls, message: str, flags: frozenset[str], is_rst: bool = False) -> "Dialect":
+        """`flags` are gettext's, such as "c-format"."""
+        is_icu = bool(icu.CHOICE.search(message))
         own = format_string(frozenset() if is_icu else flags)
         return cls(own, is_rst and not is_icu, "kde-kuit-format" in flags, is_icu)
 

@@ -16,6 +16,8 @@ _PRINTF = (
 )
 _BRACES = r"\{(?:[^{}]|\{[^{}]*+\})*+\}|[{}]"
 _TILDE = r"~(?:[-+\d,:@vV#]|'.)*+(?:/[^/\s]+/|\n\s*|.)?"
+# Many extractors set no flags.
+_LIKELY = r"%(?:\(\w+\)|\d+\$)?[sdiu]\b|%\d\b|\{\{ ?\w+ ?\}\}|[%$#]?\{\w*\}"
 # For each format: its directives, and the characters that are doubled to stand for themselves.
 _FORMATS = {
     "c objc python javascript elisp librep awk lua tcl object-pascal gfc-internal"
@@ -40,13 +42,17 @@ _FORMATS = {
     "qt-plural": (r"%L?n", ""),
     "kde kde-kuit": (r"%\d+", ""),
     "perl-brace": (r"\{\w+\}", ""),
+    # An app's catalog names no format. `$t(key)` is i18next's, and `$NAME$` a browser extension's.
+    "app": (
+        rf"\$t\((?:[^()]|\([^()]*+\))*+\)|\$\w+\$|{_LIKELY}|{_BRACES}"
+        r"|%(?:\d+\$)?(?:,[\d.]*[df]|t[A-Za-z]\b)",
+        "",
+    ),
 }
-# Many extractors set no flags.
-_LIKELY = r"%(?:\(\w+\)|\d+\$)?[sdiu]\b|%\d\b|\{\{ ?\w+ ?\}\}|[%$#]?\{\w*\}"
 # These must use every value that they are given. Python's and Ruby's must unless it has a name.
 _STRICT, _STRICT_IN_ORDER = {"lisp", "scheme", "lua", "qt"}, {"python", "ruby"}
 # The others take their values in order.
-_NAMED = re.compile(r"%\(|%\d+\$|%L?\d+%?\Z|%?\{\w|\$")
+_NAMED = re.compile(r"%\(|%\d+\$|%L?\d+%?\Z|[%#]?\{(?:\{[- ]*)?\w|\$")
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class FormatString:
     def may_replace(self, singular: str, plural: str) -> bool:
         """Whether msgfmt takes the singular's directives for a form that serves one number."""
         own, wanted = self.directives(singular), self.directives(plural)
-        if not self._names or own == wanted:
+        if not self._names or "app" in self._names or own == wanted:
             return True
         if self._names & _STRICT or len(own) + 1 != len(wanted):
             return False

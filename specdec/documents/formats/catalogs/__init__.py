@@ -1,0 +1,1 @@
+"""The catalogs of apps' messages. Each entry is a `Field` with a key."""
