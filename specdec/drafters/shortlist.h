@@ -6,6 +6,7 @@
 // input's weights are first standardised over the vocabulary, and then rotated.
 #pragma once
 #include "kernels/csrc/logits.h"
+#include "kernels/csrc/packing.h"
 
 // A group is a whole number of panels in every build.
 enum { GROUP_TOKENS = 32, GROUP_PANELS = GROUP_TOKENS / PANEL };

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from specdec.hardware import cpu_name
 from specdec.kernels.bindings import C, Fields, Library, buffer, call, stored, struct, zeros
-from specdec.kernels.pages import in_huge_pages
+from specdec.kernels.pages import empty_in_huge_pages
 
 # A kernel builds a layer from an [outputs, inputs] weight and a bias, or returns None to decline.
 Kernel = Callable[[Tensor, Tensor | None], nn.Module | None]
@@ -96,13 +96,15 @@ class NativeLinear(nn.Module):
         call(self.library.pack_floats, self._matrix, buffer(weight), scale, is_exact)
         return bool(is_exact[0])
 
+    def quantize(self, weight: Tensor) -> None:
+        """Pack [outputs, inputs] float32 weights in int8, and set the scales."""
+        call(self.library.pack_int8, self._matrix, buffer(weight))
+
     def rounded(self) -> "NativeLinear":
         """A copy with 4-bit weights (csrc/int4.h), unless skipping zeros reads fewer bytes."""
         if self.matrix["follows_relu"]:
             return self
-        packed = in_huge_pages(
-            torch.empty(self.library.int4_bytes(self._matrix), dtype=torch.uint8)
-        )
+        packed = empty_in_huge_pages(self.library.int4_bytes(self._matrix), torch.uint8)
         scales, biases = self._scales[: self.outputs], self._biases[: self.outputs]
         layer = NativeLinear(self.library, packed, self.inputs, scales, biases)
         call(self.library.round_to_int4, self._matrix, layer._matrix)
@@ -121,22 +123,21 @@ def native_float32(
         scales = weight.new_full([outputs], 1 / (scale or 1))
         if NativeLinear(build, packed, inputs, scales, None).fill(weight, scale or 1):
             break
-    return NativeLinear(build, in_huge_pages(packed), inputs, scales, bias, follows_relu)
+    kept = empty_in_huge_pages(packed.numel(), dtype).copy_(packed.flatten())
+    return NativeLinear(build, kept, inputs, scales, bias, follows_relu)
 
 
 def native_int8(
     build: Library, weight: Tensor, bias: Tensor | None, follows_relu: bool = False
 ) -> nn.Module:
-    levels, scales = quantized_weights(weight, rotates=not follows_relu)
-    (outputs, inputs), panel, group = weight.shape, build.panel_width(), build.group_size()
-    if outputs % panel or inputs % group:
-        levels = F.pad(levels, (0, -inputs % group, 0, -outputs % panel))
-    # Moving each group as one number is several times as fast as moving its bytes.
-    groups = levels.contiguous().view(torch.int32 if group == 4 else torch.int16)
-    packed = (
-        in_huge_pages(groups.unflatten(0, (-1, panel)).transpose(1, 2)).flatten().view(torch.int8)
+    outputs, inputs = weight.shape
+    size = (outputs + -outputs % build.panel_width()) * (inputs + -inputs % build.group_size())
+    packed = empty_in_huge_pages(size, torch.int8)
+    layer = NativeLinear(
+        build, packed, inputs, torch.ones(outputs, device="cpu"), bias, follows_relu
     )
-    return NativeLinear(build, packed, inputs, scales, bias, follows_relu)
+    layer.quantize(weight.float().contiguous())
+    return layer
 
 
 class HalfStoredLinear(nn.Module):

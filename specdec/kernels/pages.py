@@ -31,17 +31,17 @@ class _Weights(threading.local):
 _weights = _Weights()
 
 
-def in_huge_pages(weights: Tensor) -> Tensor:
-    """A contiguous copy. Streaming through small pages misses the TLB at every 4 KB."""
-    if (size := weights.nbytes) < _WORTH_MOVING or sys.platform != "linux":
-        return weights.contiguous()
+def empty_in_huge_pages(length: int, dtype: torch.dtype) -> Tensor:
+    """Room for weights. Streaming through small pages misses the TLB at every 4 KB."""
+    if (size := length * dtype.itemsize) < _WORTH_MOVING or sys.platform != "linux":
+        return torch.empty(length, dtype=dtype, device="cpu")
     pages = _weights.mapping()
     if pages is None or _weights.used + size > len(pages):
         pages = _huge_pages(max(size, _WEIGHTS_MAPPING))
         _weights.mapping, _weights.used = weakref.ref(pages), 0
     own = torch.from_numpy(np.frombuffer(pages, np.uint8, size, _weights.used))
     _weights.used += size + -size % mmap.PAGESIZE
-    return own.view(weights.dtype).view(weights.shape).copy_(weights)
+    return own.view(dtype)
 
 
 def recycled_bytes(size: int) -> Tensor:

@@ -372,13 +372,13 @@ def test_the_number_of_threads_changes_no_score(build, tiny):
 
 
 @pytest.mark.parametrize("density", [0, 0.03, 1])
-@pytest.mark.parametrize("shape", [(33, 7, 5), (200, 1100, 1), (130, 200, 27), (40, 2048, 110)])
+@pytest.mark.parametrize("shape", [(133, 7, 5), (300, 1101, 1), (130, 200, 27), (128, 2048, 110)])
 @also_emulated
 def test_skipping_zeros_changes_no_bit(shape, density, build):
     outputs, width, rows = shape
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, width), torch.randn(outputs)
-    inputs = torch.rand(rows, width) * (torch.rand(rows, width) < density)
+    inputs = torch.randn(rows, width) * (torch.rand(rows, width) < density)
     for stored in (weight, weight.half().float()):
         dense, sparse = (kernels.native_float32(build, stored, bias, relu) for relu in (0, 1))
         assert torch.equal(sparse(inputs), dense(inputs))
@@ -392,10 +392,10 @@ def test_skipping_zeros_changes_no_bit(shape, density, build):
 
 @pytest.mark.parametrize("kernel", [kernels.native_float32, kernels.native_int8])
 def test_after_a_relu_zeros_are_skipped_and_nans_are_not(kernel, build):
-    weight, inputs = torch.ones(32, 64), torch.zeros(2, 64)
+    weight, inputs = torch.ones(128, 64), torch.zeros(2, 64)
     inputs[0, 0], inputs[1, 1] = 127, torch.nan
     if kernel is kernels.native_float32:
         weight[:, 5] = torch.inf  # times zero, it would give NaN
     outputs = kernel(build, weight, None, follows_relu=True)(inputs)
-    assert outputs[0].tolist() == pytest.approx([127] * 32)
+    assert outputs[0].tolist() == pytest.approx([127] * 128)
     assert outputs[1].isnan().all()

@@ -100,9 +100,9 @@ def test_equal_sources_share_memory_until_a_slot_takes_another():
 
 
 def test_weights_share_huge_pages_which_go_with_the_last_of_them():
-    originals = [torch.randn(300, 333).T, torch.randn(70_000).half()]
+    originals = [torch.randn(99_900), torch.randn(70_000).half()]
     pages._weights.used = sys.maxsize  # so that no other model shares the mapping
-    moved = list(map(pages.in_huge_pages, originals))
+    moved = [pages.empty_in_huge_pages(len(each), each.dtype).copy_(each) for each in originals]
     assert all(map(torch.equal, moved, originals))
     assert 0 <= moved[1].data_ptr() - moved[0].data_ptr() - moved[0].nbytes < 1 << 16
     mapping = pages._weights.mapping

@@ -67,16 +67,15 @@ static void multiply_with_amx(const Tile *tile, int64_t rows, int64_t t, int64_t
         const Word *staged = tile->inputs + t * words;
         int64_t count = MIN(end - t, 2), fetch_step = count * tile->fetch_step;
         // Many rows of outputs do not fit in the cache, and the sums are ready too soon to wait.
-        int64_t last = rows * (t + count) / tiles;
-        for (int64_t row = rows * t / tiles; row < last; row++)
+        int64_t last = first_row(rows, t + count);
+        for (int64_t row = first_row(rows, t); row < last; row++)
             prefetch((char *)(tile->outputs + row * tile->output_stride), 4 * PANEL);
         // A few tiles stay in the L1 cache from panel to panel. Among more, the panel stays.
         sum_with_amx((char *)staged, count == 2 ? (char *)(staged + words) : NULL, tile, tiles <= 4,
                      fetch, AMX_STEPS * fetch_step, sums);
         fetch += tile->steps * fetch_step;
         for (int64_t i = 0; i < count; i++, staged += words) {
-            int64_t first = rows * (t + i) / tiles;
-            int64_t height = rows * (t + i + 1) / tiles - first;
+            int64_t first = first_row(rows, t + i), height = first_row(rows, t + i + 1) - first;
             for (int64_t row = 0; row < height; row++) {
                 float scale = staged[words - TILE_LINE + row * LINE + ROW_SCALE].real;
                 Floats *own = (Floats *)(tile->outputs + (first + row) * tile->output_stride);

@@ -70,7 +70,7 @@ int64_t group_size(void);
 // How many of these threads a call would use now.
 int64_t team_size(int64_t threads);
 
-// ---- GEMM: gemm.h.
+// ---- GEMM: gemm.h and packing.h.
 
 // A weight matrix, packed as [panels, steps, PANEL] so that a GEMM reads memory sequentially. As in
 // BLIS, a panel holds the weights of PANEL adjacent outputs. A step is one input, or GROUP inputs
@@ -80,7 +80,8 @@ typedef struct Matrix {
     // [outputs in whole panels] each. An output is its sum times its scale, plus its bias.
     FloatBuffer scales, biases;
     int64_t inputs, outputs;
-    // Whether most inputs are likely to be zero: see sparse.h. Then int8 weights are not rotated.
+    // Whether most inputs are likely to be zero: see sparse.h. Then int8 weights are not rotated,
+    // and their bands are transposed.
     int64_t follows_relu;
 } Matrix;
 
@@ -91,6 +92,8 @@ Outcome linear(const Matrix *matrix, FloatBuffer inputs, int64_t rows, FloatBuff
 // weights are not exact, they are incomplete too.
 Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int64_t *is_exact,
                     int64_t threads);
+// Fill an INT8 matrix, and its scales, with [outputs, inputs] weights.
+Outcome pack_int8(const Matrix *matrix, FloatBuffer weights, int64_t threads);
 // The size of a matrix's weights in 4 bits.
 int64_t int4_bytes(const Matrix *matrix);
 // Fill an INT4 matrix with the weights of any other kind of matrix that follows no ReLU.

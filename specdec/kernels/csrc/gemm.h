@@ -49,14 +49,18 @@ static void end_gemm(Gemm *gemm) {
 #endif
 }
 
-static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
+INLINE const char *weights_of(const Gemm *gemm, int64_t panel) {
+    return (char *)gemm->matrix->packed.data + panel * gemm->panel_bytes;
+}
+
+// It prefetches from `fetch` on.
+static void multiply_weights(Gemm *gemm, int64_t block, int64_t panel, const char *weights,
+                             const char *fetch) {
     Tile *tile = &gemm->tile;
     Storage storage = tile->expanded ? FLOAT16_TO_EXPAND : gemm->matrix->packed.storage;
-    tile->weights = (char *)gemm->matrix->packed.data + panel * gemm->panel_bytes;
+    tile->weights = weights, tile->fetch = fetch;
     tile->scales = gemm->matrix->scales.data + panel * PANEL;
     tile->biases = gemm->matrix->biases.data + panel * PANEL;
-    int reads_panel_once = gemm->tiles <= (gemm->uses_amx ? 2 : 1);
-    tile->fetch = tile->weights + (reads_panel_once ? PREFETCH_BYTES : gemm->panel_bytes);
     int64_t t = block * gemm->block_tiles, end = MIN(t + gemm->block_tiles, gemm->tiles);
 #ifdef WITH_AMX
     if (gemm->uses_amx) {
@@ -65,8 +69,8 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
         return;
     }
 #endif
-    for (int64_t row = t ? gemm->rows * t / gemm->tiles : 0; t < end; t++) {
-        int64_t next = t + 1 < gemm->tiles ? gemm->rows * (t + 1) / gemm->tiles : gemm->rows;
+    for (int64_t row = first_row(gemm->rows, t); t < end; t++) {
+        int64_t next = first_row(gemm->rows, t + 1);
         tile->inputs = gemm->staged + t * tile_words(tile->steps);
         tile->outputs = gemm->outputs + row * tile->output_stride + panel * PANEL;
         // Another thread has often read these lines last, and a store would have to wait for them.
@@ -79,6 +83,13 @@ static void multiply(Gemm *gemm, int64_t block, int64_t panel) {
     }
 }
 
+INLINE void multiply(Gemm *gemm, int64_t block, int64_t panel) {
+    const char *weights = weights_of(gemm, panel);
+    int reads_panel_once = gemm->tiles <= (gemm->uses_amx ? 2 : 1);
+    multiply_weights(gemm, block, panel, weights,
+                     weights + (reads_panel_once ? PREFETCH_BYTES : gemm->panel_bytes));
+}
+
 // A task that reads fewer bytes than this is over before a stolen one could start.
 #define WORTH_STEALING 16384
 
@@ -86,8 +97,7 @@ static void multiply_all(Gemm *gemm) {
     int64_t panels = panel_count(gemm->matrix);
     Tasks tasks = deal(gemm->blocks * panels, gemm->tiles * gemm->panel_bytes >= WORTH_STEALING);
     if (gemm->blocks == 1)
-        prefetch((char *)gemm->matrix->packed.data + tasks.next * gemm->panel_bytes,
-                 MIN(gemm->panel_bytes, PREFETCH_BYTES));
+        prefetch(weights_of(gemm, tasks.next), MIN(gemm->panel_bytes, PREFETCH_BYTES));
     barrier();
     for (int64_t task; (task = next_task(&tasks)) >= 0;) {
         int64_t block = gemm->blocks > 1 ? task / panels : 0;
@@ -95,28 +105,45 @@ static void multiply_all(Gemm *gemm) {
     }
 }
 
-// A block with too few zeros takes the dense microkernel.
+// The most nonzero inputs in a block of this height at which skipping the others pays.
+INLINE int64_t most_nonzeros(const Gemm *gemm, int64_t height) {
+    int64_t steps = gemm->tile.steps;
+    if (gemm->matrix->packed.storage != INT8) return height * steps / 4;
+    // Transposing a band back takes about as long as three rows, and AMX is four times as fast.
+    return (3 + (gemm->uses_amx ? height / 4 : height)) * steps / 2;
+}
+
+// For a block with too few zeros, and for the panels after the last whole band.
+static void multiply_band(Gemm *gemm, int64_t block, int64_t first, int64_t count, char *room) {
+    int is_transposed = count == BAND && gemm->matrix->packed.storage == INT8;
+    if (is_transposed) transpose_band(weights_of(gemm, first), gemm->panel_bytes, room);
+    for (int64_t panel = first; panel < first + count; panel++, room += gemm->panel_bytes) {
+        if (is_transposed)
+            multiply_weights(gemm, block, panel, room, weights_of(gemm, panel + BAND));
+        else multiply(gemm, block, panel);
+    }
+}
+
 static void skip_zeros(Gemm *gemm) {
-    int64_t panels = panel_count(gemm->matrix),
-            groups = ROUND_UP(panels, SPARSE_PANELS) / SPARSE_PANELS;
-    // A listed step takes about four times as long as a dense one. AMX is faster still, so beside
-    // it skipping pays only while most weights stay unread.
-    int64_t steps = gemm->tile.steps, height = MIN(gemm->block_tiles * TILE_ROWS, gemm->rows);
-    int64_t most = gemm->uses_amx ? steps / 2 : height * steps / 4, listed = -1, is_sparse = 0;
-    Nonzeros list = new_nonzeros(gemm->matrix, gemm->staged, gemm->rows, height, most);
+    int64_t panels = panel_count(gemm->matrix), bands = ROUND_UP(panels, BAND) / BAND;
+    int64_t height = MIN(gemm->block_tiles * TILE_ROWS, gemm->rows), listed = -1, is_sparse = 0;
+    Nonzeros list = {gemm->matrix, gemm->staged, gemm->rows, most_nonzeros(gemm, height)};
+    int64_t band_bytes = ROUND_UP(BAND * gemm->panel_bytes, 64);
+    char *room = borrow(band_bytes + nonzeros_bytes(&list, height));
     barrier();
-    FOR_SHARE(task, gemm->blocks * groups) {
-        int64_t block = task / groups, tile = block * gemm->block_tiles;
-        int64_t panel = task % groups * SPARSE_PANELS, last = MIN(panel + SPARSE_PANELS, panels);
-        if (block != listed && list.runs && tile < gemm->tiles)
+    if (!room) return;
+    list.needed = (int32_t *)(room + band_bytes);
+    FOR_SHARE(task, gemm->blocks * bands) {
+        int64_t block = task / bands, tile = MIN(block * gemm->block_tiles, gemm->tiles);
+        int64_t first = task % bands * BAND, count = MIN(panels - first, BAND);
+        if (block != listed)
             is_sparse = list_nonzeros(&list, tile, MIN(tile + gemm->block_tiles, gemm->tiles));
         listed = block;
-        if (is_sparse && tile < gemm->tiles)
-            multiply_sparse(&list, panel, last, gemm->outputs, gemm->tile.output_stride);
-        else
-            for (; panel < last; panel++) multiply(gemm, block, panel);
+        if (is_sparse && count == BAND)
+            multiply_sparse(&list, first, gemm->outputs, gemm->tile.output_stride);
+        else multiply_band(gemm, block, first, count, room);
     }
-    free(list.runs);
+    free(room);
 }
 
 // Every thread calls this once it has staged its rows.
@@ -170,106 +197,4 @@ Outcome linear(const Matrix *matrix, FloatBuffer inputs, int64_t rows, FloatBuff
                       {outputs.data, panel_count(matrix) * PANEL},
                       take_staged(arena, rows, matrix->inputs)};
     return run_on_team(arena, linear_job, &job, threads);
-}
-
-typedef struct {
-    const Matrix *matrix;
-    const float *weights;
-    float scale;
-    atomic_int is_exact;
-} Packing;
-
-static void packing_job(void *arguments) {
-    Packing *job = arguments;
-    const Matrix *matrix = job->matrix;
-    const float *weights = job->weights, scale = job->scale;
-    int64_t inputs = matrix->inputs, bytes = panel_step_bytes[matrix->packed.storage];
-    FOR_SHARE(panel, panel_count(matrix)) {
-        int64_t height = MIN(matrix->outputs - panel * PANEL, PANEL);
-        for (int64_t first = 0; first < inputs && job->is_exact; first += LINE) {
-            float steps[LINE][PANEL] = {0}, *flat = steps[0];
-            int64_t count = MIN(inputs - first, LINE);
-            for (int64_t row = 0; row < height; row++)
-                for (int64_t i = 0; i < count; i++)
-                    steps[i][row] = weights[(panel * PANEL + row) * inputs + first + i];
-            char *packed = (char *)matrix->packed.data + (panel * inputs + first) * bytes;
-            if (matrix->packed.storage == FLOAT32) {
-                memcpy(packed, steps, count * bytes);
-                continue;
-            }
-            Ints differs = {0};
-            for (int64_t i = 0; i < count * PANEL; i += LANES) {
-                Floats own = *(Floats *)(flat + i), scaled = own * scale;
-                store_halves((float *)&scaled, LANES, (uint16_t *)packed + i);
-                differs |= load_halves((uint16_t *)packed + i) * (1 / scale) != own;
-            }
-            if (sum_of_lanes(__builtin_convertvector(differs, Floats))) job->is_exact = 0;
-        }
-    }
-}
-
-Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int64_t *is_exact,
-                    int64_t threads) {
-    TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
-    REQUIRE(matrix->packed.storage <= FLOAT16);
-    REQUIRE(weights.length >= matrix->outputs * matrix->inputs);
-    Packing job = {matrix, weights.data, scale, 1};
-    run_on_threads(packing_job, &job, team_size(threads));
-    *is_exact = job.is_exact;
-    return SUCCESS;
-}
-
-// This many inputs are whole blocks, for a rotation and for 4-bit weights.
-enum { UNPACKED = LONGEST_ROTATION };
-
-// A panel's weights as floats, without the outputs' scales: those of up to UNPACKED inputs from
-// `first` on. Returns how many inputs that is.
-static int64_t unpack(const Matrix *matrix, int64_t panel, int64_t first, Floats weights[][2]) {
-    Storage storage = matrix->packed.storage;
-    int64_t count = MIN(matrix->inputs - first, UNPACKED), bytes = panel_step_bytes[storage];
-    int64_t step = panel * steps_of(matrix) + (storage == INT8 ? first / GROUP : first);
-    const char *packed = (char *)matrix->packed.data + step * bytes;
-    if (storage != INT8) {
-        for (int64_t i = 0; i < 2 * count; i++, packed += bytes / 2)
-            weights[i / 2][i % 2] = storage == FLOAT16 ? load_halves(packed) : *(Floats *)packed;
-        return count;
-    }
-    for (int64_t i = 0; i < count; i += GROUP, packed += bytes)
-        for (int output = 0; output < PANEL; output++)
-            for (int part = 0; part < GROUP; part++)
-                ((float *)weights[i + part])[output] = ((int8_t *)packed)[output * GROUP + part];
-    // Weights were divided by the size of their rotation, so a second rotation undoes the first.
-    butterflies(weights[0], 2 * count, 2, 2 * rotation_size(matrix->inputs));
-    return count;
-}
-
-int64_t int4_bytes(const Matrix *matrix) {
-    return panel_count(matrix) * int4_steps(matrix->inputs) * sizeof(Ints);
-}
-
-typedef struct {
-    const Matrix *matrix;
-    Ints *rounded;
-} Rounding;
-
-static void rounding_job(void *arguments) {
-    const Rounding *job = arguments;
-    const Matrix *matrix = job->matrix;
-    FOR_SHARE(panel, panel_count(matrix)) {
-        Ints *rounded = job->rounded + panel * int4_steps(matrix->inputs);
-        for (int64_t first = 0; first < matrix->inputs; first += UNPACKED) {
-            Floats weights[UNPACKED][2];
-            int64_t count = unpack(matrix, panel, first, weights);
-            for (int64_t i = 0; i < count; i += INT4_BLOCK, rounded += INT4_STEPS)
-                round_int4_block((float *)weights[i], MIN(count - i, INT4_BLOCK), rounded);
-        }
-    }
-}
-
-Outcome round_to_int4(const Matrix *matrix, const Matrix *rounded, int64_t threads) {
-    TRY(check_matrix(matrix, matrix->inputs, matrix->outputs));
-    TRY(check_matrix(rounded, matrix->inputs, matrix->outputs));
-    REQUIRE(matrix->packed.storage <= INT8 && rounded->packed.storage == INT4);
-    run_on_threads(rounding_job, &(Rounding){matrix, rounded->packed.data}, team_size(threads));
-    return SUCCESS;
 }

@@ -204,8 +204,11 @@ static Outcome check_matrix(const Matrix *matrix, int64_t inputs, int64_t output
 }
 
 // Rows are split evenly among the tiles, because a tile with few rows has too few independent sums
-// to hide the latency of a multiply-add. Tile t starts at row `rows * t / tiles`.
+// to hide the latency of a multiply-add.
 INLINE int64_t tile_count(int64_t rows) { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
+INLINE int64_t first_row(int64_t rows, int64_t tile) {
+    return rows <= TILE_ROWS ? rows * tile : rows * tile / tile_count(rows);
+}
 INLINE int64_t tile_words(int64_t steps) { return (ROUND_UP(steps, LINE) + LINE) * TILE_ROWS; }
 
 // Room to stage these rows for any matrix with at most this many inputs.
@@ -213,12 +216,36 @@ static Word *take_staged(Arena *arena, int64_t rows, int64_t inputs) {
     return TAKE(arena, Word, tile_count(rows) * tile_words(inputs));
 }
 
+typedef struct {
+    float scale;
+    int32_t sum;
+} Quantization;
+
+// Round a row of a matrix's inputs or weights to int8, as a word for each step.
+INLINE Quantization quantize(const Matrix *matrix, const float *values, Word *levels) {
+    int64_t size = matrix->inputs;
+    float room[size];
+    // A rotation would leave no zeros to skip.
+    if (!matrix->follows_relu) values = rotated(values, size, room);
+    float scale = largest_magnitude(values, size) / 127;
+    int32_t sum = 0;
+    Quantized *restrict quantized = (Quantized *)levels;
+    levels[steps_of(matrix) - 1].group = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < size; i++) {
+        int32_t level = (int32_t)rintf(values[i] / scale);
+        quantized[i] = level;
+        sum += level;
+    }
+    return (Quantization){scale, sum};
+}
+
 // Stage `values` as one of `rows` rows of inputs. In int8, each row has its own scale.
 static void stage(const Matrix *matrix, const float *values, Word *staged, int64_t row,
                   int64_t rows) {
     int64_t size = matrix->inputs, steps = steps_of(matrix), tiles = tile_count(rows);
     int64_t tile = ((row + 1) * tiles - 1) / rows;
-    staged += tile * tile_words(steps), row -= rows * tile / tiles;
+    staged += tile * tile_words(steps), row -= first_row(rows, tile);
     if (matrix->packed.storage == INT4) {
         stage_for_int4(values, size, staged + row * steps);
         return;
@@ -227,23 +254,11 @@ static void stage(const Matrix *matrix, const float *values, Word *staged, int64
     Word levels[matrix->packed.storage == INT8 ? steps : 1];
     staged += row * LINE;
     if (matrix->packed.storage == INT8) {
-        float room[size];
-        // A rotation would leave no zeros to skip.
-        if (!matrix->follows_relu) values = rotated(values, size, room);
-        float scale = largest_magnitude(values, size) / 127;
-        int32_t sum = 0;
-        Quantized *restrict quantized = (Quantized *)levels;
-        levels[steps - 1].group = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t i = 0; i < size; i++) {
-            int32_t level = (int32_t)rintf(values[i] / scale);
-            quantized[i] = level;
-            sum += level;
-        }
+        Quantization own = quantize(matrix, values, levels);
         Word *last = staged + ROUND_UP(steps, LINE) * TILE_ROWS;
         // Rounding hides a NaN, so the scale carries it on to the scores, to be reported.
-        last[ROW_SCALE].real = scale;
-        last[ROW_SUM].group = sum;
+        last[ROW_SCALE].real = own.scale;
+        last[ROW_SUM].group = own.sum;
         words = levels;
     }
     int64_t step = 0;

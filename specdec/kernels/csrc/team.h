@@ -68,6 +68,14 @@ static void close_arena(Arena *arena) {
     free(arena);
 }
 
+// Memory for one thread, which frees it. After NULL the thread must still come to every barrier,
+// and the call ends as OUT_OF_MEMORY.
+static void *borrow(int64_t bytes) {
+    void *memory = aligned_alloc(64, ROUND_UP(bytes, 64));
+    if (!memory) *team.lacks_memory = 1;
+    return memory;
+}
+
 // Tasks that a thread takes from its own share, and then from the others'. Cores differ in speed
 // from moment to moment, and with fixed shares the faster would wait for the slower.
 typedef struct {
@@ -141,9 +149,10 @@ static Outcome run_on_team(Arena *arena, void (*job)(void *), void *arguments, i
     int64_t has_memory = !arena->has_failed;
     if (has_memory) {
         int64_t began = nanoseconds(CLOCK_MONOTONIC);
-        int64_t got = run_on_threads(job, arguments, team_size(threads));
+        Run run = run_on_threads(job, arguments, team_size(threads));
+        has_memory = !run.lacks_memory;
         if (team.threads > 1)
-            note_core_time(nanoseconds(CLOCK_MONOTONIC) - began, team.threads, got);
+            note_core_time(nanoseconds(CLOCK_MONOTONIC) - began, team.threads, run.cpu_time);
     }
     close_arena(arena);
     return (Outcome){has_memory ? DONE : OUT_OF_MEMORY};

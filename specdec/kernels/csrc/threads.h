@@ -20,6 +20,7 @@ static _Thread_local struct {
     int64_t thread, threads;
     // The arrivals at the barrier, and for each thread the next task of its share.
     Counter *arrivals, *next_tasks;
+    atomic_int *lacks_memory;
 } team;
 
 // This thread's share of the indices below `count`. Thread 0 gets the first.
@@ -54,12 +55,14 @@ typedef struct {
     void (*job)(void *);
     void *arguments;
     _Atomic int64_t started, threads, cpu_time;
+    atomic_int lacks_memory;
 } Call;
 
 static void take_part(Call *call, int64_t thread, int64_t threads) {
     int64_t began = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     team.thread = thread, team.threads = threads;
     team.arrivals = &call->arrivals, team.next_tasks = call->next_tasks;
+    team.lacks_memory = &call->lacks_memory;
     call->job(call->arguments);
     barrier();
     call->cpu_time += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - began;
@@ -89,10 +92,14 @@ static void run_call(Call *call, int64_t threads) {
 }
 #endif
 
-// Run `job(arguments)` on at most this many threads. Returns the CPU time that they got.
-static int64_t run_on_threads(void (*job)(void *), void *arguments, int64_t threads) {
+typedef struct {
+    int64_t cpu_time, lacks_memory;
+} Run;
+
+// Run `job(arguments)` on at most this many threads.
+static Run run_on_threads(void (*job)(void *), void *arguments, int64_t threads) {
     Counter next_tasks[threads];
     Call call = {.next_tasks = next_tasks, .job = job, .arguments = arguments};
     run_call(&call, threads);
-    return call.cpu_time;
+    return (Run){call.cpu_time, call.lacks_memory};
 }
