@@ -205,10 +205,27 @@ class Int8Linear(nn.Module):
         return outputs if self.bias is None else outputs + self.bias
 
 
-class Int8Embedding(nn.Module):
-    def __init__(self, table: Tensor) -> None:
+class ScaledEmbedding(nn.Module):
+    """A table in fewer bits, with a scale for each row. Its outputs are float32."""
+
+    def __init__(self, weight: Tensor, scales: Tensor) -> None:
         super().__init__()
-        self.weight, self.scales = quantized_weights(table)
+        self.weight, self.scales = weight, scales
+
+    @classmethod
+    def in_int8(cls, table: Tensor) -> "ScaledEmbedding":
+        return cls(*quantized_weights(table))
+
+    @classmethod
+    def in_float16(cls, table: Tensor) -> "ScaledEmbedding | None":
+        """None if that would change a weight."""
+        for scale in _half_scales(table):
+            if _fits_float16(table, scale):
+                halves = torch.empty_like(table, dtype=torch.float16)
+                for own, part in zip(halves.split(_SLICE), table.split(_SLICE), strict=True):
+                    own.copy_(part * scale)
+                return cls(halves, table.new_full([len(table)], 1 / scale))
+        return None
 
     def forward(self, tokens: Tensor) -> Tensor:
         ids = tokens.numpy()  # NumPy takes a fifth of the time over a few tokens

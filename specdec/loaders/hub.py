@@ -10,7 +10,6 @@ from huggingface_hub import (
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
-    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
@@ -64,6 +63,8 @@ class Snapshot:
 
     def fetch(self, patterns: list[str]) -> None:
         if self.commit:
+            from huggingface_hub import snapshot_download  # it takes 0.2 s to import
+
             with _asking_the_hub(self.name, None):
                 folder = snapshot_download(
                     self.name,

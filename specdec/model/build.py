@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from specdec.hardware import release_freed_memory
-from specdec.kernels.linear import Int8Embedding, pack
+from specdec.kernels.linear import ScaledEmbedding, pack
 from specdec.model.backend import Backend
 from specdec.model.config import ModelConfig
 from specdec.model.layers import FeedForward, Widened
@@ -62,7 +62,9 @@ def build_model(make: Callable[[], Model], read: WeightReader, backend: Backend)
         elif is_wide:
             model.set_submodule(module_name, Widened(module, dtype))
     if dtype == torch.int8:
-        _quantize_embeddings(model)
+        _shrink_embeddings(model, ScaledEmbedding.in_int8)
+    elif dtype == torch.float32 and backend.library:
+        _shrink_embeddings(model, ScaledEmbedding.in_float16)
     for parameter in model.parameters():
         if parameter.is_cpu:  # it may map a file, which may change
             parameter.data = parameter.data.clone()
@@ -98,11 +100,11 @@ def build_small_model(
     return model
 
 
-def _quantize_embeddings(model: nn.Module) -> None:
-    quantized = cache(Int8Embedding)  # tied tables stay tied
+def _shrink_embeddings(model: nn.Module, shrink: Callable[[Tensor], nn.Module | None]) -> None:
+    shrink = cache(shrink)  # tied tables stay tied
     for name, module in list(model.named_modules()):
-        if name.endswith(".embedding"):
-            model.set_submodule(name, quantized(module.weight))
+        if name.endswith(".embedding") and (smaller := shrink(module.weight)):
+            model.set_submodule(name, smaller)
 
 
 def _without_weights(make: Callable[[], Model]) -> Model:

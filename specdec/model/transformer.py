@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from specdec.kernels.linear import ScaledEmbedding
 from specdec.model.attention import TreeMask
 from specdec.model.backend import Backend
 from specdec.model.blocks import Block, Ragged, to_device, tokens_and_positions
@@ -45,8 +46,8 @@ class Stack(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """That of its states."""
-        stored = self.embedding.weight.dtype
-        return stored if stored.is_floating_point else torch.float32
+        is_scaled = isinstance(self.embedding, ScaledEmbedding)
+        return torch.float32 if is_scaled else self.embedding.weight.dtype
 
     def bias_by_offset(self) -> Tensor | None:
         return self.relative_bias.by_offset() if self.relative_bias else None

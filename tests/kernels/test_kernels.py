@@ -63,3 +63,14 @@ def test_decoding_works_where_the_fast_operators_are_missing(tiny, reference, mo
     assert Backend.choose("cpu").kernels(torch.float32) == []
     [result] = specdec.load(tiny("bart"), device="cpu").generate(SENTENCES[:1], max_new_tokens=20)
     assert_greedy(result, reference("bart").greedy(SENTENCES[0], max_new_tokens=20))
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 1e6])
+def test_an_embedding_table_is_halved_only_if_no_weight_changes(size):
+    torch.manual_seed(0)
+    table, tokens = (torch.randn(300, 16) * size).bfloat16().float(), torch.arange(300)
+    halved = kernels.ScaledEmbedding.in_float16(table)
+    assert halved.weight.nbytes == table.nbytes // 2
+    assert torch.equal(halved(tokens), table)
+    table[-1, -1] *= 1 + 2**-20
+    assert kernels.ScaledEmbedding.in_float16(table) is None

@@ -25,8 +25,8 @@ class AttachedWeights:
         self.model, self.embedding, self.device = model, table, backend.device
         self._target_ids = target_ids
         shortlist_table = model.shortlist_table(table)
-        # An int8 table has a scale for each row. Only the shortlist needs it, because every other
-        # use layer-normalises the rows.
+        # A table in fewer bits has a scale for each row. Only the shortlist needs it, because
+        # every other use layer-normalises the rows.
         if (scales := getattr(embedding, "scales", None)) is not None:
             shortlist_table *= scales[model.vocabulary, None]
         self.shortlist_logits = backend.rounded_linear(shortlist_table)

@@ -107,7 +107,8 @@ static void independent_job(void *arguments) {
     for (int64_t index = 0, first = 0; index < count && !team.thread; index++) {
         int64_t known = job->requests[index].history.length - 1;
         int64_t size = MIN(known + block_size, embedding->max_positions);
-        job->sequences[index] = (Sequence){first, size, index, 0, job->pass.source.data[index].capacity};
+        job->sequences[index] =
+            (Sequence){first, size, index, 0, job->pass.source.data[index].capacity};
         first += size;
     }
     barrier();
@@ -162,9 +163,9 @@ Outcome draft_independent(const Independent *model, StoreList attended, FloatBuf
     TRY(check_independent(model));
     TRY(check_drafts(requests, ANY_VOCABULARY, drafts));
     REQUIRE(attended.length >= count && copied.length >= count && branches.length >= count);
-    IndependentJob job = {model,  {.sequence_count = count, .source = attended},
+    IndependentJob job = {model,       {.sequence_count = count, .source = attended},
                           copied.data, requests.data,
-                          drafts, branches.data};
+                          drafts,      branches.data};
     for (int64_t index = 0; index < count; index++) {
         Tokens history = requests.data[index].history;
         REQUIRE(has_positions(embedding, history.length));

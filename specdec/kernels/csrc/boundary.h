@@ -159,7 +159,7 @@ Outcome run_stack(const Stack *stack, const Cache *cache, SequenceList sequences
 // ---- The encoder-decoder: model.h.
 
 typedef struct {
-    // [vocabulary, width]: FLOAT32, or INT8 with [vocabulary] `row_scales`.
+    // [vocabulary, width]: FLOAT32, or else FLOAT16 or INT8 with [vocabulary] `row_scales`.
     Stored table;
     // `positions` is optional: [max_positions, width].
     FloatBuffer row_scales, positions;

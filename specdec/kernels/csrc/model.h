@@ -6,8 +6,8 @@
 static Outcome check_embedding(const Embedding *embedding) {
     int64_t width = embedding->width, values = embedding->vocabulary * width;
     Stored table = embedding->table;
-    REQUIRE(width > 0 && (table.storage == FLOAT32 || table.storage == INT8));
-    REQUIRE(table.bytes >= values * (table.storage == FLOAT32 ? 4 : 1));
+    REQUIRE(width > 0 && table.storage <= INT8);
+    REQUIRE(table.bytes >= values * (table.storage == INT8 ? 1 : value_bytes(table.storage)));
     REQUIRE(table.storage == FLOAT32 || embedding->row_scales.length >= embedding->vocabulary);
     REQUIRE(ABSENT_OR_HOLDS(embedding->positions, embedding->max_positions * width));
     return embedding->norm.weight.data ? check_norm(&embedding->norm, width) : SUCCESS;
@@ -32,8 +32,14 @@ static void look_up(const Embedding *embedding, int64_t token, float *restrict t
         memcpy(to, (const float *)embedding->table.data + token * width, width * sizeof(float));
         return;
     }
+    float scale = embedding->row_scales.data[token];
+    if (embedding->table.storage == FLOAT16) {
+        const uint16_t *halves = (const uint16_t *)embedding->table.data + token * width;
+        for (int64_t i = 0; i < width; i++) to[i] = float_of(halves[i]) * scale;
+        return;
+    }
     const int8_t *restrict levels = (const int8_t *)embedding->table.data + token * width;
-    for (int64_t i = 0; i < width; i++) to[i] = levels[i] * embedding->row_scales.data[token];
+    for (int64_t i = 0; i < width; i++) to[i] = levels[i] * scale;
 }
 
 static void embed(const Embedding *embedding, int64_t token, int64_t position, float *to) {

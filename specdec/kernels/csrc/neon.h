@@ -46,6 +46,7 @@ INLINE void write_halves(Floats values, uint16_t *to) {
 INLINE uint16_t half_of(float value) {
     return vget_lane_u16((uint16x4_t)vcvt_f16_f32(broadcast(value)), 0);
 }
+INLINE float float_of(uint16_t half) { return vcvt_f32_f16((float16x4_t)vdup_n_u16(half))[0]; }
 
 INLINE int converts_beside_products(void) { return 0; }
 

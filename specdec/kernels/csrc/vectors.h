@@ -12,7 +12,8 @@
 //   lesser, greater           Each gives its second argument where either is NaN.
 //   interleaved               The lanes of two vectors in turns, from the low or high half of each.
 //   nonzero_lanes             A bit for each lane, which is set unless all its bits are clear.
-//   broadcast, nearest_ints, sum_of_lanes, max_of_lanes, load_halves, write_halves, half_of
+//   broadcast, nearest_ints, sum_of_lanes, max_of_lanes, load_halves, write_halves, half_of,
+//   float_of
 //   converts_beside_products  Whether `load_halves` runs on other units than `add_products`.
 //   prefetch_to_write         Fetch a cache line, and take it from the other cores.
 //   spin                      Tell the CPU that this thread is waiting in a loop.

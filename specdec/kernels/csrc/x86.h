@@ -123,6 +123,7 @@ INLINE void write_halves(Floats values, uint16_t *to) {
     memcpy(to, &halves, sizeof(halves));
 }
 INLINE uint16_t half_of(float value) { return _cvtss_sh(value, 0); }
+INLINE float float_of(uint16_t half) { return _cvtsh_ss(half); }
 
 INLINE int converts_beside_products(void) { return __builtin_cpu_is("amd"); }
 
