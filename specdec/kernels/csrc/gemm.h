@@ -146,13 +146,23 @@ static void skip_zeros(Gemm *gemm) {
     free(room);
 }
 
-// Every thread calls this once it has staged its rows.
+// The start of this thread's share. After a ReLU, it is not yet known which weights are read.
+static void want_weights(const Matrix *matrix) {
+    team.wanted = team.wanted_end = NULL;
+    if (!matrix || matrix->follows_relu) return;
+    int64_t bytes = panel_bytes_of(matrix), panels = panel_count(matrix);
+    team.wanted = (char *)matrix->packed.data + SHARE_START(panels, team.thread) * bytes;
+    team.wanted_end = team.wanted + MIN(panels / team.threads * bytes, BLOCK_BYTES);
+}
+
+// Every thread calls this once it has staged its rows. `next` is the next GEMM's matrix, or NULL.
 static void gemm(const Matrix *matrix, const Word *staged, int64_t rows, float *outputs,
-                 int64_t output_stride) {
+                 int64_t output_stride, const Matrix *next) {
     Gemm own = begin_gemm(matrix, staged, rows, outputs, output_stride);
     if (matrix->follows_relu) skip_zeros(&own);
     else multiply_all(&own);
     end_gemm(&own);
+    want_weights(next);
     barrier();
 }
 
@@ -172,7 +182,7 @@ INLINE StridedView some_rows(StridedView rows, int64_t first, int64_t most) {
 // Stage and multiply, on all threads. A thread stages the rows that `FOR_SHARE` gives it.
 static void project(const Matrix *matrix, StridedView from, Word *staged, StridedView to) {
     FOR_SHARE(row, from.count) stage(matrix, row_of(from, row), staged, row, from.count);
-    gemm(matrix, staged, from.count, to.first, to.stride);
+    gemm(matrix, staged, from.count, to.first, to.stride, NULL);
 }
 
 typedef struct {

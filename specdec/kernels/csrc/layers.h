@@ -69,8 +69,8 @@ INLINE StridedView view_of(const Work *work, const Sequence *seq, int64_t head) 
 
 // Every thread calls the functions that take a `Work`.
 
-static void gemm_staged(const Work *work, const Matrix *matrix) {
-    gemm(matrix, work->staged, work->tokens, work->outputs, work->stride);
+static void gemm_staged(const Work *work, const Matrix *matrix, const Matrix *next) {
+    gemm(matrix, work->staged, work->tokens, work->outputs, work->stride, next);
 }
 
 static void pack_and_attend(const Work *work, const Head *head, StridedView queries,
@@ -164,11 +164,13 @@ static void begin_sublayer(const Work *work, const Sublayer *before, const Subla
         if (next) stage(&next->in, pre_norm ? output : state, work->staged, token, work->tokens);
         if (!next && final_norm->weight.data) normalize(final_norm, state, state, work->width);
     }
-    if (next) gemm_staged(work, &next->in);
+    if (next) gemm_staged(work, &next->in, &next->out);
 }
 
 // Apply the activation, in a feed-forward network, and run the sublayer's output projection.
-static void end_sublayer(const Work *work, const Sublayer *sublayer, int is_feed_forward) {
+// `next` is NULL at the end of the stack.
+static void end_sublayer(const Work *work, const Sublayer *sublayer, int is_feed_forward,
+                         const Sublayer *next) {
     int64_t inner = sublayer->out.inputs;
     FOR_SHARE(token, work->tokens) {
         float *hidden = work->outputs + token * work->stride;
@@ -178,7 +180,7 @@ static void end_sublayer(const Work *work, const Sublayer *sublayer, int is_feed
             for (int64_t i = 0; i < inner; i++) hidden[i] *= hidden[inner + i];
         stage(&sublayer->out, hidden, work->staged, token, work->tokens);
     }
-    gemm_staged(work, &sublayer->out);
+    gemm_staged(work, &sublayer->out, next ? &next->in : NULL);
 }
 
 INLINE int64_t token_count(const Pass *pass) {
@@ -195,16 +197,20 @@ static void run_layers(Work own, const Pass *pass, float *states) {
     const Sublayer *last = NULL;
     for (int64_t index = 0; index < work->stack->layers.length; index++) {
         const Layer *layer = &work->stack->layers.data[index];
+        const Sublayer *second =
+            reads_source(layer) ? &layer->cross_attention : &layer->feed_forward;
+        int is_last = index + 1 == work->stack->layers.length;
         begin_sublayer(work, last, &layer->self_attention, index ? work->pass->positions : NULL);
         attend(work, index, 0);
-        end_sublayer(work, last = &layer->self_attention, 0);
+        end_sublayer(work, last = &layer->self_attention, 0, second);
         if (reads_source(layer)) {
             begin_sublayer(work, last, &layer->cross_attention, NULL);
             attend(work, index, 1);
-            end_sublayer(work, last = &layer->cross_attention, 0);
+            end_sublayer(work, last = &layer->cross_attention, 0, &layer->feed_forward);
         }
         begin_sublayer(work, last, &layer->feed_forward, NULL);
-        end_sublayer(work, last = &layer->feed_forward, 1);
+        end_sublayer(work, last = &layer->feed_forward, 1,
+                     is_last ? NULL : &layer[1].self_attention);
     }
     begin_sublayer(work, last, NULL, NULL);
 }

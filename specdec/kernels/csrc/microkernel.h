@@ -194,11 +194,15 @@ INLINE int64_t steps_of(const Matrix *matrix) {
 
 INLINE int64_t panel_count(const Matrix *matrix) { return (matrix->outputs + PANEL - 1) / PANEL; }
 
+INLINE int64_t panel_bytes_of(const Matrix *matrix) {
+    return steps_of(matrix) * panel_step_bytes[matrix->packed.storage];
+}
+
 static Outcome check_matrix(const Matrix *matrix, int64_t inputs, int64_t outputs) {
     REQUIRE(inputs > 0 && matrix->inputs == inputs && outputs > 0 && matrix->outputs == outputs);
     REQUIRE(matrix->packed.storage <= (matrix->follows_relu ? INT8 : INT4));
-    int64_t panels = panel_count(matrix), step_bytes = panel_step_bytes[matrix->packed.storage];
-    REQUIRE(matrix->packed.bytes >= panels * steps_of(matrix) * step_bytes);
+    int64_t panels = panel_count(matrix);
+    REQUIRE(matrix->packed.bytes >= panels * panel_bytes_of(matrix));
     REQUIRE(matrix->scales.length >= panels * PANEL && matrix->biases.length >= panels * PANEL);
     return SUCCESS;
 }

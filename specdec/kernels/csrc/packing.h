@@ -52,7 +52,7 @@ Outcome pack_floats(const Matrix *matrix, FloatBuffer weights, double scale, int
 static void quantizing_job(void *arguments) {
     const Packing *job = arguments;
     const Matrix *matrix = job->matrix;
-    int64_t steps = steps_of(matrix), inputs = matrix->inputs, bytes = steps * GROUP * PANEL;
+    int64_t steps = steps_of(matrix), inputs = matrix->inputs, bytes = panel_bytes_of(matrix);
     // The rotation of the inputs multiplies their products by its size.
     float shrink = 1.0f / (matrix->follows_relu ? 1 : rotation_size(inputs));
     FOR_SHARE(panel, panel_count(matrix)) {

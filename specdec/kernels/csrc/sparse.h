@@ -155,7 +155,7 @@ static __attribute__((noinline)) int list_nonzeros(Nonzeros *list, int64_t first
     const Entry *limit = to + list->most + height_of(list) * span_count(list->matrix) - 1;
     for (int index = 0; to && index < parts_of(storage); index++) {
         Part part = {UINT32_MAX >> (32 - bits) << index * bits, index * bits,
-                     index * steps_of(list->matrix) * bytes, bytes};
+                     index * panel_bytes_of(list->matrix), bytes};
         to = list_part(list, part, to, limit);
     }
     return to && first_tile < end_tile;
@@ -192,7 +192,7 @@ INLINE const Entry *add_run(Storage storage, const Entry *run, const char *weigh
 INLINE void add_spans(Storage storage, Nonzeros *list, int64_t panel, float *outputs,
                       int64_t stride) {
     int64_t step_bytes = panel_step_bytes[storage], spans = span_count(list->matrix);
-    int64_t panel_bytes = steps_of(list->matrix) * step_bytes, needed = list->needed_count;
+    int64_t panel_bytes = panel_bytes_of(list->matrix), needed = list->needed_count;
     int64_t top = first_row(list->rows, list->first_tile), height = height_of(list);
     const char *weights = (char *)list->matrix->packed.data + panel * panel_bytes;
     // Prefetching keeps an even pace, and runs on into the next band.

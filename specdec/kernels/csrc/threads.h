@@ -21,6 +21,8 @@ static _Thread_local struct {
     // The arrivals at the barrier, and for each thread the next task of its share.
     Counter *arrivals, *next_tasks;
     atomic_int *lacks_memory;
+    // Weights that this thread reads soon. It prefetches them while it waits at a barrier.
+    const char *wanted, *wanted_end;
 } team;
 
 // This thread's share of the indices below `count`. Thread 0 gets the first.
@@ -31,14 +33,17 @@ static _Thread_local struct {
          index < end; index++)
 
 #define SPINS_BEFORE_YIELDING 256
+#define BYTES_BETWEEN_LOOKS 512
 
 // OpenMP's own barrier sleeps when a process has more OpenMP threads than cores, as it does when
 // one thread loads a model and another decodes. A pass has hundreds of barriers, so this one spins.
 static void barrier(void) {
     if (team.threads == 1) return;
     int64_t all_arrived = ROUND_UP(atomic_fetch_add(&team.arrivals->value, 1) + 1, team.threads);
-    for (int64_t spins = 0; atomic_load(&team.arrivals->value) < all_arrived; spins++) {
-        if (spins < SPINS_BEFORE_YIELDING) spin();
+    for (int64_t spins = 0; atomic_load(&team.arrivals->value) < all_arrived;) {
+        if (team.wanted < team.wanted_end)
+            prefetch(team.wanted, BYTES_BETWEEN_LOOKS), team.wanted += BYTES_BETWEEN_LOOKS;
+        else if (spins++ < SPINS_BEFORE_YIELDING) spin();
         else sched_yield();
     }
 }
@@ -64,6 +69,7 @@ static void take_part(Call *call, int64_t thread, int64_t threads) {
     team.arrivals = &call->arrivals, team.next_tasks = call->next_tasks;
     team.lacks_memory = &call->lacks_memory;
     call->job(call->arguments);
+    team.wanted = team.wanted_end = NULL;
     barrier();
     call->cpu_time += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - began;
 }
