@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 import regex
 
@@ -18,6 +18,16 @@ _LEAST_CONTEXT, _MOST_CONTEXT = 3, 8
 _APOSTROPHE = "'"
 
 
+@cache
+def _words_by_letter(language: str | None) -> dict[str, dict[str, float]]:
+    """Each word is between spaces. A server makes a Speller for each request, so this is cached."""
+    words: dict[str, dict[str, float]] = defaultdict(dict)
+    for word, frequency in frequencies(language).items():
+        for letter in () if word.isascii() else filter(str.isalpha, word):
+            words[letter][f" {word} "] = frequency
+    return {letter: own for letter, own in words.items() if sum(own.values()) >= _LEAST_SHARE}
+
+
 class Speller:
     def __init__(self, language: str | None, can_write: Callable[[str], bool]) -> None:
         self._language, self._can_write = language, can_write
@@ -28,16 +38,9 @@ class Speller:
 
     @cached_property
     def _words(self) -> dict[str, dict[str, float]]:
-        """For each letter that the vocabulary lacks in some case: its words, between spaces."""
-        words: dict[str, dict[str, float]] = defaultdict(dict)
-        for word, frequency in frequencies(self._language).items():
-            for letter in () if word.isascii() else filter(str.isalpha, word):
-                words[letter][f" {word} "] = frequency
-        return {
-            letter: own
-            for letter, own in words.items()
-            if sum(own.values()) >= _LEAST_SHARE and not self._can_write(letter + letter.upper())
-        }
+        """For each letter that the vocabulary lacks in some case: its words."""
+        by_letter = _words_by_letter(self._language).items()
+        return {c: words for c, words in by_letter if not self._can_write(c + c.upper())}
 
     def _filled(self, found: regex.Match) -> str:
         word, follows_a_word = found[0], _AFTER_A_WORD.search(found.string, 0, found.start())

@@ -52,7 +52,9 @@ class _Static(StaticFiles):
 
 
 def application(service: Service) -> FastAPI:
-    app = FastAPI(title="specdec", version=VERSION, openapi_url=None)
+    # FastAPI's telemetry would record queries and the messages of errors.
+    off: Any = dict.fromkeys(["tracing", "metrics", "logs", "auto_configure"], False)
+    app = FastAPI(title="specdec", version=VERSION, openapi_url=None, telemetry=off)
     app.state.service = service
     app.add_middleware(logging_failures)
     app.add_middleware(service.metrics.timing)

@@ -22,7 +22,9 @@ _SOURCE = re.compile(rf"\b(?:from|translate) {_PHRASE}", re.IGNORECASE)
 # An instruction that opens the user's message, as in "Translate this into French: ...".
 _OPENING = re.compile(r"\s*(?:translate\b[^\n:]{1,200}|summari[sz]e(?: this)?):\s+", re.IGNORECASE)
 # Some codes are also common English words.
-_CODE = re.compile(r"(?!(?:a[mns]|be|he|i[nst]|my|no|or|so|to)\Z)[a-z]{2}(?:-[A-Za-z]+)?")
+_CODE = re.compile(
+    r"(?!(?:a[mns]|be|he|i[nst]|my|no|or|so|to)\Z)[a-z]{2}(?:-(?:[A-Za-z]{2}|[A-Z][a-z]{3}))?"
+)
 _WORDS_AT_ONCE = 256
 
 
@@ -45,6 +47,8 @@ def task_of(model: Model, system: str, message: str) -> Task:
         task = _instructed(opening[0], message[opening.end() :])
         if (task.target and model.targets) or (task.summarizes and model.summarizes):
             return task
+    if _summarizes_by_default(model) and not model.targets:
+        return Task(message, summarizes=True)
     return _instructed(system[:_SEARCHED], message)
 
 

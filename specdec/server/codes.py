@@ -15,6 +15,7 @@ _MADE_UP = {"zt": "zh_Hant", "pb": "pt_BR", "pob": "pt_BR", "zhs": "zh_Hans", "z
 # Where LibreTranslate's code is not the one that CLDR prefers.
 _RENAMED = {"fil": "tl", "no": "nb"}
 _CODE = re.compile(r"[A-Za-z]{2,3}(?:[-_]\w{2,8}){0,2}", re.ASCII)
+_LONGEST_CODE = 21
 _ENGLISH = Locale("en")
 
 
@@ -26,7 +27,7 @@ class Tag(NamedTuple):
 
     @classmethod
     def of(cls, code: str) -> "Tag":
-        return _tag(code) if _CODE.fullmatch(code) else cls(code, "", "")
+        return _tag(code) if len(code) <= _LONGEST_CODE else cls(code, "", "")
 
     @property
     def full(self) -> str:
@@ -41,6 +42,8 @@ class Tag(NamedTuple):
 
 @lru_cache(maxsize=2048)
 def _tag(code: str) -> Tag:
+    if not _CODE.fullmatch(code):
+        return Tag(code, "", "")
     code = _MADE_UP.get(code.lower(), code)
     language, *implied = iso_code(code).split("_")
     details = [*re.split("[-_]", code)[1:], *implied]
@@ -75,6 +78,11 @@ def matches(code: str, served: Collection[str]) -> list[str]:
     return [
         each for each in dict.fromkeys(closest) if each in served and Tag.of(each)[:2] == tag[:2]
     ]
+
+
+def standard(own: str) -> str:
+    """A model's code, in a spelling that the model takes and that suits a file's `lang`."""
+    return Tag.of(own).short if own in _MADE_UP else own
 
 
 def is_language(code: str) -> bool:

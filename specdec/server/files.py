@@ -101,7 +101,7 @@ async def received(
         asked = await fields(request, model, take)
         async with service.call(request) as call:
             opening = partial(_opened, asked, service.config.max_body)
-            file = await call.do(opening, len(asked.file.data))
+            file = await call.do(opening, None)
             take(len(file.text))
             yield call, asked, file
 

@@ -33,18 +33,17 @@ def size_of(terms: dict[str, str]) -> int:
 
 def read_glossaries(arguments: Sequence[str], models: Models) -> dict[str, Glossary]:
     """By the target's code. That is empty for a model that lists no languages."""
-    targets = list(dict.fromkeys(code for each in models.listed for code in each["targets"]))
     glossaries: dict[str, Glossary] = {}
     for argument in arguments:
-        for code, path in _paths(argument, targets, models).items():
+        for code, path in _paths(argument, models).items():
             if code in glossaries:
                 raise SpecDecError(f"there are two glossaries for {code or 'the model'}")
             glossaries[code] = Glossary.of(path)
     return glossaries
 
 
-def _paths(argument: str, targets: list[str], models: Models) -> dict[str, str]:
-    flag = f"{option('glossary')} {argument}"
+def _paths(argument: str, models: Models) -> dict[str, str]:
+    flag, targets = f"{option('glossary')} {argument}", list(models.targets)
     code, _, path = argument.partition("=")
     if path and is_language(code):
         if not (found := matches(code, targets)):

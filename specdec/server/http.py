@@ -1,11 +1,13 @@
 """From an HTTP request to checked fields, and from an error to its protocol's response."""
 
+import asyncio
 import json
 import logging
 import secrets
 import traceback
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -39,6 +41,8 @@ _OPENAI_PARAMETERS = {"max_new_tokens": "max_tokens", "num_samples": "n", "nbest
 _PARAMETERS = {"source_lang": "source", "target_lang": "target"} | {
     name: name for name in ("format", "column", "encoding")
 }
+# A client that sends nothing for this long must not keep the room that its upload has taken.
+STALLED_BODY_SECONDS = 60
 ERRORS = (SpecDecError, HTTPException, ClientDisconnect)
 
 
@@ -196,14 +200,22 @@ async def _multipart(
 async def _chunks(
     request: Request, limit: int, take_room: Callable[[int], None] | None = None
 ) -> AsyncGenerator[bytes, None]:
-    size = 0
-    if int(request.headers.get("content-length", 0)) <= limit:
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                break
-            if take_room:
-                take_room(len(chunk))
-            yield chunk
-        else:
+    too_large = partial(HTTPException, 413, f"the request is over {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large()
+    size, stream = 0, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(STALLED_BODY_SECONDS):
+                chunk = await anext(stream, b"")
+        except TimeoutError:
+            raise HTTPException(
+                408, "the request's body has stalled", {"Connection": "close"}
+            ) from None
+        if not chunk:
             return
-    raise HTTPException(413, f"the request is over {limit:,} bytes")
+        if (size := size + len(chunk)) > limit:
+            raise too_large()
+        if take_room:
+            take_room(len(chunk))
+        yield chunk

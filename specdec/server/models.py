@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 from specdec.api import Generator
 from specdec.documents.summary import Summarizer
 from specdec.errors import SpecDecError, option
-from specdec.server.codes import Tag, client_codes, is_language, matches, name_of
+from specdec.server.codes import Tag, client_codes, is_language, matches, name_of, standard
 from specdec.server.detection import Detection, detect
 
 AUTO = "auto"
@@ -86,8 +86,9 @@ class Leg(NamedTuple):
     target: str = ""
 
     def options(self, **given: Any) -> dict[str, Any]:
-        own = self.model.sources.get(self.source), self.model.targets.get(self.target)
-        return self.model.options(**dict(zip(_LANGUAGES, own, strict=True)), **given)
+        source, target = self.model.sources.get(self.source), self.model.targets.get(self.target)
+        target = target and standard(target)
+        return self.model.options(source_lang=source, target_lang=target, **given)
 
 
 # No legs for a text that is in its target language already, and two through English.
@@ -108,7 +109,9 @@ class Models:
                 legs = self._legs.setdefault(code, {})
                 for each in model.targets_from(code):
                     legs.setdefault(each, Leg(model, code * (code != AUTO), each))
-        # Of all that are served, as a source or as a target.
+        # All codes that some model writes.
+        self.targets = dict.fromkeys(code for model in models for code in model.targets)
+        # All codes that some model reads or writes.
         self.codes = dict.fromkeys(code for m in models for code in [*m.sources, *m.targets])
         self.one_task = None if self.codes else next((m for m in models if m.has_one_task), None)
         # A model that does nothing else is likely to be the best at it.
@@ -116,8 +119,8 @@ class Models:
         self.summarizing = min(able, key=_has_other_tasks, default=None)
         if pair := models[0].tasks.pair_for(models[0].defaults.get("prefix")):
             source, target = pair
-        self.default_source = source and next(iter(matches(source, self.codes)), None)
-        self.default_target = target and next(iter(matches(target, self.codes)), None)
+        self.default_source = source and next(iter(matches(source, self._legs)), None)
+        self.default_target = target and next(iter(matches(target, self.targets)), None)
         self._sources_for = lru_cache(maxsize=256)(self._find_sources)
 
     @cached_property
@@ -175,7 +178,9 @@ class Models:
     def _find_sources(self, target: str) -> list[str]:
         if self.find_route(AUTO, target):
             return []
-        return [code for code in self.codes if self.find_route(code, target) is not None]
+        sources = [code for code in self.codes if self.find_route(code, target) is not None]
+        # If nothing translates to the target, a text must not pass for being in that language.
+        return sources if sources[1:] else list(self.codes)
 
     def _routes(self, source: str, targets: Sequence[str]) -> Iterator[Route]:
         legs, onward = self._legs.get(source, {}), self._legs.get(_PIVOT, {})

@@ -21,7 +21,7 @@ from specdec.job import Progress
 from specdec.server.codes import matches
 from specdec.server.glossaries import read_glossaries
 from specdec.server.metrics import Metrics
-from specdec.server.models import AUTO, Model, Models, defaults_for
+from specdec.server.models import Model, Models, defaults_for
 from specdec.server.storage import Storage
 from specdec.server.workers import Workers
 
@@ -67,7 +67,7 @@ class Call:
         """One of the counts of a `Progress`, over all models."""
         return sum(getattr(each, count) for each in list(self._progress.values()))
 
-    async def do(self, work: Callable[[], T], characters: int = 0) -> T:
+    async def do(self, work: Callable[[], T], characters: int | None = 0) -> T:
         """Wait for blocking work on a text of this size, but only while the client does."""
         self.work = self.service.workers.submit(partial(self._until_aborted, work), characters)
         done = asyncio.wrap_future(self.work)
@@ -161,11 +161,9 @@ class Service:
 
 
 def _check_languages(models: Models, source: str | None, target: str | None) -> None:
-    if target:
-        models.check_target(target)
     if source and target:
         models.route(source, target)
-    elif source and not any(
-        each["code"] in (AUTO, models.default_source) for each in models.listed
-    ):
+    elif target and not models.default_target:
+        raise SpecDecError(f"no model writes {option('target_lang')} {target!r}")
+    elif source and not any(models.find_route(source, each) for each in models.targets):
         raise SpecDecError(f"no model reads {option('source_lang')} {source!r}")

@@ -48,10 +48,11 @@ def route_for(
 ) -> Route:
     """A language that is left out is the command's. Failing that, the source is detected."""
     if not (target := target or models.default_target):
-        targets = {code for each in models.listed for code in each["targets"]}
-        if len(targets) != 1:  # the model has one task, or its translator says what is missing
+        if (
+            len(models.targets) != 1
+        ):  # the model has one task, or its translator says what is missing
             return (Leg(models.one_task or models.all[0]),)
-        [target] = targets
+        [target] = models.targets
     if (source := source or models.default_source or AUTO) != AUTO:
         return models.route(source, target)
     models.check_target(target)

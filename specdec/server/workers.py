@@ -12,6 +12,13 @@ _SHORT, _BUDGET = 2**12, 2**20
 _GROWTH = 4
 
 
+def _size_class(characters: int) -> int:
+    longest = _SHORT
+    while longest < min(characters, _BUDGET):
+        longest *= _GROWTH
+    return longest
+
+
 class Workers:
     """Work takes memory and the interpreter's time by its text's size, so long texts take turns.
 
@@ -22,13 +29,14 @@ class Workers:
     def __init__(self, most_calls: int) -> None:
         self._most_calls = most_calls
         # By the longest text that each pool takes.
-        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._pools: dict[int | None, ThreadPoolExecutor] = {
+            None: ThreadPoolExecutor(1, "specdec-call")
+        }
 
-    def submit(self, work: Callable[[], T], characters: int) -> Future[T]:
-        longest = _SHORT
-        while longest < min(characters, _BUDGET):
-            longest *= _GROWTH
-        if longest not in self._pools:
+    def submit(self, work: Callable[[], T], characters: int | None) -> Future[T]:
+        """Quick work of unknown size, such as unpacking a file, gives None, and has one thread."""
+        longest = None if characters is None else _size_class(characters)
+        if longest and longest not in self._pools:
             threads = self._most_calls if longest == _SHORT else _BUDGET // longest
             self._pools[longest] = ThreadPoolExecutor(threads, "specdec-call")
         # A pool keeps cancelled work until its turn comes, and that must not keep the text.

@@ -36,6 +36,7 @@ def test_a_chat_gives_what_translate_gives(client, t5):
         ("You are a helpful assistant. Try to be brief, even in a hurry.", HOUSE, HAUS),
         ("You are a native translator who needs to translate text into French.", HOUSE, MAISON),
         ("Translate from en to fr-FR. Keep what is in English quotes.", HOUSE, MAISON),
+        ("Translate, and try to co-operate.", HOUSE, HAUS),
         ("Answer in french.", HOUSE, MAISON),
         ("You are a translator.", f"Translate to French (no remarks):\n\n{HOUSE}", MAISON),
         (None, f"translate English to French: {HOUSE}", MAISON),

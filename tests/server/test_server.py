@@ -181,6 +181,7 @@ def test_a_multipart_form(url):
         ({"q": "a", "source": "xx", "target": "xx"}, 400, "target 'xx' is not served"),
         ({"q": "a", "source": "xx", "target": "de"}, 400, "no model translates 'xx'"),
         ({"q": "a", "source": "auto", "target": "xx"}, 400, "target 'xx' is not served"),
+        ({"q": HAUS, "source": "auto", "target": "en"}, 400, "is in de"),
         (EN_DE | {"q": "a", "glossary": {"a": " "}}, 400, "blank term"),
         (EN_DE | {"q": "a", "glossary": "terms.tsv"}, 400, "glossary:"),
         (EN_DE | {"q": "a\0"}, 400, "NUL"),
@@ -343,7 +344,7 @@ def test_on_sigterm_the_command_waits_only_for_accepted_work_and_logs_no_text(t5
         finally:
             server.send_signal(signal.SIGTERM)
         assert answer.result().json()["translatedText"] == t5.translate(text, target_lang="de").text
-        server.wait(timeout=60)
+        assert server.wait(timeout=60) == 143
         drafters, suggestion = server.stderr.read().splitlines()
         assert drafters.endswith("trained drafters: t5-small.en-de")
         assert "no trained drafter for fr or ro" in suggestion

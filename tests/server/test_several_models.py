@@ -113,12 +113,25 @@ def test_a_summary_goes_to_the_summarizer(url, summarizer, client):
     name, text = summarizer.checkpoint.name, ARTICLE[:100]
     assert len(client.models.list().data) == 3
     expected = summarizer.summarize(text, max_new_tokens=30).text
-    answer = client.chat.completions.create(
-        model=name, messages=[{"role": "user", "content": text}]
-    )
+    messages = [
+        {"role": "system", "content": "Reply in English."},
+        {"role": "user", "content": text},
+    ]
+    answer = client.chat.completions.create(model=name, messages=messages)
     assert answer.choices[0].message.content == expected
     lines = requests.post(f"{url}/page/work", json={"q": text, "summarize": True}).text.splitlines()
     assert "".join(run[0] for run in json.loads(lines[-1])["runs"]) == expected
+
+
+def test_the_commands_languages_hold_only_for_models_that_have_them(t5, to_english):
+    def reply(model, text):
+        body = {"model": model.checkpoint.name, "messages": [{"role": "user", "content": text}]}
+        answer = requests.post(f"{url}/v1/chat/completions", json=body).json()
+        return answer["choices"][0]["message"]["content"]
+
+    with serving(t5, to_english, source_lang="en", target_lang="de") as url:
+        assert reply(t5, HOUSE) == HAUS
+        assert reply(to_english, HAUS) == to_english.translate(HAUS).text
 
 
 def test_metrics_are_by_model_pair_and_warning_and_hold_no_text(url, to_english):
@@ -212,13 +225,15 @@ def test_a_model_that_reads_a_group_comes_after_those_that_list_the_source(tiny,
     assert {"code": "auto", "name": "Any language", "targets": ["de", "en"]} in models.listed
     with pytest.raises(specdec.SpecDecError):
         models.route("xx", "en")
+    [leg] = Models([marian("en", "pob")]).route("en", "pb")
+    assert leg.model.generator.translator(leg.options()).target_lang == "pt-BR"
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([FLAN, "--prefix", "a"], "--prefix suits only one model"),
-        ([FLAN, "--target-lang", "ja"], "--target-lang 'ja' is not served"),
+        ([FLAN, "--target-lang", "ja"], "no model writes --target-lang 'ja'"),
         ([FLAN, "--source-lang", "ja"], "no model reads --source-lang"),
         ([T5], "named twice"),
         (["--glossary", "terms.tsv"], "name its target language, as in de=terms.tsv"),

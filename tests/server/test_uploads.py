@@ -89,7 +89,7 @@ def test_no_upload_reaches_the_disk_and_a_result_is_deleted(t5, monkeypatch):
         assert "specdec_file_bytes 0.0" in metrics.text
 
 
-def test_files_have_limited_room_and_a_client_that_leaves_frees_its_part(t5):
+def test_files_have_limited_room_and_a_client_that_leaves_frees_its_part(t5, monkeypatch):
     head = b"POST /translate_file HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n"
     head += b"Content-Type: multipart/form-data; boundary=b\r\n\r\n--b\r\n"
     head += b'Content-Disposition: form-data; name="file"; filename="a.txt"\r\n\r\n'
@@ -97,5 +97,11 @@ def test_files_have_limited_room_and_a_client_that_leaves_frees_its_part(t5):
         with stalled(url, head + b"a" * 500):
             wait_for(lambda: metric(url, "file_bytes") > 500)
         wait_for(lambda: not metric(url, "file_bytes"))
+        with monkeypatch.context() as patch, stalled(url, head[:-2]) as connection:
+            wait_for(lambda: metric(url, "file_bytes"))
+            patch.setattr("specdec.server.http.STALLED_BODY_SECONDS", 0.1)
+            connection.sendall(head[-2:])
+            assert b" 408 " in connection.recv(99)
+        assert not metric(url, "file_bytes")
         statuses = [upload(url, "a.txt", " " * 600).status_code for _ in range(12)]
     assert (statuses[0], statuses[-1]) == (200, 429)
