@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from specdec.drafters.independent.model import SpecDrafter
     from specdec.errors import SpecDecError
     from specdec.postprocess import Result, Scored
+    from specdec.projects.result import Correction, FileResult
 
 __all__ = [
+    "Correction",
     "DocumentResult",
     "Draft",
     "Drafter",
+    "FileResult",
     "Generator",
     "Guesses",
     "OutputRow",
@@ -35,6 +38,7 @@ __all__ = [
 _MODULES = (
     "errors",
     "documents.result",
+    "projects.result",
     "drafters.custom",
     "api",
     "decoding.acceptance",

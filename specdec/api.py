@@ -1,5 +1,7 @@
 """The Python API: `load` a model, then `translate`, `summarize` or `generate`."""
 
+import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from collections.abc import Generator as Closable
@@ -36,11 +38,14 @@ from specdec.model.backend import Backend, choose_device
 from specdec.options import Name, Options, TextFiles
 from specdec.postprocess import Result, Scored
 from specdec.preprocess import Preprocessor, Source
+from specdec.projects.result import FileResult
 
 if TYPE_CHECKING:  # imported late, so that `generate` does not wait for their libraries
     from specdec.documents.glossary import Glossary
     from specdec.documents.summary import Summarizer
     from specdec.documents.translation import Translator
+
+logger = logging.getLogger(__name__)
 
 _PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
 
@@ -227,11 +232,54 @@ class Generator:
         from specdec.documents.glossary import Glossary
 
         translator = self.translator(options, Glossary.of(glossary))
-        columns: Any = column if isinstance(column, list | tuple | None) else [column]
         text, file = _opened(text, format)
-        document = translator.parse(text, format, columns or (), file.encoding if file else None)
+        document = translator.parse(text, format, _columns(column), file.encoding if file else None)
         result = translator.translate(document, self.decoder())
         return replace(result, data=file.encoded(result.text)) if file else result
+
+    def translate_files(
+        self,
+        path: Name,
+        output: Name,
+        *,
+        target_lang: str | Sequence[str] | None = None,
+        format: str | None = None,
+        column: str | Sequence[str] | None = None,
+        glossary: Name | Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        overwrite: bool = False,
+        adopt: bool = False,
+        **options: Any,
+    ) -> list[FileResult]:
+        """Translate a file or a folder. A second call updates the outputs, and keeps corrections.
+
+        target_lang: a code, or a list of codes. For several, `output` holds "{lang}".
+        format: by default each file's extension gives it. In a folder it selects the files.
+        overwrite: replace an output that has no record. `adopt` keeps it, and starts its record.
+        The other options are `translate`'s. For one file in one language an error is raised.
+        Otherwise it is logged and is in that file's result, and the other files go on.
+        """
+        from specdec.projects.project import FileOptions, Project
+        from specdec.projects.tree import languages_in
+
+        if not all(isinstance(each, str | os.PathLike) for each in (path, output)):
+            raise SpecDecError("translate_files takes two paths; for a text, use translate")
+        files = FileOptions(
+            format=format,
+            columns=_columns(column),
+            glossary=glossary,
+            encoding=encoding,
+            overwrite=overwrite,
+            adopt=adopt,
+        )
+        paths, languages = (os.fspath(path), os.fspath(output)), languages_in(target_lang)
+        results = list(Project(self, *paths, languages, self._checked(options), files).run())
+        for result in results:
+            if result.status == "failed":
+                logger.error("%s", result.error)
+            if result.replaced:
+                logger.warning("%s: a correction could not stay; see `replaced`", result.output)
+        return results
 
     def summarize(
         self, text: str | bytes, *, format: str = "text", **options: Any
@@ -387,6 +435,10 @@ class Generator:
 
     def _call(self, options: AnyOptions, **extras: Any) -> Preprocessor:
         return Preprocessor(self.checkpoint, self._checked(options), **extras)
+
+
+def _columns(column: Any) -> Sequence[str]:
+    return column or () if isinstance(column, list | tuple | None) else [column]
 
 
 def _opened(source: str | bytes, format: str) -> tuple[str, DocumentFile | None]:

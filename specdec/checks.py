@@ -23,6 +23,7 @@ WARNINGS = {
     "other_language": "a sentence is not in the source language, so it was left as it was",
     "markup_guessed": "a tag may be around the wrong words",
     "untranslated": "text was left as it was, for want of a usable translation",
+    "source_changed": "the source changed, and a person's own translation was kept",
 }
 
 _NUMBER = re.compile(r"(?<!\d)\d{1,3}(?:[.,' \u00a0\u2009\u202f\u2019]\d{3})+(?!\d)|\d+")

@@ -49,7 +49,7 @@ HOSTILE = [
 
 
 @cache
-def _checkpoint():
+def stand_in_checkpoint():
     """T5's vocabulary decides what can be read. Outputs are code points, so any text will do."""
     checkpoint = open_verifier(T5, TextFiles())
     checkpoint.tokenizer.decode_faithfully = lambda tokens: "".join(map(chr, tokens))
@@ -67,7 +67,9 @@ def translated(
             warnings = text_warnings(given.text, output, is_translation=True)
             yield SimpleNamespace(token_ids=[*map(ord, output)], warnings=warnings)
 
-    translator = Translator(_checkpoint(), Options(target_lang=target_lang), Glossary.of(glossary))
+    translator = Translator(
+        stand_in_checkpoint(), Options(target_lang=target_lang), Glossary.of(glossary)
+    )
     return translator.translate(
         translator.parse(text, format, [column] if column else [], encoding), decode
     )

@@ -56,22 +56,28 @@ class WarningTally:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._first_lines: dict[str, list[int]] = {}
+        self._first_lines: dict[str, list[tuple[str, int]]] = {}
 
-    def add(self, line: int, warnings: Iterable[str]) -> None:
+    def add(self, line: int, warnings: Iterable[str], file: str = "") -> None:
         for code in warnings:
             self._counts[code] += 1
-            self._first_lines[code] = sorted({*self._first_lines.get(code, ()), line})[:_MOST_LINES]
+            places = {*self._first_lines.get(code, ()), (file, line)}
+            self._first_lines[code] = sorted(places)[:_MOST_LINES]
 
     def show(self, **details: str) -> None:
         """`details` maps a code to text that is added to its message."""
         for code in in_order(set(self._counts)):
             lines, count = self._first_lines[code], self._counts[code]
-            where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+            where = ", ".join(f"{file}:{line}" if file else str(line) for file, line in lines)
+            where = where if lines[0][0] else f"line{'s' * (len(lines) > 1)} {where}"
             where += f" and more, {count:,} in all" * (len(lines) == _MOST_LINES < count)
             logging.getLogger("specdec").warning(
                 "%s: %s%s [%s]", where, WARNINGS[code], details.get(code, ""), code
             )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def progress_bar(total: int | None, unit: str, hidden: bool = False) -> tqdm:

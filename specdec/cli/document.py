@@ -1,33 +1,41 @@
 """What `translate` and `summarize` share: their flags, and a run from a file to a file."""
 
 import json
+import re
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from specdec.cli.console import WarningTally, acceptance_notes, progress_bar, speed_figures
+from specdec.cli.console import WarningTally, acceptance_notes, counted, progress_bar, speed_figures
 from specdec.cli.flags import add_generation_flags, add_model_name, checked_options
 from specdec.documents.formats import Document
 from specdec.documents.formats.files import DocumentFile
 from specdec.errors import prefixing_errors
 from specdec.io.reading import LineReader
 from specdec.io.writing import LineWriter, is_regular_output
+from specdec.options import Options
 
 if TYPE_CHECKING:
     from specdec.api import Generator
     from specdec.documents.result import Decode, DocumentResult
+    from specdec.job import Progress
 
 REPORT_VERSION = 1
+REPORT_START = re.compile(rb'{\s*"format_version": \d+,\s*"flagged"')
 
 
-def add_document_flags(parser: ArgumentParser) -> None:
+def add_document_flags(parser: ArgumentParser, takes_folders: bool = False) -> None:
     add = parser.add_argument
     add_model_name(parser)
-    add("file", metavar="FILE", help="the document, or - for stdin")
-    add("-o", "--output", default="-", metavar="FILE", help="default: stdout")
+    name, source, output = "FILE", "the document", "default: stdout"
+    if takes_folders:
+        name, source = "PATH", "a document or a folder"
+        output += "; with --target-lang de,fr it holds {lang}"
+    add("file", metavar=name, help=f"{source}, or - for stdin")
+    add("-o", "--output", default="-", metavar=name, help=output)
     add("--report", metavar="FILE", help="list the passages to look at, as JSON")
     add("--encoding", metavar="NAME", help="of the input (default: what it declares, or UTF-8)")
     add_generation_flags(parser)
@@ -64,10 +72,7 @@ class DocumentRun:
         began, progress = time.perf_counter(), Progress(advance)
         with progress_bar(0, unit) as bar:
             result = work(generator.decoder(progress))
-        seconds = time.perf_counter() - began
-        self._figures += speed_figures(progress.output_tokens, progress.passes, seconds)
-        if self.options.lossy_rule and progress.passes:  # then the drafter decides the text
-            self._figures += filter(None, [generator.drafters_used()])
+        self._figures = work_figures(generator, self.options, progress, time.perf_counter() - began)
         return result
 
     def write(self, result: "DocumentResult", encode: Callable[[str], bytes]) -> None:
@@ -80,11 +85,29 @@ class DocumentRun:
         tally.show()
         # The report comes last, so that the document is saved even if the report fails.
         if flags.report is not None:
-            report = {"format_version": REPORT_VERSION, "flagged": [*map(asdict, result.flagged)]}
-            with LineWriter(flags.report) as writer:
-                writer.write(json.dumps(report, ensure_ascii=False, indent=2))
-        if flagged := len(result.flagged):
-            advice = " (see --report)" * (flags.report is None)
-            self._figures.append(f"{flagged} passage{'s' * (flagged > 1)} to look at{advice}")
-        self._figures += acceptance_notes(self.options)
-        print(f"specdec: {', '.join(self._figures)}", file=sys.stderr)
+            write_report(flags.report, {"flagged": [*map(asdict, result.flagged)]})
+        close_run(self._figures, len(result.flagged), flags.report is not None, self.options)
+
+
+def work_figures(
+    generator: "Generator", options: Options, progress: "Progress", seconds: float
+) -> list[str]:
+    figures = list(speed_figures(progress.output_tokens, progress.passes, seconds))
+    if options.lossy_rule and progress.passes:  # then the drafter decides the text
+        figures += filter(None, [generator.drafters_used()])
+    return figures
+
+
+def write_report(path: str, lists: Mapping[str, object]) -> None:
+    report = json.dumps({"format_version": REPORT_VERSION, **lists}, ensure_ascii=False, indent=2)
+    with LineWriter(path) as writer:
+        # A file's name may hold bytes that are not UTF-8.
+        writer.write_bytes(f"{report}\n".encode(errors="backslashreplace"))
+
+
+def close_run(figures: list[str], flagged: int, has_report: bool, options: Options) -> None:
+    """Print the closing line."""
+    if flagged:
+        advice = " (see --report)" * (not has_report)
+        figures = [*figures, f"{counted(flagged, 'passage')} to look at{advice}"]
+    print(f"specdec: {', '.join([*figures, *acceptance_notes(options)])}", file=sys.stderr)

@@ -27,11 +27,16 @@ def checked_inputs(flags: Namespace) -> list[os.stat_result]:
     if "output" not in flags and "-" not in outputs.values():  # the command prints to stdout
         outputs["standard output"] = "-"
 
+    # `translate` fills a catalog in place, and itself refuses any other document as its output.
+    fills = "overwrite" in flags and "-" not in (flags.file, flags.output)
+    catalog = _stat(flags.file, _STDIN) if fills else None
+
     taken: dict[Hashable, str] = {}
     for name, path in outputs.items():
         status = _stat(path, _STDOUT)
         if status and stat.S_ISREG(status.st_mode):
-            if any(os.path.samestat(status, each) for each in inputs):
+            is_in_place = name == flag("output") and catalog and os.path.samestat(status, catalog)
+            if not is_in_place and any(os.path.samestat(status, each) for each in inputs):
                 target = "standard output" if path == "-" else path
                 raise SpecDecError(f"cannot write {target}: it is an input, which would be lost")
             place: Hashable = status.st_dev, status.st_ino

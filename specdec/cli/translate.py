@@ -1,4 +1,4 @@
-"""Translate a document: text, Markdown, HTML, subtitles, a PO catalog or CSV columns."""
+"""Translate a document or a folder of them. Running it again updates the translations."""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -10,14 +10,28 @@ from specdec.documents.formats import FORMATS
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=FORMATS, help="default: by the file's extension")
+    about = "default: by the file's extension; of a folder, only the files in this format"
+    add("--format", choices=FORMATS, help=about)
     about = "a column of a CSV or TSV file to translate; repeat it for more"
     add("--column", action="append", metavar="NAME", help=about)
     add("--glossary", metavar="FILE", help="on each line a term, a tab and its translation")
-    add_document_flags(parser)
+    about = "an output that specdec has no record of writing"
+    add("--overwrite", action="store_true", help=f"replace {about}")
+    add("--adopt", action="store_true", help=f"keep {about}, and update it from now on")
+    add_document_flags(parser, takes_folders=True)
 
 
 def run(flags: Namespace) -> None:
+    from specdec.cli import project
+
+    if project.writes_files(flags):
+        project.run(flags)
+    else:
+        _run_to_stream(flags)
+
+
+def _run_to_stream(flags: Namespace) -> None:
+    """A stream has no earlier translation, and no place for a record."""
     from specdec.documents.glossary import Glossary
 
     document = DocumentRun(flags)

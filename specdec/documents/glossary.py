@@ -43,6 +43,11 @@ class Glossary:
     def is_unused(self) -> bool:
         return bool(self._targets) and not self._has_matched
 
+    @property
+    def keeps_every_term(self) -> bool:
+        """Whether it only lists names that stay as they are, and so suits any language."""
+        return all(_key(target) == source for source, target in self._targets.items())
+
     def find(self, text: str) -> Iterator[tuple[Range, str]]:
         """Whole words only, the longest term first.
 

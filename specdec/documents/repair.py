@@ -13,7 +13,16 @@ from specdec.documents.glossary import Glossary
 from specdec.documents.lexicon import Lexicon
 from specdec.documents.measures import AMOUNT
 from specdec.documents.rounds import Ban, Job, Prompt, together
-from specdec.documents.segments import OBJECT, Markup, Part, cut, is_kind, plain_text, written
+from specdec.documents.segments import (
+    OBJECT,
+    Markup,
+    Part,
+    cut,
+    is_kind,
+    plain_text,
+    words_of,
+    written,
+)
 from specdec.documents.sentences import Range, halves
 from specdec.documents.stand_ins import StandIns, punctuation_table, unreadable_words, with_terms
 from specdec.documents.tags import SURE, Placement, Span, Unplaced
@@ -74,7 +83,7 @@ class SentenceTranslator:
         ):
             warnings |= {"untranslated"}
         # This keeps the white space and the punctuation of a sentence that has not changed.
-        if not terms and _reading(output) == _reading(parts):
+        if not terms and words_of(output) == words_of(parts):
             return Translated(source, warnings)
         return Translated([*before, *with_capitals(output), *after], warnings)
 
@@ -252,8 +261,3 @@ def _quoting(parts: Sequence[Part], span: Span) -> list[Part]:
     """The sentence with quotation marks around this span alone."""
     bare = [re.sub(f"[{_QUOTES}]", "", p) if isinstance(p, str) else p for p in parts]
     return [*bare[: span.first], '"', *bare[span.first : span.end], '"', *bare[span.end :]]
-
-
-def _reading(parts: Iterable[Part]) -> list[str]:
-    """The sentence's words. A word of markup counts by its source, and not as `OBJECT`."""
-    return written(p if is_kind(p, "word", "term") else plain_text([p]) for p in parts).split()

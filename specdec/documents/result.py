@@ -1,18 +1,28 @@
 """What `translate` and `summarize` return."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from specdec.checks import in_order
 
 if TYPE_CHECKING:
     from specdec.io.reading import Input
-    from specdec.postprocess import Result
     from specdec.preprocess import Preprocessor
 
+
+class Decoded(Protocol):
+    """All that documents read of a `Result`."""
+
+    @property
+    def token_ids(self) -> list[int]: ...
+
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+
 # Decodes inputs with a call's options, and gives their results in order: `Generator.decoder`.
-Decode: TypeAlias = Callable[["Preprocessor", list["Input"]], Iterable["Result"]]
+Decode: TypeAlias = Callable[["Preprocessor", list["Input"]], Iterable[Decoded]]
 # Gives what the model is first asked about a passage. That is slow, and few passages may be wanted.
 Prompts: TypeAlias = Callable[[], list[str]]
 

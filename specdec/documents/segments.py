@@ -60,6 +60,11 @@ def written(parts: Iterable[Part], escape: Callable[[str], str] = str) -> str:
     return "".join([*out, escape("".join(text))])
 
 
+def words_of(parts: Iterable[Part]) -> list[str]:
+    """A word of markup counts by its source, and not as `OBJECT`."""
+    return written(p if is_kind(p, "word", "term") else plain_text([p]) for p in parts).split()
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Segment:
     """Running text with inline markup: a paragraph, a heading, a cell, some subtitles."""

@@ -19,7 +19,7 @@ from specdec.documents.lexicon import Lexicon
 from specdec.documents.proof import damaging_segments
 from specdec.documents.repair import SentenceTranslator, Translated
 from specdec.documents.replies import Mender
-from specdec.documents.result import Decode, DocumentResult, Passage, Prompts
+from specdec.documents.result import Decode, Decoded, DocumentResult, Passage, Prompts
 from specdec.documents.rounds import Ban, Job, Prompt, Reply, run, together, with_fields
 from specdec.documents.segments import (
     Markup,
@@ -43,7 +43,6 @@ from specdec.loaders.opening import AnyCheckpoint
 from specdec.loaders.readable import can_read
 from specdec.loaders.tasks import Direction, Tasks, iso_code
 from specdec.options import Options
-from specdec.postprocess import Result
 from specdec.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
@@ -171,9 +170,9 @@ class Translator:
             call: Preprocessor(self._checkpoint, replace(call.options, nbest=beams), True)
             for call in self._preprocessors.values()
         }
-        known: dict[tuple[Preprocessor, str], list[Result]] = {}
+        known: dict[tuple[Preprocessor, str], list[Decoded]] = {}
 
-        def at_rank(rank: int, call: Preprocessor, inputs: list[Input]) -> list[Result]:
+        def at_rank(rank: int, call: Preprocessor, inputs: list[Input]) -> list[Decoded]:
             new = [given for given in inputs if (call, given.text) not in known]
             results = iter(list(decode(with_all_beams[call], new)))
             known.update({(call, given.text): list(islice(results, beams)) for given in new})

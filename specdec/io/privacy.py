@@ -14,8 +14,11 @@ _sources: ContextVar[Sequence[os.stat_result]] = ContextVar("sources", default=(
 
 @contextmanager
 def made_from(sources: Sequence[os.stat_result]) -> Iterator[None]:
-    """Within the block, `allowed_mode` shuts out whoever cannot read one of these files."""
-    token = _sources.set(sources)
+    """Within the block, `allowed_mode` shuts out whoever cannot read one of these files.
+
+    The files of an enclosing block count too.
+    """
+    token = _sources.set([*_sources.get(), *sources])
     try:
         yield
     finally:

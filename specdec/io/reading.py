@@ -124,7 +124,7 @@ class LineReader:
         with failing_as(f"cannot read {self.name}", OSError, EOFError, UnicodeError, zlib.error):
             file = self._unzipped()
             chunks: Iterable[bytes] = file.chunks()
-            if self._prefers_unicode and _is_unicode(b"".join(chunks := list(chunks))):
+            if self._prefers_unicode and is_unicode(b"".join(chunks := list(chunks))):
                 self.encoding = None
             encoding = _known_encoding(self.name, file.head, self.encoding) or "utf-8"
             for text in codecs.iterdecode(chunks, encoding, "specdec.mark"):
@@ -222,7 +222,7 @@ def _known_encoding(name: str, head: bytes, given: str | None) -> str | None:
     return marked or given
 
 
-def _is_unicode(data: bytes) -> bool:
+def is_unicode(data: bytes) -> bool:
     """Whether the bytes have a BOM or are UTF-8 text. NUL and ESC show UTF-16 and ISO 2022."""
     text = data.decode("utf-8", "specdec.mark")
     return data.startswith(tuple(_BOMS)) or not re.search(f"[\0\x1b{_BAD_BYTES}]", text)

@@ -7,7 +7,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
-from document_tools import T5, _checkpoint, translated
+from document_tools import T5, stand_in_checkpoint, translated
 
 import specdec
 from specdec.checks import new_numbers
@@ -224,7 +224,7 @@ def test_capitals_among_other_words_are_restored_in_their_place():
 
 def test_a_summary_has_no_new_number():
     source = "We must fix the date for version 4. The tests of the payments still fail. " * 30
-    summarizer = Summarizer(_checkpoint(), Options())
+    summarizer = Summarizer(stand_in_checkpoint(), Options())
     summarizer._usual.tokenizer.decode = summarizer._usual.tokenizer.decode_faithfully
     try:
         model = answering(lambda _: "We must fix a date for version 4.4 now. Tests fail.")
@@ -236,7 +236,7 @@ def test_a_summary_has_no_new_number():
 
 
 def _translator():
-    return Translator(_checkpoint(), Options(target_lang="de"), Glossary({}))
+    return Translator(stand_in_checkpoint(), Options(target_lang="de"), Glossary({}))
 
 
 def test_only_the_segments_that_change_the_structure_are_tried_again_or_kept():

@@ -1,0 +1,1 @@
+"""Files and folders that stay translated: running again updates them, and keeps corrections."""
