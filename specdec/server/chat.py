@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from specdec.documents.cancel import check_cancelled
 from specdec.documents.result import Decode, DocumentResult
-from specdec.errors import SpecDecError, option
+from specdec.errors import SpecDecError
 from specdec.server.codes import codes_by_name, is_language
 from specdec.server.models import Model, Models
 from specdec.server.service import Call
@@ -91,11 +91,8 @@ def results(
     if is_summary and terms:
         raise SpecDecError("a summary takes no glossary")
     route = () if is_summary else route_for(models, task.source, task.target, lambda: task.text)
-    if route and not route[0].target and model.targets and "prefix" not in model.defaults:
-        raise SpecDecError(
-            f"{model.tasks.describe()}: name the language in a system message, as in "
-            f"'Translate to German', or by {option('target_lang')}"
-        )
+    if route and not route[0].target and model.targets:
+        _check_needs_no_target(model)
     if count > 1 and not model.options(**options).get("sample"):
         if is_summary:
             raise SpecDecError("n above 1 needs a temperature for a summary")
@@ -126,6 +123,15 @@ def within(result: DocumentResult, model: Model, max_tokens: int | None) -> Repl
             if (left := left - len(tokens)) < 0:
                 return Reply(text[: word.start()], "length", result.warnings)
     return Reply(text, "eos", result.warnings)
+
+
+def _check_needs_no_target(model: Model) -> None:
+    """The command's prefix, or the checkpoint, may choose the language."""
+    try:
+        model.generator.translator(model.options())
+    except SpecDecError as error:
+        advice = "or name the language in a system message, as in 'Translate to German'"
+        raise SpecDecError(f"{error.message}, {advice}") from None
 
 
 def _summarizes_by_default(model: Model) -> bool:
