@@ -1,6 +1,7 @@
 """LibreTranslate's routes for files, and the work on an upload, which the page shares."""
 
 import re
+import threading
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -31,6 +32,8 @@ TEXT_FORMATS = tuple(name for name in FORMATS if not format_named(name).containe
 # An Office file's XML may be this many times as long as a text, since most of it is markup.
 _XML_GROWTH = 16
 _SAMPLED_SEGMENTS, _LONGEST_NAME, _MOST_PASSAGES = 100, 200, 1000
+# An Office file's parts may unpack to far more than its size, so files are packed one at a time.
+_PACKING = threading.Lock()
 # A download is never shown as a page of this site, and no cache keeps it.
 _DOWNLOAD_HEADERS = {
     "Cache-Control": "no-store",
@@ -126,7 +129,8 @@ def translated(call: Call, asked: Upload, file: DocumentFile) -> tuple[File, Doc
     [result] = translation.of([document])
     path = PureWindowsPath(file.name)
     name = f"{path.stem}_{route[-1].target or 'translated'}{path.suffix}"
-    return File(name, file.encoded(result.text)), result
+    with _PACKING:
+        return File(name, file.encoded(result.text)), result
 
 
 def passages(result: DocumentResult) -> list[dict[str, Any]]:

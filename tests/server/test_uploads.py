@@ -1,13 +1,19 @@
 """`/translate_file`, and the files that the server holds."""
 
+import random
 import re
 import tempfile
 from email.message import Message
 
+import catalog_tools
+import office_tools
 import pytest
 import requests
 from serving import metric, serving, stalled, wait_for
 
+from specdec.documents.formats import FORMATS
+
+MAKERS = catalog_tools.MAKERS | office_tools.MAKERS
 HOUSE, HAUS = "The house is wonderful.", "Das Haus ist wunderbar."
 CUE = "1\r\n00:00:01,000 --> 00:00:02,000\r\n{}\r\n"
 
@@ -35,6 +41,16 @@ def download(answer):
 def test_a_file_comes_back_in_its_format_and_encoding(url, name, template, encoding, fields):
     answer = upload(url, name, template.format(HOUSE).encode(encoding), **fields)
     assert download(answer).content == template.format(HAUS).encode(encoding)
+
+
+@pytest.mark.parametrize("format", MAKERS)
+def test_office_files_and_catalogs_come_back_as_translate_gives_them(url, t5, format):
+    data, extension = MAKERS[format](random.Random(1)), FORMATS[format][1].split()[0]
+    expected = t5.translate(data, format=format, target_lang="de").data
+    # The random JSON has numbers and flags too, so it does not pass for a catalog by itself.
+    named = {"format": format} if format == "json" else {}
+    answer = upload(url, f"en{extension}", data, source="auto", **named)
+    assert download(answer).content == expected != data
 
 
 def test_a_files_name_stays_out_of_the_address_and_is_only_text_in_a_header(url):
