@@ -235,7 +235,10 @@ class Generator:
         text, file = _opened(text, format)
         document = translator.parse(text, format, _columns(column), file.encoding if file else None)
         result = translator.translate(document, self.decoder())
-        return replace(result, data=file.encoded(result.text)) if file else result
+        if not file:
+            return result
+        text = "" if document.format.container else result.text
+        return replace(result, text=text, data=file.encoded(result.text))
 
     def translate_files(
         self,

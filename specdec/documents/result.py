@@ -42,7 +42,7 @@ class Passage:
 class DocumentResult:
     text: str
     flagged: tuple[Passage, ...] = ()
-    # The translated file, if the source was given as a file's bytes.
+    # The translated file, if the source was given as a file's bytes. An Office file has no `text`.
     data: bytes | None = None
 
     @property

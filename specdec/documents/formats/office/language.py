@@ -65,10 +65,12 @@ def _tags(root: Element, language: str) -> Iterator[Edit]:
 def _directions(root: Element, is_rtl: bool) -> Iterator[Edit]:
     """Text that stayed in the source's script, such as code, keeps its direction."""
     own, other = (RIGHT_TO_LEFT, _LEFT_TO_RIGHT) if is_rtl else (_LEFT_TO_RIGHT, RIGHT_TO_LEFT)
-    # Right-to-left text has its own bold, italic and size.
+    # Right-to-left text has its own bold, italic and size, which become the source's.
     for properties in root.all("w:rPr") if is_rtl else ():
         for child in properties.children:
-            if child.name in ("w:b", "w:i", "w:sz") and not properties.find(f"{child.name}Cs"):
+            if child.name in ("w:bCs", "w:iCs", "w:szCs"):
+                yield child.start, child.end, ""
+            elif child.name in ("w:b", "w:i", "w:sz"):
                 name = child.prefix + child.name[2:]
                 yield child.end, child.end, child.source.replace(name, f"{name}Cs")
     for element in root.all(*_DIRECTIONS, "a:p"):

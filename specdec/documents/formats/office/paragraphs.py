@@ -87,7 +87,7 @@ class Paragraph:
     def spell(self, text: str, style: Style) -> str:
         prefix, dialect = self.element.prefix, self.element.name[0]
         name = prefix + ("delText" if self.element.name == "w:del" else "t")
-        space = "" if dialect == "a" else ' xml:space="preserve"'
+        space = ' xml:space="preserve"' * (dialect != "a" and bool(re.search(r"\s", text)))
         is_mixed = dialect == "w" and RIGHT_TO_LEFT.search(text)
         texts = filter(None, _LEFT_TO_RIGHT.split(text) if is_mixed else [text])
         spelled = [f"<{name}{space}>{xmltree.escape(own)}</{name}>" for own in texts]
