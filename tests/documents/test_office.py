@@ -86,6 +86,7 @@ def t5():
         ([run("Let "), MATH, run(" hold.")], ["Let X1 hold."]),
         ([run("Run "), run("make all", '<w:rFonts w:ascii="Consolas"/>')], ["Run X1"]),
         ([run("The name"), "<w:r><w:tab/></w:r>", run("not given")], ["The name", "not given"]),
+        ([run("The end"), field("PAGEREF a", "<w:r><w:tab/></w:r>" + run("2"))], ["The end"]),
         (['<w:pPr><w:pStyle w:val="SourceCode"/></w:pPr>', run("print the house")], []),
         ([run("As in "), field(" CITATION a ", run("the old book"))], ["As in X1"]),
         (

@@ -170,12 +170,16 @@ class Paragraph:
     def _result(self, instruction: str, atoms: list[_Atom]) -> Inline:
         result = "".join(_visible(atom.element) for atom in atoms)
         source = result if self.shows_results else f"{{{name_of(instruction)}}}"
+        xml, identity = _xml(atoms), instruction.strip()
+        # LibreOffice puts the tab before a page number into the number's field.
+        if any(atom.element.name == "w:tab" for atom in atoms):
+            return Inline("break", f"\t{source}", is_hard=True, xml=xml, identity=identity)
         return Inline(
             "word" if result else "point",
             source * bool(result),
             number=int(result) if re.fullmatch("[0-9]{1,4}", result) else None,
-            xml=_xml(atoms),
-            identity=instruction.strip(),
+            xml=xml,
+            identity=identity,
         )
 
     def _range(self, atoms: list[_Atom], depth: int) -> list[Item]:

@@ -156,7 +156,7 @@ def _with_gaps(parts: list[Part]) -> Iterator[Part]:
 
 def _parts_of(item: Item, plain: Style, spell: Spell) -> Iterator[Part]:
     if isinstance(item, Inline):
-        yield from [item, _second_break()] if item.source == "\t" else [item]
+        yield from [item, _second_break()] if item.source.startswith("\t") else [item]
     elif isinstance(item, Group):
         style, parts = _parts(item.items, spell)
         yield from [replace(item.opening, style=style), *parts, item.closing]

@@ -8,6 +8,8 @@ from specdec.documents.formats.office.reader import ATTRIBUTES
 from specdec.documents.formats.xmltree import Element
 
 _OF_WORDS = (*DROPPED, *TEXTS, "w:noBreakHyphen", "w:rPr", "a:rPr", "x:rPr")
+# A corrector may add these, and a translation cannot lose them.
+_OF_WORDS += ("w:tab", "w:br", "a:br")
 _STARTS = {end: start for start, end in RANGES.items()}
 # Excel's limit for a cell.
 _LONGEST_CELL = 32_767
