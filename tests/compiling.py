@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for real GPUs, with no GPU: `python compiling.py ARCHITECTURE FOLDER`.
+"""Compile the Triton kernels with no GPU: `python compiling.py ARCHITECTURE FOLDER [DTYPE ...]`.
 
 It decodes with models of real widths, so each kernel gets the arguments that decoding gives it.
 It prints, as JSON, the most shared memory that each kernel needs in each precision. Triton's
@@ -36,7 +36,7 @@ class Driver:
         return 0
 
 
-def main(architecture, folder):
+def main(architecture, folder, *precisions):
     triton.runtime.driver.set_active(Driver(int(architecture)))
     os.environ["SPECDEC_SIMULATE_GPU"] = "1"
     rules = {"no_repeat_ngram_size": 3, "repetition_penalty": 1.2, "bad_words_ids": [[5, 6]]}
@@ -49,7 +49,7 @@ def main(architecture, folder):
         (VERIFIER, soft_copying_drafter(Path(folder, "copying.pt")), {"block_size": 8}, "A dog."),
         (widest, "none", {"beam": 4, **ones}, "A dog."),
     ]
-    shared = {dtype: {} for dtype in FLOATS}
+    shared = {dtype: {} for dtype in precisions or FLOATS}
     for dtype, found in shared.items():
 
         def compile_only(kernel, grid, arguments, constants, found=found):

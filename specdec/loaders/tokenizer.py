@@ -56,7 +56,11 @@ class Tokenizer:
 
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int] | None]:
         """The source vocabulary, and the target vocabulary if it is a separate one."""
-        return self._inner.get_vocab(), self._target_vocabulary
+        return self._source_vocabulary, self._target_vocabulary
+
+    @cached_property
+    def _source_vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
 
     def languages(self) -> tuple[list[str], list[str]]:
         """The language codes for sources, and those for targets."""

@@ -14,14 +14,15 @@ T5, FLAN, BART = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-la
 TO_GERMAN = "translate English to German: "
 
 
-def compare(model, drafters, texts):
+def compare(model, drafters, texts, loaded=None):
     """Returns the last drafter's results at batch size 1."""
     reference = Reference(model)
     limit = {} if model == BART else {"max_new_tokens": 200}
     expected = [reference.greedy(text, **limit) for text in texts]
     del reference
+    loaded = loaded or specdec.load(model, device="cpu")
     for drafter in drafters:
-        generator = specdec.load(model, drafter=drafter, device="cpu")
+        generator = loaded.with_drafter(drafter)
         # The default block size goes by the clock, and tokens per pass must not.
         for batch_size, size in ((8, None), (1, None if drafter == "none" else 7)):
             results = generator.generate(texts, batch_size=batch_size, block_size=size, **limit)
@@ -84,9 +85,9 @@ def test_t5_reads_the_end_of_a_long_source():
 
 
 def test_summarization():
-    results = compare(BART, ["copy"], [ARTICLE, ARTICLE[1200:]])
-    assert tokens_per_pass(results) > 2
     generator = specdec.load(BART, drafter="bart-large-cnn.summary", device="cpu")
+    results = compare(BART, ["copy"], [ARTICLE, ARTICLE[1200:]], generator)
+    assert tokens_per_pass(results) > 2
     [drafted] = generator.generate([ARTICLE], block_size=7)
     assert drafted.token_ids == results[0].token_ids
     assert drafted.passes <= results[0].passes

@@ -259,18 +259,22 @@ def test_a_tree_grows(by_row, most):
 
 @downloads
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU compiles them in the other tests")
-@pytest.mark.parametrize(("architecture", "shared_memory"), [(80, 163 << 10), (90, 227 << 10)])
-def test_every_kernel_compiles_in_each_precision(architecture, shared_memory, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "shared_memory", "precisions"),
+    # Each pair takes a third of a minute. float32 needs the most memory, and 80 has the least.
+    [(80, 163 << 10, ["float32", "float16"]), (90, 227 << 10, ["bfloat16"])],
+)
+def test_every_kernel_compiles_in_each_precision(architecture, shared_memory, precisions, tmp_path):
     tests = Path(__file__).parents[1]
     settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    command = [sys.executable, tests / "compiling.py", str(architecture), tmp_path]
+    command = [sys.executable, tests / "compiling.py", str(architecture), tmp_path, *precisions]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     sources = [path.read_text() for path in Path(specdec.__file__).parent.rglob("*_triton.py")]
     launched = sum(source.count("launch(") for source in sources)
     needs = json.loads(done.stdout)
-    assert list(needs) == ["float32", "bfloat16", "float16"]
+    assert list(needs) == precisions
     for by_kernel in needs.values():
         assert len(by_kernel) == launched
         assert max(by_kernel.values()) <= shared_memory
