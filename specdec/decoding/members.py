@@ -30,6 +30,9 @@ class Members:
         self.sees_every_pass = any(each.sees_every_pass for each in self.descriptions)
         self.token_bytes = sum(each.token_bytes(model) for each in self.descriptions)
 
+    def is_loaded(self, index: int) -> bool:
+        return index in self._loaded
+
     def load(self, index: int) -> NewProposer:
         if index not in self._loaded:
             self._loaded[index] = self.descriptions[index].load(self.model)

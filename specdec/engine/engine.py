@@ -25,7 +25,6 @@ from specdec.decoding.request import Request
 from specdec.decoding.step import PassReport, Step
 from specdec.decoding.torch_step import SamplingStep, TorchStep
 from specdec.drafters.choice import DrafterChoice
-from specdec.engine.costs import cache_cost
 from specdec.engine.memory import MemoryBudget
 from specdec.engine.policy import DraftPolicy
 from specdec.engine.scheduler import Batch, Scheduler
@@ -276,7 +275,7 @@ class Engine:
             self.times.add(report)
             if self.graphs.recordings != recordings:  # its time says nothing about the drafter
                 report = report._replace(draft_seconds=0.0)
-            self._policy.record(plan, report._replace(cache_cost=cache_cost(self.model, requests)))
+            self._policy.record(plan, report)
         except Exception as error:
             self._scheduler.recover(batch, error)
         else:

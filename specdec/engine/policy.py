@@ -28,10 +28,12 @@ from specdec.engine.costs import (
     LONGEST_DRAFT,
     PassCosts,
     assumed_costs,
+    cache_cost,
     is_worth_timing,
     may_be_timed,
     timed_costs,
 )
+from specdec.engine.patience import Patience
 from specdec.engine.reproducible import Misses
 from specdec.errors import is_out_of_memory
 from specdec.model.blocks import bucket
@@ -56,6 +58,8 @@ class PolicyPlan(Plan):
     selection: Selection | None = None
     # The drafter that the selection chose, if any.
     chosen: int | None = None
+    # Whether that drafter is yet to be loaded, so that the pass goes without it.
+    is_held_back: bool = False
     adaptive: set[Row] = field(default_factory=set)
     reproducible: dict[Row, Misses] = field(default_factory=dict)
     # The rows whose draft is their forced prefix, which says nothing about the drafter.
@@ -101,6 +105,7 @@ class DraftPolicy:
         self._selections: dict[Hashable, Selection] = {}
         self._misses: WeakKeyDictionary[Request, Misses] = WeakKeyDictionary()
         self._left_out: set[int] = set()
+        self._patience = Patience(members)
         self._tokens_made = 0
         # For the summary, summed over requests: all passes, and those that each drafter served.
         self._passes = 0
@@ -121,6 +126,7 @@ class DraftPolicy:
                 with_block_size.append(row)
 
         drafter = 0
+        self._patience.observe(requests)
         tasks = {self._fitting_for(request).usual for request in requests}
         drafters = self._for_hints if any(request.hint for request in requests) else []
         drafters = drafters + sorted(set(chain.from_iterable(tasks)))
@@ -144,7 +150,12 @@ class DraftPolicy:
         self._tokens_made += report.passes + max(report.accepted)
         self._passes += report.passes * len(plan.rows)
         if plan.selection:
-            plan.selection.record(None if plan.forced else plan.chosen, report)
+            if plan.is_held_back:
+                self._forgo(plan.selection, report.verify_seconds)
+            cost = cache_cost(self._model, [row.request for row in plan.rows])
+            plan.selection.record(
+                None if plan.forced else plan.chosen, report._replace(cache_cost=cost)
+            )
         for row, drafted, accepted in zip(
             plan.rows, report.path_probs, report.accepted, strict=True
         ):
@@ -185,6 +196,9 @@ class DraftPolicy:
             if len(plan.adaptive) == len(requests):
                 plan.plain_passes = _most_plain_passes(requests)
             return
+        if self._times_passes and self._patience.holds_back(plan.chosen):
+            plan.is_held_back = True
+            return
         limit, threshold = plan.selection.lengths[plan.chosen].plan(len(requests))
         # A graph pads the batch to a power of two, by its last slot.
         limit = min(limit, max(MOST_ADAPTIVE_TOKENS // bucket(requests[-1].slot + 1) - 1, 1))
@@ -192,6 +206,12 @@ class DraftPolicy:
             beams = row.request.settings.beams
             is_served = not beams or row.slot < drafting_slots(beams.size)
             self._assign(row, plan.chosen, limit if is_served else 0, threshold)
+
+    def _forgo(self, selection: Selection, seconds: float) -> None:
+        drafter = selection.leader
+        self._patience.forgo(drafter, seconds, selection.lengths[drafter].speed_up)
+        if not self._patience.holds_back(drafter):
+            self._selections.clear()  # its trials without drafts said nothing about it
 
     def _assign(self, row: Row, drafter: int, limit: int, threshold: float) -> None:
         """In a batch of several tasks, a row that the drafter cannot serve takes its own first."""

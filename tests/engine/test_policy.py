@@ -6,11 +6,13 @@ from collections import Counter
 from itertools import takewhile
 
 import pytest
+from attached_tools import Untrained
 from scripted import Scripted, running_row
 from tiny import ARTICLE, SENTENCES
 
 import specdec
 from specdec.decoding.step import PassReport
+from specdec.engine import patience, policy
 from specdec.engine.adaptive import AdaptiveLength, Selection, hoped_speed_up
 from specdec.engine.costs import PassCosts
 
@@ -193,3 +195,19 @@ def test_one_odd_output_does_not_put_a_good_drafter_to_sleep():
     while selection.choose() is not None:
         simulate(selection, useless, 1)
     assert simulate(selection, good, 100)[1][0] > 80
+
+
+@pytest.mark.parametrize(
+    ("count", "loading_seconds", "drafts"), [(16, 1e9, 0), (16, 1e-9, 1), (2, 1e9, 1)]
+)
+def test_a_large_batch_loads_a_drafter_only_once_that_may_be_repaid(
+    count, loading_seconds, drafts, tiny, home, monkeypatch
+):
+    monkeypatch.setattr(patience, "_LOADING_SECONDS", loading_seconds)
+    monkeypatch.setattr(policy, "hoped_speed_up", lambda *_: 4.0)
+    Untrained(tiny("t5")).save(home / "own")
+    generator = specdec.load(tiny("t5"), device="cpu")
+    if not generator._engine.model.native:
+        pytest.skip("needs the C code")
+    generator.generate(SENTENCES[:1] * count, min_new_tokens=8, max_new_tokens=8, batch_size=16)
+    assert generator._engine._members.is_loaded(0) == drafts
