@@ -93,8 +93,13 @@ class SentenceMemory:
 
 def key_of(sentence: Iterable[Part]) -> str:
     """A sentence's words and markup, however its lines are wrapped."""
-    spelled = (p if isinstance(p, str) else _MARKS.get(p.kind, p.source) for p in sentence)
-    return " ".join("".join(spelled).split())
+
+    def spelled(markup: Markup) -> str:
+        # A plural's forms have one source, and differ only in the number that the model reads.
+        number = "" if markup.number is None else f"={markup.number}"
+        return _MARKS.get(markup.kind, markup.source) + number
+
+    return " ".join("".join(p if isinstance(p, str) else spelled(p) for p in sentence).split())
 
 
 def _markup(parts: Iterable[Part]) -> list[Markup]:

@@ -141,8 +141,10 @@ def test_the_output_is_encoded_for_the_catalogs_readers(format, source, expected
     assert translated_file(source, lambda _: "Tür", format).data == expected
 
 
-def test_a_java_choice_is_kept_and_flagged():
-    source = "a=There {0,choice,0#are no files|1#is one file}."
+@pytest.mark.parametrize(
+    "source", ["a=There {0,choice,0#are no files|1#is one file}.", "a=A half \\ud83d", "a=A\\u0000"]
+)
+def test_a_message_that_cannot_be_read_is_kept_and_flagged(source):
     result = translated(source, str.upper, "properties")
     assert (result.text, result.warnings) == (source, ("untranslated",))
 

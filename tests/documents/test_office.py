@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import zipfile
+from functools import partial
 
 import docx
 import openpyxl
@@ -87,6 +88,11 @@ def t5():
         ([run("Run "), run("make all", '<w:rFonts w:ascii="Consolas"/>')], ["Run X1"]),
         ([run("The name"), "<w:r><w:tab/></w:r>", run("not given")], ["The name", "not given"]),
         ([run("The end"), field("PAGEREF a", "<w:r><w:tab/></w:r>" + run("2"))], ["The end"]),
+        (
+            [run("Pay"), f"<w:ins>{run(' ')}</w:ins>", run("all "), f"<w:ins>{run('42')}</w:ins>"],
+            ["Pay all 42"],
+        ),
+        ([run("Let "), f"<w:ins>{MATH}</w:ins>", run(" hold.")], ["Let X1 hold."]),
         (['<w:pPr><w:pStyle w:val="SourceCode"/></w:pPr>', run("print the house")], []),
         ([run("As in "), field(" CITATION a ", run("the old book"))], ["As in X1"]),
         (
@@ -119,9 +125,10 @@ def test_a_table_of_contents_is_translated_and_a_bibliography_is_not():
     assert texts == ["THE HOUSE2", "THE RIVER", "The first book", "The second book AND MORE"]
 
 
-def test_a_text_box_is_translated_with_its_fallback():
+@pytest.mark.parametrize("around", [str, link, partial(field, "SHAPE")], ids=["", "link", "field"])
+def test_a_text_box_is_translated_with_its_fallback(around):
     for anchor in ([], [run("the house")]):
-        assert shouted(paragraph(text_box("the river"), *anchor))[1:] == ["THE RIVER"] * 2
+        assert shouted(paragraph(around(text_box("the river")), *anchor))[1:] == ["THE RIVER"] * 2
 
 
 def test_what_word_would_fill_in_again_is_kept():

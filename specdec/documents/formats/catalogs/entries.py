@@ -54,6 +54,8 @@ class Entries(Pieces):
         """The message, or another `text` in its place."""
         source, line = self.text[message.start : message.end], self.line_at(message.start)
         text = message.text if text is None else text
+        if re.search("[\0\ud800-\udfff]", text):  # an escape spelled what no text may hold
+            return Missed(source, line)
         if self.context.is_output:
             return Segment(source, [text], line, shown=text)
         if _NO_MESSAGE.fullmatch(text):

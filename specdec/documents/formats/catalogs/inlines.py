@@ -7,9 +7,10 @@ one reader serves all catalogs, and no attribute's braces or quotation marks con
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count
 
 from specdec.documents.formats import xmltree
+from specdec.documents.formats.source import tokenized
 from specdec.documents.formats.xmltree import Element
 
 # Text, or what is neither text nor an element: a comment, or an entity that the file declares.
@@ -17,7 +18,8 @@ _BETWEEN = re.compile(
     r"<!\[CDATA\[.*?]]>|(?P<mark><!--.*?-->|<\?.*?\?>)|(?P<entity>&(?!#|(?:lt|gt|amp|quot|apos);)[^;]+;)",
     re.DOTALL,
 )
-_DIRECTIVE = re.compile(r"%(?P<place>\d+\$)?[,\d.]*(?P<type>[a-z])")
+_TOKEN = re.compile(r"(?:\{|</?(?:br )?)\w{1,30}_[\da-f]{4,9}(?:\}|[: ][^{}<>]{1,20}\}|/?>)")
+_DIRECTIVE = re.compile(r"%(?P<place>\d{1,2}\$)?[,\d.]{0,9}(?P<type>[a-z])")
 
 
 class Token(str):
@@ -58,7 +60,8 @@ class Inlines:
     def name(self, stem: str, key: str) -> str:
         """It depends on the markup and not on its place, so a translation has the same names."""
         stem = re.sub(r"\A[^A-Za-z]*|[^A-Za-z\d_]", "", stem)[:30] or "x"
-        names = (f"{stem}_{number % 2**16:04x}" for number in count(zlib.crc32(key.encode())))
+        checksum = zlib.crc32(key.encode())
+        names = (f"{stem}_{number:04x}" for number in chain([checksum % 2**16], count(checksum)))
         return next(name for name in names if self._names.setdefault(name, key) == key)
 
     def token(self, token: str, source: str) -> Token:
@@ -66,8 +69,10 @@ class Inlines:
         return Token(token)
 
     def spelled(self, escape: Callable[[str], str], message: str) -> str:
-        pieces = re.split(f"({'|'.join(map(re.escape, self._sources)) or '(?!)'})", message)
-        return "".join(self._sources[p] if i % 2 else escape(p) for i, p in enumerate(pieces))
+        def read(found: re.Match[str]) -> list[str]:
+            return [self._sources.get(found[0]) or escape(found[0])]
+
+        return "".join(map(str, tokenized(message, _TOKEN, read, lambda text: [escape(text)])))
 
     def _between(self, source: str) -> Iterator[str]:
         at = 0

@@ -103,7 +103,7 @@ def _parse(text: str, context: Context, has_plural_keys: bool = True) -> list[Pi
     messages = {
         node: (parent, Message(path + node.key, node.start, node.end, _tagged(node.value), quote))
         for path, parent, node in _leaves(root)
-        if isinstance(node.value, str) and not re.search("[\0\ud800-\udfff]", node.value)
+        if isinstance(node.value, str)
     }
     edits: dict[_Node, tuple[int, int, Sequence[Piece]]] = {}
     parents = dict.fromkeys(parent for parent, _ in messages.values())

@@ -13,6 +13,8 @@ from specdec.documents.formats.catalogs.entries import APP, Entries, Message, sh
 from specdec.documents.segments import Piece
 from specdec.errors import SpecDecError, failing_as
 
+_LINE = re.compile(r"[ \t\f]*+[#!][^\r\n]*|(?:\\\r\n|\\.|[^\\\r\n])++", re.DOTALL)
+_CONTINUATION = re.compile(r"(\\\\)|\\(?:\r\n?|\n)[ \t\f]*")
 _SPACE = r"(?:[ \t\f]|\\(?:\r\n?|\n))*+"
 _KEY = re.compile(rf"{_SPACE}(?:\\(?:\r\n?|\n)[ \t\f]*|\\.|[^\\\s=:])*+{_SPACE}(?:[=:]{_SPACE})?")
 # MessageFormat would drop a lone apostrophe, so a message that has one does not go through it.
@@ -20,17 +22,17 @@ _FOR_MESSAGE_FORMAT = re.compile(r"(?s)(?!.*\w'\w).*(?:\{\d|\w''\w)")
 
 
 def _messages(text: str, is_ascii: bool = True) -> Iterator[Message]:
-    at, quote = 0, partial(_quoted, is_ascii)
-    with failing_as("it is not a valid properties file", javaproperties.InvalidUEscapeError):
-        for line in javaproperties.parse(text):
-            check_cancelled()
-            if isinstance(line, javaproperties.KeyValue) and line.value:
-                start = at + _KEY.match(line.source).end()  # type: ignore[union-attr]
-                flags = APP | {"java-format"} if _FOR_MESSAGE_FORMAT.match(line.value) else APP
-                end = at + len(line.source_stripped)
-                if not re.search("[\0\ud800-\udfff]", line.value):
-                    yield Message(line.key, start, end, line.value, quote, flags)
-            at += len(line.source)
+    quote = partial(_quoted, is_ascii)
+    for line in _LINE.finditer(text):
+        check_cancelled()
+        # The library would take quadratic time to join the lines.
+        with failing_as("it is not a valid properties file", javaproperties.InvalidUEscapeError):
+            entries = javaproperties.loads(_CONTINUATION.sub(r"\1", line[0]))
+        for key, value in entries.items():
+            if value:
+                start = _KEY.match(text, line.start()).end()  # type: ignore[union-attr]
+                flags = APP | {"java-format"} if _FOR_MESSAGE_FORMAT.match(value) else APP
+                yield Message(key, start, line.end(), value, quote, flags)
 
 
 def _quoted(is_ascii: bool, text: str) -> str:

@@ -4,10 +4,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from specdec.documents.formats.tag import names
 from specdec.documents.formats.xmltree import Element
 
 # The result of these is the document's own prose. That of any other is data, or a citation.
-_OF_PROSE = {"HYPERLINK", "REF", "STYLEREF", "TOC", "INDEX", "FORMTEXT", "TITLE", "SUBJECT"}
+_OF_PROSE = names("HYPERLINK REF STYLEREF TOC INDEX FORMTEXT TITLE SUBJECT SHAPE")
 
 
 @dataclass

@@ -49,9 +49,11 @@ def unpack(data: bytes) -> str:
         _check_size(sum(entry.file_size for entry in entries), MOST_BYTES, "it")
         if any(entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for entry in entries):
             raise BadZipFile("it has a compression method that Office lacks")
+        text = "".join(heading(name) + xml for name, xml in _parts(archive))
+        # Packing reads the other parts only after the work is done.
         if name := archive.testzip():
             raise BadZipFile(f"{name} has a wrong checksum")
-        return "".join(heading(name) + xml for name, xml in _parts(archive))
+        return text
 
 
 def pack(source: bytes, output: str) -> bytes:

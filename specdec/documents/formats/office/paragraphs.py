@@ -33,8 +33,7 @@ _GROUPS = ("w:hyperlink", "w:ins", "w:moveTo", "w:smartTag", "w:customXml", "w:d
 _WORDS = ("m:oMath", "w:object", "w:sym", "w:ruby", "w:pgNum", "a:fld")
 _BREAKS = {"w:br": "\n", "w:cr": "\n", "a:br": "\n", "m:oMathPara": "\n"}
 _BREAKS |= {"w:tab": "\t", "w:ptab": "\t"}
-_POINTS = dict.fromkeys(("w:drawing", "w:pict", "AlternateContent"), "image")
-_POINTS |= dict.fromkeys(("w:footnoteReference", "w:endnoteReference"), "note")
+_POINTS = dict.fromkeys(("w:footnoteReference", "w:endnoteReference"), "note")
 _POINTS |= dict.fromkeys(DELETIONS, "del")
 # Word fills these controls from a list or a calendar, or from its sources.
 _FILLED = ("w:dropDownList", "w:comboBox", "w:date", "checkbox", "w:citation", "w:bibliography")
@@ -105,7 +104,7 @@ class Paragraph:
             field, end = self.fields.by_begin.get(element), at
             if may_nest and field and field.end in places:
                 end = places[field.end]
-                items.append(self._field(field, atoms[at : end + 1], depth))
+                items += self._field(field, atoms[at : end + 1], depth)
             elif may_nest and ends.get((RANGES.get(element.name, ""), element.get("id")), 0) > at:
                 end = ends[RANGES[element.name], element.get("id")]
                 items += self._range(atoms[at : end + 1], depth)
@@ -128,18 +127,19 @@ class Paragraph:
         is_field, instruction = name == "w:fldSimple", element.get("instr")
         if name in _GROUPS or holds_prose(instruction) or (name == "w:sdt" and is_free(element)):
             items = self._items(list(_atoms(content)), depth + 1) if content else []
-            if content and _has_prose(items):
+            if content and (_has_prose(items) if is_field else text_of(items).strip()):
                 first, last = (held := list(_content_of(content)))[0], held[-1]
                 text = element.document
                 edges = text[element.start : first.start], text[last.end : element.end]
                 is_link = name == "w:hyperlink" or name_of(instruction) == "HYPERLINK"
                 return _group("a" * is_link, self._identity(element), edges, items)
+            if items and all(isinstance(item, Run) for item in items) and not is_field:
+                return Inline("break", " ", xml=element.source, identity=name)  # an inserted space
         if is_field:
             return self._result(instruction, [atom])
-        is_word = name in _WORDS or (name == "AlternateContent" and not _is_picture(element))
-        if is_word or (name == "w:sdt" and _visible(element)):
-            return self._object(atom, "word", "")
-        return self._object(atom, "point", _POINTS.get(name, "image" * _is_picture(element)))
+        tag = "image" if _is_picture(element) and name not in DELETIONS else _POINTS.get(name, "")
+        is_word = name in _WORDS or (not tag and _visible(element))
+        return self._object(atom, "word" if is_word else "point", tag)
 
     def _object(self, atom: _Atom, kind: Kind, tag: str) -> Inline:
         element, (before, after) = atom.element, atom.edges
@@ -157,15 +157,16 @@ class Paragraph:
             identity=self._identity(element),
         )
 
-    def _field(self, field: Field, atoms: list[_Atom], depth: int) -> Item:
+    def _field(self, field: Field, atoms: list[_Atom], depth: int) -> list[Item]:
         first = next((i + 1 for i, a in enumerate(atoms) if a.element is field.separator), -1)
         items = self._items(atoms[first:-1], depth + 1) if holds_prose(field.instruction) else []
-        if not _has_prose(items):
-            return self._result(field.instruction, atoms)
-        tag = "a" * (name_of(field.instruction) == "HYPERLINK")
-        return _group(
-            tag, field.instruction.strip(), (_xml(atoms[:first]), _xml(atoms[-1:])), items
-        )
+        edges, identity = (_xml(atoms[:first]), _xml(atoms[-1:])), field.instruction.strip()
+        if _has_prose(items):
+            return [_group("a" * (name_of(identity) == "HYPERLINK"), identity, edges, items)]
+        if any(isinstance(item, Inline) and item.inner for item in items):
+            start, end = (Inline("point", "", xml=xml, identity=identity) for xml in edges)
+            return [start, *items, end]
+        return [self._result(identity, atoms)]
 
     def _result(self, instruction: str, atoms: list[_Atom]) -> Inline:
         result = "".join(_visible(atom.element) for atom in atoms)

@@ -52,7 +52,9 @@ class Reader:
     def _found(self, element: Element) -> Iterator[_Found]:
         if self._is_left_out(element):
             return
-        if element.name in PARAGRAPHS:
+        if element in self._objects:
+            yield from self._objects[element]
+        elif element.name in PARAGRAPHS:
             yield from self._paragraph(element)
         elif element.name == "w:altChunk":
             yield self._missed(element, "an embedded document")
@@ -79,8 +81,9 @@ class Reader:
         line = self._count = self._count + (element.name not in DELETIONS)
         paragraph = Paragraph(element, self._fields, self._links, self._inner, self._summarizes)
         if not (text := text_of(paragraph.items).strip()):
-            for each in dict.fromkeys(sorted(paragraph.objects, key=lambda each: each.start)):
-                yield from self._objects[each]
+            # An object may be within another.
+            found = {own[0]: own for each in paragraph.objects for own in self._objects[each]}
+            yield from map(found.__getitem__, sorted(found))
             return
         start, end = paragraph.range
         source, write = element.document[start:end], writer_of(paragraph.items, paragraph.spell)
@@ -91,9 +94,7 @@ class Reader:
             yield start, end, Segment(source, write.parts, line, write, written(write.parts))
 
     def _inner(self, element: Element) -> Sequence[Piece]:
-        if element not in self._objects:
-            self._objects[element] = list(self._found(element))
-        found = self._objects[element]
+        found = self._objects[element] = list(self._found(element))
         return _spliced(element.document, element.start, element.end, found) if found else ()
 
     def _attributes(self, element: Element) -> Iterator[_Found]:

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
+from specdec.documents.formats.tag import names
 from specdec.documents.formats.xmltree import Element
 
 # Runs that differ only in these look alike: they are for spell checkers and for justified lines.
-_UNSEEN = frozenset(
-    "lang altLang noProof dirty err smtClean smtId bmk hint webHidden kern spacing spc w"  # noqa: SIM905
-    " rtl cs bCs iCs szCs ea eastAsia eastAsiaTheme cstheme family charset scheme extLst".split()
+_UNSEEN = names(
+    "lang altLang noProof dirty err smtClean smtId bmk hint webHidden kern spacing spc w"
+    " rtl cs bCs iCs szCs ea eastAsia eastAsiaTheme cstheme family charset scheme extLst"
 )
 _CODE_STYLE = re.compile(
     r"(?:source|html|inline)?code(?:block|listing)?(?:char)?|verbatim(?:char)?|(?-i:\w+Tok)"
@@ -39,9 +40,9 @@ class Style:
         seen = {(name, value) for name, value in look if value and name not in _UNSEEN}
         return cls(properties.source, frozenset(seen))
 
-    def get(self, *names: str) -> str:
+    def get(self, *wanted: str) -> str:
         """The value of the property with one of these names, or "" if it is off."""
-        return next((v for name, v in self.look if name in names and v not in _OFF), "")
+        return next((v for name, v in self.look if name in wanted and v not in _OFF), "")
 
     @property
     def tag(self) -> str:
@@ -51,8 +52,8 @@ class Style:
     @property
     def emphasis(self) -> tuple[bool, ...]:
         """What every program saves alike. They differ in the names of styles and fonts."""
-        names = ("b", "i", "strike", "highlight", "rStyle", "hlinkClick")
-        return tuple(bool(self.get(name)) for name in names)
+        wanted = ("b", "i", "strike", "highlight", "rStyle", "hlinkClick")
+        return tuple(bool(self.get(name)) for name in wanted)
 
     @property
     def is_link(self) -> bool:
