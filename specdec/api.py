@@ -262,6 +262,7 @@ class Generator:
         The other options are `translate`'s. For one file in one language an error is raised.
         Otherwise it is logged and is in that file's result, and the other files go on.
         """
+        from specdec.projects.outputs import warn_of_replaced
         from specdec.projects.project import FileOptions, Project
         from specdec.projects.tree import languages_in
 
@@ -280,8 +281,7 @@ class Generator:
         for result in results:
             if result.status == "failed":
                 logger.error("%s", result.error)
-            if result.replaced:
-                logger.warning("%s: a correction could not stay; see `replaced`", result.output)
+            warn_of_replaced(result)
         return results
 
     def summarize(

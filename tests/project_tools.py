@@ -53,6 +53,29 @@ class Model:
         return list(project.run())
 
 
+class Files:
+    """A source and its translation."""
+
+    def __init__(self, folder, text, extension="md", **options):
+        self.source, self.output = folder / f"en.{extension}", folder / f"de.{extension}"
+        self.record = folder / ".specdec" / f"de.{extension}.jsonl"
+        self.model, self.options = Model(), options
+        self.source.write_bytes(text if isinstance(text, bytes) else text.encode())
+        self.first = self.run()
+
+    def run(self, **options):
+        [result] = self.model.run(self.source, self.output, **self.options | options)
+        return result
+
+    @property
+    def text(self):
+        return self.output.read_bytes().decode()
+
+    @property
+    def asked(self):
+        return [given.text for given in self.model.asked]
+
+
 def edit(path, *pairs):
     """Replace each text, which must be there, by the next."""
     text = path.read_bytes().decode()

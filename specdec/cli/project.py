@@ -18,7 +18,7 @@ from specdec.errors import SpecDecError, failing_as
 from specdec.io.privacy import made_from
 from specdec.io.writing import is_regular_output
 from specdec.options import flag
-from specdec.projects.outputs import Output
+from specdec.projects.outputs import warn_of_replaced
 from specdec.projects.result import FileResult
 from specdec.projects.tree import LANG, for_language, languages_in
 from specdec.resuming.parts import Shard
@@ -47,10 +47,6 @@ def writes_files(flags: Namespace) -> bool:
         raise SpecDecError(f"with several languages, -o must hold {LANG}, as in out/{LANG}")
     if flags.adopt:
         raise SpecDecError("--adopt needs the name of the translated file, as -o")
-    flags.file, flags.glossary = (
-        source,
-        flags.glossary and for_language(flags.glossary, languages[0]),
-    )
     return False
 
 
@@ -81,7 +77,7 @@ def run(flags: Namespace) -> None:
             write_report(report, account.report)
     close_run(account.figures() + figures, account.flagged, report is not None, project.options)
     if failed := account.statuses["failed"]:
-        raise SpecDecError(f"{counted(failed, 'file')} could not be translated")
+        raise SpecDecError(f"{counted(failed, 'translation')} failed")
 
 
 def _work(
@@ -121,6 +117,7 @@ class _Account:
         self._is_one_file, self._has_report, self._tally = is_one_file, has_report, WarningTally()
         self.statuses: Counter[str] = Counter()
         self.flagged = self._replaced = 0
+        self._last_problem: str | None = None
         self.report: dict[str, list[dict[str, Any]]] = {"flagged": []}
         # One source of each mode and group, as the report is as private as any of them.
         self.modes: dict[tuple[int, int], os.stat_result] = {}
@@ -128,22 +125,21 @@ class _Account:
     def add(self, result: FileResult) -> None:
         self.statuses[result.status] += 1
         self.flagged += len(result.flagged)
-        self._replaced += len(result.replaced)
+        self._replaced += sum(not each.copy for each in result.replaced)
         for passage in result.flagged:
             self._tally.add(
                 passage.line, passage.warnings, "" if self._is_one_file else result.source
             )
         problem = result.error.worded(flag) if result.error else None
         if result.status == "failed":
-            logger.error("%s", problem)
+            if problem != self._last_problem:  # a bad source fails in each language
+                logger.error("%s", problem)
+            self._last_problem = problem
         elif result.status == "skipped" and self.statuses["skipped"] <= _MOST_LISTED:
             logger.warning("left alone: %s", problem)
         elif result.status == "orphaned":
             logger.warning("%s was kept, though its source is gone", result.output)
-        if result.replaced and result.output:
-            what = counted(len(result.replaced), "correction")
-            place = os.path.relpath(Output(result.output).replaced_path)
-            logger.warning("%s: %s could not stay; see %s", result.output, what, place)
+        warn_of_replaced(result)
         if self._has_report:
             self._add_to_report(result, problem)
 

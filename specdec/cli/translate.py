@@ -1,11 +1,15 @@
 """Translate a document or a folder of them. Running it again updates the translations."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
+from specdec.cli import project
 from specdec.cli.document import DocumentRun, add_document_flags
 from specdec.cli.loading import open_generator
-from specdec.documents.formats import FORMATS
+from specdec.documents.formats import FORMATS, format_named
+from specdec.errors import SpecDecError
+from specdec.projects.tree import for_language
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -22,8 +26,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from specdec.cli import project
-
     if project.writes_files(flags):
         project.run(flags)
     else:
@@ -34,7 +36,11 @@ def _run_to_stream(flags: Namespace) -> None:
     """A stream has no earlier translation, and no place for a record."""
     from specdec.documents.glossary import Glossary
 
+    flags.file = for_language(flags.file, flags.target_lang)
+    flags.glossary = flags.glossary and for_language(flags.glossary, flags.target_lang)
     document = DocumentRun(flags)
+    if flags.output == "-" and format_named(document.file.format).container and os.isatty(1):
+        raise SpecDecError(f"a {document.file.format} file is not for a terminal: give -o")
     glossary = Glossary.of(flags.glossary, flags.encoding)
     generator = open_generator(flags)
     translator = generator.translator(document.options, glossary)

@@ -148,16 +148,23 @@ def _chain(first: int, following: Mapping[int, int]) -> Iterator[int]:
 
 
 def _runs_that_are_missing(side: Side, other: Side) -> Iterator[list[tuple[int, int | None]]]:
-    """Within a paragraph, the runs of units that `other` lacks, if it deleted syntax among them."""
+    """Within a paragraph, the runs of units that `other` lacks, if it deleted syntax among them.
+
+    What `side` added at a run's edge is no part of it, unless the run is the whole paragraph.
+    """
+    units = side.units
     runs: list[list[tuple[int, int | None]]] = [[]]
     for own, index in side.with_origins():
-        if index in other.places or side.units[own].starts_paragraph:
+        if index in other.places or units[own].starts_paragraph:
             runs.append([])
         if index not in other.places:
             runs[-1].append((own, index))
-    return (
-        run for run in runs if any(i is not None and side.units[own].is_syntax for own, i in run)
-    )
+    for run in runs:
+        deleted = [at for at, (_, index) in enumerate(run) if index is not None]
+        if any(units[run[at][0]].is_syntax for at in deleted):
+            edges = run[0][0], run[-1][0] + 1
+            is_whole = all(at == len(units) or units[at].starts_paragraph for at in edges)
+            yield run if is_whole else run[deleted[0] : deleted[-1] + 1]
 
 
 class Merge:
@@ -219,11 +226,14 @@ class Merge:
             sides = self._base.inside(base), self._edited.inside(edited), self._new.inside(new)
             inner = Merge(*sides, self._keeps_edits, has_blocks=False)
             # A person who joined two sentences has put the outdated one's words into the other.
-            is_tangled = any(not each.correction for each in inner.conflicts)
+            is_tangled = len(sides[1].places) < len(sides[0].units)
             is_small = len(self._base.version.spans_in(base.start, base.end)) <= _FEW_SEGMENTS
             if not (inner.conflicts and (self._keeps_edits or (is_tangled and is_small))):
                 self.conflicts += inner.conflicts
                 return inner.text
+        left = [letters(unit.text) for unit in (edited, new) if unit]
+        if base.key is not None and left == [letters(base.text)]:  # only its comma came or went
+            return None
         if is_conflict(base, edited, new):
             self.conflicts.append(replaced(base, edited, new))
             winner = edited if self._keeps_edits else new

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, product
 
 from rapidfuzz import process
 from rapidfuzz.distance import Indel
@@ -27,6 +27,8 @@ _COST_OF_A_MOVE = 0.15
 _TELLING = 3
 # A passage is compared with this many on each side of its place, which keeps the time linear.
 _REACH = 200
+# Among more unlike passages than this, a guess is not worth making.
+_MOST_GUESSED = 3
 
 # Two costs, by which the candidates are sorted, and the index in each text.
 _Candidate = tuple[float, int, int, int]
@@ -94,7 +96,7 @@ def matched(old: Sequence[Unit], new: Sequence[Unit], guesses: bool = True) -> d
             if len(olds) != len(news):
                 pairs.add_best(pairs.alike(olds, news, _FAINTLY_ALIKE))
         for olds, news in pairs.gaps():
-            pairs.add_in_order(olds, news)
+            pairs.add_by_place(olds, news)
     pairs.drop_stray_heads()
     return {index: pairs.forward[index] for index in range(len(old)) if index in pairs.forward}
 
@@ -150,9 +152,8 @@ class _Pairs:
             for index in range(len(self._old))[::step]:
                 if index not in self.forward and index - step in self.forward:
                     other = self.forward[index - step] + step
-                    if other not in self._taken and _name(self._old[index]) == _name(
-                        self._new[other]
-                    ):
+                    is_free = other not in self._taken
+                    if is_free and _name(self._old[index]) == _name(self._new[other]):
                         self._add(index, other)
 
     def gaps(self) -> Iterator[tuple[list[int], list[int]]]:
@@ -188,11 +189,17 @@ class _Pairs:
             if index not in self.forward and other not in self._taken:
                 self._add(index, other)
 
-    def add_in_order(self, olds: Sequence[int], news: Sequence[int]) -> None:
+    def add_by_place(self, olds: Sequence[int], news: Sequence[int]) -> None:
+        """In order if that leaves none out, and otherwise those of the nearest lengths."""
         olds, news = self._without_partner_or_key(olds, news)
         if len(olds) == len(news):
-            for index, other in zip(olds, news, strict=True):
-                self._add(index, other)
+            self.add_best((0, 0, *pair) for pair in zip(olds, news, strict=True))
+        elif max(len(olds), len(news)) <= _MOST_GUESSED:
+            self.add_best(
+                (abs(len(self._old[index].text) - len(self._new[other].text)), 0, index, other)
+                for index, other in product(olds, news)
+                if not (self._old[index].is_syntax or self._new[other].is_syntax)
+            )
 
     def _without_partner_or_key(
         self, olds: Sequence[int], news: Sequence[int]

@@ -4,13 +4,14 @@ Whatever the edits were, each one is in the result, or is returned as a `Correct
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from specdec.documents.formats import Document
 from specdec.documents.proof import damaging_segments
 from specdec.documents.segments import Segment, assemble, segments_of, written
 from specdec.errors import SpecDecError
-from specdec.projects.lines import Merge, Side, chosen, is_conflict, replaced
+from specdec.projects.lines import Merge, Side, chosen, is_conflict, letters, replaced
 from specdec.projects.matching import Unit, matched
 from specdec.projects.result import Correction
 from specdec.projects.versions import Version
@@ -24,42 +25,51 @@ class Merged(NamedTuple):
 
 
 def merged_text(
-    base: str,
-    edited: str,
-    new: str,
-    parse: Callable[[str], Document],
-    keeps_edits: bool = False,
+    base: str, edited: str, new: str, parse: Callable[[str], Document], keeps_edits: bool = False
 ) -> Merged:
     """Where both sides changed a passage, the new version wins, unless `keeps_edits`."""
     if base in (edited, new):
         return Merged(new if base == edited else edited, [])
-    versions = Version.of(parse(base)), Version.of(parse(edited)), Version.of(parse(new))
+    document = parse(new)
+    versions = Version.of(parse(base)), Version.of(parse(edited)), Version.of(document)
     values, conflicts = _merged_entries(*versions, keeps_edits)
     # The entries are now alike in all versions, and what is left to merge is the layout.
-    sides = [Side.of_blocks(version.with_values(values)) for version in versions]
-    merge = Merge(sides[0], sides[1], sides[2], keeps_edits)
-    before, kept, wanted = (side.version.values() for side in sides)
-    needed, allowed = wanted.keys() - (before.keys() - kept.keys()), kept | wanted
+    before, ours, theirs = (Side.of_blocks(version.with_values(values)) for version in versions)
+    merge = Merge(before, ours, theirs, keeps_edits)
+    is_sound = partial(_is_sound, before.version, ours.version, theirs.version, parse)
+    had, has = (letters(side.version.text) if values else "" for side in (before, ours))
 
-    def is_sound(text: str) -> bool:
-        """It parses, and a catalog has each entry once, under its key and with its value."""
-        try:
-            version = Version.of(parse(text))
-        except SpecDecError:
-            return False
-        found = version.values()
-        return (
-            len(found) == sum(span.key is not None for span in version.spans)
-            and needed <= found.keys() <= allowed.keys()
-            and all(unit.unspaced == allowed[key].unspaced for key, unit in found.items())
-        )
+    def is_reflowed(old: str, own: str) -> bool:
+        """Whether a formatter only joined or parted these lines of a catalog."""
+        return bool(values) and letters(old) in has and letters(own) in had
 
-    if is_sound(merge.text):
-        return Merged(merge.text, [] if keeps_edits else conflicts + merge.conflicts)
-    text, lost = merge.in_new_layout()
-    if not is_sound(text):
-        raise SpecDecError("its edits and the source's changes do not make a valid file together")
-    return Merged(text, conflicts + lost, True)
+    entries = ((unit, ours.unit_for(i)) for i, unit in enumerate(before.units) if unit.key)
+    pairs = ((unit.text, own.text) for unit, own in entries if own)
+    has_other_lines = any(letters(a) != letters(b) and is_reflowed(a, b) for a, b in pairs)
+    text, lost = document.format.rejoined(merge.text), [] if keeps_edits else merge.conflicts
+    if is_rebuilt := has_other_lines or not is_sound(text):
+        text, lost = merge.in_new_layout()
+        if not is_sound(text):
+            raise SpecDecError("its edits and the source's changes make no valid file together")
+    lost = [each for each in lost if not is_reflowed(each.before, each.correction)]
+    return Merged(text, conflicts + lost, is_rebuilt and not (values and had == has))
+
+
+def _is_sound(
+    base: Version, edited: Version, new: Version, parse: Callable[[str], Document], text: str
+) -> bool:
+    """Whether a merged text parses, and has each entry once, under its key and with its value."""
+    try:
+        merged = Version.of(parse(text))
+    except SpecDecError:
+        return False
+    found, allowed = merged.values(), edited.values() | new.values()
+    needed = new.entries().keys() - (base.entries().keys() - edited.entries().keys())
+    return (
+        len(found) == sum(span.key is not None for span in merged.spans)
+        and needed <= found.keys() <= allowed.keys()
+        and all(unit.unspaced == allowed[key].unspaced for key, unit in found.items())
+    )
 
 
 def paragraphs_of(document: Document) -> list[str]:

@@ -11,6 +11,7 @@ gone, and no kill can part a file from its record.
 
 import gzip
 import json
+import logging
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
@@ -23,9 +24,28 @@ from specdec.io.privacy import allowed_mode, private_opener
 from specdec.io.reading import LineReader
 from specdec.projects.journal import digest
 from specdec.projects.record import Record, json_line
-from specdec.projects.result import Correction
+from specdec.projects.result import Correction, FileResult
+
+logger = logging.getLogger(__name__)
 
 FOLDER, RECORD = ".specdec", ".jsonl"
+
+
+def warn_of_replaced(result: FileResult) -> None:
+    if not (result.replaced and result.output):
+        return
+    output = Output(result.output)
+    if count := sum(not each.copy for each in result.replaced):
+        what, place = (
+            f"{count} correction{'s' * (count > 1)}",
+            os.path.relpath(output.replaced_path),
+        )
+        logger.warning("%s: %s could not stay; see %s", output.name, what, place)
+    for copy in filter(None, (each.copy for each in result.replaced)):
+        place = os.path.relpath(output.path.parent / copy)
+        logger.warning(
+            "%s was made anew from its source; the edited file is %s", output.name, place
+        )
 
 
 class Output:

@@ -98,6 +98,10 @@ class Project:
         first = self._routes[0]
         if not first.is_folder and LANG not in output and not is_regular_output(output):
             raise SpecDecError(f"cannot write {output}: it is not a regular file")
+        if files.columns and first.is_folder and not self._has_a_table():
+            raise SpecDecError(
+                f"{option('column')} is for CSV and TSV files, and {source} has none"
+            )
         self.is_one_file = len(self._routes) == 1 and not first.is_folder
         described = describe_decoding(
             generator.checkpoint, options, generator.drafter.name, sampled_digest
@@ -143,6 +147,13 @@ class Project:
                 translator.warn_of_unused_glossary()
         if self._shard.rank == 0:
             yield from self._orphaned()
+
+    def _has_a_table(self) -> bool:
+        for found in files_in(self._routes[0].source, set()):
+            with suppress(NoFormat):
+                if isinstance(found, str) and format_of(found) == "csv":
+                    return True
+        return False
 
     def _updates(self) -> Iterator[Update | FileResult]:
         read: tuple[str, DocumentFile | SpecDecError] | None = None

@@ -168,6 +168,7 @@ def test_each_language_has_its_glossary(docs, tmp_path):
         ("docs/a.md", "de", {}, "must be one too"),
         ("{lang}", "de,fr", {"glossary": {"house": "Haus"}}, "is in one language"),
         ("out", "de", {"overwrite": True, "adopt": True}, "cannot go together"),
+        ("out", "de", {"columns": ["a"]}, "docs has none"),
         ("out", "de", {"format": "pdf"}, "must be one of"),
     ],
 )

@@ -13,9 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import catalog_tools
+import office_tools
 import pytest
-from document_tools import structure
-from project_tools import Killed, Model, rot13
+from document_tools import MAKERS, structure, translated_file
+from office_tools import run, unzipped, word
+from project_tools import Files, Killed, Model, rot13
+
+from specdec.documents.formats.files import DocumentFile
 
 WORDS = re.findall(
     r"\w+",
@@ -56,6 +61,24 @@ LAYOUTS = {
         "\n\n",
         'msgid ""\nmsgstr ""\n"Language: de\\n"\n"Content-Type: text/plain; charset=UTF-8\\n"\n\n',
     ),
+    "json": Layout("json", lambda key, text: f'  "k{key % 1000}": "{text}"', ",\n", "{\n", "\n}\n"),
+    "properties": Layout("properties", lambda key, text: f"k{key % 1000} = {text}", "\n"),
+    "android": Layout(
+        "xml",
+        lambda key, text: f'  <string name="k{key % 1000}">{text}</string>',
+        "\n",
+        "<resources>\n",
+        "\n</resources>\n",
+    ),
+    "xliff": Layout(
+        "xlf",
+        lambda key, text: f'<trans-unit id="k{key % 1000}">\n  <source>{text}</source>\n',
+        "</trans-unit>\n",
+        '<xliff version="1.2">\n<file original="a" source-language="en" '
+        'target-language="de">\n<body>\n',
+        "</trans-unit>\n</body>\n</file>\n</xliff>\n",
+    ),
+    "docx": Layout("docx", lambda key, text: f"<w:p>{run(text)}", "</w:p>", tail="</w:p>"),
 }
 
 
@@ -70,6 +93,15 @@ class History:
         self.corrections = {}
         # The keys of the blocks whose source has changed, and of those that the person removed.
         self.changed, self.removed = set(), set()
+
+    def read(self, path):
+        if self.format != "docx":
+            return path.read_bytes().decode()
+        part = unzipped(path.read_bytes())["word/document.xml"].decode()
+        return re.search("<w:body>(.*)</w:body>", part)[1]
+
+    def write(self, path, text):
+        path.write_bytes(word(text) if self.format == "docx" else text.encode())
 
     def new_sentence(self):
         number, words = next(self.numbers), self.rng.choices(WORDS, k=5)
@@ -99,23 +131,23 @@ class History:
             self.changed.add(blocks.pop(at)[0])
 
     def edit_output(self):
-        rng, layout, whole = self.rng, self.layout, self.output.read_bytes().decode()
+        rng, layout, whole = self.rng, self.layout, self.read(self.output)
         text, line_end = whole.replace("\r\n", "\n"), "\r\n" if "\r" in whole else "\n"
         assert text.startswith(layout.head)
         body = text[len(layout.head) :].removesuffix(layout.tail)
-        blocks, word = body.split(layout.separator), f"Fix{next(self.numbers) - 1000}z"
+        blocks, fix = body.split(layout.separator), f"Fix{next(self.numbers) - 1000}z"
         action = rng.choice(["correct"] * 4 + ["add", "remove", "move", "line ends"])
         at = rng.randrange(len(blocks))
         owners = [k for k, own in self.blocks if any(str(n) in blocks[at] for n in own)]
         places = list(re.finditer("|".join(rf"\b{rot13(each)}\b" for each in WORDS), blocks[at]))
         if action == "correct" and places:
             start, end = rng.choice(places).span()
-            blocks[at] = blocks[at][:start] + word + blocks[at][end:]
-            self.corrections[word] = owners[0] if owners else "outdated"
+            blocks[at] = blocks[at][:start] + fix + blocks[at][end:]
+            self.corrections[fix] = owners[0] if owners else "outdated"
         elif action == "add":
-            added = layout.block(next(self.numbers), f"Eine Anmerkung {word}.")
+            added = layout.block(next(self.numbers), f"Eine Anmerkung {fix}.")
             blocks.insert(rng.randint(0, len(blocks)), added)
-            self.corrections[word] = None
+            self.corrections[fix] = None
         elif action == "move":
             blocks.insert(rng.randrange(len(blocks)), blocks.pop(at))
         elif action == "remove" and len(blocks) > 2 and owners:
@@ -125,19 +157,12 @@ class History:
         elif action == "line ends":
             line_end = "\n" if line_end == "\r\n" else "\r\n"
         text = layout.head + layout.separator.join(blocks) + layout.tail
-        self.output.write_bytes(text.replace("\n", line_end).encode())
+        self.write(self.output, text.replace("\n", line_end))
 
     def run(self, **options):
         layout = self.layout
         blocks = (layout.block(key, " ".join(own.values())) for key, own in self.blocks)
-        self.source.write_text(layout.head + layout.separator.join(blocks) + layout.tail)
-        print(
-            "SOURCE",
-            self.source.read_text(),
-            "OUTPUT",
-            self.output.exists() and self.output.read_text(),
-            sep="\n",
-        )
+        self.write(self.source, layout.head + layout.separator.join(blocks) + layout.tail)
         columns = ["text"] * (self.format == "csv")
         return self.model.run(self.source, self.output, columns=columns, **options)[0]
 
@@ -166,28 +191,33 @@ class History:
                 self.run()
 
     def check(self, result):
-        text = self.output.read_text()
-        print("RESULT", text, result, sep="\n")
+        text = self.read(self.output).replace("\r", "")
         entries = [*result.replaced, *result.replaced_earlier]
         reported = " ".join(each.correction for each in entries)
-        # A catalog whose layout cannot be merged gets its source's.
+        undone = " ".join(each.before for each in entries if not each.correction)
+        # A file whose syntax cannot be merged gets its source's.
         is_rebuilt = any(each.copy for each in entries)
-        assert not is_rebuilt or self.format not in ("text", "markdown", "html", "srt", "csv")
-        for word, key in self.corrections.items():
-            assert word in text or word in reported
+        assert not is_rebuilt or self.format not in ("text", "markdown", "html", "csv")
+        for fix, key in self.corrections.items():
+            assert fix in text or fix in reported
             # A block that took a removed block's place is taken for a correction of it.
             is_at_risk = key is None and (is_rebuilt or self.removed & self.changed)
             if key not in self.changed | {"outdated"} and not is_at_risk:
-                assert text.count(word) == 1
+                assert text.count(fix) == 1
         # The file is up to date: it has each sentence once, and no sentence that is gone.
         translations = re.sub(r'(?m)^msgid ".*|<source>.*|<span id="[^"]*">', "", text)
         found = Counter(map(int, re.findall(r"\b\d{4}\b", translations)))
         for key, sentences in self.blocks:
             counts = {found.pop(number, 0) for number in sentences}
-            may_return = key in self.changed or is_rebuilt
+            may_return = (
+                is_rebuilt or key in self.changed or any(str(n) in undone for n in sentences)
+            )
             assert counts in ([{1}] if key not in self.removed else [{0}, {int(may_return)}])
         assert not found
-        structure(text, self.format)
+        if self.format in MAKERS:
+            structure(text, self.format)
+        elif self.format in catalog_tools.READERS:
+            catalog_tools.READERS[self.format](text.encode())
 
 
 @pytest.mark.parametrize("format", LAYOUTS)
@@ -212,3 +242,26 @@ def test_no_correction_is_lost_without_being_reported(seed, format, tmp_path, mo
         history.output.suffix,
         ".run",
     }
+
+
+ALL_MAKERS = MAKERS | catalog_tools.MAKERS | office_tools.MAKERS
+
+
+@pytest.mark.parametrize("format", ALL_MAKERS)
+@pytest.mark.parametrize("seed", range(ROUNDS // 2))
+def test_the_record_gives_back_any_document_and_any_other_can_follow_it(seed, format, tmp_path):
+    rng, column = random.Random(seed), "text" if format == "csv" else None
+    first, second = (ALL_MAKERS[format](rng) for _ in "ab")
+    files = Files(tmp_path, first, format, format=format, columns=[column] * bool(column))
+    expected = translated_file(files.source.read_bytes(), rot13, format, column=column)
+    assert (files.output.read_bytes(), files.first.flagged) == (expected.data, expected.flagged)
+    files.output.unlink()
+    assert (files.run().flagged, files.asked) == (expected.flagged, [])
+    assert files.output.read_bytes() == expected.data
+
+    text = expected.text.replace(rot13("The"), "Fixz", 1)
+    files.output.write_bytes(DocumentFile.of("a", expected.data, format).encoded(text))
+    files.source.write_bytes(second if isinstance(second, bytes) else second.encode())
+    reported = "".join(each.correction for each in files.run().replaced)
+    output = DocumentFile.of("a", files.output.read_bytes(), format)
+    assert ("Fixz" in text) == ("Fixz" in output.text + reported)

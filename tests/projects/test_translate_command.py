@@ -10,6 +10,7 @@ import time
 import pytest
 from document_tools import T5
 from fairseq_tools import VERIFIER
+from office_tools import paragraph, run, word
 from project_tools import edit, files_under
 from torchrun import in_two_processes
 
@@ -37,7 +38,7 @@ def test_a_folder_in_two_languages_and_its_update(docs, command, tmp_path, monke
     assert (code, out) == (2, "")
     assert "left alone: docs/logo.png: there is no format for .png" in err
     assert "docs/b.txt:3: a sentence is not in the source language" in err
-    assert err.endswith("error: 2 files could not be translated\n")
+    assert err.endswith("error: 2 translations failed\n")
     assert (tmp_path / "de/a.md").read_text() == "Das Haus ist klein.\n\nDie Tür ist grün.\n"
     assert (tmp_path / "fr/a.md").read_text() == "La maison est petite.\n\nLa porte est verte.\n"
 
@@ -154,3 +155,10 @@ def test_python_does_the_same(docs, tmp_path):
         generator.translate_files("docs/a.md", "docs/b.txt", target_lang="de")
     with pytest.raises(specdec.SpecDecError, match="takes two paths"):
         generator.translate_files(b"text", "out")
+
+
+def test_an_office_file_is_not_sent_to_a_terminal(docs, command, monkeypatch):
+    (docs / "c.docx").write_bytes(word(paragraph(run("A dog runs."))))
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    code, out, err = command("translate", VERIFIER, "docs/c.docx")
+    assert (code, out, "not for a terminal: give -o" in err) == (2, "", True)

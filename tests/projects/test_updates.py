@@ -7,7 +7,7 @@ import subprocess
 
 import polib
 import pytest
-from project_tools import Killed, Model, edit, files_under, rot13
+from project_tools import Files, Killed, Model, edit, files_under, rot13
 
 from specdec import Correction, SpecDecError
 
@@ -15,32 +15,9 @@ ONE, TWO, THREE = "The house is small.", "We walk to the river.", "The boats are
 PAGE = f"# The town\n\n{ONE} {TWO}\n\n{THREE}\n\n```sh\nmake town\n```\n"
 
 
-class Files:
-    """A source and its translation."""
-
-    def __init__(self, folder, text=PAGE, extension="md", **options):
-        self.source, self.output = folder / f"en.{extension}", folder / f"de.{extension}"
-        self.record = folder / ".specdec" / f"de.{extension}.jsonl"
-        self.model, self.options = Model(), options
-        self.source.write_bytes(text if isinstance(text, bytes) else text.encode())
-        self.first = self.run()
-
-    def run(self, **options):
-        [result] = self.model.run(self.source, self.output, **self.options | options)
-        return result
-
-    @property
-    def text(self):
-        return self.output.read_bytes().decode()
-
-    @property
-    def asked(self):
-        return [given.text for given in self.model.asked]
-
-
 @pytest.fixture
 def page(tmp_path):
-    return Files(tmp_path)
+    return Files(tmp_path, PAGE)
 
 
 def test_a_run_with_nothing_new_touches_nothing(page, tmp_path):
@@ -77,7 +54,7 @@ def test_a_correction_whose_source_changed_is_reported_until_a_person_drops_it(p
 
 
 def test_a_change_that_the_model_misses_flags_the_correction(tmp_path):
-    page = Files(tmp_path)
+    page = Files(tmp_path, PAGE)
     page.model.translate = lambda text: rot13(text.replace(" not", ""))
     edit(page.output, rot13(THREE), "Mein Satz.")
     edit(page.source, "are old", "are not old")
@@ -318,7 +295,7 @@ def test_a_second_run_on_the_same_output_is_refused(page):
 
 
 def test_the_record_is_as_private_as_its_source_and_the_output_keeps_its_mode(tmp_path):
-    page = Files(tmp_path)
+    page = Files(tmp_path, PAGE)
     page.output.chmod(0o640)
     edit(page.source, THREE, "It rains.")
     page.run()

@@ -81,6 +81,8 @@ class Format:
     carried: Callable[[Segment, Segment], str | None] = lambda segment, earlier: earlier.source
     # A file holds its sources beside their translations, so it can be filled in place.
     is_bilingual: bool = False
+    # Mends the separators of a text whose lines were merged from two versions.
+    rejoined: Callable[[str], str] = str
 
 
 @dataclass(frozen=True)

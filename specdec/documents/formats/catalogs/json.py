@@ -14,7 +14,7 @@ from specdec.documents.cancel import check_cancelled
 from specdec.documents.formats import Context, Format, icu
 from specdec.documents.formats.catalogs import signs
 from specdec.documents.formats.catalogs.entries import Entries, Message, shape_of, space_before
-from specdec.documents.segments import Piece
+from specdec.documents.segments import Piece, spliced
 from specdec.errors import SpecDecError
 
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[\[\]{}]|[^\s\[\]{},:]+')
@@ -205,5 +205,16 @@ def _mismatch(name: str, text: str) -> str | None:
     return signs.mismatch(name, "json", [leaf.value for _, _, leaf in leaves])
 
 
-JSON = Format(_parse, _structure, mismatch=_mismatch)
-ARB = Format(partial(_parse, has_plural_keys=False), _structure)
+def _with_commas(text: str) -> str:
+    """A comma between any two members, and nowhere else."""
+    edits = []
+    for first, second in pairwise(_TOKEN.finditer(text)):
+        if ":" not in (gap := text[first.end() : second.start()]):
+            is_needed = first[0] not in ("[", "{") and second[0] not in ("]", "}")
+            if gap.count(",") != is_needed:
+                edits.append((first.end(), second.start(), "," * is_needed + gap.replace(",", "")))
+    return spliced(text, edits)
+
+
+JSON = Format(_parse, _structure, mismatch=_mismatch, rejoined=_with_commas)
+ARB = Format(partial(_parse, has_plural_keys=False), _structure, rejoined=_with_commas)
