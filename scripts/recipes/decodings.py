@@ -1,7 +1,8 @@
-"""Decode a split with several systems in turns, through fairseq-generate, and read the figures.
+"""Decode a split with several systems in turns, and read the figures.
 
-Each shard runs fairseq-generate's own `main` in a process of its own. Its log and its measurements
-are kept, so an experiment that was stopped goes on, and two experiments can share a decoding.
+Each shard runs fairseq-generate's own `main` in a process of its own, or for a Hugging Face
+verifier the code of text_decoding.py. Its log and its measurements are kept, so an experiment that
+was stopped goes on, and two experiments can share a decoding.
 """
 
 import hashlib
@@ -22,11 +23,13 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
+import text_decoding
 import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.tasks import FairseqTask
 from fairseq_cli import generate
+from text_decoding import TextSplit
 
 from specdec.drafters.attached.checkpoint import WEIGHTS
 from specdec.errors import SpecDecError
@@ -38,7 +41,7 @@ from specdec.io.records import read_json
 from specdec.io.writing import replacing
 from specdec.loaders.fairseq.data_bin import write_token_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Maps each system's name to its flags.
 Systems = Mapping[str, Sequence[object]]
 
@@ -81,7 +84,9 @@ class Decodings:
         # What specdec warned of, such as going on without CUDA graphs.
         self.warnings: set[str] = set()
 
-    def run(self, split: Split, systems: Systems, batch_size: int, rounds: int) -> Report:
+    def run(
+        self, split: Split | TextSplit, systems: Systems, batch_size: int, rounds: int
+    ) -> Report:
         """The systems take turns on `rounds` shards. Each output is a `LoggedOutput`."""
         rounds = min(rounds, math.ceil(split.examples / batch_size))
         # Shard by the world size: fairseq-generate parses --num-shards, but ignores it.
@@ -99,7 +104,8 @@ class Decodings:
                 print(f"{split.name}: {about}", file=sys.stderr)
                 # In a new process, no system holds another's memory. A fork spares it the imports.
                 with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                    printed, measured = process.submit(_generate, words).result()
+                    is_text = isinstance(split, TextSplit)
+                    printed, measured = process.submit(_generate, words, is_text).result()
                 own.mkdir(parents=True, exist_ok=True)
                 for path, text in ((log, printed), (record, json.dumps({"run": run} | measured))):
                     with replacing(path) as file:
@@ -121,7 +127,8 @@ class Decodings:
             raise SpecDecError(f"{self._folder} has times from {both}: delete it")
         self.warnings |= {f"{name}: {warning}" for warning in record["warnings"]}
         memory = {"cpu": record["memory"], "cuda": record["gpu_memory"]}
-        return Measurement([log], 0, [record["seconds"]], memory, parts=record["parts"])
+        details = {name: record[name] for name in ("parts", "accepted_lengths")}
+        return Measurement([log], 0, [record["seconds"]], memory, **details)
 
 
 def _files(words: list[str]) -> list[Path]:
@@ -149,13 +156,10 @@ class _Meter:
 
         if not self.total.turn_seconds:
             run()
-            # Loading holds the weights more than once, which is no cost of decoding.
-            release_freed_memory()
-            reset_peak_memory()
-            if torch.cuda.is_initialized():
-                torch.cuda.reset_peak_memory_stats()
+            _reset_peaks()
         if ours := getattr(generator, "generator", None):
             hypotheses, cost = timed(ours, lambda: run)
+            cost.accepted_lengths = [own[0]["accepted_lengths"] for own in hypotheses]
         else:
             began, hypotheses = time.perf_counter(), run()
             cost = Measurement(turn_seconds=[time.perf_counter() - began])
@@ -163,19 +167,34 @@ class _Meter:
         return hypotheses
 
 
-def _generate(words: list[str]) -> tuple[str, dict[str, Any]]:
-    """Run fairseq-generate. Returns all that it prints, and the measurements."""
+def _reset_peaks() -> None:
+    """Loading holds the weights more than once, which is no cost of decoding."""
+    release_freed_memory()
+    reset_peak_memory()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _fairseq_generate(words: list[str]) -> tuple[Measurement, bool]:
+    """Returns what it cost, and whether it ran on a GPU."""
     meter, config = _Meter(), _parse(words)
     FairseqTask.inference_step = lambda *given, **rest: meter.step(*given, **rest)
+    generate.main(config)
+    return meter.total, torch.cuda.is_available() and not config.common.cpu
+
+
+def _generate(words: list[str], is_text: bool) -> tuple[str, dict[str, Any]]:
+    """Decode one shard. Returns all that it prints, and the measurements."""
+    decode = partial(text_decoding.decode, on_warm=_reset_peaks) if is_text else _fairseq_generate
     with redirect_stdout(io.StringIO()) as log:
         logging.basicConfig(stream=log, level=logging.INFO, force=True)
         logging.getLogger("specdec").addHandler(warned := BufferingHandler(sys.maxsize))
-        generate.main(config)
-    on_gpu = torch.cuda.is_available() and not config.common.cpu
+        total, on_gpu = decode(words)
     cpu = f"{cpu_name()}, {torch.get_num_threads()} threads"
     return log.getvalue(), {
-        "seconds": meter.total.seconds,
-        "parts": meter.total.parts,
+        "seconds": total.seconds,
+        "parts": total.parts,
+        "accepted_lengths": total.accepted_lengths,
         "memory": peak_memory(),
         "gpu_memory": torch.cuda.max_memory_allocated() if on_gpu else 0,
         "hardware": torch.cuda.get_device_name() if on_gpu else cpu,

@@ -3,7 +3,8 @@
 
     evaluate.py --work DIR --drafter DRAFTER --blockwise HEADS -- DATA --path VERIFIER --remove-bpe
 
-What follows -- goes to fairseq-generate, and begins with the data-bin. Run it again to resume.
+What follows -- goes to fairseq-generate, and begins with the data-bin. With --source, it is a
+Hugging Face verifier and flags of `specdec generate`. Run it again to resume.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 
@@ -23,8 +24,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import report
 from decodings import Decodings, Split, Systems
+from fairseq.utils import import_user_module
 from quality import Judge
 from report import BEAM, GREEDY, OUR_BEAM, OUR_GREEDY
+from text_decoding import TextSplit
 
 from specdec.errors import SpecDecError, failing_as
 from specdec.evaluation.harness import Report
@@ -58,8 +61,14 @@ class Experiments:
         for path in filter(None, [*drafters, self.heads]):
             if not path.exists():
                 raise SpecDecError(f"{path} does not exist")
+        # fairseq's own decoding is a baseline, where fairseq can run the verifier.
+        self.in_fairseq = not flags.source
+        text_split = partial(TextSplit.open, corpus=flags.corpus, language=flags.source)
+        split = Split.open if self.in_fairseq else text_split
         with failing_as("cannot read the data-bin", OSError):
-            self.dev, self.test = (Split.open(name, generate_flags) for name in ("valid", "test"))
+            self.dev, self.test = (split(name, generate_flags) for name in ("valid", "test"))
+        if self.in_fairseq:  # once, and not in each decoding's fork
+            import_user_module(argparse.Namespace(user_dir=str(flags.plugins)))
         self.sample = self.dev.sample(flags.sweep_lines, flags.work / "logs" / "sample-bin")
         self.judge = Judge(flags.metrics, flags.corpus, flags.target)
         self.decodings = Decodings(flags.work / "logs")
@@ -78,7 +87,8 @@ class Experiments:
 
     def _report(self, *sections: Callable[[], str]) -> None:
         self.tune()
-        text = "\n\n".join(section() for section in sections)
+        parts = [report.SMOKE] * self.flags.smoke + [section() for section in sections]
+        text = "\n\n".join([*parts, report.versions(self.judge.signatures)])
         if warnings := sorted(self.decodings.warnings):
             text += "\n\n## Warnings\n" + "".join(f"\n- {each}" for each in warnings)
         with LineWriter(str(self.flags.work / "results.md")) as writer:
@@ -116,6 +126,8 @@ class Experiments:
 
     @cached_property
     def tolerance(self) -> tuple[int, float]:
+        if len(self.flags.betas) == len(self.flags.taus) == 1:
+            return self.flags.betas[0], self.flags.taus[0]
         relaxed = dict(self.grid)
         bar = relaxed.pop((1, 0))[0] - self.flags.max_drop
         if good := [pair for pair, (quality, _) in relaxed.items() if quality >= bar]:
@@ -136,12 +148,15 @@ class Experiments:
 
     def main_table(self) -> str:
         choice = self.choice
-        systems = {BEAM: ["--beam", 5], GREEDY: ["--beam", 1], **self.baselines()}
+        systems: dict[str, list[object]] = {BEAM: ["--beam", 5], GREEDY: ["--beam", 1]}
+        systems = (systems if self.in_fairseq else {}) | self.baselines()
         systems |= self.blockwise(choice.blockwise_size)
         systems |= {**self.strict(choice.block_size), **self.strict(None)}
         systems |= self.relaxed(choice.relaxed_size)
         decoded = self.decodings.run(self.test, systems, 1, self.flags.rounds)
-        scores = self.judge.table(self.test.name, decoded, GREEDY)
+        scores = self.judge.table(
+            self.test.name, decoded, GREEDY if self.in_fairseq else OUR_GREEDY
+        )
         return report.main_table(decoded, scores, self.decodings.hardware)
 
     def drafters(self) -> str:
@@ -181,7 +196,8 @@ class Experiments:
 
     def baselines(self) -> dict[str, list[object]]:
         plain = self._ours("none")
-        return {BEAM: ["--beam", 5], OUR_BEAM: [*plain, "--beam", 5], OUR_GREEDY: plain}
+        ours = {OUR_BEAM: [*plain, "--beam", 5], OUR_GREEDY: plain}
+        return {BEAM: ["--beam", 5], **ours} if self.in_fairseq else ours
 
     def strict(self, size: int | None, drafter: Path | None = None) -> dict[str, list[object]]:
         """Without a size, the draft's length adapts, and on a CPU it is a tree."""
@@ -199,7 +215,8 @@ class Experiments:
         return {f"Blockwise, k = {size}": self._ours(self.heads, size)} if self.heads else {}
 
     def _ours(self, drafter: object, size: int | None = None) -> list[object]:
-        flags = ["--user-dir", self.flags.plugins, "--task", "specdec", "--beam", 1, "--print-step"]
+        flags = ["--user-dir", self.flags.plugins, "--task", "specdec", "--print-step"]
+        flags = [*(flags if self.in_fairseq else []), "--beam", 1]
         return [*flags, "--drafter", drafter, *(["--block-size", size] if size else [])]
 
 
@@ -222,6 +239,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--drafter", type=Path, action="append", help="repeat it to compare (default: drafter.pt)")
     add("--blockwise", type=Path, help="the heads (default: blockwise.pt in --work, if any)")
     add("--corpus", type=Path, help="for raw references (default: those of the data-bin)")
+    add("--source", help="for a Hugging Face verifier: the language of the sources in --corpus")
     add("--target", help="the language of the references in --corpus")
     add("--metrics", nargs="+", choices=METRICS, default=["bleu"], help="tuning uses the first")
     add("--block-sizes", type=count, nargs="+", default=[2, 4, 6, 8], metavar="K")
@@ -231,10 +249,13 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add("--max-drop", type=amount, default=0.5, help="the dev score that relaxing may cost")
     add("--sweep-lines", type=count, default=256, metavar="N", help="dev lines to time sweeps on")
     add("--rounds", type=count, default=4, help="turns that each system takes on the test set")
+    add("--smoke", action="store_true", help="say in the report that the models are a smoke run's")
     add("--plugins", default=Path(__file__).parents[2] / "fairseq_plugins", help="their folder")
     flags = parser.parse_args(words)
     if bool(flags.corpus) != bool(flags.target):
         parser.error("--corpus and --target need each other")
+    if flags.source and not flags.corpus:
+        parser.error("--source needs --corpus")
     if len({path.name for path in flags.drafter or []}) < len(flags.drafter or []):
         parser.error("the tables name each --drafter by its file, so their names must differ")
     return flags
@@ -243,7 +264,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def main() -> None:
     cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     flags, generate_flags = _parse(sys.argv[1:cut]), sys.argv[cut + 1 :]
-    if not (generate_flags and Path(generate_flags[0]).is_dir()):
+    if not (generate_flags and (flags.source or Path(generate_flags[0]).is_dir())):
         raise SpecDecError("after --, give the data-bin first, and then --path VERIFIER")
     logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
     getattr(Experiments(flags, generate_flags), flags.stage)()

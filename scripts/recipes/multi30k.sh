@@ -11,10 +11,11 @@ transformer=(
     --arch transformer --share-all-embeddings "${positions[@]}"
     --encoder-normalize-before --decoder-normalize-before --clip-norm 1
 )
-spec_drafter=(
-    --arch spec_drafter_small --block-size 8 "${positions[@]}" --prefixes 2 --dropout 0.05
-    --weight-decay 0.01 --clip-norm 1
-)
+# Muon needs float32 matrices.
+half=--amp drafter_optimizer=muon
+spec_drafter=(--block-size 8 "${positions[@]}" --dropout 0 --weight-decay 0.05 --clip-norm 1)
+glancing_flags=(--prefixes 2)
+distill_flags=(--batch-size 256)
 
 small() {
     subword_flags=(--size 5000)
@@ -26,17 +27,14 @@ small() {
         --lr 5e-3 --lr-scheduler polynomial_decay --warmup-updates 500
         --total-num-update 3800 --max-update 3800
     )
-    # With layers this small, one process per core is faster than one process with two threads.
-    drafter_cpu_processes=2
-    drafter_flags=(
-        "${spec_drafter[@]}" --init-decoder --adam-betas '(0.9, 0.98)' --max-tokens 1024
-        --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
-        --total-num-update 4200 --max-update 4200
+    splices=5 default_drafter='spec_drafter_causal --decoder-layers 4'
+    # The drafter and the Blockwise heads get the same updates, of the same batches.
+    local budget=(
+        --max-tokens 1024 --max-tokens-valid 4096 --lr 4e-3 --lr-scheduler timed --warmup-updates 20
+        --max-update 6000 --save-interval-updates 500 --keep-interval-updates 1
     )
-    blockwise_flags=(
-        --block-size 8 --lr 3e-3 --lr-scheduler polynomial_decay --warmup-updates 100
-        --total-num-update 8000 --max-update 8000 --max-tokens 2048
-    )
+    drafter_flags=("${spec_drafter[@]}" --init-decoder "${budget[@]}")
+    blockwise_flags=(--block-size 8 --clip-norm 1 "${budget[@]}")
     experiment_flags=(--block-sizes 2 4 6 8 --betas 2 3 5 --taus 1 2 3 5)
 }
 
@@ -44,25 +42,26 @@ base() {
     : "${minutes:=$((gpus ? 6 : 90))}"
     subword_flags=(--model "$shipped/sentencepiece.bpe.model")
     dictionary_flags+=(--srcdict "$shipped/dict.en.txt")
-    # The learning rate ends at 0, so there is nothing to average. Muon needs float32 matrices.
-    averaged=1 optimizer=muon half=--amp
+    # The learning rate ends at 0, so there is nothing to average.
+    averaged=1 optimizer=muon
     # A CPU sees each sentence too few times to overfit. A GPU's epoch is shorter than a save.
     local dropout=0 batch=(--max-tokens 1024 --update-freq 4) small_batch=(--max-tokens 1024)
     if ((gpus)); then
         dropout=0.3 batch=(--max-tokens 8192 --save-interval 10 --validate-interval 10)
-        small_batch=("${batch[@]}")
+        small_batch=("${batch[@]}") spec_drafter+=(--dropout 0.05)
     fi
     verifier_flags=("${transformer[@]}" --dropout "$dropout" "${batch[@]}" --lr 4e-3)
     drafter_flags=("${spec_drafter[@]}" "${small_batch[@]}" --lr 2e-3)
     blockwise_flags=(--block-size 8 "${small_batch[@]}" --lr 2e-3)
     experiment_flags=(--block-sizes 3 5 8 --betas 3 5 --taus 1 2 3)
-    if ((gpus || ${#architectures[@]})) || [[ $data_bin ]]; then
+    if ((gpus || ${#architectures[@]})) || [[ $data_bin$verifier$start ]]; then
+        default_drafter=spec_drafter_causal
         drafter_flags+=(--init-decoder)
     else
         # On a CPU, a drafter as wide as the verifier costs most of what it saves. A narrow one
         # cannot start from the verifier's weights, so it starts from the drafter that ships.
-        drafter_start=$shipped/drafter.pt drafter_cpu_processes=2
-        drafter_flags+=(--lr 4e-3 --dropout 0)
+        drafter_start=$shipped/drafter.pt default_drafter=spec_drafter_small
+        drafter_flags+=(--lr 4e-3)
     fi
 }
 

@@ -1,7 +1,7 @@
 """Score the experiments' outputs against the references, and against greedy decoding."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sacremoses import MosesTokenizer
@@ -22,6 +22,8 @@ class Judge:
     # Without a corpus, the references are the data-bin's, and are taken to be tokenized already.
     corpus: Path | None
     language: str | None
+    # By the name of each score that it has computed.
+    signatures: dict[str, str] = field(default_factory=dict)
 
     @property
     def metric_name(self) -> str:
@@ -61,7 +63,9 @@ class Judge:
             if metric == "compound-bleu" and self.corpus:
                 moses = MosesTokenizer(self.language)
                 sides = [[moses.tokenize(t, return_str=True) for t in side] for side in sides]
-            scores |= {s["name"]: s["score"] for s in score(sides[0], sides[1:], [metric]).values()}
+            for found in score(sides[0], sides[1:], [metric]).values():
+                scores[found["name"]] = found["score"]
+                self.signatures[found["name"]] = found["signature"]
         return scores
 
     def _comet(self, systems: Report, references: list[str]) -> dict[str, float]:
@@ -70,7 +74,7 @@ class Judge:
             return {}
         sources = [output.source or "" for output in next(iter(systems.values())).outputs]
         try:
-            scores, _ = score_examples(
+            scores, self.signatures["COMET"] = score_examples(
                 list(map(_texts, systems.values())), sources, references, None
             )
         except SpecDecError as error:  # on a node that is offline, its model may be missing

@@ -1,6 +1,8 @@
 """The experiments' Markdown tables and plots."""
 
+import platform
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from specdec.evaluation.harness import Measurement, Report, comparison
 from specdec.evaluation.markdown import Row, markdown, number
 from specdec.evaluation.plots import curves, svg
 from specdec.loaders.fairseq.stored import StoredModel
+from specdec.version import VERSION
 
 BEAM, GREEDY = "fairseq, beam 5", "fairseq, greedy"
 OUR_BEAM, OUR_GREEDY = "specdec, beam 5", "specdec, greedy"
@@ -20,6 +23,15 @@ _BASELINES = {
     "Over our beam 5": OUR_BEAM,
     "Over our greedy": OUR_GREEDY,
 }
+_POSITIONS = 6
+SMOKE = "**This is a smoke run: its models are untrained, and its figures mean nothing.**"
+
+
+def versions(signatures: Mapping[str, str]) -> str:
+    packages = [f"{name} {version(name)}" for name in ("fairseq", "torch", "transformers")]
+    tools = f"specdec {VERSION}, {', '.join(packages)} and Python {platform.python_version()}"
+    metrics = "".join(f" {name}: `{signature}`." for name, signature in signatures.items())
+    return f"Measured with {tools}.{metrics}"
 
 
 def main_table(systems: Report, scores: Mapping[str, Mapping[str, float]], hardware: str) -> str:
@@ -27,31 +39,32 @@ def main_table(systems: Report, scores: Mapping[str, Mapping[str, float]], hardw
         return {key: number(v, 0 if isinstance(v, int) else 2) for key, v in scores[name].items()}
 
     about = f"{_size(systems)} test examples at batch size 1, on {hardware}."
-    return _section("Speed and quality", about, comparison(systems, _BASELINES, quality))
+    return _section("Speed and quality", about, _compared(systems, quality))
 
 
 def drafters(systems: Report, files: Mapping[str, Path | None]) -> str:
     def costs(name: str) -> Row:
         own, file = systems[name], files.get(name)
         parts = own.parts | {"other": own.seconds - sum(own.parts.values())}
-        return {"Drafter's weights, M": number(_weights(file) / 1e6 if file else None, 1)} | {
+        rates = " ".join(f"{100 * rate:.0f}" for rate in own.acceptance_by_position[:_POSITIONS])
+        size = number(_weights(file) / 1e6 if file else None, 1)
+        return {"Drafter's weights, M": size, "Accepted by position, %": rates} | {
             part.title(): number(1000 * seconds / len(own.outputs))
             for part, seconds in parts.items()
         }
 
     about = (
         f"{_size(systems)} dev examples at batch size 1. The parts of the time are in ms for each "
-        "example. Drafting includes the drafter's own encoder."
+        "example. Drafting includes the drafter's own encoder. A position's acceptance is of the "
+        "passes that accepted the positions before it."
     )
-    rows = _only([OUR_GREEDY, *files], comparison(systems, _BASELINES, costs))
+    rows = _only([OUR_GREEDY, *files], _compared(systems, costs))
     return _section("Drafters, and where the time goes", about, rows)
 
 
 def block_sizes(systems: Report, names: Mapping[str, Mapping[int, str]], plot: Path) -> str:
     """`names` has the system for each kind of decoding and block size."""
-    rows = _only(
-        [n for own in names.values() for n in own.values()], comparison(systems, _BASELINES)
-    )
+    rows = _only([n for own in names.values() for n in own.values()], _compared(systems))
     lines = {kind: {k: systems[name] for k, name in own.items()} for kind, own in names.items()}
     panels: dict[str, Callable[[Measurement], Any]] = {
         "tokens per pass": attrgetter("tokens_per_pass"),
@@ -92,7 +105,7 @@ def batches(by_size: Mapping[int, Report], plot: Path) -> str:
                 "Peak memory, MiB": number(cpu, 0),
             } | ({"On the GPU, MiB": number(gpu, 0)} if gpu else {})
 
-        return comparison(by_size[size], _BASELINES, columns)
+        return _compared(by_size[size], columns)
 
     first = next(iter(by_size.values()))
     lines = {name: {size: systems[name] for size, systems in by_size.items()} for name in first}
@@ -104,6 +117,11 @@ def batches(by_size: Mapping[int, Report], plot: Path) -> str:
     rows = [row for size in by_size for row in rows_at(size)]
     shown = _plot(plot, "batch size", lines, panels, "log")
     return _section("Batch size and memory", about, rows, shown)
+
+
+def _compared(systems: Report, columns: Callable[[str], Row] = lambda _: {}) -> list[Row]:
+    baselines = {heading: name for heading, name in _BASELINES.items() if name in systems}
+    return comparison(systems, baselines, columns)
 
 
 def _only(names: list[str], rows: list[Row]) -> list[Row]:

@@ -17,9 +17,12 @@ SPLITS = ("train", "valid", "test")
 MOST_LINES_TO_LEARN_FROM = 4_000_000
 
 
+def corpus_file(corpus: Path, name: str) -> Path:
+    return corpus / f"{name}.gz" if (corpus / f"{name}.gz").exists() else corpus / name
+
+
 def lines(corpus: Path, name: str) -> Iterator[str]:
-    path = corpus / f"{name}.gz" if (corpus / f"{name}.gz").exists() else corpus / name
-    with LineReader(str(path)) as reader:
+    with LineReader(str(corpus_file(corpus, name))) as reader:
         yield from (line for _, line in reader)
 
 

@@ -4,8 +4,8 @@ source "$(dirname "$0")/steps.sh"
 recipe_arguments='(en-de | de-en | en-ro | ro-en) '
 
 case ${1:-} in
-en-de | de-en) rate=5e-4 dropout=0.1 warmup=10000 updates=300000 tokens=131072 verifier_dropout=0.1 ;;
-en-ro | ro-en) rate=1e-3 dropout=0.2 warmup=4000 updates=50000 tokens=65536 verifier_dropout=0.3 ;;
+en-de | de-en) rate=5e-4 dropout=0.1 warmup=10000 length=300000 tokens=131072 verifier_dropout=0.1 ;;
+en-ro | ro-en) rate=1e-3 dropout=0.2 warmup=4000 length=50000 tokens=65536 verifier_dropout=0.3 ;;
 -h | --help) usage && exit ;;
 *) fail "the first argument must be one of $recipe_arguments" ;;
 esac
@@ -24,7 +24,7 @@ verifier_flags=(
 verifier_metric=bleu
 drafter_flags=(
     "${authors_drafter_flags[@]}" --lr "$rate" --dropout "$dropout" --warmup-updates "$warmup"
-    --max-update "$updates" $(accumulating 4096 "$tokens")
+    --max-update "$length" $(accumulating 4096 "$tokens")
 )
 experiment_flags=(
     --metrics bleu compound-bleu --block-sizes 10 15 20 25 --betas 3 5 --taus 1 2 3 4 5

@@ -1,7 +1,6 @@
 """fairseq-train's checkpoints: average them, and repair their folder after a kill."""
 
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -77,7 +76,3 @@ def repair_checkpoints(folder: Path) -> None:
     )
     if newest and not (folder / LAST_CHECKPOINT).exists():
         shutil.copyfile(newest, folder / LAST_CHECKPOINT)
-
-
-if __name__ == "__main__":  # for the recipes
-    repair_checkpoints(Path(sys.argv[1]))

@@ -13,11 +13,13 @@ from xml.etree import ElementTree
 import pytest
 from fairseq_bart import write_bpe
 from fairseq_tools import DRAFTER, ROOT, VERIFIER
+from safetensors.torch import load_file
 from tiny import DATA
 
 from specdec import SpecDecError
 from specdec.evaluation.fairseq_log import LoggedOutput
 from specdec.evaluation.harness import Measurement
+from specdec.loaders.fairseq.data_bin import TokenFile
 from specdec.loaders.fairseq.stored import StoredModel, read_checkpoint
 
 
@@ -49,6 +51,11 @@ def table_rows(report, index=0):
     table = [part for part in report.split("\n\n") if part.startswith("|")][index].splitlines()
     headings, _, *rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in table)
     return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+# The last stage, `score`, is the same for every recipe, so only one test runs it.
+SMOKE = ["--smoke", "--until", "decode"]
+STAGES = ["prepare", "verifier", "distill", "drafter", "tune", "decode"]
 
 
 def assert_strict_equals_greedy(work, *metrics):
@@ -112,18 +119,23 @@ def test_multi30k_goes_on_after_a_kill(tmp_path):
 
     # As if it had been killed while it copied the last checkpoint.
     (work / "done" / "verifier").unlink()
+    (work / "verifier.pt").unlink()
     os.truncate(work / "verifier" / "checkpoint_last.pt", 1000)
-    second = recipe("multi30k.sh", *flags, "--smoke")
-    assert stages(second) == ["verifier", "distill", "drafter", "tune", "decode", "score"]
-    assert "Loaded checkpoint" in second.stdout
+    second = recipe("multi30k.sh", *flags, *SMOKE)
+    assert stages(second) == STAGES[1:]
+    assert "Loaded checkpoint" in (work / "verifier.log").read_text()
+    assert len(TokenFile(work / "distilled" / "train1.en-de.de")) == 5 * 12
+    report = (work / "results.md").read_text("utf-8")
+    assert report.startswith("**This is a smoke run")
+    assert re.search(r"specdec [\d.]+, fairseq 0.12.2, .* BLEU: `nrefs:1\|.*tok:13a", report)
     assert_strict_equals_greedy(work, "BLEU")
     assert "holds another run" in recipe("multi30k.sh", *flags).stderr
     assert_targets_follow(work)
 
 
 def test_wmt(tmp_path):
-    flags = ["--corpus", corpus(tmp_path, "ro", "en"), "--work", tmp_path / "work", "--smoke"]
-    assert len(stages(recipe("wmt.sh", "ro-en", *flags))) == 7
+    flags = ["--corpus", corpus(tmp_path, "ro", "en"), "--work", tmp_path / "work", *SMOKE]
+    assert stages(recipe("wmt.sh", "ro-en", *flags)) == STAGES
     assert_strict_equals_greedy(tmp_path / "work", "BLEU", "compound-split BLEU")
     assert list((tmp_path / "work" / "verifier").glob("checkpoint.best_bleu_*"))
 
@@ -165,6 +177,8 @@ def test_wmt_from_ones_own_verifier_data_and_teacher(captions_bin, tmp_path):
     for row in drafted:
         assert min(float(row[part]) for part in ("Encode", "Draft", "Verify", "Other")) > 0
         assert float(row["Draft"]) > float(plain["Draft"])
+        assert len(row["Accepted by position, %"].split()) <= 2
+    assert plain["Accepted by position, %"] == ""
     assert all(int(row["Peak memory, MiB"]) > 100 for row in table_rows(report, 4))
     plots = re.findall(r"!\[.*\]\((.*)\)", report)
     assert [ElementTree.parse(work / plot).getroot().tag[-3:] for plot in plots] == ["svg"] * 3
@@ -204,8 +218,60 @@ def test_cnndm(tiny, tmp_path):
     write_bpe(tiny("bart"), tmp_path, size=400)
     flags = ["--corpus", corpus(tmp_path, "source", "target"), "--work", tmp_path / "work"]
     assert "lacks model.pt" in recipe("cnndm.sh", tmp_path, *flags).stderr
-    assert len(stages(recipe("cnndm.sh", tmp_path, *flags, "--smoke"))) == 7
+    assert stages(recipe("cnndm.sh", tmp_path, *flags, *SMOKE)) == STAGES
     assert_strict_equals_greedy(tmp_path / "work", "ROUGE-1", "ROUGE-Lsum")
+
+
+def assert_drafts_for_hugging_face(work, metric):
+    beam, plain, *strict, relaxed = table_rows((work / "results.md").read_text("utf-8"))
+    assert (beam["Over our beam 5"], "lossy" in relaxed["System"]) == ("1.00x", True)
+    assert [(row["= greedy"], row[metric]) for row in strict] == 3 * [("12", plain[metric])]
+
+
+def test_cnndm_with_a_hugging_face_bart(tiny, tmp_path):
+    flags = ["--corpus", corpus(tmp_path, "source", "target"), "--work", tmp_path / "work"]
+    assert stages(recipe("cnndm.sh", tiny("bart"), *flags, *SMOKE)) == STAGES
+    assert_drafts_for_hugging_face(tmp_path / "work", "ROUGE-1")
+
+
+def test_t5_starts_from_a_smaller_model(tiny, tmp_path):
+    for folder in ("news", "wmt"):
+        (tmp_path / folder).mkdir()
+    for language in ("en", "de"):
+        text = (DATA / f"captions.{language}").read_bytes()
+        (tmp_path / f"wmt/newstest2013.{language}").write_bytes(3 * text)
+        (tmp_path / f"wmt/newstest2014.{language}").write_bytes(text)
+    english = (DATA / "captions.en").read_bytes()
+    for name in ("parallel", "mono"):
+        (tmp_path / f"news/wmt-{name}.en.gz").write_bytes(gzip.compress(english))
+    flags = ["--corpus", tmp_path, "--work", tmp_path / "work", "--smoke", "--until", "drafter"]
+    flags += ["--verifier", tiny("t5"), "--start", tiny("t5", seed=1)]
+    assert stages(recipe("t5.sh", *flags)) == STAGES[:4]
+    drafter = StoredModel.read(tmp_path / "work" / "drafter.pt")
+    table = drafter.weights["drafter.encoder.embedding.weight"]
+    assert table.equal(load_file(tiny("t5", seed=1) / "model.safetensors")["shared.weight"])
+
+
+def test_ablations_give_every_drafter_the_same_budget(captions_bin, tmp_path):
+    flags = ["--data-bin", captions_bin, "--work", tmp_path, "--smoke", "--until", "drafter"]
+    done = recipe("ablations.sh", *flags, "--fine-tune", "3", "--updates", "2")
+    assert stages(done) == ["prepare", "verifier", "fine-tune", "distill", "drafter"]
+    runs = [read_checkpoint(path)["cfg"] for path in tmp_path.glob("[bd]*.pt")]
+    assert [run["optimization"]["max_update"] for run in runs] == 6 * [2]
+    assert all(run["optimization"] == runs[0]["optimization"] for run in runs)
+    assert "fine-tuned.pt" in (tmp_path / "distilled" / "distill.json").read_text()
+    name = "decoder.layers.3.fc1.weight"
+    tuned, first = (
+        StoredModel.read(f).weights[name] for f in (tmp_path / "fine-tuned.pt", VERIFIER)
+    )
+    assert 0 < (tuned - first).norm() < 0.1 * first.float().norm()
+
+
+def test_a_spliced_source_joins_two_at_a_shared_pair(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "recipes")
+    sources = [[4, 5, 6, 7, 2], [8, 5, 6, 9, 2], [10, 11, 2]]
+    made = set(map(tuple, import_module("splice").spliced(sources, rounds=20)))
+    assert made == {*map(tuple, sources), (4, 5, 6, 9, 2), (8, 5, 6, 7, 2)}
 
 
 @pytest.mark.parametrize("name", ["t5-small.en-de", "t5-base.en-de", "bart-large-cnn.summary"])
@@ -248,7 +314,13 @@ def test_compare(tiny):
     [
         ("multi30k.sh", [], "one of --corpus and --data-bin"),
         ("multi30k.sh", ["--corpus", "/gone"], "/gone does not exist"),
-        ("multi30k.sh", ["--corpus", DATA, "--verifier", VERIFIER], "needs the --data-bin"),
+        ("wmt.sh", ["en-ro", "--corpus", DATA, "--verifier", VERIFIER], "needs the --data-bin"),
+        ("multi30k.sh", ["--corpus", DATA, "--verifier", "gone.pt"], "gone.pt does not exist"),
+        ("multi30k.sh", ["--corpus", DATA, "--fine-tune", "0"], "--fine-tune takes a whole"),
+        ("multi30k.sh", ["--corpus", DATA, "--updates", "1e3"], "--updates takes a whole"),
+        ("t5.sh", ["--corpus", DATA, "--fine-tune", "9"], "needs a fairseq verifier"),
+        ("t5.sh", ["--corpus", DATA, "--minutes", "5"], "takes no --minutes"),
+        ("cnndm.sh", ["facebook/bart-base", "--data-bin", DATA], "reads raw text"),
         ("multi30k.sh", ["--corpus", DATA, "--until", "end"], "--until takes one of"),
         ("multi30k.sh", ["--corpus", DATA, "--fast"], "unknown argument --fast"),
         ("multi30k.sh", ["--corpus", DATA], "train.en"),

@@ -60,5 +60,5 @@ def weights_struct(model: Any) -> Pointer:
         copy_queries=buffer(queries),
         mask_token=MASK_TOKEN,
         block_size=model.config.block_size,
-        **{"start": buffer(model.start.weight)} if model.start else {},
+        start=buffer(model.start and model.start.weight),
     )
