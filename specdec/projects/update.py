@@ -50,6 +50,8 @@ class _Found(NamedTuple):
     record: Record | None
     # The file that a person may have edited. None if there is none to merge.
     edited: DocumentFile | None = None
+    # Why there is no record, if there is none.
+    reason: str = ""
 
 
 class Update:
@@ -86,7 +88,7 @@ class Update:
 
     def check(self) -> None:
         if not (self.record or self.task.is_in_place):
-            self._check_is_ours(self._find(), "specdec has no record of writing it")
+            self._check_is_ours(self._find())
 
     def job(self) -> Job[None]:
         record = self.record
@@ -100,9 +102,8 @@ class Update:
         if self._memory.has_met_outdated:
             recorded = [*self._memory.sentences, *recorded]
             memory = SentenceMemory(self._translator, self.document, recorded, takes_outdated=True)
-            self._steps.insert(
-                0, (yield from self._translator.job(self.document, memory.translate))
-            )
+            by_source_alone = yield from self._translator.job(self.document, memory.translate)
+            self._steps.insert(0, by_source_alone)
 
     def finish(self) -> FileResult:
         """Merge and write. The output is read only now, as a person may have been editing it."""
@@ -110,8 +111,7 @@ class Update:
         if self.task.is_in_place:
             return self._told(self._fill_in_place(data), self._result.flagged)
         output, found, new = self._output, self._find(), self._read_back(data, self._result)
-        if not found.record:
-            self._check_is_ours(found, "specdec has no record of writing it")
+        self._check_is_ours(found)
         record = Record(self._header(found.record), self._memory.sentences, self._base_of(new))
         kept, replaced = self._text_of(new), list[Correction]()
         if found.edited and (not found.record or _has_same_text(found.record, record)):
@@ -123,32 +123,35 @@ class Update:
 
         earlier = output.replaced()
         moved = self._origin.replaced() if self._origin is not output else []
-        is_written = data != found.data or not self.has_output
-        status: Status = "updated" if self.has_output else "created"
-        if (
-            is_written
-            or record != found.record
-            or self._origin is not output
-            or output.is_unsettled
-        ):
-            self._rules.lock()
-            output.add_replaced([*moved, *replaced])
-            if not is_written:
-                output.write_record(record)
-            else:
-                if self._container:
-                    record = replace(
-                        record, header=replace(record.header, output_digest=digest(data))
-                    )
-                output.write(data, record, lambda: self._read(output) == found.data)
-            if not self._origin.path.exists():
-                self._origin.forget()
+        status = self._save(data, record, found, [*moved, *replaced])
         flagged = self._flagged(self._text_of(new), kept, was_recorded=bool(found.record))
         return replace(
-            self._told(status if is_written else "unchanged", flagged),
+            self._told(status, flagged),
             replaced=tuple(replaced),
             replaced_earlier=tuple(each for each in [*earlier, *moved] if each not in replaced),
         )
+
+    def _save(
+        self, data: bytes, record: Record, found: _Found, replaced: list[Correction]
+    ) -> Status:
+        status: Status = "updated" if self.has_output else "created"
+        output = self._output
+        is_same = self.has_output and data == found.data
+        is_recorded = record == found.record and self._origin is output and not output.is_unsettled
+        if is_same and is_recorded:
+            return "unchanged"
+        self._rules.lock()
+        output.add_replaced(replaced)
+        if is_same:
+            output.write_record(record)
+        else:
+            # A person's file that only follows a renamed source is still the person's.
+            if self._container and not (found.edited and data == found.edited.data):
+                record = replace(record, header=replace(record.header, output_digest=digest(data)))
+            output.write(data, record, lambda: self._read(output) == found.data)
+        if not self._origin.path.exists():
+            self._origin.forget()
+        return "unchanged" if is_same else status
 
     def _fill_in_place(self, data: bytes) -> Status:
         if data == self._file.data:
@@ -163,26 +166,30 @@ class Update:
         data = own = self._read(self._output)
         if not self.has_output:
             data = self._read(self._origin)
-        file = record = None
         try:
             file = self._opened(data) if data.strip() else None
+        except SpecDecError as error:
+            self._check_may_overwrite(f"{error.message}. Mend the file")
+            return _Found(own, None)
+        try:
             record = self._origin.record(lambda: self._base_of(file.text) if file else ())
             had, wanted = record and record.header.target_lang, self._translator.target_lang
             if had and wanted and had != wanted:
                 raise SpecDecError(f"it was a translation into {had}")
+            reason = "specdec has no record of writing it"
         except SpecDecError as error:
-            self._check_is_ours(_Found(own, None, file), error.message)
-            record = None
-        return _Found(own, record, file if record or self._rules.adopt else None)
+            record, reason = None, error.message
+        return _Found(own, record, file if record or self._rules.adopt else None, reason)
 
-    def _check_is_ours(self, found: _Found, reason: str) -> None:
-        if not found.data.strip() or (self._rules.adopt and found.edited):
-            return
+    def _check_is_ours(self, found: _Found) -> None:
+        if found.data.strip() and not (found.record or found.edited):
+            advice = f"Give {option('adopt')} to keep it as the translation of today's source"
+            self._check_may_overwrite(f"{found.reason}. {advice}")
+
+    def _check_may_overwrite(self, problem: str) -> None:
         if not self._rules.overwrite:
-            raise SpecDecError(
-                f"cannot update {self.task.output}: {reason}. Give {option('adopt')} to keep it as "
-                f"the translation of today's source, or {option('overwrite')} to replace it"
-            )
+            advice = f"or use {option('overwrite')} to replace it"
+            raise SpecDecError(f"cannot update {self.task.output}: {problem}, {advice}")
         self._rules.check_is_replaceable(self.task.output)
 
     def _merged(
@@ -200,18 +207,11 @@ class Update:
         try:
             for index, step in enumerate(map(self._text_of, [*steps, new])):
                 merged = self._merge(base, text, step, keeps_edits=index > 0)
-                base, text, is_rebuilt = (
-                    self._base_of(step),
-                    merged.text,
-                    is_rebuilt or merged.is_rebuilt,
-                )
+                base, text = self._base_of(step), merged.text
+                is_rebuilt |= merged.is_rebuilt
                 replaced += merged.replaced
         except SpecDecError as error:
-            if not self._rules.overwrite:
-                raise SpecDecError(
-                    f"cannot update {self.task.output}: {error.message}. Mend the file, or give "
-                    f"{option('overwrite')} to replace it"
-                ) from None
+            self._check_may_overwrite(f"{error.message}. Mend the file")
             return data, self._text_of(new), [self._copy_of(edited.data)]
         if self._container:
             data, is_rebuilt = self._file.encoded(text), has_own_layout

@@ -123,6 +123,18 @@ def test_a_word_file_that_libreoffice_saved_keeps_its_corrections_and_links(tmp_
     assert docx.Document(files.output).paragraphs[0].text == "Mein Haus."
 
 
+def test_a_word_file_that_followed_its_renamed_source_still_gets_its_copy(tmp_path):
+    (source := tmp_path / "en").mkdir()
+    (source / "a.docx").write_bytes(word(paragraph(run(ONE))))
+    Model().run(source, output := tmp_path / "de")
+    (output / "a.docx").write_bytes(own := word(paragraph(run(rot13(ONE), '<w:sz w:val="40"/>'))))
+    (source / "a.docx").rename(source / "b.docx")
+    Model().run(source, output)
+    (source / "b.docx").write_bytes(word(paragraph(run(ONE)), paragraph(run(TWO))))
+    [kept] = Model().run(source, output)[0].replaced
+    assert (output / kept.copy).read_bytes() == own
+
+
 def saved(document):
     document.save(data := io.BytesIO())
     return data.getvalue()

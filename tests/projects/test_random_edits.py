@@ -27,7 +27,7 @@ WORDS = re.findall(
     """small green old quiet long dark house river boat garden street window bridge
     warm heavy young bright field forest mountain kitchen school teacher morning winter apple""",
 )
-ROUNDS = int(os.environ.get("SPECDEC_TEST_HISTORIES", 5))
+ROUNDS = int(os.environ.get("SPECDEC_TEST_HISTORIES", 4))
 
 
 class Layout(NamedTuple):

@@ -151,7 +151,7 @@ def test_python_does_the_same(docs, tmp_path):
         alone = generator.translate((docs / "b.txt").read_text(), target_lang=language)
         assert (tmp_path / language / "b.txt").read_text() == alone.text
     assert results[-1].flagged == alone.flagged
-    with pytest.raises(specdec.SpecDecError, match=r"Give adopt .* or overwrite"):
+    with pytest.raises(specdec.SpecDecError, match=r"Give adopt .* or use overwrite"):
         generator.translate_files("docs/a.md", "docs/b.txt", target_lang="de")
     with pytest.raises(specdec.SpecDecError, match="takes two paths"):
         generator.translate_files(b"text", "out")

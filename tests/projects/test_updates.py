@@ -251,6 +251,13 @@ def test_an_output_that_a_person_broke_is_left_to_be_mended(tmp_path):
     assert "Haus" in (tmp_path / kept.copy).read_text()
 
 
+def test_an_output_that_was_saved_in_a_code_page_is_left_to_be_mended(page):
+    page.output.write_bytes(saved := "Schön.".encode("cp1252"))
+    with pytest.raises(SpecDecError, match=r"not valid utf-8.*Mend the file"):
+        page.run(adopt=True)
+    assert page.output.read_bytes() == saved
+
+
 def test_a_correction_that_is_saved_during_the_run_stays(page):
     def translate(text):
         edit(page.output, rot13(ONE), "Mein Satz.")
