@@ -59,9 +59,6 @@ class SentenceTranslator:
     # Whether the model can take this text as one source.
     fits: Callable[[str], bool]
 
-    def __post_init__(self) -> None:
-        self._punctuation = punctuation_table(self.can_read)
-
     def translate(self, source: list[Part], cautious: bool = False) -> Job[Translated]:
         """A `cautious` translation leaves the markup where it was, and adds no symbols."""
         text = plain_text(source)
@@ -70,7 +67,8 @@ class SentenceTranslator:
         terms = list(self.glossary.find(text))
         before, parts, after = _between_ornaments(with_terms(source, terms))
         parts, with_capitals = in_usual_case(parts, self.lexicon)
-        parts = [p.translate(self._punctuation) if isinstance(p, str) else p for p in parts]
+        plain = {} if text.isascii() else punctuation_table(self.can_read)
+        parts = [p.translate(plain) if isinstance(p, str) else p for p in parts]
         parts = with_terms(parts, unreadable_words(plain_text(parts), self.can_read))
         if cautious and not all(isinstance(part, str) for part in parts):
             output, warnings = yield from self._between_markup(parts)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import regex
 from babel.core import get_global
@@ -51,6 +51,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_SENTENCE = 160
 # This limit cuts a runaway output short. No sound output reaches it.
 _LONGEST_OUTPUT = 3 * _LONGEST_SENTENCE
+_BANS: tuple[Ban, ...] = (None, "repeats", "unknown")
 _BANNED_NGRAM = 3
 # In characters. The tokenizer holds up other threads, and takes 200 bytes for each.
 _TOKENIZED_AT_ONCE = 4096
@@ -99,14 +100,7 @@ class Translator:
         options = replace(options, max_new_tokens=limit)
         self._usual = usual = Preprocessor(checkpoint, options, translates=True)
         tokenizer, unknown = usual.tokenizer, usual.tokenizer.unknown_tokens[1]
-        banning: dict[Ban, dict[str, Any]] = {
-            "repeats": {"no_repeat_ngram_size": _BANNED_NGRAM},
-            "unknown": {"suppress_tokens": [*usual.rules.suppress_tokens, unknown]},
-        }
-        self._preprocessors: dict[Ban, Preprocessor] = {None: usual} | {
-            ban: Preprocessor(checkpoint, replace(options, **own), translates=True)
-            for ban, own in banning.items()
-        }
+        self._preprocessors: dict[Ban, Preprocessor] = {None: usual}
         self._longest = min(usual.source_limit, _LONGEST_SENTENCE)
         if not self._fits("X1 a"):
             raise SpecDecError(f"a source of {self._longest} tokens has no room beside the prefix")
@@ -166,15 +160,12 @@ class Translator:
     def ranked(self, documents: Sequence[Document], decode: Decode) -> Iterator[list[str]]:
         """The texts with each sentence's best beam, then with its second best, and so on."""
         beams = self._usual.options.beam or 1
-        with_all_beams = {
-            call: Preprocessor(self._checkpoint, replace(call.options, nbest=beams), True)
-            for call in self._preprocessors.values()
-        }
         known: dict[tuple[Preprocessor, str], list[Decoded]] = {}
 
         def at_rank(rank: int, call: Preprocessor, inputs: list[Input]) -> list[Decoded]:
             new = [given for given in inputs if (call, given.text) not in known]
-            results = iter(list(decode(with_all_beams[call], new)))
+            all_beams = Preprocessor(self._checkpoint, replace(call.options, nbest=beams), True)
+            results = iter(list(decode(all_beams, new)))
             known.update({(call, given.text): list(islice(results, beams)) for given in new})
             return [known[call, given.text][rank] for given in inputs]
 
@@ -254,8 +245,10 @@ class Translator:
         self, decode: Decode, translators: Mapping[str | None, "Translator"], prompts: list[Prompt]
     ) -> dict[Prompt, Reply]:
         replies = {}
-        for ban, preprocessor in self._preprocessors.items():
-            own = [prompt for prompt in prompts if prompt.ban == ban]
+        for ban in _BANS:
+            if not (own := [prompt for prompt in prompts if prompt.ban == ban]):
+                continue
+            preprocessor = self._preprocessor(ban)
             inputs = [Input("a sentence", prompt.text, hint=prompt.hint) for prompt in own]
             if len(translators) > 1:
                 for given, prompt in zip(inputs, own, strict=True):
@@ -265,6 +258,19 @@ class Translator:
                 mender = translators[prompt.target_lang]._mender
                 replies[prompt] = mender.reply(prompt.text, text, set(result.warnings))
         return replies
+
+    def _preprocessor(self, ban: Ban) -> Preprocessor:
+        """Made when first needed, as a server makes a Translator for each request."""
+        if ban not in self._preprocessors:
+            options, unknown = self._usual.options, self._usual.tokenizer.unknown_tokens[1]
+            if ban == "repeats":
+                options = replace(options, no_repeat_ngram_size=_BANNED_NGRAM)
+            else:
+                options = replace(
+                    options, suppress_tokens=[*self._usual.rules.suppress_tokens, unknown]
+                )
+            self._preprocessors[ban] = Preprocessor(self._checkpoint, options, translates=True)
+        return self._preprocessors[ban]
 
     def _can_read(self, text: str) -> bool:
         for start in range(0, len(text), _TOKENIZED_AT_ONCE):

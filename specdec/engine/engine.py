@@ -36,6 +36,9 @@ from specdec.model.recording import Graphs
 from specdec.model.transformer import EncoderDecoder
 from specdec.options import check_threads
 
+# Callers are woken once one in this many has a result, or a result has waited this many steps.
+_CALLERS_A_WAKE_UP, _MOST_SILENT_STEPS = 10, 4
+
 
 def step_type(model: EncoderDecoder, request: Request) -> type[Step]:
     if request.settings.beams:
@@ -97,6 +100,8 @@ class Engine:
         self._arrived: threading.Event | None = None
         # By `time.monotonic`: when that thread was last between two steps.
         self.heartbeat = -math.inf
+        # The finished requests whose callers still sleep, and the steps since the first of them.
+        self._unreported = self._silent_steps = 0
         # The other engines that share the cores.
         self.peers: Sequence[Engine] = ()
         self._make_locks()
@@ -178,7 +183,8 @@ class Engine:
             except BaseException:
                 self._scheduler.restart_all()
                 raise
-        if any(request.is_finished or request.settings.streams for request in requests):
+            has_news = self._has_news(requests)
+        if has_news:
             self._wake_waiters()
         return requests
 
@@ -257,6 +263,20 @@ class Engine:
             self._wait_until(stop.is_set, step_or_rest)
         finally:
             self._arrived, self.heartbeat = None, -math.inf
+
+    def _has_news(self, requests: list[Request]) -> bool:
+        """Whether to wake callers after this step. Among many callers, a few are woken at once.
+
+        Each wake-up disturbs a pass, and requests that arrive together share an encoder pass.
+        """
+        self._unreported += sum(request.is_finished for request in requests)
+        self._silent_steps += bool(self._unreported)
+        is_due = self._unreported >= max(len(self._sleepers) // _CALLERS_A_WAKE_UP, 1)
+        is_late = self._silent_steps > _MOST_SILENT_STEPS or (self._unreported and not requests)
+        if is_due or is_late or any(request.settings.streams for request in requests):
+            self._unreported = self._silent_steps = 0
+            return True
+        return False
 
     def _share_of_threads(self) -> int | None:
         """Busy engines step side by side, so that none waits for another's long encoder pass."""

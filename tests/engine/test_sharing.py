@@ -3,6 +3,7 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -49,6 +50,24 @@ def test_a_model_borrows_the_budget_and_gives_half_back(pair, monkeypatch):
     assert max(held) <= BUDGET * (1 + 2 / alone)
     assert any(min(both) > 0.3 * alone for both in sizes)
     assert len({tuple(request.outputs[0].tokens) for own in requests for request in own}) == 1
+
+
+def test_among_many_callers_a_result_waits_only_a_few_steps(pair):
+    engine = pair[0]._engine
+    short = request_for(pair[0], "a", min_new_tokens=2, max_new_tokens=2)
+    long = request_for(pair[0], "a", min_new_tokens=400, max_new_tokens=400, batch_size=1)
+    alarm = SimpleQueue()
+    engine._sleepers = {SimpleQueue(): lambda: False for _ in range(40)}
+    engine._sleepers[alarm], engine._driver = lambda: short.is_finished, 0
+    engine.add(short)
+    engine.add(long)
+    while not short.is_finished:
+        engine.step()
+    assert alarm.empty()
+    for _ in range(4):
+        engine.step()
+    assert not alarm.empty()
+    assert not long.is_finished
 
 
 def test_a_long_pass_of_one_model_holds_up_no_other_and_they_split_the_threads(pair, monkeypatch):
