@@ -22,8 +22,9 @@ _SMALLEST_NATIVE_BATCH, _LARGEST_NATIVE_BATCH, _TILE_ROWS = 16, 60, 12
 _DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 # The budget is a KV cache of `batch_tokens` tokens, and this much more.
 _CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
-# How many copies of its logits a pass holds at once.
-_LOGIT_COPIES, _LOGIT_COPIES_SAMPLING = 3, 8
+# How many copies of its logits a pass holds at once, without and with sampling. The C code
+# samples in place.
+_LOGIT_COPIES, _NATIVE_LOGIT_COPIES = (3, 8), (3, 3)
 # Python's objects for one candidate of one beam.
 _CANDIDATE_BYTES = 300
 
@@ -40,7 +41,8 @@ class Load(NamedTuple):
     """What a batch's requests need in each pass, beside the cache."""
 
     # Rows of logits for requests whose draft length is their own, and how many others there are.
-    logit_rows: int = 0
+    greedy_rows: int = 0
+    sampled_rows: int = 0
     adaptive_requests: int = 0
     beams: int = 0
     # Whether any of the requests with beams has a block size.
@@ -55,9 +57,10 @@ class Load(NamedTuple):
         if settings.block_size is None and not (is_own_length or rules.forced_prefix):
             return self._replace(adaptive_requests=self.adaptive_requests + 1)
         longest = max(settings.block_size or LONGEST_DRAFT, len(rules.forced_prefix))
-        copies = _LOGIT_COPIES_SAMPLING if settings.sampling else _LOGIT_COPIES
-        rows = (1 + min(longest, rules.max_new_tokens)) * copies
-        return self._replace(logit_rows=self.logit_rows + rows)
+        rows = 1 + min(longest, rules.max_new_tokens)
+        if settings.sampling:
+            return self._replace(sampled_rows=self.sampled_rows + rows)
+        return self._replace(greedy_rows=self.greedy_rows + rows)
 
     @classmethod
     def of(cls, requests: Iterable[Request]) -> "Load":
@@ -75,6 +78,7 @@ class MemoryBudget:
         self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter_token_bytes
         self._state_bytes = config.width * model.dtype.itemsize
         self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
+        self._logit_copies = _NATIVE_LOGIT_COPIES if model.native else _LOGIT_COPIES
         self._source_room = model.new_cache().room_for
         self._rounds_up = model.backend.uses_graphs
         self._default_batch_size = default_batch_size(model)
@@ -129,7 +133,9 @@ class MemoryBudget:
         rows += min((1 + LONGEST_DRAFT) * slots * load.beams, C.NODES_AT_ONCE)
         # Padding a batch and its blocks to powers of two can double each.
         padding = 4 if self._rounds_up else 1
-        logits = padding * (load.logit_rows + _LOGIT_COPIES * rows) * self._logit_bytes
+        greedy, sampled = self._logit_copies
+        rows = greedy * (rows + load.greedy_rows) + sampled * load.sampled_rows
+        logits = padding * rows * self._logit_bytes
         return caches + logits + slots * load.beams**2 * _CANDIDATE_BYTES
 
     def batch_capacity(self, request: Request) -> int:
