@@ -16,7 +16,8 @@ from specdec.documents.segments import Field, assemble, segments_of
 MAKERS = catalog_tools.MAKERS | office_tools.MAKERS
 READERS = catalog_tools.READERS | office_tools.READERS
 SEEDS = 12
-MARKUP = re.compile(r"⟦[^⟧]*⟧|\{\{ ?\w+ ?\}\}|\{\w+\}|\$t\(.*?\)|%\d\$[sd]|</?b>")
+MARKUP = re.compile(r"⟦[^⟧]*⟧|\{\{ ?\w+ ?\}\}|\{\w+\}|\$t\(.*?\)|%\d\$[sd]")
+TAG = re.compile(r"</?b>")
 PROSE = re.compile(r"\b(walk|green|river|seven)\b")
 
 
@@ -49,6 +50,8 @@ def test_a_hostile_model_changes_no_key_and_no_markup(format):
         assert list(output) == list(source)
         for key, value in output.items():
             assert markup(value) == markup(source[key]), key
+            if format == "json":  # in the others a tag is an element, or is plain text
+                assert len(TAG.findall(str(value))) == len(TAG.findall(str(source[key]))), key
             if format == "arb":
                 MessageFormat(value, "de")
         changed, total = changed + (output != source), total + 1

@@ -9,7 +9,7 @@ from specdec.documents.formats.xmltree import Element
 
 _OF_WORDS = (*DROPPED, *TEXTS, "w:noBreakHyphen", "w:rPr", "a:rPr", "x:rPr")
 # A corrector may add these, and a translation cannot lose them.
-_OF_WORDS += ("w:tab", "w:br", "a:br")
+_BREAKS = ("w:tab", "w:br", "a:br")
 _STARTS = {end: start for start, end in RANGES.items()}
 # Excel's limit for a cell.
 _LONGEST_CELL = 32_767
@@ -42,7 +42,7 @@ def _contents(element: Element) -> Iterator[Element]:
     for child in element.children:
         if child.name in RUNS:
             yield from _contents(child)
-        elif child.name not in _OF_WORDS:
+        elif child.name not in _OF_WORDS + _BREAKS:
             yield child
 
 
