@@ -100,7 +100,8 @@ def _of_restored_drafter(architecture: str, args: Namespace) -> dict[str, Any]:
 
 def _of_pretrained(name: str, decoder_too: bool) -> dict[str, Any]:
     """The layers in which a model's weights compute what they were trained to."""
-    config, defaults = (pretrained := Pretrained.open(name)).config, {}
+    pretrained = Pretrained.open(name)
+    config, defaults = pretrained.config, dict[str, Any]()
     for stack in _STACKS if decoder_too else _STACKS[:1]:
         own = getattr(config, stack)
         sizes = (config.width, own.feed_forward_width, own.heads)

@@ -13,6 +13,16 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 downloads = pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="downloads t5-small")
 
 
+def causal_drafter(path):
+    """The drafter that ships, with causal masks that it was not trained with."""
+    checkpoint = torch.load(DRAFTER, weights_only=False)
+    checkpoint["cfg"]["model"].causal_masks = True
+    weights = checkpoint["model"]
+    weights["drafter.start.weight"] = weights["drafter.decoder.embedding.weight"][2:3].clone()
+    torch.save(checkpoint, path)
+    return path
+
+
 def soft_copying_drafter(path):
     """The drafter that ships, with a random soft copy added to its masks."""
     checkpoint = torch.load(DRAFTER, weights_only=False)

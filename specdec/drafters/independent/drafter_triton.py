@@ -110,12 +110,14 @@ def _decoder_inputs(
                 best, total, first = new_best, total * decay + tl.sum(weights), first + _TILE
             vector /= total
     if distances is not None:
-        before = tl.where(is_mask, known, column)
+        # The padding right after a block follows a mask too.
+        before = tl.where((column >= known) & (column <= known + block_size), known, column)
+        depth = tl.minimum(column - before, block_size - 1)
         last = tl.load(tokens + row * capacity + before)
         anchor = tl.load(embedding + last * WIDTH + features, is_feature & (before > 0), 0)
         if start is not None:
             anchor += tl.load(start + features, is_feature & (before == 0), 0)
-        distance = tl.load(distances + (column - before) * WIDTH + features, is_feature, 0)
+        distance = tl.load(distances + depth * WIDTH + features, is_feature, 0)
         anchor = (anchor.to(tl.float32) + distance) * scale
         if queries is not None:
             anchor += tl.where(is_mask, vector, 0)
