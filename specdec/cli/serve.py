@@ -18,7 +18,14 @@ from specdec.options import Options, TextFiles, check_whole_number
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
-_EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
+_EXTRA = (
+    "fastapi",
+    "fastapi_offline",
+    "httptools",
+    "prometheus_client",
+    "python_multipart",
+    "uvicorn",
+)
 # These flags name one model's files, task or tokens.
 _FOR_ONE_MODEL = (
     *("revision", "prefix", *(field.name for field in fields(TextFiles))),

@@ -11,6 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from specdec.server import docs, files, libretranslate, openai, page
 from specdec.server.http import ERRORS, check_key, error_response, logging_failures
@@ -24,8 +25,29 @@ _PAGE_HEADERS = {
 }
 # No step of a working engine takes this long.
 STALLED_SECONDS = 120
+_LONGEST_HEAD = 2**16
 # After SIGTERM: how long a request has to be accepted, and how long accepted ones are waited for.
 _ARRIVAL_SECONDS, _SHUTDOWN_SECONDS = 1, 600
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's fast parser would keep a URL or a header of any length in memory."""
+
+    _pending_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._pending_bytes += len(data)
+        super().data_received(data)
+        if self._pending_bytes > _LONGEST_HEAD and not self.transport.is_closing():
+            self.send_400_response("The URL or the headers are too long.")
+
+    def on_headers_complete(self) -> None:
+        self._pending_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._pending_bytes = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):
@@ -101,6 +123,7 @@ def new_server(service: Service, listener: socket.socket) -> uvicorn.Server:
     # The access log would hold the text of requests that come in a query.
     config = uvicorn.Config(
         application(service),
+        http=_Protocol,
         access_log=False,
         log_level="error",
         lifespan="off",

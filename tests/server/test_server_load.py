@@ -148,6 +148,12 @@ def test_a_long_text_that_waited_gets_its_turn(url):
     assert [answer["translatedText"] for answer in answers] == [HAUS + " " * 300_000] * 3
 
 
+def test_a_header_that_never_ends_is_refused(url):
+    with stalled(url, b"GET / HTTP/1.1\r\nX: " + b"a" * 2**16) as connection:
+        connection.settimeout(30)
+        assert b" 400 " in connection.recv(99)
+
+
 def test_each_text_is_tokenized_once(url, tokenized):
     prompts, prediction = [f"Boat {number}" for number in range(128)], PARAGRAPH[:100_000]
     body = {"model": T5, "max_tokens": 1, "prediction": {"type": "content", "content": prediction}}
