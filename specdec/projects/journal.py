@@ -1,19 +1,23 @@
 """Save each of the model's outputs as it ends, so that an interrupted run loses none."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from specdec.errors import failing_as
 from specdec.io.reading import Input
-from specdec.job import Job
-from specdec.preprocess import Preprocessor
 from specdec.projects.record import json_line
 from specdec.resuming.parts import Shard, claimed
+
+if TYPE_CHECKING:  # these import torch, which `--help` must not wait for
+    from specdec.job import Job
+    from specdec.preprocess import Preprocessor
 
 
 class _Saved(NamedTuple):

@@ -40,7 +40,8 @@ def test_an_output_has_its_sources_readers(arguments, given, expected, source, c
     source.chmod(given)
     name, *flags = arguments.split()
     assert command(name, VERIFIER, *flags, "-o", "out")[0] == 0
-    assert {mode(path) for path in Path().iterdir() if path != source} == {expected}
+    written = [path for path in Path().rglob("*") if path.is_file() and path != source]
+    assert set(map(mode, written)) == {expected}
 
 
 def test_an_older_output_loses_the_readers_that_the_source_lacks(source, command):
