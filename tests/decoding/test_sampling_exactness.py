@@ -105,7 +105,7 @@ class World:
     def independent(self):
         torch.manual_seed(0)
         model = SpecDrafter(SpecDrafterConfig(self.config, block_size=3, copies_source=True))
-        model.output.weight.data[self.rules["suppress_tokens"]] = 0
+        model.output.bias.data[self.rules["suppress_tokens"]] = -100
         return partial(IndependentDrafter, model.eval(), Graphs(model.device, records=False))
 
     def liar(self):
