@@ -3,16 +3,16 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Closable
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from specdec.arguments import ForEach, check_is_list, inputs_of, is_list_like
 from specdec.decoding.logit_rules import LogitRules
 from specdec.documents import formats
 from specdec.documents.formats.files import DocumentFile
@@ -24,7 +24,7 @@ from specdec.engine.costs import is_worth_timing
 from specdec.engine.engine import Engine, Times
 from specdec.engine.serving import serving
 from specdec.errors import SpecDecError
-from specdec.io.reading import ROW_OPTIONS, Input
+from specdec.io.reading import Input
 from specdec.job import Inputs, Job, OnError, Progress
 from specdec.loaders.huggingface import Checkpoint
 from specdec.loaders.opening import (
@@ -47,10 +47,6 @@ if TYPE_CHECKING:  # imported late, so that `generate` does not wait for their l
 
 logger = logging.getLogger(__name__)
 
-_PLURALS = {"hint": "hints", "target_prefix": "prefixes"}
-
-# A single value for all texts, or a value for each text.
-ForEach = str | Iterable[str | None] | None
 AnyDrafter = Name | Drafter[Any] | DrafterChoice
 # Options, or the keywords of `generate` that make them.
 AnyOptions = Options | Mapping[str, Any]
@@ -181,7 +177,7 @@ class Generator:
         streams: for `Job.pieces`.
         ranks_like_fairseq, log_prob_temperature: rank beams and report scores as fairseq does.
         """
-        _check_is_list("submit", inputs)
+        check_is_list("submit", inputs)
         call = self._call(options, **extras)
         return Job(lambda: self._engine, self.drafter, call, inputs, progress, on_error)
 
@@ -338,7 +334,7 @@ class Generator:
         `acceptance` is an acceptance rule of your own: a function from `Guesses` to a verdict for
         each guess.
         """
-        inputs, shared = _inputs(texts, source_lang, target_lang, hint, options)
+        inputs, shared = inputs_of(texts, source_lang, target_lang, hint, options)
         return list(self.submit(list(inputs), shared))
 
     def generate_iter(
@@ -351,7 +347,7 @@ class Generator:
         **options: Any,
     ) -> Iterator[Result]:
         """Like `generate`, but reads and yields as it goes, so memory stays bounded."""
-        return iter(self.submit(*_inputs(texts, source_lang, target_lang, hint, options)))
+        return iter(self.submit(*inputs_of(texts, source_lang, target_lang, hint, options)))
 
     def stream(
         self,
@@ -387,9 +383,9 @@ class Generator:
         """
         if others := sorted(options.keys() - {"prefix", "max_source_tokens"}):
             raise SpecDecError(f"rescore takes no {others[0]}")
-        if not (_is_list_like(sources) and _is_list_like(targets)):
+        if not (is_list_like(sources) and is_list_like(targets)):
             raise SpecDecError("rescore takes two lists of strings")
-        inputs, shared = _inputs(sources, source_lang, target_lang, None, options)
+        inputs, shared = inputs_of(sources, source_lang, target_lang, None, options)
         job = self.submit(given := list(inputs), shared)
         wanted = [Input(f"target {number}", text).text for number, text in enumerate(targets, 1)]
         if len(given) != len(wanted):
@@ -451,44 +447,3 @@ def _opened(source: str | bytes, format: str) -> tuple[str, DocumentFile | None]
     if is_binary:
         raise SpecDecError(f"a {format} document must be given as its file's bytes")
     return source, None
-
-
-def _is_list_like(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
-
-
-def _check_is_list(method: str, texts: object) -> None:
-    if not _is_list_like(texts):
-        raise SpecDecError(
-            f"{method} takes a list of strings, not a {type(texts).__name__}; "
-            "put a single text in a list"
-        )
-
-
-def _inputs(
-    texts: Iterable[str],
-    source_lang: ForEach,
-    target_lang: ForEach,
-    hint: ForEach,
-    keywords: Mapping[str, Any],
-) -> tuple[Iterator[Input], dict[str, Any]]:
-    """Split the keywords: a list gives each input a value, and the others are shared."""
-    _check_is_list("generate", texts)
-    shared = {**keywords, "source_lang": source_lang, "target_lang": target_lang}
-    columns = {k: iter(shared.pop(k)) for k in ROW_OPTIONS if _is_list_like(shared.get(k))}
-    columns["hint"] = iter(hint) if hint is not None and _is_list_like(hint) else repeat(hint)
-    return _rows(texts, columns), shared
-
-
-def _rows(texts: Iterable[str], columns: Mapping[str, Iterator[Any]]) -> Iterator[Input]:
-    ended: Any = object()
-    for number, text in enumerate(texts, start=1):
-        row = {name: next(column, ended) for name, column in columns.items()}
-        if short := [name for name, value in row.items() if value is ended]:
-            count = f"{number - 1} {_PLURALS.get(short[0], 'languages')}"
-            raise SpecDecError(f"{short[0]} has {count}, but there are more texts")
-        yield Input(f"input {number}", text, **row, number=number - 1)
-    for name, column in columns.items():
-        if not isinstance(column, repeat) and next(column, ended) is not ended:
-            kind = _PLURALS.get(name, "languages")
-            raise SpecDecError(f"{name} has more {kind} than there are texts")
