@@ -11,6 +11,7 @@ import openpyxl
 import pptx
 import xlsxwriter
 from document_tools import sentences, some
+from emulated import need
 from lxml import etree
 
 SCHEMAS = "http://schemas.openxmlformats.org"
@@ -95,6 +96,7 @@ def word(*blocks, links=("https://a.example/1", "https://a.example/2")):
 
 def converted(path, extension):
     """The file as LibreOffice saves it, in a folder beside it."""
+    need("soffice")
     folder = path.parent / "converted"
     profile = f"-env:UserInstallation={(path.parent / 'profile').as_uri()}"
     command = ["soffice", profile, "--convert-to", extension, "--outdir", folder, path]

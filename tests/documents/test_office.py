@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 import subprocess
 import zipfile
 from functools import partial
@@ -41,7 +40,6 @@ from specdec.documents.segments import assemble, segments_of, written
 
 BOLD, RAISED = "<w:b/>", '<w:vertAlign w:val="superscript"/>'
 LOWERED = '<w:vertAlign w:val="subscript"/>'
-needs_libreoffice = pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
 
 
 def prompts(data, format="docx"):
@@ -317,7 +315,6 @@ def test_the_command_writes_a_word_file_that_pandoc_reads(command, tmp_path):
     assert all(each in output for each in [*expected, "Die Tür", "[^1]: Der Garten"]), output
 
 
-@needs_libreoffice
 def test_libreoffice_opens_the_translation_of_a_file_that_it_wrote(t5, tmp_path):
     (source := tmp_path / "a.odt").write_bytes(pandoc(MANUAL, "markdown", "odt"))
     data = converted(source, "docx").read_bytes()
