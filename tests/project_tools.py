@@ -44,6 +44,16 @@ class Model:
             self.asked.insert(0, given)
             yield SimpleNamespace(index=index, results=[result].copy)
 
+    def kill_after(self, count):
+        """From now on, a run is killed once it has this many outputs."""
+
+        def translate(text):
+            if len(self.asked) == count:
+                raise Killed
+            return rot13(text)
+
+        self.translate = translate
+
     def run(self, source, output, languages="de", options=None, shard=None, **files):
         self.asked, self.jobs = [], []
         paths, options = (str(source), str(output)), Options(**options or {})

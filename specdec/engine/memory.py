@@ -22,9 +22,8 @@ _SMALLEST_NATIVE_BATCH, _LARGEST_NATIVE_BATCH, _TILE_ROWS = 16, 60, 12
 _DEFAULT_BATCH_TOKENS = {"cpu": 16384, "cuda": 32768}
 # The budget is a KV cache of `batch_tokens` tokens, and this much more.
 _CPU_ALLOWANCE, _GPU_ALLOWANCE_SHARE = 512 << 20, 0.25
-# How many copies of its logits a pass holds at once, without and with sampling. The C code
-# samples in place.
-_LOGIT_COPIES, _NATIVE_LOGIT_COPIES = (3, 8), (3, 3)
+# How many copies of its logits a pass holds at once. The C code samples in place.
+_LOGIT_COPIES, _LOGIT_COPIES_SAMPLING = 3, 8
 # Python's objects for one candidate of one beam.
 _CANDIDATE_BYTES = 300
 
@@ -78,7 +77,7 @@ class MemoryBudget:
         self._token_bytes, self._drafter_token_bytes = model.token_bytes, drafter_token_bytes
         self._state_bytes = config.width * model.dtype.itemsize
         self._logit_bytes = 4 * (config.decoder.vocab_size + config.decoder.feed_forward_width)
-        self._logit_copies = _NATIVE_LOGIT_COPIES if model.native else _LOGIT_COPIES
+        self._sampling_copies = _LOGIT_COPIES if model.native else _LOGIT_COPIES_SAMPLING
         self._source_room = model.new_cache().room_for
         self._rounds_up = model.backend.uses_graphs
         self._default_batch_size = default_batch_size(model)
@@ -133,8 +132,7 @@ class MemoryBudget:
         rows += min((1 + LONGEST_DRAFT) * slots * load.beams, C.NODES_AT_ONCE)
         # Padding a batch and its blocks to powers of two can double each.
         padding = 4 if self._rounds_up else 1
-        greedy, sampled = self._logit_copies
-        rows = greedy * (rows + load.greedy_rows) + sampled * load.sampled_rows
+        rows = _LOGIT_COPIES * (rows + load.greedy_rows) + self._sampling_copies * load.sampled_rows
         logits = padding * rows * self._logit_bytes
         return caches + logits + slots * load.beams**2 * _CANDIDATE_BYTES
 

@@ -197,13 +197,7 @@ def test_an_interrupted_folder_keeps_its_files_and_its_sentences(tmp_path, monke
     monkeypatch.setattr(project, "_GROUP_FILES", 4)
     many(tmp_path / "in", 10)
     model = Model()
-
-    def translate(text):
-        if len(model.asked) == 6:
-            raise Killed
-        return rot13(text)
-
-    model.translate = translate
+    model.kill_after(6)
     with pytest.raises(Killed):
         model.run(tmp_path / "in", tmp_path / "out")
     assert len(shown(tmp_path / "out")) == 4

@@ -273,13 +273,7 @@ def test_an_interrupted_file_goes_on_where_it_was(tmp_path):
     sentences = [f"The house has {number} doors." for number in range(20)]
     (source := tmp_path / "a.txt").write_text("\n".join(sentences))
     model = Model()
-
-    def translate(text):
-        if len(model.asked) == 12:
-            raise Killed
-        return rot13(text)
-
-    model.translate = translate
+    model.kill_after(12)
     with pytest.raises(Killed):
         model.run(source, output := tmp_path / "b.txt")
     [journal] = tmp_path.glob(".specdec/b.txt.run/*.jsonl")
