@@ -4,6 +4,7 @@
 which is many times slower on a CPU without bfloat16 instructions.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,59 +33,65 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         assert closure is None
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                if parameter.dim() == 2 and min(parameter.shape) >= _NARROWEST_MATRIX:
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    _muon_step(parameter, parameter.grad, self.state[parameter], group["lr"])
-                else:
-                    _adam_step(parameter, parameter.grad, self.state[parameter], group["lr"])
+            # Like tensors take their steps together, as a GPU's time goes by its launches.
+            matrices, others = defaultdict(list), []
+            for each in (each for each in group["params"] if each.grad is not None):
+                is_map = each.dim() == 2 and min(each.shape) >= _NARROWEST_MATRIX
+                (matrices[each.shape] if is_map else others).append(each)
+            for like in matrices.values():
+                self._muon_step(like, group["lr"], group["weight_decay"])
+            self._adam_step(others, group["lr"])
+
+    def _muon_step(self, matrices: list[Any], rate: float, decay: float) -> None:
+        gradients, means = [each.grad for each in matrices], self._moments(matrices, "mean")
+        torch._foreach_lerp_(means, gradients, 1 - _MOMENTUM)
+        changes = orthogonalized(torch.stack(gradients).lerp_(torch.stack(means), _MOMENTUM))
+        step_size = rate * _STEP_SIZE * max(matrices[0].shape) ** 0.5
+        torch._foreach_mul_(matrices, 1 - rate * decay)
+        changes = changes.to(matrices[0].dtype).contiguous()
+        torch._foreach_add_(matrices, changes.unbind(), alpha=-step_size)
+
+    def _adam_step(self, tensors: list[Any], rate: float) -> None:
+        """The fused kernel reads a large table once, where separate operations take ten times."""
+        if not tensors:
+            return
+        steps = [self.state[each].get("steps", 0) for each in tensors]
+        for each, done in zip(tensors, steps, strict=True):
+            self.state[each]["steps"] = done + 1
+        adam(
+            tensors,
+            [each.grad.contiguous() for each in tensors],
+            self._moments(tensors, "mean"),
+            self._moments(tensors, "squares"),
+            [],
+            list(torch.tensor(steps, dtype=torch.float32, device=tensors[0].device)),
+            fused=True,
+            amsgrad=False,
+            beta1=_MOMENTUM,
+            beta2=_SQUARES_MOMENTUM,
+            lr=rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _moments(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        for each in tensors:
+            if name not in self.state[each]:
+                self.state[each][name] = torch.zeros_like(each)
+        return [self.state[each][name] for each in tensors]
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """The matrix with all its singular values brought near 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """[n, rows, columns]: each matrix with all its singular values brought near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    matrix = matrix / (matrix.norm() + 1e-12)
-    if matrix.is_cpu and is_faster_in_bfloat16():
-        matrix = matrix.bfloat16()
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    if is_faster_in_bfloat16() if matrices.is_cpu else torch.cuda.is_bf16_supported(False):
+        matrices = matrices.bfloat16()
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix
-
-
-def _muon_step(weights: Tensor, gradient: Tensor, state: dict[str, Any], rate: float) -> None:
-    mean = _moment(state, "mean", gradient).lerp_(gradient, 1 - _MOMENTUM)
-    change = orthogonalized(gradient.lerp(mean, _MOMENTUM))
-    weights.add_(change, alpha=-rate * _STEP_SIZE * max(gradient.shape) ** 0.5)
-
-
-def _adam_step(weights: Tensor, gradient: Tensor, state: dict[str, Any], rate: float) -> None:
-    """PyTorch's fused kernel reads a large table once, where separate operations take ten times."""
-    steps = state.get("steps", 0)
-    state["steps"] = steps + 1
-    adam(
-        [weights],
-        [gradient.contiguous()],
-        [_moment(state, "mean", weights)],
-        [_moment(state, "squares", weights)],
-        [],
-        [torch.full((), float(steps), device=weights.device)],
-        fused=True,
-        amsgrad=False,
-        beta1=_MOMENTUM,
-        beta2=_SQUARES_MOMENTUM,
-        lr=rate,
-        weight_decay=0.0,
-        eps=1e-8,
-        maximize=False,
-    )
-
-
-def _moment(state: dict[str, Any], name: str, like: Tensor) -> Tensor:
-    if name not in state:
-        state[name] = torch.zeros_like(like)
-    return state[name]
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=a)
+    return matrices

@@ -230,18 +230,19 @@ def test_a_tree_follows_the_logit_rules():
 
 def test_the_optimizer_is_pytorchs_muon_and_adam():
     torch.manual_seed(0)
-    ours = [torch.zeros(48, 32), torch.zeros(8)]
+    ours = [torch.zeros(48, 32), torch.zeros(48, 32), torch.zeros(8), torch.zeros(3, 40)]
     theirs = [tensor.clone() for tensor in ours]
     optimizers = [
         Muon(ours, lr=0.1, weight_decay=0.5),
-        torch.optim.Muon(theirs[:1], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam(theirs[1:], 0.1, betas=(0.9, 0.98)),
+        torch.optim.Muon(theirs[:2], 0.1, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam(theirs[2:], 0.1, betas=(0.9, 0.98)),
     ]
     for _ in range(3):
-        for mine, other in zip(ours, theirs, strict=True):
-            mine.grad = torch.randn_like(mine)
+        for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+            mine.grad = torch.randn_like(mine) * 100**index
             other.grad = mine.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    assert (ours[0] - theirs[0]).norm() < 0.05 * theirs[0].norm()  # theirs is in bfloat16
-    torch.testing.assert_close(ours[1], theirs[1])
+    for mine, other in zip(ours[:2], theirs, strict=False):
+        assert (mine - other).norm() < 0.05 * other.norm()  # theirs is in bfloat16
+    torch.testing.assert_close(ours[2:], theirs[2:])
