@@ -42,7 +42,7 @@ stage_tests() {
 # Their time goes by Triton's compilations, which each take one core.
 run_tests() {
     OMP_NUM_THREADS=1 python -m pytest --disable-plugin-autoload -p xdist -n auto \
-        --maxprocesses 8 "$@" 2>&1 | tee -a "$out/tests.txt"
+        --maxprocesses 16 "$@" 2>&1 | tee -a "$out/tests.txt"
 }
 
 # Training and the main table are one stage, as a node may keep no file for the next job.

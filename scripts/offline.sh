@@ -7,8 +7,9 @@ old_pip='pip<24.1'
 packed_wheels=(
     absl-py babel bitarray cffi click cloudpickle colorama contourpy cycler Cython defusedxml
     execnet fonttools hydra-core hypothesis iniconfig joblib kiwisolver lxml matplotlib mock nltk
-    omegaconf pillow pluggy portalocker protobuf pycparser pyparsing pytest pytest-xdist
-    python-dateutil sacrebleu sacremoses sentencepiece six sortedcontainers subword-nmt tabulate
+    omegaconf pillow platformdirs pluggy portalocker protobuf pycparser pyparsing pytest
+    pytest-xdist python-dateutil sacrebleu sacremoses sentencepiece six sortedcontainers
+    subword-nmt tabulate
     # An older setuptools rejects the metadata of specdec.
     "$old_pip" 'setuptools>=77,<81'
 )

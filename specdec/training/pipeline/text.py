@@ -10,15 +10,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from specdec.api import Generator
 from specdec.documents.formats import PROSE
 from specdec.documents.formats.files import DocumentFile
 from specdec.documents.formats.names import format_of
 from specdec.documents.result import Prompts
-from specdec.documents.summary import Summarizer
-from specdec.documents.translation import Translator
 from specdec.drafters.attached.checkpoint import WEIGHTS, WORK
 from specdec.drafters.task import Task
 from specdec.errors import SpecDecError, failing_as, prefixing_errors
@@ -29,6 +27,10 @@ from specdec.loaders.readable import is_blank
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import Lines
 from specdec.training.pipeline.workspace import RECORD
+
+if TYPE_CHECKING:
+    from specdec.documents.summary import Summarizer
+    from specdec.documents.translation import Translator
 
 logger = logging.getLogger(__name__)
 
@@ -164,6 +166,8 @@ class TextReader:
             logger.warning("left out: %d more file%s", more, "s" * (more > 1))
 
     def _document(self, reader: LineReader, columns: Sequence[str]) -> tuple[str, list[Prompts]]:
+        from specdec.documents.translation import Translator
+
         file = DocumentFile.read(reader, self.format, self.options.source_lang)
         text, format, encoding, reading = file.text, file.format, file.encoding, self._reading
         with prefixing_errors(reader.name):
@@ -174,7 +178,11 @@ class TextReader:
             return text, reading.prompts(reading.parse(text, format))
 
     @cached_property
-    def _reading(self) -> Translator | Summarizer:
+    def _reading(self) -> "Translator | Summarizer":
+        # Training on lines needs none of the packages that these two import.
+        from specdec.documents.summary import Summarizer
+        from specdec.documents.translation import Translator
+
         kind = Summarizer if self._summarizes else Translator
         return kind(self.checkpoint, self.options)
 
