@@ -32,8 +32,8 @@ budget=(
     --lr-scheduler timed --warmup-updates 20 --max-update "$length" --clip-norm 1
     --adam-betas '(0.9, 0.98)' --save-interval-updates 125 --keep-interval-updates 1
 )
-default_drafter='spec_drafter_causal --encoder-layers 6 --decoder-layers 6'
-drafter_flags=("${budget[@]}" --init-decoder --freeze-encoder --lr 3e-3)
+glancing_flags=(--prefixes 2)
+drafter_flags=("${budget[@]}" --init-decoder --freeze-encoder --dropout 0 --lr 3e-3)
 blockwise_flags=("${budget[@]}" --lr 1e-3)
 # The paper's β and τ.
 experiment_flags=(--betas 3 --taus 1)
