@@ -1,4 +1,4 @@
-"""Record functions of tensors as CUDA graphs, replay them, and send them their inputs.
+"""Record functions of tensors as CUDA graphs, and replay them.
 
 A pass is a hundred kernels or more, each quicker than its launch. To be replayed, no shape may
 depend on a value, so whatever is recorded is padded to a few sizes, and no tensor may move.
@@ -8,10 +8,8 @@ import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -22,6 +20,7 @@ from specdec.model.blocks import Ragged, bucket
 from specdec.model.cache import PaddedCache, TensorCache
 from specdec.model.config import StackConfig
 from specdec.model.cuda import CudaRecorder, recorder_for
+from specdec.model.inbox import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,6 @@ _MOST_GRAPHS = 256
 # An engine's first runs are checked and not recorded, so that the checks meet a cache that is not
 # empty, and drafts that are accepted.
 _TRIAL_RUNS = 12
-_SMALLEST_INBOX, _ALIGNMENT = 1 << 16, 16
 
 
 class Graphs:
@@ -54,9 +52,7 @@ class Graphs:
         self.recordings = 0
         # A replay for each function that has run, or None where nothing can be recorded.
         self._graphs: dict[Hashable, Callable[[], Any] | None] = {}
-        # Every message is sent to the start of the inbox. These are its parts, by their layout.
-        self._inbox = torch.empty(0, dtype=torch.uint8)
-        self._parts: dict[Hashable, list[Tensor]] = {}
+        self._inbox = Inbox(device)
         self._buffers: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def size(self, needed: int, least: int = 1) -> int:
@@ -80,25 +76,7 @@ class Graphs:
         """
         if self.device.type == "cpu" and not self.records:
             return message
-        parts = tensors_in(message)
-        offsets = list(
-            accumulate((-(-p.nbytes // _ALIGNMENT) * _ALIGNMENT for p in parts), initial=0)
-        )
-        packed = np.empty(size := offsets.pop(), np.uint8)
-        for part, offset in zip(parts, offsets, strict=True):
-            packed[offset : offset + part.nbytes] = part.numpy().ravel().view(np.uint8)
-        if size > len(self._inbox):
-            room = bucket(size, _SMALLEST_INBOX)
-            self._inbox, self._parts = torch.empty(room, dtype=torch.uint8, device=self.device), {}
-        sent = torch.from_numpy(packed)
-        self._inbox[:size].copy_(sent if self._inbox.is_cpu else sent.pin_memory(), True)
-        if (layout := tuple((part.shape, part.dtype) for part in parts)) not in self._parts:
-            self._parts = self._parts if len(self._parts) < _MOST_GRAPHS else {}
-            self._parts[layout] = [
-                self._inbox[offset : offset + part.nbytes].view(part.dtype).view(part.shape)
-                for part, offset in zip(parts, offsets, strict=True)
-            ]
-        return _with_tensors(message, iter(self._parts[layout]))
+        return self._inbox.send(message)
 
     def joined(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
         """Tensors that are on the device, end to end, where a graph can read them.
@@ -127,7 +105,7 @@ class Graphs:
         """
         if not self.records:
             return function(*arguments)
-        key = name, _identity((function, *arguments))
+        key = name, self._inbox.identity((function, *arguments))
         if replay := self._graphs.get(key):
             return replay()
         is_new, fusion = key not in self._graphs, self._fusion
@@ -178,26 +156,6 @@ class Graphs:
         self._graphs, self._buffers = {}, {}
         if self._recorder:
             self._recorder.start_afresh()
-
-
-def _identity(value: Any) -> Hashable:
-    """What a graph depends on. It holds no store, as that would keep an old cache alive."""
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
-    if isinstance(value, tuple):
-        return tuple(map(_identity, value))
-    if hasattr(value, "stores"):
-        return _identity(value.stores)
-    if hasattr(value, "__self__"):
-        return value.__func__, _identity(value.__self__)
-    return value
-
-
-def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(value, tuple):
-        parts = [_with_tensors(part, tensors) for part in value]
-        return getattr(value, "_make", tuple)(parts)
-    return next(tensors) if isinstance(value, Tensor) else value
 
 
 def _agree(replayed: Tensor, eager: Tensor) -> bool:

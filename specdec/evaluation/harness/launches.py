@@ -126,9 +126,9 @@ class _Transfers(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(function, "__name__", "") == "tolist":
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "tolist":
             self._operators.read()
-        elif kwargs.get("non_blocking"):
+        elif name == "to" and kwargs.get("non_blocking"):
             self._operators.count()
         return function(*args, **kwargs)
