@@ -40,6 +40,11 @@ def option(name: str) -> str:
     return f"{_MARK}{name}{_MARK}"
 
 
+def would_lose_input(output: object, part_of: str | None = None) -> SpecDecError:
+    whose = f", part of {part_of}" if part_of else ""
+    return SpecDecError(f"cannot write {output}: it is an input{whose}, which would be lost")
+
+
 def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote in a one-line message."""
     if isinstance(error, OSError) and error.strerror:

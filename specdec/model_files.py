@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specdec.drafters.library import named_drafters
-from specdec.errors import SpecDecError
+from specdec.errors import would_lose_input
 from specdec.loaders.fairseq.checkpoint import FairseqCheckpoint
 from specdec.loaders.hub import cached_folder
 from specdec.loaders.opening import AnyCheckpoint
@@ -24,9 +24,7 @@ def check_outputs(
     for output in (each for each in outputs if each and each != "-" and os.path.isfile(each)):
         for name, file in _files(checkpoint, drafters):
             if file.exists() and file.samefile(output):
-                raise SpecDecError(
-                    f"cannot write {output}: it is an input, part of {name}, which would be lost"
-                )
+                raise would_lose_input(output, name)
 
 
 def _files(checkpoint: AnyCheckpoint, drafters: Iterable[str | None]) -> Iterator[tuple[str, Path]]:

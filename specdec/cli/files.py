@@ -5,7 +5,7 @@ import stat
 from argparse import Namespace
 from collections.abc import Hashable, Iterator
 
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, would_lose_input
 from specdec.options import flag
 
 _INPUTS = (
@@ -38,7 +38,7 @@ def checked_inputs(flags: Namespace) -> list[os.stat_result]:
             is_in_place = name == flag("output") and catalog and os.path.samestat(status, catalog)
             if not is_in_place and any(os.path.samestat(status, each) for each in inputs):
                 target = "standard output" if path == "-" else path
-                raise SpecDecError(f"cannot write {target}: it is an input, which would be lost")
+                raise would_lose_input(target)
             place: Hashable = status.st_dev, status.st_ino
         else:
             place = path if path == "-" else os.path.realpath(path)

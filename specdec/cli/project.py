@@ -14,7 +14,7 @@ from specdec.cli.console import WarningTally, counted, progress_bar
 from specdec.cli.document import REPORT_START, close_run, work_figures, write_report
 from specdec.cli.flags import checked_options
 from specdec.cli.loading import open_generator
-from specdec.errors import SpecDecError, failing_as
+from specdec.errors import SpecDecError, failing_as, would_lose_input
 from specdec.io.privacy import made_from
 from specdec.io.writing import is_regular_output
 from specdec.options import flag
@@ -197,7 +197,5 @@ def _report_path(flags: Namespace, shard: Shard) -> str | None:
         if any(map(Path(os.path.realpath(report)).is_relative_to, places)):
             with failing_as(f"cannot read {report}", OSError), open(report, "rb") as file:
                 if not REPORT_START.match(file.read(100)):
-                    raise SpecDecError(
-                        f"cannot write {report}: it is an input, which would be lost"
-                    )
+                    raise would_lose_input(report)
     return report

@@ -19,7 +19,7 @@ from specdec.documents.result import Decode, Decoded
 from specdec.documents.rounds import Job
 from specdec.documents.translation import Translator
 from specdec.drafters.choice import DrafterChoice
-from specdec.errors import SpecDecError, failing_as, option
+from specdec.errors import SpecDecError, failing_as, option, would_lose_input
 from specdec.io.privacy import allowed_mode, made_from
 from specdec.io.reading import Input, LineReader
 from specdec.io.records import sampled_digest
@@ -334,7 +334,7 @@ class Project:
     def _check_is_replaceable(self, output: str) -> None:
         check_outputs([output], self._generator.checkpoint, [self._generator.drafter.name])
         if any(is_same_file(output, glossary) for glossary in self._glossaries.values()):
-            raise SpecDecError(f"cannot write {output}: it is an input, which would be lost")
+            raise would_lose_input(output)
 
     def _glossary_files(self, languages: Sequence[str | None]) -> dict[str | None, str]:
         if not isinstance(given := self._files.glossary, str | os.PathLike):

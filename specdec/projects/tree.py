@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from specdec.errors import SpecDecError, first_line, option
+from specdec.errors import SpecDecError, first_line, option, would_lose_input
 from specdec.projects.outputs import FOLDER, RECORD, Output
 from specdec.projects.record import Record
 from specdec.projects.result import FileResult, Status
@@ -99,7 +99,7 @@ class Task:
         is_set_apart = _is_within(outputs, sources) and _is_within(self.output, outputs)
         is_a_source = _is_within(self.output, sources) and not is_set_apart
         if is_a_source or is_same_file(self.source, self.output):
-            raise SpecDecError(f"cannot write {self.output}: it is an input, which would be lost")
+            raise would_lose_input(self.output)
 
     def result(self, status: Status, error: SpecDecError | None = None) -> FileResult:
         if status == "skipped":

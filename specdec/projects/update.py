@@ -14,7 +14,7 @@ from specdec.documents.result import DocumentResult, Passage
 from specdec.documents.rounds import Job
 from specdec.documents.segments import Part, segments_of, words_of, written
 from specdec.documents.translation import Translator
-from specdec.errors import SpecDecError, option, prefixing_errors, unlogged
+from specdec.errors import SpecDecError, option, prefixing_errors, unlogged, would_lose_input
 from specdec.io.reading import MAX_DOCUMENT_BYTES, MAX_DOCUMENT_CHARACTERS, is_unicode
 from specdec.io.writing import LineWriter
 from specdec.projects.journal import digest
@@ -74,7 +74,7 @@ class Update:
         # Where the record and the corrections come from.
         self._origin = self._output
         if task.is_in_place and not self.document.format.is_bilingual:
-            raise SpecDecError(f"cannot write {task.output}: it is an input, which would be lost")
+            raise would_lose_input(task.output)
         self.record = None if task.is_in_place else self._find().record
 
     @property
