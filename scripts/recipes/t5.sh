@@ -9,7 +9,7 @@ read_flags "$@"
 
 # One line in so many is used, of the training text and of the test set. `length` is in updates.
 case $size in
-full) train_step=1 test_step=1 length=7000 ;;
+full) train_step=1 test_step=1 length=3500 ;;
 short) train_step=5 test_step=20 length=500 ;;
 esac
 
@@ -30,7 +30,7 @@ averaged=1
 budget=(
     --block-size 6 --max-tokens 768 --required-batch-size-multiple 1 --max-tokens-valid 2048
     --lr-scheduler timed --warmup-updates 20 --max-update "$length" --clip-norm 1
-    --adam-betas '(0.9, 0.98)' --save-interval-updates 125 --keep-interval-updates 1
+    --adam-betas '(0.9, 0.98)' --save-interval-updates 500 --keep-interval-updates 1
 )
 glancing_flags=(--prefixes 2)
 drafter_flags=("${budget[@]}" --init-decoder --freeze-encoder --dropout 0 --lr 3e-3)
