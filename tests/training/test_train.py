@@ -316,6 +316,20 @@ def test_the_plan_fits_the_time_and_samples_the_whole_file(tiny, tmp_path):
     assert sorted(train + valid) == sorted(f"line {n}" for n in range(199, 20_000, 200))
 
 
+def test_the_plan_leaves_out_the_time_of_recording_graphs(tiny, text, monkeypatch):
+    monkeypatch.setenv("SPECDEC_NATIVE", "0")
+    monkeypatch.setenv("SPECDEC_STATIC", "1")
+    generator = specdec.load(tiny("t5"), drafter="none", device="cpu")
+    for name in ("monotonic", "perf_counter"):
+        clock = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda c=clock: c() + 1e5 * generator.graphs_recorded)
+    with LineReader(str(text)) as reader:
+        lines = LinesText(reader, generator.checkpoint)
+        plan = make_plan(lines, generator, Options(max_new_tokens=8), 1e4, 1, lambda _: 0.001)
+    assert generator.graphs_recorded
+    assert plan.lines == lines.count > 4
+
+
 def test_a_slower_verifier_gets_more_of_the_time():
     shares = [distilling_share(seconds, 1) for seconds in (0.001, 1, 4, 1000)]
     assert shares == pytest.approx([0.25, 1 / 2.6, 4 / 7.2, 0.7])

@@ -1,7 +1,6 @@
 """Decide how many lines there is time to distill, and pick them."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -13,9 +12,10 @@ import torch
 
 from specdec.api import Generator
 from specdec.errors import option, out_of_memory_advice, unlogged
+from specdec.evaluation.harness.ours import timed
 from specdec.io.reading import Input
 from specdec.io.writing import LineWriter
-from specdec.job import Finished
+from specdec.job import Finished, Job
 from specdec.options import Options
 from specdec.preprocess import Source
 from specdec.training.attached.examples import Examples
@@ -83,10 +83,8 @@ def make_plan(
     job, count = generator.submit([], options, cuts=True, keeps_states=True), _FIRST_PROBE_LINES
     while True:
         tried = sources[:: max(len(sources) // count, 1)][:count]
-        began = time.monotonic()
         with out_of_memory_advice(f"lower {option('batch_size')} or {option('max_source_tokens')}"):
-            finished = list(job.with_inputs(tried).as_finished())
-        taken = time.monotonic() - began
+            finished, taken = _timed_probe(generator, job, tried)
         if len(tried) == len(sources) or taken > min(_PROBE_SHARE * seconds, _LONGEST_PROBE):
             break
         count *= 4
@@ -98,6 +96,14 @@ def make_plan(
     part = min(_PART_SECONDS / one_line, total / processes, _LARGEST_PART)
     # The batch size is lower now, if memory ran out.
     return Plan(total, one_line / processes, job.batch_size, math.ceil(part), limit)
+
+
+def _timed_probe(
+    generator: Generator, job: Job, sources: Sequence[Source]
+) -> tuple[list[Finished], float]:
+    """The seconds leave out a GPU's compiling and recording, which take as long as many lines."""
+    finished, cost = timed(generator, lambda: lambda: list(job.with_inputs(sources).as_finished()))
+    return finished, cost.seconds
 
 
 def _examples_of(finished: Sequence[Finished]) -> Examples:
