@@ -10,6 +10,7 @@ import os
 import sys
 from pathlib import Path
 
+import torch
 import triton
 from document_tools import T5
 from gpu_tools import CAPTIONS, DRAFTER, VERIFIER, causal_drafter, soft_copying_drafter
@@ -17,6 +18,7 @@ from tiny import save_tiny
 from triton.backends.compiler import GPUTarget
 
 import specdec
+from specdec.kernels.gpu_linear import linear
 from specdec.options import FLOATS
 
 
@@ -62,6 +64,10 @@ def main(architecture, folder, *precisions):
             generator = specdec.load(model, drafter=drafter, dtype=dtype)
             generator.backend.fusion.dry_run = compile_only
             generator.generate([text], min_new_tokens=17, max_new_tokens=40, **options)
+        # Only models on a real GPU have this layer.
+        with generator.backend.fusion.active(checks=False):
+            for rows in (1, 9, 32, 64):
+                linear(torch.zeros(rows, 768), torch.zeros(512, 768), None)
     print(json.dumps(shared))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from specdec.errors import SpecDecError, option
 from specdec.kernels.bindings import Library, find_library
 from specdec.kernels.fusion import Fusion, simulates_gpu
+from specdec.kernels.gpu_linear import FusedLinear
 from specdec.kernels.linear import Kernel, NativeLinear, cpu_kernels, is_faster_in_bfloat16
 from specdec.model.runners import LayerRunner, NativeRunner, TorchRunner
 from specdec.options import DTYPES
@@ -71,10 +72,12 @@ class Backend:
         return torch.int8 if self.library else torch.float32
 
     def kernels(self, dtype: torch.dtype, follows_relu: bool = False) -> list[Kernel]:
-        """The linear kernels to try, the fastest first. A GPU keeps `nn.Linear`."""
+        """The linear kernels to try, the fastest first."""
+        if self.is_gpu:
+            # Triton's interpreter would take minutes over a model's matrices.
+            return [FusedLinear] if dtype == torch.float32 and self.device.type == "cuda" else []
         if (key := (dtype, follows_relu)) not in self._kernels:
-            found = [] if self.is_gpu else cpu_kernels(dtype, self.library, follows_relu)
-            self._kernels[key] = found
+            self._kernels[key] = cpu_kernels(dtype, self.library, follows_relu)
         return self._kernels[key]
 
     def compute_dtype(self, stored: torch.dtype, for_encoder: bool = False) -> torch.dtype:

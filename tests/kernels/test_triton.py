@@ -28,6 +28,7 @@ from specdec.decoding.tensor_rules import TensorRules
 from specdec.decoding.verification import accept
 from specdec.drafters.tensor_tree import Frontier, bare_roots, grown
 from specdec.kernels.fusion import Fusion, tensors_in
+from specdec.kernels.gpu_linear import linear
 from specdec.model.attention import Ancestry, Mask, TreeMask, attend
 from specdec.model.blocks import Block, Ragged
 from specdec.model.cache import close_gaps
@@ -120,6 +121,20 @@ def test_t5s_residual_stays_in_float32():
     states, change = normal(3, 37, dtype=torch.float16), 1e6 * normal(3, 37)
     sums, normed = assert_agrees(add_norm, states, change, norm, tolerance=2e-3)
     assert (sums.dtype, normed.dtype) == (torch.float32, torch.float16)
+
+
+@pytest.mark.parametrize("shape", [(1,), (9,), (3, 7), (37,)])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_product_with_few_rows(shape, has_bias):
+    inputs, weight = normal(*shape, 2 * 301)[..., ::2], normal(11, 301) / 10
+    assert_agrees(linear, inputs, weight, normal(11) if has_bias else None)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 4), (129, 4), (1, 9000)])
+def test_other_products_are_left_to_pytorch(rows, outputs):
+    from specdec.kernels import gpu_linear_triton
+
+    assert gpu_linear_triton.linear(normal(rows, 4), normal(outputs, 4), None) is NotImplemented
 
 
 @each_dtype
