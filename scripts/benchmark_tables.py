@@ -85,9 +85,9 @@ LAUNCHES = {
     "t5-small": (T5_SMALL, "auto", NEWS, 60, ONE_BY_ONE),
     "t5-base": (T5_BASE, "auto", NEWS, 40, ONE_BY_ONE),
     "t5-base, batch size 32": (T5_BASE, "auto", NEWS, 96, replace(ONE_BY_ONE, batch_size=32)),
-    "Multi30k, independent drafter": (
+    "Multi30k, bidirectional drafter": (
         str(PAIR / "verifier.pt"),
-        str(PAIR / "drafter.pt"),
+        str(PAIR / "bidirectional.pt"),
         CAPTIONS[4],
         100,
         Options(batch_size=1),

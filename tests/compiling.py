@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import triton
 from document_tools import T5
-from gpu_tools import CAPTIONS, DRAFTER, VERIFIER, causal_drafter, soft_copying_drafter
+from gpu_tools import BIDIRECTIONAL, CAPTIONS, DRAFTER, VERIFIER, soft_copying_drafter
 from tiny import save_tiny
 from triton.backends.compiler import GPUTarget
 
@@ -49,7 +49,7 @@ def main(architecture, folder, *precisions):
         (T5, "t5-small.en-de", {"target_lang": "de", "block_size": 15, **rules}, CAPTIONS[0] * 3),
         (VERIFIER, DRAFTER, ones, CAPTIONS[0]),
         (VERIFIER, soft_copying_drafter(Path(folder, "copying.pt")), {"block_size": 8}, "A dog."),
-        (VERIFIER, causal_drafter(Path(folder, "causal.pt")), {"block_size": 8}, "A dog."),
+        (VERIFIER, BIDIRECTIONAL, {"block_size": 8}, "A dog."),
         (widest, "none", {"beam": 4, **ones}, "A dog."),
     ]
     shared = {dtype: {} for dtype in precisions or FLOATS}

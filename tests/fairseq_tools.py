@@ -21,6 +21,7 @@ from tiny import DATA
 ROOT = DATA.parent
 SHIPPED = ROOT / "checkpoints" / "multi30k.en-de"
 VERIFIER, DRAFTER = SHIPPED / "verifier.pt", SHIPPED / "drafter.pt"
+BIDIRECTIONAL = SHIPPED / "bidirectional.pt"
 PIECES = SHIPPED / "sentencepiece.bpe.model"
 PLUGIN = ["--user-dir", ROOT / "fairseq_plugins", "--task", "specdec"]
 CAPTIONS = (DATA / "captions.en").read_text("utf-8").splitlines()

@@ -7,25 +7,16 @@ from tiny import DATA
 
 PAIR = DATA.parent / "checkpoints" / "multi30k.en-de"
 VERIFIER, DRAFTER = PAIR / "verifier.pt", PAIR / "drafter.pt"
+BIDIRECTIONAL = PAIR / "bidirectional.pt"
 CAPTIONS = (DATA / "captions.en").read_text("utf-8").splitlines()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 downloads = pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="downloads t5-small")
 
 
-def causal_drafter(path):
-    """The drafter that ships, with causal masks that it was not trained with."""
-    checkpoint = torch.load(DRAFTER, weights_only=False)
-    checkpoint["cfg"]["model"].causal_masks = True
-    weights = checkpoint["model"]
-    weights["drafter.start.weight"] = weights["drafter.decoder.embedding.weight"][2:3].clone()
-    torch.save(checkpoint, path)
-    return path
-
-
 def soft_copying_drafter(path):
-    """The drafter that ships, with a random soft copy added to its masks."""
-    checkpoint = torch.load(DRAFTER, weights_only=False)
+    """The bidirectional drafter, with a random soft copy added to its masks."""
+    checkpoint = torch.load(BIDIRECTIONAL, weights_only=False)
     checkpoint["cfg"]["model"].src_embedding_copy = True
     query = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)) / 20
     checkpoint["model"]["drafter.copy_query.weight"] = query

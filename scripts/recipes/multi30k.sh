@@ -31,7 +31,7 @@ small() {
     # The drafter and the Blockwise heads get the same updates, of the same batches.
     local budget=(
         --max-tokens 1024 --max-tokens-valid 4096 --lr 4e-3 --lr-scheduler timed --warmup-updates 20
-        --max-update 6000 --save-interval-updates 500 --keep-interval-updates 1
+        --max-update 9000 --save-interval-updates 500 --keep-interval-updates 1
     )
     drafter_flags=("${spec_drafter[@]}" --init-decoder "${budget[@]}")
     blockwise_flags=(--block-size 8 --clip-norm 1 "${budget[@]}")
@@ -59,8 +59,8 @@ base() {
         drafter_flags+=(--init-decoder)
     else
         # On a CPU, a drafter as wide as the verifier costs most of what it saves. A narrow one
-        # cannot start from the verifier's weights, so it starts from the drafter that ships.
-        drafter_start=$shipped/drafter.pt default_drafter=spec_drafter_small
+        # cannot start from the verifier's weights, so it starts from a drafter that ships.
+        drafter_start=$shipped/bidirectional.pt default_drafter=spec_drafter_small
         drafter_flags+=(--lr 4e-3)
     fi
 }

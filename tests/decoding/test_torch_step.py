@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers as hf
 from attached_tools import Untrained
-from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from fairseq_tools import BIDIRECTIONAL, CAPTIONS, DRAFTER, VERIFIER
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_greedy
@@ -204,7 +204,7 @@ def test_trained_drafters_draft_as_well_as_without_graphs(model, drafter, texts,
 def test_draft_and_verify_are_one_graph_each_and_one_read(
     kind, load, traced, tiny, tmp_path, monkeypatch
 ):
-    model, drafter = VERIFIER, DRAFTER
+    model, drafter = VERIFIER, BIDIRECTIONAL
     if kind != "independent":
         model, drafter = tiny("t5"), drafter_named(kind, "t5", tiny, tmp_path)
     options = {"max_new_tokens": 9, "min_new_tokens": 8, "block_size": 1, "no_repeat_ngram_size": 2}

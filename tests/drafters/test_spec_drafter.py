@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from fairseq_tools import (
+    BIDIRECTIONAL,
     CAPTIONS,
     DRAFTER,
     PLUGIN,
@@ -77,9 +78,9 @@ def authors_file(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def shipped():
-    return load(DRAFTER)
+@pytest.fixture(scope="module", params=[DRAFTER, BIDIRECTIONAL], ids=["causal", "bidirectional"])
+def shipped(request):
+    return load(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -193,8 +194,8 @@ def test_the_authors_drafter_with_no_soft_copy_is_restored_whole(
     [({}, 550), ({"beta": 3, "tau": 1}, 490), ({"beta": 5, "tau": 3}, 418)],
 )
 def test_full_size_passes_equal_those_of_the_authors_loop(rule, passes, first_lines):
-    """Their decoding loop took this many with the shipped pair."""
-    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+    """Their decoding loop took this many with these two models."""
+    generator = specdec.load(VERIFIER, drafter=BIDIRECTIONAL, device="cpu")
     results = generator.generate(first_lines("multi30k/test.en", 100), block_size=8, **rule)
     assert sum(result.passes for result in results) == passes
 
@@ -252,8 +253,8 @@ def test_glancing_reveals_a_share_of_the_mistakes(authors_file):
 
 
 def test_every_weight_gets_a_gradient_under_autocast():
-    config = replace(SpecDrafterCheckpoint(StoredModel.read(DRAFTER)).config, copies_source=True)
-    model = SpecDrafter(config)
+    config = SpecDrafterCheckpoint(StoredModel.read(BIDIRECTIONAL)).config
+    model = SpecDrafter(replace(config, copies_source=True))
     _, blocks = blocks_of([(9, 2), (4, 0)], block_size=8)
     with torch.autocast("cpu", torch.bfloat16):
         loss = glancing_loss(model, encode(model, [[5, 6, 2], [7, 2]]), blocks, 0.5, 0.1)
@@ -274,11 +275,12 @@ def test_a_row_depends_on_no_other_row_and_no_masked_token(shipped, rows):
     torch.testing.assert_close(states(rows, hidden=70), alone, atol=1e-4, rtol=0)
 
 
-def test_validation_counts_the_passes_of_real_decoding():
-    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+@pytest.mark.parametrize("drafter", [DRAFTER, BIDIRECTIONAL], ids=["causal", "bidirectional"])
+def test_validation_counts_the_passes_of_real_decoding(drafter):
+    generator = specdec.load(VERIFIER, drafter=drafter, device="cpu")
     results = generator.generate(CAPTIONS, block_size=8, batch_size=5)
     tokenizer = generator.checkpoint.tokenizer
-    model = load(DRAFTER)
+    model = load(drafter)
     sources = encode(model, [tokenizer.encode(text, 99)[0] for text in CAPTIONS])
     outputs = [torch.tensor(result.token_ids) for result in results]
     targets = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
@@ -290,7 +292,7 @@ def test_a_tree_needs_fewer_passes_than_a_chain_of_its_size(monkeypatch):
     monkeypatch.setattr(AdaptiveLength, "plan", lambda *_: (8, 0.0))
     monkeypatch.setattr(AdaptiveLength, "cutoff", lambda *_: 0.0)
     monkeypatch.setattr(Selection, "choose", lambda _: 0)
-    generator = specdec.load(VERIFIER, drafter=DRAFTER, device="cpu")
+    generator = specdec.load(VERIFIER, drafter=BIDIRECTIONAL, device="cpu")
     chains, trees = generator.generate(CAPTIONS, block_size=8), generator.generate(CAPTIONS)
     assert [each.token_ids for each in trees] == [each.token_ids for each in chains]
     assert sum(each.passes for each in trees) < 0.95 * sum(each.passes for each in chains)

@@ -3,7 +3,7 @@
 from statistics import median
 
 import pytest
-from gpu_tools import CAPTIONS, DRAFTER, VERIFIER
+from gpu_tools import BIDIRECTIONAL, CAPTIONS, VERIFIER
 from tiny import SENTENCES
 
 import specdec
@@ -57,7 +57,7 @@ def test_a_layer_takes_twelve_launches(name, dtype, tiny):
 def test_the_hosts_launches_do_not_grow_with_the_batch(batch_size):
     texts = [f"{first} {second}" for first in CAPTIONS[:2] for second in CAPTIONS] * 2
     turns = [[f"{text} {n}" for n, text in enumerate(texts[: 3 * batch_size])]]
-    launches = counted(VERIFIER, DRAFTER, turns, batch_size=batch_size, block_size=7)
+    launches = counted(VERIFIER, BIDIRECTIONAL, turns, batch_size=batch_size, block_size=7)
     assert max(launches.runs["draft"]) <= 45
     assert median(launches.runs[OUTSIDE]) == 4
     assert sum(launches.runs[OUTSIDE]) <= 12 * len(launches.runs[OUTSIDE])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from fairseq_tools import BIDIRECTIONAL, CAPTIONS, VERIFIER
 from tiny import DATA, SENTENCES
 
 import specdec
@@ -25,7 +25,10 @@ def clock(monkeypatch):
     def counted(system, inputs, decode=Ours.__call__):
         own, name = decode(system, inputs), system.generator.drafter.name
         size = 0 if name == "none" else system.options.block_size or 8
-        costs = {"draft": clock.draft * (name == str(DRAFTER)), "verify": 1 + clock.token * size}
+        costs = {
+            "draft": clock.draft * (name == str(BIDIRECTIONAL)),
+            "verify": 1 + clock.token * size,
+        }
         own.parts = dict.fromkeys(own.parts, 0.0)
         own.parts |= {part: cost * own.batch_passes for part, cost in costs.items()}
         own.turn_seconds = [sum(own.parts.values())]
@@ -66,14 +69,14 @@ def test_the_formulas():
 
 def test_it_measures_the_costs_and_ends_with_flags_that_work(clock, command):
     clock.token, clock.draft = 0.1, 0.25
-    report = tune(command, VERIFIER, *TEXT, "--drafter", "copy", DRAFTER)
+    report = tune(command, VERIFIER, *TEXT, "--drafter", "copy", BIDIRECTIONAL)
     _, relative = table(report, "0")
     assert [relative[size] for size in ("0", "1", "8")] == ["1.00", "1.10", "1.80"]
     copy, drafter = table(report, "alpha")
     assert (copy["c"], drafter["c"]) == ("0.000", "0.250")
     assert float(copy["alpha"]) < 0.2 < 0.6 < float(drafter["alpha"]) < 1
 
-    rows = [row for row in table(report, "ideal speed-up") if row["drafter"] == str(DRAFTER)]
+    rows = [row for row in table(report, "ideal speed-up") if row["drafter"] == str(BIDIRECTIONAL)]
     assert [row["block size"] for row in rows] == ["1", "2", "3", "5", "8", "default"]
     assert float(rows[0]["expected"][:-1]) == pytest.approx(
         float(rows[0]["measured"][:-1]), abs=0.1
@@ -87,7 +90,7 @@ def test_it_measures_the_costs_and_ends_with_flags_that_work(clock, command):
 
 def test_it_says_when_speculation_will_not_pay(clock, command):
     clock.draft = 9
-    flags = ["--drafter", DRAFTER, "--block-size", 2, "--batch-size", 3, "--timed-lines", 3]
+    flags = ["--drafter", BIDIRECTIONAL, "--block-size", 2, "--batch-size", 3, "--timed-lines", 3]
     report = tune(command, VERIFIER, *TEXT, *flags)
     assert "Speculation will not pay" in report
     assert report.endswith("\n--drafter none --batch-size 3\n")
@@ -120,14 +123,14 @@ def test_alpha_is_the_overlap_along_the_verifiers_samples(
 
 
 def test_a_quality_budget_picks_beta_and_tau(clock, command):
-    flags = [*TEXT, "--drafter", DRAFTER, "--block-size", 8, "-r", DATA / "captions.de"]
+    flags = [*TEXT, "--drafter", BIDIRECTIONAL, "--block-size", 8, "-r", DATA / "captions.de"]
     flags += ["--metric", "chrf", "--batch-size", 6]
     report = tune(command, VERIFIER, *flags, "--max-drop", 100)
     assert "with relaxed acceptance (lossy)" in report
     rungs = table(report, "in budget")
     [(beta, tau)] = re.findall(r"--beta (\d+) --tau ([\d.]+)", report.splitlines()[-1])
     [chosen] = [row for row in rungs if row["relaxed (lossy)"] == f"beta {beta}, tau {tau}"]
-    generator = specdec.load(VERIFIER, drafter=DRAFTER)
+    generator = specdec.load(VERIFIER, drafter=BIDIRECTIONAL)
     results = generator.generate(CAPTIONS, block_size=8, beta=int(beta), tau=float(tau))
     references = (DATA / "captions.de").read_text("utf-8").splitlines()
     chrf = score([result.text for result in results], [references], ["chrf"])["chrf"]["score"]
@@ -137,7 +140,16 @@ def test_a_quality_budget_picks_beta_and_tau(clock, command):
 def test_with_no_quality_to_spare_it_stays_strict(clock, command, tmp_path):
     greedy = specdec.load(VERIFIER).generate(CAPTIONS)
     (tmp_path / "own").write_text("".join(f"{result.text}\n" for result in greedy), "utf-8")
-    flags = ["--drafter", DRAFTER, "--block-size", 8, "--batch-size", 6, "-r", tmp_path / "own"]
+    flags = [
+        "--drafter",
+        BIDIRECTIONAL,
+        "--block-size",
+        8,
+        "--batch-size",
+        6,
+        "-r",
+        tmp_path / "own",
+    ]
     report = tune(command, VERIFIER, *TEXT, *flags, "--max-drop", 0)
     *within, last = [row["in budget"] for row in table(report, "in budget")]
     assert (within, last) == (["yes"] * len(within), "no")
@@ -148,7 +160,7 @@ def test_with_no_quality_to_spare_it_stays_strict(clock, command, tmp_path):
     ("flags", "message"),
     [
         (["--drafter", "none"], "name another"),
-        (["--drafter", DRAFTER, "--block-size", 2, 9], "more than the 8 tokens"),
+        (["--drafter", BIDIRECTIONAL, "--block-size", 2, 9], "more than the 8 tokens"),
         (["--block-size", 0], "--block-size must"),
         (["--timed-lines", 0], "--timed-lines must"),
         (["--beta", 3], "unrecognized arguments"),

@@ -11,11 +11,11 @@ import pytest
 import torch
 from attached_tools import Untrained
 from gpu_tools import (
+    BIDIRECTIONAL,
     CAPTIONS,
     DEVICE,
     DRAFTER,
     VERIFIER,
-    causal_drafter,
     downloads,
     soft_copying_drafter,
 )
@@ -121,12 +121,13 @@ def test_t5_smalls_drafter_drafts_as_in_c(on_gpu, checked, caplog):
     assert found[0].passes == expected[0].passes <= 2
 
 
-@pytest.mark.parametrize("kind", ["trees", "soft copy", "causal"])
+@pytest.mark.parametrize("kind", ["trees", "soft copy", "bidirectional"])
 def test_the_independent_drafter_drafts_as_in_c(kind, on_gpu, checked, tmp_path, caplog):
     drafter, options = DRAFTER, {"max_new_tokens": 6}
     if kind != "trees":
-        changed = causal_drafter if kind == "causal" else soft_copying_drafter
-        drafter, options["block_size"] = changed(tmp_path / "drafter.pt"), 3
+        drafter, options["block_size"] = BIDIRECTIONAL, 3
+    if kind == "soft copy":
+        drafter = soft_copying_drafter(tmp_path / "drafter.pt")
     found, expected = assert_as_in_c(on_gpu, VERIFIER, drafter, CAPTIONS[:1], caplog, **options)
     assert found[0].passes <= expected[0].passes
     assert {"decoder_inputs", "grown" if kind == "trees" else "fill"} < checked

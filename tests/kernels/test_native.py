@@ -12,7 +12,7 @@ import pytest
 import torch
 from attached_tools import Untrained
 from emulated import ARM_COMPILER, BASELINE, ArmLibrary, compiled, need
-from fairseq_tools import CAPTIONS, DRAFTER, VERIFIER
+from fairseq_tools import BIDIRECTIONAL, CAPTIONS, DRAFTER, VERIFIER
 from reference import assert_greedy
 from tiny import ARTICLE, SENTENCES
 
@@ -287,7 +287,7 @@ def test_int8_is_close_to_float32_on_both_backends(both_backends):
 
 @pytest.mark.parametrize("kind", ["attached", "independent"])
 def test_both_backends_make_the_same_drafts(kind, both_backends, tmp_path, monkeypatch):
-    drafter = DRAFTER
+    drafter = BIDIRECTIONAL
     if kind == "attached":
         drafter = Untrained(VERIFIER, texts=CAPTIONS).save(tmp_path)
         monkeypatch.setattr(backend.Backend, "drafting_precision", torch.float32)

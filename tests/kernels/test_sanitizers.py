@@ -8,7 +8,7 @@ import sys
 import pytest
 from attached_tools import Untrained
 from emulated import BASELINE, ROOT, compiled, need, signatures
-from fairseq_tools import DRAFTER, VERIFIER
+from fairseq_tools import BIDIRECTIONAL, DRAFTER, VERIFIER
 from sanitized import WAYS
 
 from specdec.kernels.bindings import find_library
@@ -78,7 +78,7 @@ def test_requests_of_random_sizes_stay_within_the_buffers(tiny, tmp_path):
         (bart, "float16", ["self", tiny("bart", seed=1, max_position_embeddings=20)], WAYS),
         # The output's vocabulary is the smaller.
         (marian, "int8", ["hint", "self", attached[marian]], WAYS),
-        (VERIFIER, "int8", [DRAFTER, "self"], WAYS),
+        (VERIFIER, "int8", [DRAFTER, BIDIRECTIONAL, "self"], WAYS),
         # On some CPUs, PyTorch runs this encoder and lends its states to the C code.
         (small_t5, "bfloat16", ["self", attached[small_t5]], ["greedy", "beams"]),
     ]

@@ -16,6 +16,7 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq_tools import (
+    BIDIRECTIONAL,
     CAPTIONS,
     DRAFTER,
     PIECES,
@@ -159,7 +160,7 @@ def test_every_drafter_at_any_batch_size(drafter, least_yield):
 
 
 def test_relaxed_acceptance_keeps_more():
-    flags = [*DRAFTED, "--block-size", 8]
+    flags = [*PLUGIN, "--drafter", BIDIRECTIONAL, "--print-step", "--block-size", 8]
     strict, at_zero, relaxed = (
         generate(SHIPPED, VERIFIER, *flags, *rule)
         for rule in ([], ["--beta", 5, "--tau", 0], ["--beta", 5, "--tau", 6])

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 from fairseq_bart import write_bpe
-from fairseq_tools import DRAFTER, ROOT, VERIFIER
+from fairseq_tools import BIDIRECTIONAL, DRAFTER, ROOT, VERIFIER
 from safetensors.torch import load_file
 from tiny import DATA
 
@@ -151,7 +151,7 @@ def test_multi30k_at_base_size_shares_out_its_minutes(tmp_path):
     hours = [each["cfg"]["optimization"]["stop_time_hours"] for each in models.values()]
     assert hours == [1.2, 0.6, 0.2]
     name = "drafter.decoder.embedding.weight"
-    tuned, shipped = models["drafter"]["model"][name], read_checkpoint(DRAFTER)["model"][name]
+    tuned, shipped = models["drafter"]["model"][name], read_checkpoint(BIDIRECTIONAL)["model"][name]
     assert 0 < (tuned - shipped).norm() < 0.1 * shipped.float().norm()
     assert "holds another run" in recipe("multi30k.sh", *flags, "--minutes", "60").stderr
 
