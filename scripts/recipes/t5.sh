@@ -9,7 +9,7 @@ read_flags "$@"
 
 # One line in so many is used, of the training text and of the test set. `length` is in updates.
 case $size in
-full) train_step=1 test_step=1 length=3500 ;;
+full) train_step=1 test_step=1 length=3000 ;;
 short) train_step=5 test_step=20 length=500 ;;
 esac
 
