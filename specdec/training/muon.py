@@ -34,7 +34,8 @@ class Muon(torch.optim.Optimizer):
         assert closure is None
         for group in self.param_groups:
             # Like tensors take their steps together, as a GPU's time goes by its launches.
-            matrices, others = defaultdict(list), []
+            matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            others: list[Tensor] = []
             for each in (each for each in group["params"] if each.grad is not None):
                 is_map = each.dim() == 2 and min(each.shape) >= _NARROWEST_MATRIX
                 (matrices[each.shape] if is_map else others).append(each)

@@ -309,10 +309,15 @@ def test_the_attached_drafter_guesses_as_well_in_int8(both_backends):
     assert rounded == pytest.approx(full, rel=0.05)
 
 
-def test_both_backends_grow_the_same_independent_trees(both_backends):
-    rules = {"min_new_tokens": 3, "no_repeat_ngram_size": 1}
+# Unigrams ban EOS, the start token. The causal drafter is so sure of EOS that rounding would
+# decide the other tokens' shares.
+@pytest.mark.parametrize(
+    ("drafter", "ngram_size"), [(BIDIRECTIONAL, 1), (DRAFTER, 2)], ids=["bidirectional", "causal"]
+)
+def test_both_backends_grow_the_same_independent_trees(drafter, ngram_size, both_backends):
+    rules = {"min_new_tokens": 3, "no_repeat_ngram_size": ngram_size}
     drafts = []
-    for generator in both_backends(VERIFIER, drafter=DRAFTER):
+    for generator in both_backends(VERIFIER, drafter=drafter):
         preprocessor = Preprocessor(generator.checkpoint, Options(**rules))
         requests = [preprocessor.request(Input("", text)) for text in CAPTIONS]
         outputs = generator.generate(CAPTIONS, **rules)
