@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from specdec.decoding.step import PassReport
 from specdec.engine.costs import LONGEST_DRAFT, PassCosts
+from specdec.engine.slowdown import COMPARED_PASSES, GREATEST_SLOWDOWN, Slowdown
 
 # The longest draft, and the lowest threshold.
 _FOR_A_BEAM = 6, 0.2
@@ -121,12 +122,17 @@ class Selection:
 
     The first drafter begins with a trial. Later, at growing intervals, every idle drafter gets one.
     When drafts stop paying after a good run, the intervals start again: one odd output may be all.
+    Where a `slowdown` could undo the leader's gain, plain decoding gets a trial too.
     """
 
-    def __init__(self, lengths: dict[int, AdaptiveLength]) -> None:
+    def __init__(
+        self, lengths: dict[int, AdaptiveLength], slowdown: Slowdown | None = None
+    ) -> None:
         """`lengths` has one for each drafter, by its index, the likeliest to pay first."""
-        self.lengths = lengths
+        self.lengths, self._slowdown = lengths, slowdown
         self._passes, self._next_trials = 0, _FIRST_WAIT
+        # The passes that are left of plain decoding's trial.
+        self._plain_trial = 0
         # In plain passes, since drafting last stopped.
         self._saved = 0.0
         next(iter(lengths.values())).begin_trial()
@@ -137,13 +143,17 @@ class Selection:
 
     def choose(self) -> int | None:
         """None if plain decoding is the fastest."""
-        leader = self.leader
-        return leader if self.lengths[leader].speed_up > _MARGIN else None
+        leader, least = self.leader, _MARGIN * (self._slowdown.factor if self._slowdown else 1)
+        return leader if self.lengths[leader].speed_up > least and not self._plain_trial else None
 
     def record(self, index: int | None, report: PassReport) -> None:
         """After a step, with the drafter that was asked for it."""
         for length in self.lengths.values():
             length.observe(report)
+        # An empty draft's pass is of neither kind.
+        if self._slowdown and (index is None or any(report.path_probs)):
+            self._slowdown.record(report)
+        self._plain_trial = max(self._plain_trial - report.passes, 0)
         if index is not None:
             self._saved += self.lengths[index].record(report)
             if self.choose() is None:
@@ -153,5 +163,15 @@ class Selection:
         self._passes += report.passes
         if self._passes >= self._next_trials:
             self._next_trials += min(_WAIT_FACTOR * self._next_trials, _LONGEST_WAIT)
-            for idle in self.lengths.keys() - {self.choose()}:
-                self.lengths[idle].begin_trial()
+            self._begin_trials()
+
+    def _begin_trials(self) -> None:
+        chosen = self.choose()
+        for idle in self.lengths.keys() - {chosen}:
+            self.lengths[idle].begin_trial()
+        if not self._slowdown:
+            return
+        if chosen is None:
+            self._slowdown.begin_trial()
+        elif self.lengths[chosen].speed_up < GREATEST_SLOWDOWN:
+            self._plain_trial = COMPARED_PASSES

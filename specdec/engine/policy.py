@@ -35,6 +35,7 @@ from specdec.engine.costs import (
 )
 from specdec.engine.patience import Patience
 from specdec.engine.reproducible import Misses
+from specdec.engine.slowdown import SHORT_PASS, Slowdown
 from specdec.errors import is_out_of_memory
 from specdec.model.blocks import bucket
 from specdec.model.recording import Graphs
@@ -133,7 +134,7 @@ class DraftPolicy:
         if plan.adaptive or (with_block_size and len(drafters) > 1):
             fixed_size = None if plan.adaptive else with_block_size[0].request.settings.block_size
             plan.selection = selection = self._selection(
-                requests, drafters, (step_type, fixed_size, len(tasks) > 1)
+                requests, drafters, (step_type, fixed_size, len(tasks) > 1), bool(plan.adaptive)
             )
             plan.chosen = selection.choose()
             drafter = selection.leader if plan.chosen is None else plan.chosen
@@ -240,7 +241,7 @@ class DraftPolicy:
         return drafter not in self._left_out
 
     def _selection(
-        self, requests: Sequence[Request], drafters: list[int], kind: Hashable
+        self, requests: Sequence[Request], drafters: list[int], kind: Hashable, may_pause: bool
     ) -> Selection:
         """What is learned of one `kind` of batch is not applied to another."""
         beams = requests[0].settings.beams.size if requests[0].settings.beams else 1
@@ -260,7 +261,9 @@ class DraftPolicy:
                 index: AdaptiveLength(costs, self._hope(index, costs, size * beams), beams)
                 for index in drafters
             }
-            self._selections[key] = Selection(lengths)
+            is_short = self._model.native and costs.seconds < SHORT_PASS
+            slowdown = Slowdown(costs) if is_short and may_pause else None
+            self._selections[key] = Selection(lengths, slowdown)
         return self._selections[key]
 
     def _hope(self, drafter: int, costs: PassCosts, rows: int) -> float:

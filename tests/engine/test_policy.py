@@ -15,6 +15,7 @@ from specdec.decoding.step import PassReport
 from specdec.engine import patience, policy
 from specdec.engine.adaptive import AdaptiveLength, Selection, hoped_speed_up
 from specdec.engine.costs import PassCosts
+from specdec.engine.slowdown import Slowdown
 
 # Six tokens are almost free, and past those each costs a sixth of a plain pass.
 COSTS = PassCosts((1, 6, 12), (1.0, 1.1, 2.1), seconds=0.01)
@@ -48,7 +49,7 @@ def selection_of(*token_costs, costs=COSTS, requests=1, row_seconds=0.0):
     return Selection({index: AdaptiveLength(costs, hope) for index, hope in enumerate(hopes)})
 
 
-def simulate(selection, drafters, passes):
+def simulate(selection, drafters, passes, slowdown=1.0):
     """Each drafter is its acceptance rate and its seconds. Gives the speed-up, and who drafted."""
     chance, made, spent, used = random.Random(0).random, 0, 0.0, Counter()
     for _ in range(passes):
@@ -58,9 +59,13 @@ def simulate(selection, drafters, passes):
             stated = [0.9**depth for depth in range(1, length.plan(1)[0] + 1)]
             verified = [each for each in stated if each >= length.cutoff(1, 1, stated)]
             accepted = len(list(takewhile(lambda _, rate=rate: chance() < rate, verified)))
-        selection.record(index, report(verified, accepted, seconds))
+        factor = slowdown if verified else 1
+        seconds, verifying = factor * seconds, factor * COSTS.of(1 + len(verified))
+        selection.record(
+            index, report(verified, accepted, seconds)._replace(verify_seconds=verifying)
+        )
         used[index] += 1
-        made, spent = made + 1 + accepted, spent + COSTS.of(1 + len(verified)) + seconds
+        made, spent = made + 1 + accepted, spent + verifying + seconds
     return made / spent, used
 
 
@@ -91,6 +96,41 @@ def test_a_drafter_that_lost_to_plain_decoding_returns_when_the_text_suits_it():
     selection = selection_of(0)
     assert simulate(selection, [(0, 0.2)], 5000)[1][0] < 200
     assert simulate(selection, [(0.8, 0.2)], 3000)[1][0] > 2400
+
+
+def watched_selection():
+    return Selection(selection_of(0).lengths, Slowdown(COSTS))
+
+
+def test_drafts_stop_where_their_passes_are_slower_than_the_costs_say():
+    drafters = [(0.55, 0.4)]
+    assert simulate(selection_of(0), drafters, 4000, slowdown=1.7)[0] < 0.85
+    assert simulate(watched_selection(), drafters, 4000, slowdown=1.7)[0] > 0.97
+
+
+@pytest.mark.parametrize(("rate", "most_plain_passes"), [(0.55, 80), (0.9, 0)])
+def test_plain_decoding_gets_few_trials_beside_drafts_that_pay(rate, most_plain_passes):
+    assert simulate(watched_selection(), [(rate, 0.4)], 4000)[1][None] <= most_plain_passes
+
+
+def test_drafts_return_once_a_slowdown_is_over():
+    selection, drafters = watched_selection(), [(0.55, 0.4)]
+    assert simulate(selection, drafters, 2000, slowdown=1.7)[1][0] < 300
+    assert simulate(selection, drafters, 3000)[1][0] > 2300
+
+
+@pytest.mark.parametrize(("block_size", "is_watched"), [(None, True), (3, False)])
+def test_a_block_size_leaves_no_passes_for_a_trial_of_plain_decoding(block_size, is_watched, tiny):
+    generator = specdec.load(tiny("t5"), device="cpu")
+    if not generator._engine.model.native:
+        pytest.skip("needs the C code")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "SHORT_PASS", 1e9)
+        generator.generate(
+            SENTENCES[:1], min_new_tokens=80, max_new_tokens=80, block_size=block_size
+        )
+    selections = generator._engine._policy._selections.values()
+    assert any(selection._slowdown for selection in selections) == is_watched
 
 
 def test_a_stall_of_the_machine_does_not_unseat_a_good_drafter():
