@@ -46,6 +46,7 @@ from fairseq_plugins.verifier import check_sizes_on_loading, take_over
 from specdec.api import Generator
 from specdec.drafters.attached.teacher import Teacher
 from specdec.errors import SpecDecError, failing_as
+from specdec.hardware import release_freed_memory
 from specdec.loaders.fairseq.checkpoint import cannot_verify
 from specdec.options import Options, flag
 from specdec.training.distillation.corpora import DISTILLED_VALID
@@ -61,6 +62,8 @@ _WITH_TEACHER: dict[type, tuple[str, str, type]] = {
     FairseqAttachedDrafter: (ATTACHED, "anchored", AnchoredCriterion),
     FairseqBlockwise: (BLOCKWISE, "blockwise", BlockwiseCriterion),
 }
+# On a CPU, batches of ever new shapes leave gaps in the heap, until no memory is left.
+_UPDATES_A_RELEASE = 25
 
 
 def _is_a(architecture: str | None, *models: type) -> bool:
@@ -165,6 +168,13 @@ class SpecDecTask(TranslationTask):
                 "a Spec-Drafter is trained with --criterion glancing or all_prefixes"
             )
         return criterion
+
+    def train_step(
+        self, sample: Any, model: Any, criterion: Any, optimizer: Any, update_num: int, **rest: Any
+    ) -> Any:
+        if (update_num + 1) % _UPDATES_A_RELEASE == 0:
+            release_freed_memory()
+        return super().train_step(sample, model, criterion, optimizer, update_num, **rest)
 
     def load_dataset(
         self, split: str, epoch: int | None = None, combine: bool = False, **rest: Any

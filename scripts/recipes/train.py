@@ -10,6 +10,7 @@ import argparse
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 from importlib import import_module
 from itertools import groupby
@@ -88,6 +89,8 @@ def main() -> None:
             fork = multiprocessing.get_context("fork").Process(target=train, args=[[*arguments]])
             fork.start()
             fork.join()
+            if fork.exitcode == -signal.SIGKILL:
+                sys.exit("error: training was killed, perhaps for lack of memory. Run it again")
             if fork.exitcode:
                 sys.exit(1)
 

@@ -145,6 +145,14 @@ def test_mistakes_in_training(flags, message, distilled, tmp_path):
         train(distilled, tmp_path, *BLOCKWISE, "--max-update", 1, *flags)
 
 
+def test_a_long_run_returns_its_freed_memory(distilled, tmp_path, monkeypatch):
+    releases = []
+    monkeypatch.setattr("fairseq_plugins.task.release_freed_memory", lambda: releases.append(1))
+    flags = ["--max-update", 50, "--max-tokens", 64, "--lr", 0.003]
+    train(distilled, tmp_path, *BLOCKWISE, *flags, "--no-save", "--disable-validation")
+    assert len(releases) == 2
+
+
 def test_a_run_cannot_go_on_with_other_heads(trained, distilled, tmp_path):
     with pytest.raises(SpecDecError, match=r"does not fit these flags.*--block-size"):
         train(distilled, tmp_path, *BLOCKWISE, "--restore-file", trained[0])

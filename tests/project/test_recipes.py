@@ -267,6 +267,18 @@ def test_ablations_give_every_drafter_the_same_budget(captions_bin, tmp_path):
     assert 0 < (tuned - first).norm() < 0.1 * first.float().norm()
 
 
+def test_a_training_that_is_killed_says_so():
+    program = "import os, train; train.train = lambda _: os.kill(os.getpid(), 9); train.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "drafter.pt"],
+        cwd=ROOT / "scripts" / "recipes",
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "error: training was killed" in done.stderr
+
+
 def test_a_spliced_source_joins_two_at_a_shared_pair(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts" / "recipes")
     sources = [[4, 5, 6, 7, 2], [8, 5, 6, 9, 2], [10, 11, 2]]
