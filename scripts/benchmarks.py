@@ -29,6 +29,10 @@ def write(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def read_page(name: str) -> str:
+    return (ROOT / name).read_text("utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -46,8 +50,7 @@ def main() -> None:
     if about.exists() and about.read_text("utf-8") != machine:
         raise SpecDecError(f"{work} has times from another machine, version or size: delete it")
     write(about, machine)
-    pages = {name: (ROOT / name).read_text("utf-8") for name in PAGES}
-    names = [place[2] for page in pages.values() for place in PLACE.finditer(page)]
+    names = [place[2] for name in PAGES for place in PLACE.finditer(read_page(name))]
     for name in [*names, "plot"]:
         if not (path := work / f"{name}.md").exists():
             print(f"== {name}", file=sys.stderr)
@@ -55,8 +58,8 @@ def main() -> None:
     tables = {path.stem: path.read_text("utf-8") for path in work.glob("*.md")}
     manual = work / "manual" if flags.quick else ROOT
     write(manual / "docs/speed.svg", tables["plot"])
-    for name, page in pages.items():
-        write(manual / name, filled(page, tables))
+    for name in PAGES:  # read again, to keep any edits that were made during the run
+        write(manual / name, filled(read_page(name), tables))
 
 
 if __name__ == "__main__":
