@@ -183,6 +183,8 @@ def test_after_a_failure_the_gap_is_marked_and_tried_again(url, page, fault):
     text = " ".join(f"We saw {number} boats on the river." for number in range(2, 13))
     page.clock.install()
     page.goto(url)
+    # The jump in time would make the page give up on its first request.
+    expect(page.locator("#models")).not_to_be_empty()
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
     page.route("**/page/work", fail, times=1)
     with page.expect_request("**/page/work"):
